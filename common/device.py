@@ -1,0 +1,82 @@
+"""Choosing the device and the precision."""
+
+import ctypes
+import os
+import platform
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+
+from rangeseg.common.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    precision: str
+
+    def autocast(self) -> AbstractContextManager[object]:
+        dtype = DTYPES[self.precision]
+        return torch.autocast(self.device.type, dtype, enabled=self.precision != "fp32")
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name(self.device) if self.on_gpu else "CPU"
+        return f"{name}, {self.precision}"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Only hardware counts: emulated bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def choose_compute(precision: str = "auto", device: str | torch.device | None = None) -> Compute:
+    name = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    known = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if name not in known:
+        raise UserError(f"there is no device '{name}' here. Choose from: {', '.join(known)}.")
+    chosen = torch.device(name)
+    if precision == "auto":
+        precision = "bf16" if has_bf16(chosen) else "fp16" if chosen.type == "cuda" else "fp32"
+    elif precision == "fp16" and chosen.type == "cpu":
+        raise UserError("train.precision: fp16 needs a GPU. Use auto, fp32 or bf16.")
+    return Compute(chosen, precision)
+
+
+def cores() -> int:
+    """The cores that this process may use, which a scheduler may have limited."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed tensors' pages, instead of faulting them in anew at every layer.
+
+    This affects the whole process, so commands call it and the Python API does not.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return out_of_memory or "can't allocate memory" in str(error)

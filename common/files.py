@@ -1,0 +1,57 @@
+"""Writing files so that a reader sees all of one or none of it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rangeseg.common.errors import RunError, UserError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = False, backup: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` if the block succeeds.
+
+    `durable` also survives a power cut. The file that is replaced moves to `backup`.
+    """
+    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            if durable:
+                with temporary.open("rb+") as file:
+                    os.fsync(file.fileno())
+            if backup and path.exists():
+                path.replace(backup)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(
+            f"cannot write {path}: {error.strerror or error}. What was written before is whole."
+        ) from None
+
+
+def write(
+    path: Path, content: bytes | str, *, durable: bool = False, backup: Path | None = None
+) -> None:
+    with atomic(path, durable=durable, backup=backup) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def refuse_existing(*paths: Path | None, overwrite: bool) -> None:
+    for path in paths:
+        if path and path.is_dir():
+            raise UserError(f"{path} is a folder. Give the name of a file.")
+        if path and path.exists() and not overwrite:
+            raise UserError(f"{path} exists already. Choose another name, or pass --overwrite.")
+
+
+def natural(name: object) -> list[str | int]:
+    """A sort key that puts frame 9 before frame 10."""
+    parts = re.split(r"(\d+)", str(name))
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]

@@ -1,0 +1,56 @@
+"""Starting one rank a device on this machine, and ending them together."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch.distributed as dist
+
+import rangeseg
+from rangeseg.common.device import cores
+from rangeseg.common.signals import handling_stop_signals
+
+# After one rank has failed, the others get this long to notice and leave by themselves.
+GRACE_SECONDS = 10
+
+
+def launch(arguments: Sequence[str], count: int) -> int:
+    """Run `rangeseg ARGUMENTS` as `count` ranks, and return the exit code that says most."""
+    # Holding the store here lets the system pick a port that no other job can take meanwhile.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    home = str(Path(rangeseg.__file__).parent.parent)
+    shared = {
+        "OMP_NUM_THREADS": str(max(1, cores() // count)),
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home])),
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "rangeseg", *arguments],
+            env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(count)
+    ]
+
+    def forward(number: int, _frame: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    deadline = float("inf")
+    with handling_stop_signals(forward):
+        while None in (codes := [rank.poll() for rank in ranks]):
+            if any(codes):
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+            if time.monotonic() > deadline:
+                for rank in ranks:
+                    rank.kill()
+            time.sleep(0.05)
+    return max((rank.returncode for rank in ranks if rank.returncode > 0), default=int(any(codes)))

@@ -1,0 +1,44 @@
+"""Parallel work over many files in bounded memory, and its progress."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from tqdm import tqdm
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def in_threads(work: Callable[[A], B], items: Iterable[A], threads: int = 2) -> Iterator[B]:
+    """`map` in order, a few items ahead. The executor's own `map` would take all items at once."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[B]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def progress(items: Iterable[A], total: int, title: str) -> Iterator[A]:
+    """A bar on a terminal; elsewhere a plain line every half minute."""
+    if sys.stderr.isatty():
+        yield from tqdm(items, title, total, leave=False, unit="scan")
+        return
+    last = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() - last > 30:
+            last = time.monotonic()
+            print(f"{title}: {done} of {total} scans", file=sys.stderr, flush=True)
+
+
+def spread(items: list[A], count: int) -> list[A]:
+    """At most `count` of `items`, evenly spaced."""
+    count = min(count, len(items))
+    return [items[i * len(items) // count] for i in range(count)]

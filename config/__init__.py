@@ -1,0 +1,1 @@
+"""Schemas, loading and presets of the two YAML files."""

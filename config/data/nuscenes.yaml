@@ -1,0 +1,46 @@
+# nuScenes-lidarseg (Caesar et al. 2020, Fong et al. 2021). The root holds samples/ and lidarseg/.
+# A split lists scenes by number, or a table folder for all of its scenes that no split names.
+# For the mini release: --set split.train=v1.0-mini split.valid=103,916
+name: nuscenes
+layout: nuscenes
+scoring: seen
+split:
+  train: [v1.0-trainval]
+  valid: [
+    3, 12, 13, 14, 15, 16, 17, 18, 35, 36, 38, 39, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102,
+    103, 104, 105, 106, 107, 108, 109, 110, 221, 268, 269, 270, 271, 272, 273, 274, 275, 276, 277,
+    278, 329, 330, 331, 332, 344, 345, 346, 519, 520, 521, 522, 523, 524, 552, 553, 554, 555, 556,
+    557, 558, 559, 560, 561, 562, 563, 564, 565, 625, 626, 627, 629, 630, 632, 633, 634, 635, 636,
+    637, 638, 770, 771, 775, 777, 778, 780, 781, 782, 783, 784, 794, 795, 796, 797, 798, 799, 800,
+    802, 904, 905, 906, 907, 908, 909, 910, 911, 912, 913, 914, 915, 916, 917, 919, 920, 921, 922,
+    923, 924, 925, 926, 927, 928, 929, 930, 931, 962, 963, 966, 967, 968, 969, 971, 972, 1059,
+    1060, 1061, 1062, 1063, 1064, 1065, 1066, 1067, 1068, 1069, 1070, 1071, 1072, 1073]
+  test: [v1.0-test]
+arch_defaults:
+  dataset:
+    sensor:
+      name: HDL32
+      fov_up: 10
+      fov_down: -30
+      min_range: 1.0  # nearer returns are the vehicle itself
+      img_prop: {width: 1024, height: 32}
+      # Rounded from one real scan. `rangeseg stats` gives those of the whole training split.
+      img_means: [14.8, 1.3, -1.2, -0.6, 18.7]
+      img_stds: [14.5, 13.7, 15.2, 2.3, 20.2]
+labels: {
+  0: ignored, 1: ignored, 2: pedestrian, 3: pedestrian, 4: pedestrian, 5: ignored,
+  6: pedestrian, 7: ignored, 8: ignored, 9: barrier, 10: ignored, 11: ignored, 12: traffic_cone,
+  13: ignored, 14: bicycle, 15: bus, 16: bus, 17: car, 18: construction_vehicle, 19: ignored,
+  20: ignored, 21: motorcycle, 22: trailer, 23: truck, 24: driveable_surface, 25: other_flat,
+  26: sidewalk, 27: terrain, 28: manmade, 29: ignored, 30: vegetation, 31: ignored
+  }
+learning_map: {
+  0: 0, 1: 0, 2: 7, 3: 7, 4: 7, 5: 0, 6: 7, 7: 0, 8: 0, 9: 1, 10: 0, 11: 0, 12: 8, 13: 0, 14: 2,
+  15: 3, 16: 3, 17: 4, 18: 5, 19: 0, 20: 0, 21: 6, 22: 9, 23: 10, 24: 11, 25: 12, 26: 13,
+  27: 14, 28: 15, 29: 0, 30: 16, 31: 0
+  }
+learning_map_inv: {
+  0: 0, 1: 9, 2: 14, 3: 15, 4: 17, 5: 18, 6: 21, 7: 2, 8: 12, 9: 22, 10: 23, 11: 24, 12: 25,
+  13: 26, 14: 27, 15: 28, 16: 30
+  }
+learning_ignore: {0: true}

@@ -1,0 +1,198 @@
+"""From files, presets and `--set` to one checked configuration."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import ValidationError
+
+from rangeseg.common.errors import UserError, refuse, suggest
+from rangeseg.config import yaml_io
+from rangeseg.config.arch import Arch
+from rangeseg.config.data import Data
+from rangeseg.config.schema import Section, describe, match, normalise
+from rangeseg.config.sensor import Sensor
+
+PRESETS = Path(__file__).parent
+Overrides = Sequence[str] | Mapping[str, Any]
+Tree = dict[str, Any]
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class Config:
+    arch: Arch
+    data: Data
+
+    @property
+    def sensor(self) -> Sensor:
+        return self.arch.dataset.sensor
+
+    def plain(self) -> Tree:
+        """Every key with its value, so that a later default cannot change a stored run."""
+        return {"arch": _plain(self.arch.model_dump()), "data": _plain(self.data.model_dump())}
+
+    def with_data(self, **values: Any) -> Self:
+        return replace(self, data=self.data.model_copy(update=values))
+
+    def changed(self, overrides: Overrides, root: Path | None = None) -> "Config":
+        return restore_config(self.plain(), "the stored configuration", overrides, root)
+
+    def differences(self, other: "Config") -> Iterator[tuple[str, Any, Any]]:
+        """(key, own value, other value)."""
+        yield from _differences(self.arch, other.arch, "")
+        yield from _differences(self.data, other.data, "")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(child) for key, child in value.items()}
+    return [_plain(child) for child in value] if isinstance(value, list | tuple) else value
+
+
+def _differences(one: Section, other: Section, where: str) -> Iterator[tuple[str, Any, Any]]:
+    for name, value in one:
+        if isinstance(value, Section):
+            yield from _differences(value, getattr(other, name), f"{where}{name}.")
+        elif value != getattr(other, name):
+            yield where + name, value, getattr(other, name)
+
+
+def locate(name: str | Path, kind: str) -> Path:
+    """The file `name`, or else the preset of that name; `kind` is "arch" or "data"."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    presets = sorted(preset.stem for preset in (PRESETS / kind).glob("*.yaml"))
+    if found := match(name, presets):
+        return PRESETS / kind / f"{found}.yaml"
+    raise UserError(f"{name} is neither a file nor a preset. {suggest(str(name), presets)}")
+
+
+def merge(base: Tree, top: Tree) -> Tree:
+    result = dict(base)
+    for key, value in top.items():
+        # An empty mapping clears a table such as train.widths.
+        both = isinstance(value, dict) and value and isinstance(result.get(key), dict)
+        result[key] = merge(result[key], value) if both else value
+    return result
+
+
+class _Assembly:
+    """Collects the layers of both files, and every problem with its source."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self.trees: dict[type[Section], Tree] = {Arch: {}, Data: {}}
+        self.layers: dict[type[Section], list[tuple[str, Tree]]] = {Arch: [], Data: []}
+
+    def add(self, kind: type[Section], raw: Any, source: str) -> None:
+        if not isinstance(raw, dict):
+            self.problems.append(f"{source}: should hold 'key: value' lines.")
+            return
+        layer = normalise(raw, kind, f"{source}: ", self.problems)
+        self.trees[kind] = merge(self.trees[kind], layer)
+        self.layers[kind].append((source, layer))
+
+    def anchor(self, folder: Path) -> None:
+        """Make the roots given so far absolute."""
+        for key in ("root", "label_root"):
+            if isinstance(place := self.trees[Data].get(key), str):
+                self.trees[Data][key] = str((folder / Path(place).expanduser()).resolve())
+
+    def override(self, overrides: Overrides, root: Path | None) -> None:
+        for key, value in _pairs(overrides):
+            first, *rest = key.split(".")
+            for part in reversed(rest):
+                value = {part: value}
+            kind = next((k for k in (Arch, Data) if match(first, k.model_fields)), None)
+            if kind:
+                self.add(kind, {first: value}, "--set")
+            else:
+                known = [*_keys(Arch, ""), *_keys(Data, "")]
+                whole = [name for name in known if name.endswith(f".{key}")]
+                hint = f"Did you mean '{whole[0]}'?" if whole else suggest(key, known)
+                self.problems.append(f"--set: {key}: unknown key. {hint}")
+        if root:
+            self.add(Data, {"root": str(root)}, "--root")
+        self.anchor(Path.cwd())
+
+    def validate(self, kind: type[S]) -> S | None:
+        try:
+            return kind.model_validate(self.trees[kind])
+        except ValidationError as error:
+            for key, problem in describe(error):
+                place = [self.source_of(kind, key.split(".")), key, problem]
+                self.problems.append(": ".join(filter(None, place)))
+            return None
+
+    def source_of(self, kind: type[Section], path: list[str]) -> str:
+        """The last layer that sets most of the key's path."""
+
+        def depth(tree: Any) -> int:
+            for reached, part in enumerate(path):
+                if not isinstance(tree, dict) or part not in map(str, tree):
+                    return reached
+                tree = next(value for key, value in tree.items() if str(key) == part)
+            return len(path)
+
+        layers = self.layers[kind]
+        source, layer = max(reversed(layers), key=lambda pair: depth(pair[1]))
+        return source if depth(layer) else layers[0][0]
+
+    def finish(self) -> Config:
+        arch, data = self.validate(Arch), self.validate(Data)
+        refuse(self.problems)
+        assert arch and data
+        return Config(arch, data)
+
+
+def _keys(kind: type[Section], where: str) -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        inner = field.annotation
+        if isinstance(inner, type) and issubclass(inner, Section):
+            yield from _keys(inner, f"{where}{name}.")
+        else:
+            yield where + name
+
+
+def _pairs(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        yield from ((k, str(v) if isinstance(v, Path) else v) for k, v in overrides.items())
+        return
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise UserError(f"--set {text}: write KEY=VALUE, as in train.max_epochs=2.")
+        yield key.strip(), yaml_io.parse(value, f"--set {key}")
+
+
+def load_config(
+    arch: str | Path | None, data: str | Path, overrides: Overrides = (), root: Path | None = None
+) -> Config:
+    """Later layers win: the data file's `arch_defaults`, both files, `overrides`, `root`."""
+    assembly = _Assembly()
+    data_path = locate(data, "data")
+    raw = yaml_io.read_mapping(data_path)
+    defaults = [raw.pop(key) for key in list(raw) if match(key, ["arch_defaults"])]
+    for layer in defaults:
+        assembly.add(Arch, layer, f"{data}: arch_defaults")
+    if arch is not None:
+        assembly.add(Arch, yaml_io.read_mapping(locate(arch, "arch")), str(arch))
+    assembly.add(Data, raw, str(data))
+    assembly.anchor(data_path.parent)
+    assembly.override(overrides, root)
+    return assembly.finish()
+
+
+def restore_config(
+    stored: Tree, source: str, overrides: Overrides = (), root: Path | None = None
+) -> Config:
+    """The inverse of `Config.plain`."""
+    assembly = _Assembly()
+    assembly.add(Arch, stored.get("arch"), source)
+    assembly.add(Data, stored.get("data"), source)
+    refuse(assembly.problems)
+    assembly.override(overrides, root)
+    return assembly.finish()

@@ -1,0 +1,81 @@
+"""What both schemas share: value types, and matching keys as users spell them."""
+
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from rangeseg.common.errors import suggest
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+
+# Other spellings of keys and of named values.
+SYNONYMS = {"lambda": "lamda", "cosine": "consine", "hard": "hardnet", "val": "valid"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+def match(word: object, known: Any) -> str | None:
+    """The entry of `known` that `word` means, whatever its letter case."""
+    plain = str(word).strip().lower().replace("-", "_")
+    names = {name.lower().replace("-", "_"): name for name in known}
+    return names.get(plain) or names.get(SYNONYMS.get(plain, ""))
+
+
+def normalise(raw: Any, kind: Any, where: str, problems: list[str]) -> Any:
+    """`raw` in the spelling of the type `kind`. Unknown keys go to `problems` and are left out."""
+    if get_origin(kind) is Literal:
+        return match(raw, get_args(kind)) or raw
+    if get_origin(kind) in (list, tuple) and isinstance(raw, str | int | float):
+        # `valid: 8`, and `train: 0, 1` without its brackets
+        return [part.strip() for part in str(raw).split(",")]
+    if get_origin(kind) is dict and get_args(kind)[0] is not str and isinstance(raw, dict):
+        numbered = {_number(key): value for key, value in raw.items()}
+        if len(numbered) < len(raw):
+            problems.append(f"{where.rstrip('.')}: a number is there twice, as 1 and 01 would be.")
+        return numbered
+    if not (isinstance(raw, dict) and isinstance(kind, type) and issubclass(kind, Section)):
+        return raw
+    result: dict[str, Any] = {}
+    for key, value in raw.items():
+        name = match(key, kind.model_fields)
+        if name is None:
+            problems.append(f"{where}{key}: unknown key. {suggest(str(key), kind.model_fields)}")
+        elif name in result:
+            problems.append(f"{where}{key}: the same key as '{name}'. Keep one of them.")
+        else:
+            inner = kind.model_fields[name].annotation
+            if value is None and get_origin(inner) in (list, dict):
+                value = get_origin(inner)()
+            result[name] = normalise(value, inner, f"{where}{name}.", problems)
+    return result
+
+
+def _number(key: object) -> object:
+    text = str(key).strip()
+    return int(text) if text.isdecimal() and len(text) < 20 else key
+
+
+def describe(error: ValidationError) -> list[tuple[str, str]]:
+    """(key, problem) for each of pydantic's findings."""
+    found = []
+    for item in error.errors():
+        key = ".".join(str(part) for part in item["loc"])
+        if item["type"] == "missing":
+            problem = "missing. Add it."
+        elif item["type"] == "value_error":
+            problem = str(item["ctx"]["error"])
+        elif item["type"] == "model_type":
+            problem = "should hold 'key: value' lines, indented below it."
+        else:
+            given = "nothing" if item["input"] is None else repr(item["input"])[:60]
+            problem = f"{item['msg'].removeprefix('Input ')}; got {given}."
+        found.append((key, problem))
+    return found

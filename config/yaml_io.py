@@ -1,0 +1,110 @@
+"""Reading YAML as its author meant it.
+
+YAML 1.1 reads `1e-4` as text, `010` as 8 and `no` as false. Here every scalar but null stays
+text, and the schema, which knows what each key holds, converts it. No object is constructed.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rangeseg.common.errors import UserError, first_line
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 200_000
+MAX_DEPTH = 20
+_TAG = "tag:yaml.org,2002:"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Reader:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.values = 0
+
+    def fail(self, node: yaml.Node, problem: str) -> UserError:
+        return UserError(f"{self.source}, line {node.start_mark.line + 1}: {problem}")
+
+    def read(self, node: yaml.Node, depth: int = 0) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+            raise self.fail(node, "too many values, or an alias that contains itself.")
+        if not node.tag.startswith(_TAG) or "python" in node.tag:
+            raise self.fail(node, f"the tag {node.tag} is not allowed. Write a plain value.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == _TAG + "null" else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(child, depth + 1) for child in node.value]
+        return self.mapping(node, depth)
+
+    def mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key, child in node.value:
+            value = self.read(child, depth + 1)
+            if key.tag == _TAG + "merge":
+                for part in value if isinstance(value, list) else [value]:
+                    if not isinstance(part, dict):
+                        raise self.fail(key, "only mappings can be merged with <<.")
+                    merged = part | merged
+            elif not isinstance(key, yaml.ScalarNode):
+                raise self.fail(key, "a key must be a plain word or number.")
+            elif key.value in own:
+                first = lines[key.value]
+                raise self.fail(key, f"'{key.value}' is on line {first} too. Keep one of them.")
+            else:
+                own[key.value], lines[key.value] = value, key.start_mark.line + 1
+        return merged | own
+
+
+def parse(text: bytes | str, source: str) -> Any:
+    try:
+        # The event stream is flat; composing recurses, so the depth is checked before.
+        depth = 0
+        for event in yaml.parse(text, _LOADER):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise UserError(f"{source} is nested more than {MAX_DEPTH} deep.")
+        documents = [_Reader(source).read(node) for node in yaml.compose_all(text, _LOADER)]
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{source}{line}: not valid YAML ({error.problem}). "
+            "Check brackets, quotes and indentation, which must be spaces and not tabs."
+        ) from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{source}: {first_line(error)}. Save the file as UTF-8.") from None
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise UserError(
+            f"{source} holds {len(documents)} documents. Remove the '---' between them."
+        )
+    return documents[0] if documents else None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than 1 MiB, so it is no configuration file.")
+    content = parse(path.read_bytes(), str(path))
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no 'key: value' lines. See docs/configuration.md.")
+    return content
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        return self.represent_sequence(_TAG + "seq", data, flow_style=True)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_representer(tuple, _Dumper.represent_list)
+
+
+def dump(content: Any) -> str:
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)

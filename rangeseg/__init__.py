@@ -1,0 +1,28 @@
+"""Semantic segmentation of LiDAR scans through range images.
+
+The names in `__all__` are the whole public Python surface; docs/python.md describes them.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rangeseg.common.errors import UserError
+    from rangeseg.modules.inference.segmenter import Segmenter
+    from rangeseg.modules.training.api import train
+
+__version__ = "0.1.0"
+__all__ = ["Segmenter", "UserError", "train"]
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "Segmenter": "rangeseg.modules.inference.segmenter",
+    "UserError": "rangeseg.common.errors",
+    "train": "rangeseg.modules.training.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rangeseg' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
