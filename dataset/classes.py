@@ -1,0 +1,72 @@
+"""The translation between a data set's ids and the network's classes."""
+
+import colorsys
+from collections import Counter
+
+import numpy as np
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.data import NO_LABEL, Data
+
+
+def default_colour(index: int) -> tuple[int, int, int]:
+    """RGB. Hues a golden angle apart stay distinct for any number of classes."""
+    shade = ((0.85, 0.95), (0.55, 1.0), (0.9, 0.65))[index % 3]
+    red, green, blue = (round(255 * v) for v in colorsys.hsv_to_rgb(index * 0.618034 % 1, *shade))
+    return red, green, blue
+
+
+class ClassMap:
+    """Classes are 0..count-1. The extra value `count` means no class: tables have a row for it."""
+
+    def __init__(self, data: Data) -> None:
+        self.count = len(data.learning_map_inv)
+        self.scoring = data.scoring
+        ids = [data.learning_map_inv[c] for c in range(self.count)]
+        names = [data.class_names.get(c, data.labels[i]) for c, i in enumerate(ids)]
+        uses = Counter(names)
+        self.names = [n if uses[n] == 1 else f"{n} ({i})" for n, i in zip(names, ids, strict=True)]
+        self.ignored = np.array([data.learning_ignore.get(c, False) for c in range(self.count)])
+        self.scored = np.flatnonzero(~self.ignored)
+        self.ids = np.array([*ids, NO_LABEL], np.uint32)
+
+        colours = [
+            data.color_map[i][::-1] if i in data.color_map else self._colour(c)
+            for c, i in enumerate(ids)
+        ]
+        self.colours = np.array([*colours, (0, 0, 0)], np.uint8)
+
+        self._classes = np.full(NO_LABEL + 1, -1, np.int16)
+        self._classes[list(data.learning_map)] = list(data.learning_map.values())
+        self.shares = np.zeros(self.count)
+        for raw, share in data.content.items():
+            self.shares[data.learning_map.get(raw, 0)] += share
+        # RELLIS-3D's file holds counts; true shares keep their exact values.
+        if self.shares.any() and abs(self.shares.sum() - 1) > 0.01:
+            self.shares /= self.shares.sum()
+
+        # The training target of an empty pixel.
+        self.void = int(self.ignored.argmax()) if self.ignored.any() else self.count
+        # The answer for a no-return point. A nuScenes submission may hold no ignored class.
+        self.unlabelled = self.void
+        if data.layout == "nuscenes":
+            self.unlabelled = int(self.scored[self.shares[self.scored].argmax()])
+
+    def _colour(self, index: int) -> tuple[int, int, int]:
+        return (70, 70, 70) if self.ignored[index] else default_colour(index)
+
+    def to_classes(self, ids: np.ndarray, source: object, *, predicted: bool = False) -> np.ndarray:
+        """Raw ids (N,) -> classes (N,), int16. Only a prediction may say "no label"."""
+        classes = self._classes.take(ids, mode="clip")
+        if predicted:
+            classes[ids == NO_LABEL] = self.count
+        if len(ids) and (classes.min() < 0 or ids.min() < 0):
+            unknown = np.unique(ids[(classes < 0) | (ids < 0)])[:10].tolist()
+            raise UserError(
+                f"{source} holds the label ids {unknown}, which learning_map lacks. "
+                "Add them to the data file."
+            )
+        return classes
+
+    def weights(self, epsilon: float) -> np.ndarray:
+        return np.where(self.ignored, 0, 1 / (self.shares + epsilon))

@@ -1,0 +1,111 @@
+"""Spherical projection. Training, prediction and the exported graph all run this code."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.cloud import Cloud, norm
+
+# The range of an empty pixel: beyond any return, yet its square is finite.
+FAR = 1e15
+
+
+@dataclass(frozen=True)
+class RangeImage:
+    features: Tensor  # (5, H, W): range, x, y, z, intensity; normalised, 0 where empty
+    occupied: Tensor  # (H, W)
+    winner: Tensor  # (H, W): the index of the pixel's point, N where empty
+    geometry: Tensor  # (4, H, W): range, x, y, z in metres; the range is FAR where empty
+    pixel: Tensor  # (N,): row * W + column; H * W for a point that is in no pixel
+    points: Tensor  # (4, N): each point's own range, x, y, z
+    wraps: bool
+
+    @property
+    def placed(self) -> Tensor:
+        """(N,): the returns inside the horizontal field of view."""
+        return self.pixel < self.occupied.numel()
+
+    def paint(self, values: Tensor, empty: int) -> Tensor:
+        """Per point (N,) -> per pixel (H, W)."""
+        return F.pad(values, (0, 1), value=empty)[self.winner]
+
+    def read(self, values: Tensor, unplaced: int) -> Tensor:
+        """Per pixel (H, W) -> per point (N,)."""
+        return F.pad(values.flatten(), (0, 1), value=unplaced).index_select(0, self.pixel)
+
+
+def azimuth(x: Tensor, y: Tensor) -> Tensor:
+    """atan2(y, x), spelt out because ONNX's is wrong on the axes. Both zeros count as positive."""
+    angle = torch.atan(y.abs() / x.abs().clamp(min=1e-30))
+    # sign(sign(v) + 0.5) is -1 below zero and 1 otherwise, several times faster than a `where`.
+    side_x, side_y = ((v.sign() + 0.5).sign() for v in (x, y))
+    return (angle * side_x + (1 - side_x) * (math.pi / 2)) * side_y
+
+
+def elevation(z: Tensor, distance: Tensor) -> Tensor:
+    return torch.asin((z / distance.clamp(min=1e-30)).clamp(-1, 1))
+
+
+def pixels_of(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Tensor:
+    """(N,), as in `RangeImage.pixel`."""
+    height, width = sensor.img_prop.height, sensor.img_prop.width
+    up, down, left, span = map(
+        math.radians, (sensor.fov_up, sensor.fov_down, sensor.fov_left, sensor.span)
+    )
+    valid = cloud.valid
+    turned = left - azimuth(cloud.points[0], cloud.points[1])
+    if (sensor.fov_left, sensor.fov_right) != (180, -180):
+        turned = turned - (turned / math.tau).floor() * math.tau
+        if not sensor.full_circle:
+            valid = valid & (turned <= span)
+    column = (turned * (width / span)).floor().clamp(0, width - 1)
+    row = cloud.rows
+    if row is None:
+        row = ((up - elevation(cloud.points[2], distance)) * (height / (up - down))).floor()
+    pixel = row.clamp(0, height - 1) * width + column
+    return torch.maximum(pixel, (~valid) * float(height * width)).long()
+
+
+def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
+    """The nearest point wins a pixel; of equally near ones, the first."""
+    shape = (sensor.img_prop.height, sensor.img_prop.width)
+    slots = shape[0] * shape[1] + 1  # the last collects the points that are in no pixel
+    distance = norm(cloud.points).clamp(max=FAR)
+    count = distance.shape[0]
+    pixel = pixels_of(cloud, distance, sensor)
+
+    nearest = distance.new_full((slots,), FAR).scatter_reduce(0, pixel, distance, "amin")
+    hidden = distance > nearest.index_select(0, pixel)
+    claims = torch.arange(count, device=pixel.device) + hidden * count
+    winner = pixel.new_full((slots,), count).scatter_reduce(0, pixel, claims, "amin")[:-1]
+    occupied = winner < count
+
+    # The zero point at index N serves the empty pixels.
+    points = F.pad(torch.cat([distance[None], cloud.points]), (0, 1))
+    values = points.gather(1, winner.expand(5, -1))
+    means, stds = (values.new_tensor(v)[:, None] for v in (sensor.img_means, sensor.img_stds))
+    used = values.new_tensor([1, 1, 1, 1, sensor.has_intensity])[:, None]
+    features = (values - means) / stds * (occupied * used)
+    return RangeImage(
+        features.view(5, *shape),
+        occupied.view(shape),
+        winner.view(shape),
+        torch.cat([nearest[None, :-1], values[1:4]]).view(4, *shape),
+        pixel,
+        points[:4, :-1],
+        sensor.wraps,
+    )
+
+
+def split_columns(image: Tensor, count: int) -> Tensor:
+    """Deal the columns out to `count` images. (..., W * count) -> (count, ..., W)."""
+    return image.unflatten(-1, (-1, count)).movedim(-1, 0)
+
+
+def merge_columns(images: Tensor) -> Tensor:
+    """The inverse of `split_columns`."""
+    return images.movedim(0, -1).flatten(-2)

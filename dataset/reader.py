@@ -1,0 +1,63 @@
+"""Reading the scans of a configured data set."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from rangeseg.common.errors import UserError, refuse
+from rangeseg.common.streams import in_threads, progress
+from rangeseg.config.load import Config
+from rangeseg.dataset import formats
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.cloud import Cloud, to_cloud
+from rangeseg.dataset.scan import Scan, ScanRef
+
+
+class Reader:
+    def __init__(self, config: Config) -> None:
+        self.sensor = config.sensor
+        self.label_field = config.data.label_field
+        self.classes = ClassMap(config.data)
+
+    def scan(self, ref: ScanRef, *, labelled: bool = False) -> Scan:
+        return formats.read_scan(ref, self.sensor, labelled=labelled, label_field=self.label_field)
+
+    def cloud(self, ref: ScanRef, *, labelled: bool = True) -> Cloud:
+        scan = self.scan(ref, labelled=labelled)
+        cloud = to_cloud(scan, self.sensor, ref.scan)
+        if scan.labels is None:
+            return cloud
+        classes = self.classes.to_classes(scan.labels, self.label_source(ref))
+        return replace(cloud, classes=torch.from_numpy(classes))
+
+    def label_source(self, ref: ScanRef) -> object:
+        return ref.scan if self.label_field else ref.label
+
+    def class_counts(self, refs: Sequence[ScanRef]) -> np.ndarray:
+        """Points by scan and class (scans, C), from the labels alone where they have a file."""
+
+        def count(ref: ScanRef) -> np.ndarray:
+            if self.label_field or not ref.label:
+                ids = self.scan(ref, labelled=True).labels
+            else:
+                ids = formats.read_labels(ref.label)
+            assert ids is not None
+            classes = self.classes.to_classes(ids, self.label_source(ref))
+            return np.bincount(classes, minlength=self.classes.count)
+
+        return np.array(list(progress(in_threads(count, refs, 8), len(refs), "counting labels")))
+
+    def preflight(self, refs: Sequence[ScanRef], *, labelled: bool = True) -> None:
+        """Refuse, before any long work, all that names and sizes can tell."""
+
+        def problem(ref: ScanRef) -> str | None:
+            try:
+                formats.check_sizes(ref, self.sensor, labelled=labelled and not self.label_field)
+            except UserError as error:
+                return str(error)
+            return None
+
+        problems = [found for found in in_threads(problem, refs, 8) if found]
+        refuse(problems, "Run `rangeseg check` to list every damaged file." * labelled, most=5)

@@ -1,0 +1,72 @@
+"""Which scan goes where: a pure function of the seed and the epoch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rangeseg.config.arch import Train
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one rank feeds the network at once. Only the first `real` scans enter the loss."""
+
+    epoch: int
+    positions: tuple[int, ...]  # in the epoch's order; each seeds its sample
+    scans: tuple[int, ...]
+    real: int
+    weight: float  # its share of the step's loss
+
+
+def balanced_chances(counts: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """Points by scan and class (scans, C) -> each scan's chance of being drawn.
+
+    Half of the draws are uniform, so that no scan starves. The others pick a class, then a scan
+    in proportion to its points of that class.
+    """
+    present = counts[:, scored][:, counts[:, scored].any(0)]
+    by_class = (present / present.sum(0)).sum(1) + 1e-12
+    return (by_class / by_class.sum() + 1 / len(counts)) / 2
+
+
+class Plan:
+    def __init__(self, scans: int, keys: Train, chances: np.ndarray | None = None) -> None:
+        self.scans, self.keys, self.chances = scans, keys, chances
+        short = scans % keys.batch_size
+        self.samples = scans - short if keys.last_batch == "drop" else scans
+        self.steps = -(-self.samples // keys.batch_size)
+
+    def order(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng([self.keys.seed, epoch])
+        if self.chances is None:
+            return random.permutation(self.scans)
+        # Evenly spaced draws give each scan its expected number of turns, rounded up or down.
+        draws = (np.arange(self.scans) + random.random()) / self.scans
+        return random.permutation(np.searchsorted(self.chances.cumsum()[:-1], draws))
+
+    def remaining(self, epoch: int, done: int, rank: int = 0, ranks: int = 1) -> list[list[Piece]]:
+        """This rank's pieces for each step of the epoch after the first `done`.
+
+        All ranks have as many pieces, whatever the sizes. A piece with no sample of its own gets
+        a real scan of weight 0, since an image of zeros would spoil batch norm.
+        """
+        order, size, each = self.order(epoch), self.keys.batch_size, self.keys.accumulate
+        steps = []
+        for start in range(done * size, self.samples, size):
+            end = min(start + size, self.samples)
+            padded = start + size if self.keys.last_batch == "pad" else end
+            # Dealing the shares out in turn spreads an uneven batch evenly over the ranks.
+            shares = np.array_split(np.arange(start, padded), ranks * each)[rank::ranks]
+            pieces = []
+            for share in shares:
+                positions = tuple(share.tolist()) or (start,)
+                real = int((share < end).sum())
+                scans = tuple(int(order[p % self.scans]) for p in positions)
+                pieces.append(Piece(epoch, positions, scans, real, real / (end - start)))
+            steps.append(pieces)
+        return steps
+
+    def scans_of(self, epoch: int, step: int) -> list[int]:
+        """The scans of one step of the epoch, over all ranks."""
+        size = self.keys.batch_size
+        return self.order(epoch)[step * size : (step + 1) * size].tolist()

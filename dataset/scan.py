@@ -1,0 +1,35 @@
+"""A scan as its files hold it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class ScanRef:
+    """The files of one scan. `label` is where its labels belong, whether or not they exist."""
+
+    id: str
+    scan: Path
+    label: Path | None
+    prediction: str  # relative to a prediction folder
+    tag: Path | None = None
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Points in file order, no-returns included: `xyz` (N, 3) in metres, the others (N,)."""
+
+    xyz: np.ndarray
+    intensity: np.ndarray | None = None
+    ring: np.ndarray | None = None
+    labels: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.xyz)
+
+
+def scan_key(ref: ScanRef) -> str:
+    """Tells scans apart without reading them, also after their folder has moved."""
+    return f"{ref.id}:{ref.scan.stat().st_size}"

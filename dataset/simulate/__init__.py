@@ -1,0 +1,1 @@
+"""Simulated, labelled street scans."""
