@@ -1,0 +1,1 @@
+"""CENet's loss: weighted NLL, Lovasz-softmax and boundary."""

@@ -1,0 +1,96 @@
+"""Scores. Every IoU in the project comes from a `ConfusionMatrix`."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rangeseg.common.text import table
+from rangeseg.dataset.classes import ClassMap
+
+
+def count_pairs(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
+    """Counts (C + 1, C + 1), truth by row. Unlike `bincount`, this does not wait for a GPU."""
+    size = classes + 1
+    pairs = truth.flatten().long() * size + predicted.flatten()
+    return (
+        pairs.new_zeros(size * size).scatter_add_(0, pairs, torch.ones_like(pairs)).view(size, size)
+    )
+
+
+@dataclass(frozen=True)
+class ConfusionMatrix:
+    counts: np.ndarray  # int64 (C + 1, C + 1), truth by row; the last index is "no class"
+    classes: ClassMap
+
+    @classmethod
+    def of(cls, predicted: Tensor, truth: Tensor, classes: ClassMap) -> Self:
+        return cls(count_pairs(predicted, truth, classes.count).cpu().numpy(), classes)
+
+    @classmethod
+    def empty(cls, classes: ClassMap) -> Self:
+        return cls(np.zeros((classes.count + 1,) * 2, np.int64), classes)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.counts + other.counts, self.classes)
+
+    @property
+    def scored(self) -> np.ndarray:
+        """The counts among the S classes that are not ignored, (S, S)."""
+        return self.counts[np.ix_(self.classes.scored, self.classes.scored)]
+
+    @property
+    def support(self) -> np.ndarray:
+        """True points (S,). Those predicted as an ignored class count, as false negatives."""
+        return self.counts[self.classes.scored].sum(1)
+
+    @property
+    def union(self) -> np.ndarray:
+        return self.support + self.scored.sum(0) - self.scored.diagonal()
+
+    @property
+    def iou(self) -> np.ndarray:
+        return self.scored.diagonal() / np.maximum(self.union, 1)
+
+    @property
+    def miou(self) -> float:
+        """The benchmark's mean: over all classes, or over those in the truth or the prediction."""
+        return _mean(self.iou if self.classes.scoring == "all" else self.iou[self.union > 0])
+
+    @property
+    def miou_present(self) -> float:
+        return _mean(self.iou[self.support > 0])
+
+    @property
+    def accuracy(self) -> float:
+        """As SemanticKITTI has it: among the points predicted as a scored class."""
+        return float(self.scored.trace() / max(self.scored.sum(), 1))
+
+    @property
+    def names(self) -> list[str]:
+        return [self.classes.names[index] for index in self.classes.scored]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "miou": self.miou,
+            "miou_present": self.miou_present,
+            "accuracy": self.accuracy,
+            "iou": dict(zip(self.names, self.iou.tolist(), strict=True)),
+            "points": dict(zip(self.names, self.support.tolist(), strict=True)),
+        }
+
+    def __str__(self) -> str:
+        columns = zip(self.names, self.iou, self.support, strict=True)
+        rows = [(name, f"{iou:.3f}", f"{points:,}") for name, iou, points in columns]
+        rows.append(("mIoU", f"{self.miou:.3f}", f"{self.support.sum():,}"))
+        if not self.support.all():
+            rows.append(
+                (f"mIoU of the {(self.support > 0).sum()} present", f"{self.miou_present:.3f}", "")
+            )
+        return table(("class", "IoU", "points"), rows)
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean()) if len(values) else 0.0

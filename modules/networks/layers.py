@@ -1,0 +1,148 @@
+"""The layers that the three networks share. Attribute names are CENet's checkpoint keys."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rangeseg.modules.networks import recompute, winograd
+
+Activation = Callable[..., Tensor]
+ACTIVATIONS: dict[str, Activation] = {
+    "LeakyReLU": F.leaky_relu,
+    "Hardswish": F.hardswish,
+    "SiLU": F.silu,
+}
+
+
+def wrap_columns(x: Tensor) -> Tensor:
+    """(B, C, H, W) -> (B, C, H, W + 2). Unlike a circular `pad`, this keeps channels-last."""
+    return torch.cat([x[..., -1:], x, x[..., :1]], -1)
+
+
+class Conv(nn.Conv2d):
+    """A convolution that keeps the size, up to its stride, and can pad across the seam."""
+
+    wraps = False
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._suits_winograd(x):
+            y = winograd.convolve(x, self.weight, self.wraps)
+            return y if self.bias is None else y.add_(self.bias[:, None, None])
+        if self.wraps and self.kernel_size[0] == 3:
+            return F.conv2d(wrap_columns(x), self.weight, self.bias, self.stride, (1, 0))
+        return super().forward(x)
+
+    def _suits_winograd(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+            return False
+        # The transforms pay on wide layers only; sooner in training, where the library's
+        # channels-last weight gradient is slow.
+        least = 48 * 48 if torch.is_grad_enabled() else 64 * 128
+        wide = self.in_channels * self.out_channels >= least
+        plain = self.kernel_size == (3, 3) and self.stride == (1, 1)
+        return plain and wide and x.shape[2] * x.shape[3] >= 2048
+
+
+class Pool(nn.Module):
+    wraps = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.wraps:
+            return F.avg_pool2d(wrap_columns(x), 3, 2, (1, 0))
+        return F.avg_pool2d(x, 3, 2, 1)
+
+
+def norm_act(x: Tensor, norm: nn.Module, act: Activation, skip: Tensor | None = None) -> Tensor:
+    """act(norm(x) + skip). Where it pays, the backward pass keeps only `x` and `skip`."""
+    if not (type(norm) is nn.BatchNorm2d and norm.training and recompute.pays(x)):
+        z = norm(x) if skip is None else norm(x).add_(skip)
+        return act(z, inplace=not z.requires_grad)
+
+    assert norm.num_batches_tracked is not None and norm.momentum is not None
+    norm.num_batches_tracked.add_(1)
+    z, mean, inverse_std = torch.native_batch_norm(
+        x,
+        norm.weight,
+        norm.bias,
+        norm.running_mean,
+        norm.running_var,
+        True,
+        norm.momentum,
+        norm.eps,
+    )
+    kept, variance = x.detach(), inverse_std.detach() ** -2
+    skipped = None if skip is None else recompute.recipe_of(skip)
+
+    def again() -> Tensor:
+        y = torch.native_batch_norm(kept, norm.weight, norm.bias, mean, variance, False, 0, 0)[0]
+        return y.add_(skipped()) if skipped else y
+
+    if skip is not None:
+        # A block's output is kept: its recipe would reach back through all earlier blocks.
+        return act(recompute.mark(z.add_(skip), again))
+    return recompute.mark(act(recompute.mark(z, again)), lambda: act(again(), inplace=True))
+
+
+def upsample(x: Tensor, size: Sequence[int]) -> Tensor:
+    if x.shape[2:] == tuple(size):
+        return x
+    return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)
+
+
+def gather(maps: Sequence[Tensor]) -> Tensor:
+    """Join maps along the channels, at the size of the first."""
+    size = maps[0].shape[2:]
+    joined = torch.cat([upsample(x, size) for x in maps], 1)
+    if recompute.pays(maps[0]):
+        recipes = [recompute.recipe_of(x) for x in maps]
+        recompute.mark(joined, lambda: torch.cat([upsample(r(), size) for r in recipes], 1))
+    return joined
+
+
+class Unit(nn.Module):
+    """Convolution, batch norm, activation."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, act: Activation, norm: str = "bn"
+    ) -> None:
+        super().__init__()
+        self.act, self.norm_name = act, norm
+        self.conv = Conv(inputs, outputs, kernel)
+        self.add_module(norm, nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return norm_act(self.conv(x), getattr(self, self.norm_name), self.act)
+
+
+class Network(nn.Module):
+    """(B, 5, H, W) -> logits: the main head's (B, C, H, W), then each auxiliary head's.
+
+    Auxiliary logits stay at their stage's size. Interpolation is linear, so classifying first
+    gives the same logits from up to 64 times fewer pixels.
+    """
+
+    conv_1: Unit
+    conv_2: Unit
+
+    def add_heads(self, width: int, aux_widths: Sequence[int], classes: int) -> None:
+        self.semantic_output = nn.Conv2d(width, classes, 1)
+        self.aux_heads = [f"aux_head{i}" for i in range(1, len(aux_widths) + 1)]
+        for name, inputs in zip(self.aux_heads, aux_widths, strict=True):
+            self.add_module(name, nn.Conv2d(inputs, classes, 1))
+
+    def encode(self, image: Tensor) -> list[Tensor]:
+        """The stem's output, then the four stages'."""
+        raise NotImplementedError
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        maps = self.encode(image)
+        logits = self.semantic_output(self.conv_2(self.conv_1(gather(maps))))
+        return [
+            logits,
+            *(getattr(self, n)(x) for n, x in zip(self.aux_heads, maps[2:], strict=False)),
+        ]

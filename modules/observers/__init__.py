@@ -1,0 +1,1 @@
+"""Watchers of a run. They change neither weights nor checkpoints."""

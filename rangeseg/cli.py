@@ -1,0 +1,207 @@
+"""The command line: flags, and turning failures into one message."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rangeseg import __version__
+from rangeseg.common.errors import UserError, suggest
+
+SPLITS = ("train", "valid", "test")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def flag(self, *names: str, help: str, **options: Any) -> None:
+        self.add_argument(*names, help=help, **options)
+
+    def switch(self, name: str, help: str) -> None:
+        self.flag(name, action="store_true", help=help)
+
+    def shared(self, *wanted: str, required: bool = True) -> None:
+        if "configs" in wanted:
+            self.flag(
+                "-c",
+                "-ac",
+                "--arch",
+                "--arch_cfg",
+                required=required,
+                help="architecture file or preset: res, hardnet, fid, recommended, realtime",
+            )
+            self.flag(
+                "-d",
+                "--data",
+                "--dataset",
+                required=required,
+                help="data file or preset: semantic-kitti, semantic-poss, rellis-3d, nuscenes",
+            )
+        if "model" in wanted:
+            self.flag("model", type=Path, help="checkpoint or run folder")
+        if "root" in wanted:
+            self.flag("--root", type=Path, metavar="DIR", help="where the scans are")
+        if "network" in wanted:
+            self.flag("--network", metavar="FILE.py:NAME", help="your own network")
+        if "device" in wanted:
+            self.flag("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        if "overwrite" in wanted:
+            self.switch("--overwrite", "replace existing output")
+        self.flag(
+            "--set",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="KEY=VALUE",
+            help="override keys of either file",
+        )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 1024:
+        raise argparse.ArgumentTypeError(f"expected a number from 1 to 1024, got '{text}'")
+    return int(text)
+
+
+def _train(parser: Parser) -> None:
+    """Train a model."""
+    parser.shared("configs", "root", "network", required=False)
+    parser.flag(
+        "-dc", "--data_cfg", metavar="DATA", help="as in CENet; -d is then the scans' folder"
+    )
+    parser.flag(
+        "-l", "--log", default="logs", metavar="LOGS", help="folder of the runs (default: logs)"
+    )
+    parser.flag("-n", "--name", help="the run's name (default: date and time)")
+    parser.flag("-p", "--pretrained", metavar="WEIGHTS", help="start from these weights")
+    parser.flag(
+        "--resume", metavar="RUN", help="continue RUN; 'auto' continues LOGS/NAME if it exists"
+    )
+    parser.flag(
+        "--devices", type=_count, metavar="N", help="GPUs to use (default: all), or CPU ranks"
+    )
+    parser.switch("--demo", "train on simulated streets; needs no data")
+
+
+def _predict(parser: Parser) -> None:
+    """Label scans."""
+    parser.shared("model", "root", "network", "device", "overwrite")
+    parser.flag("inputs", nargs="*", type=Path, metavar="FILE_OR_FOLDER", help="scans to label")
+    parser.flag(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="folder for the labels"
+    )
+    parser.flag("--split", choices=SPLITS, help="label this split (default without files: valid)")
+    parser.flag("--zip", type=Path, metavar="FILE", help="also write the benchmark's submission")
+    parser.switch("--confidence", "also write each point's confidence")
+    parser.switch("--ply", "also write coloured clouds")
+
+
+def _evaluate(parser: Parser) -> None:
+    """Score a model or a folder of predictions as the benchmark does."""
+    parser.flag("source", type=Path, metavar="MODEL_OR_PREDICTIONS", help="what to score")
+    parser.shared("root", "network", "device", "overwrite")
+    parser.flag("-d", "--data", help="data file or preset (default: the model's own)")
+    parser.flag("--split", choices=SPLITS, help="default: valid, or the split that was predicted")
+    parser.flag("--json", type=Path, metavar="FILE", help="write the scores")
+    parser.flag("--html", type=Path, metavar="FILE", help="write a report with the worst scans")
+
+
+def _export(parser: Parser) -> None:
+    """Write a model as one ONNX file."""
+    parser.shared("model", "network", "overwrite")
+    parser.flag("-o", "--output", type=Path, required=True, metavar="FILE", help="the ONNX file")
+    parser.switch("--points", "take raw points and give their labels")
+    parser.flag("--sample", type=Path, metavar="SCAN", help="check the file on this scan")
+
+
+def _init(parser: Parser) -> None:
+    """Write arch.yaml and data.yaml for a folder of labelled scans."""
+    parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder")
+    parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to write")
+    parser.flag(
+        "-c", "--arch", default="recommended", help="recipe to start from (default: recommended)"
+    )
+    parser.flag(
+        "--ignore", type=int, nargs="+", default=[], metavar="ID", help="ids not to learn or score"
+    )
+    parser.shared("overwrite")
+
+
+def _check(parser: Parser) -> None:
+    """Read all the data and list every problem."""
+    parser.shared("configs", "root")
+
+
+def _stats(parser: Parser) -> None:
+    """Measure means, stds and class shares."""
+    parser.shared("configs", "root", "overwrite")
+    parser.flag(
+        "-o", "--output", type=Path, metavar="FILE", help="the plot (default: a new stats*.png)"
+    )
+
+
+def _preview(parser: Parser) -> None:
+    """Draw what the loader feeds the network."""
+    parser.shared("configs", "root", "overwrite")
+    parser.flag("-o", "--output", type=Path, metavar="DIR", help="default: a new folder preview*")
+    parser.flag("--count", type=_count, default=8, help="number of pictures (default: 8)")
+
+
+def _bench(parser: Parser) -> None:
+    """Measure training speed and memory on this machine."""
+    parser.shared("configs", "root", "network", "device")
+    parser.flag("--steps", type=_count, default=5, help="timed steps (default: 5)")
+
+
+COMMANDS = {
+    declare.__name__[1:]: declare
+    for declare in (_train, _predict, _evaluate, _export, _init, _check, _stats, _preview, _bench)
+}
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    top = Parser(
+        prog="rangeseg", description="LiDAR segmentation through range images.", allow_abbrev=False
+    )
+    top.add_argument("--version", action="version", version=f"rangeseg {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+    for name, declare in COMMANDS.items():
+        declare(
+            commands.add_parser(
+                name, help=declare.__doc__, description=declare.__doc__, allow_abbrev=False
+            )
+        )
+    if not arguments or arguments[0] not in COMMANDS:
+        return top.parse_args(arguments)
+    parser = commands.choices[arguments[0]]
+    flags, unknown = parser.parse_known_intermixed_args(arguments[1:])
+    if unknown:
+        raise UserError(
+            f"unknown argument {unknown[0]}. {suggest(unknown[0], parser._option_string_actions)}"
+        )
+    flags.command, flags.arguments = arguments[0], list(arguments)
+    return flags
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Torch's native warnings, such as DDP's on every start, tell a user nothing to act on.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    try:
+        flags = parse(sys.argv[1:] if arguments is None else arguments)
+        import_module("rangeseg.common.device").reuse_freed_memory()
+        return import_module(f"rangeseg.commands.{flags.command}").run(flags) or 0
+    except UserError as error:
+        if not error.quiet:
+            print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"error: {place}{error.strerror or error}.", file=sys.stderr)
+        return 2 if error.filename else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130

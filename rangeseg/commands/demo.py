@@ -1,0 +1,50 @@
+"""`train --demo`: simulate streets, then train on them like on any other data."""
+
+import shlex
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.load import load_config
+from rangeseg.dataset.simulate.streets import write_streets
+from rangeseg.modules.training.api import train
+from rangeseg.modules.training.run_folder import RunFolder
+
+SCANS = (64, 8)
+SETTINGS = [
+    "train.max_epochs=8",
+    "train.report_epoch=4",
+    "train.batch_size=2",
+    "train.workers=1",
+    "train.crop=0.5",
+]
+
+
+def run(flags: Namespace) -> bool:
+    others = (flags.arch, flags.data, flags.data_cfg, flags.root, flags.resume, flags.pretrained)
+    if any(others) or flags.network or (flags.devices or 1) > 1:
+        raise UserError("--demo brings its own data and network. It takes only -l, -n and --set.")
+    settings = [*SETTINGS, *flags.set]
+    load_config("realtime", "semantic-kitti", settings)  # refuses a bad --set at once
+    name = flags.name or time.strftime("demo-%Y-%m-%d-%H%M%S")
+    folder, scans = Path(flags.log, name), Path(flags.log, f"{name}-scans")
+    for place in (folder, scans):
+        RunFolder(place).refuse_if_used()
+
+    print(f"Simulating {sum(SCANS)} labelled street scans into {scans}", flush=True)
+    data = write_streets(scans, *SCANS)
+    if not train("realtime", data, logs=flags.log, name=name, overrides=settings).finished:
+        return False
+    picture = max(folder.glob("predictions/*_0.png"), default=folder / "curves.png")
+    run_name, report = shlex.quote(str(folder)), shlex.quote(str(folder / "report.html"))
+    print(
+        "\nThese scans are simulated, so the scores say nothing about real ones.\n"
+        f"Look at {picture}, then try:\n"
+        f"  rangeseg evaluate {run_name} --html {report}\n"
+        f"  tensorboard --logdir {run_name}\n"
+        "On your own scans:\n"
+        "  rangeseg init YOUR_FOLDER -o mine\n"
+        "  rangeseg train -c mine/arch.yaml -d mine/data.yaml"
+    )
+    return True
