@@ -1,0 +1,101 @@
+"""Labelling many scans into a folder. Reading, the network and writing overlap."""
+
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common import files
+from rangeseg.common.errors import UserError
+from rangeseg.common.streams import in_threads, progress
+from rangeseg.dataset.cloud import Cloud, to_cloud
+from rangeseg.dataset.formats.clouds import coloured_ply
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import Scan, ScanRef, scan_key
+from rangeseg.modules.inference.predictions import Record, encode
+from rangeseg.modules.inference.segmenter import Engine
+
+Answer = tuple[ScanRef, Scan, np.ndarray, np.ndarray | None]
+
+
+@dataclass
+class Predictor:
+    engine: Engine
+    folder: Path
+    confidence: bool = False
+    ply: bool = False
+
+    def outputs(self, ref: ScanRef) -> dict[str, Path]:
+        labels = self.folder / ref.prediction
+        extras = {"confidence": ".confidence.npy", "ply": ".labelled.ply"}
+        return {"labels": labels} | {
+            kind: labels.with_suffix(suffix)
+            for kind, suffix in extras.items()
+            if getattr(self, kind)
+        }
+
+    def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
+        """Returns how many scans were labelled; the others were done already."""
+        reader = Reader(self.engine.config)
+        reader.preflight(refs, labelled=False)
+        todo = self._claim(refs, split, overwrite)
+
+        def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud]:
+            scan = reader.scan(ref)
+            return ref, scan, to_cloud(scan, reader.sensor, ref.scan)
+
+        def answers() -> Iterator[Answer]:
+            for ref, scan, cloud in in_threads(read, todo):
+                result = self.engine.label(cloud, ref.scan)
+                confidence = result.confidence().cpu().numpy() if self.confidence else None
+                yield ref, scan, result.classes.cpu().numpy(), confidence
+
+        return sum(1 for _ in progress(in_threads(self._write, answers()), len(todo), "labelling"))
+
+    def _claim(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> list[ScanRef]:
+        """Record this job in the folder, and give the scans that it has yet to label."""
+        engine, model = self.engine, self.engine.model
+        sources = {ref.prediction: scan_key(ref) for ref in refs}
+        trained = set(model.trained_on)
+        with model.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        seen = [name for name, key in sources.items() if key in trained]
+        record = Record(digest, engine.config.plain(), engine.settings(), split, sources, seen)
+
+        before, ours = Record.read(self.folder), {}
+        if before and before.same_model(record):
+            ours = {} if overwrite else before.sources
+            record.sources = before.sources | sources
+            record.seen = sorted({*before.seen, *seen})
+        elif before and not overwrite:
+            raise UserError(
+                f"{self.folder} holds predictions of another model or other settings. "
+                "Choose another -o, or pass --overwrite."
+            )
+        others = [
+            path
+            for ref in refs
+            if ours.get(ref.prediction) != sources[ref.prediction]
+            for path in self.outputs(ref).values()
+        ]
+        files.refuse_existing(*others, overwrite=overwrite)
+        for path in others:
+            path.unlink(missing_ok=True)  # or a later continuation would take it for finished
+        record.write(self.folder)
+        return [ref for ref in refs if not all(p.exists() for p in self.outputs(ref).values())]
+
+    def _write(self, answer: Answer) -> None:
+        ref, scan, labels, confidence = answer
+        paths, classes = self.outputs(ref), self.engine.classes
+        if confidence is not None:
+            buffer = io.BytesIO()
+            np.save(buffer, confidence)
+            files.write(paths["confidence"], buffer.getvalue())
+        if self.ply:
+            files.write(
+                paths["ply"], coloured_ply(scan.xyz, classes.colours[labels], classes.ids[labels])
+            )
+        files.write(paths["labels"], encode(labels, paths["labels"], classes))

@@ -1,0 +1,25 @@
+from argparse import Namespace
+
+from rangeseg.common.errors import UserError
+from rangeseg.common.files import refuse_existing
+from rangeseg.dataset.layouts.folder import loose_scans
+from rangeseg.dataset.reader import Reader
+from rangeseg.modules.checkpoint import open_model
+from rangeseg.modules.inference.export import export, sample_path
+from rangeseg.modules.inference.segmenter import Engine
+
+
+def run(flags: Namespace) -> None:
+    refuse_existing(flags.output, overwrite=flags.overwrite)
+    refuse_existing(sample_path(flags.output), overwrite=flags.overwrite)
+    model = open_model(flags.model)
+    config = model.configured([*flags.set, "train.precision=fp32"])
+    scan = Reader(config).scan(loose_scans([flags.sample])[0]) if flags.sample else None
+    if scan is not None and len(scan) < 100:
+        raise UserError(f"{flags.sample} has {len(scan)} points, too few to check the file with.")
+    engine = Engine(model, config, "cpu", flags.network)
+    agreement = export(engine.labeller, config, flags.output, flags.points, scan)
+    print(
+        f"wrote {flags.output} and {sample_path(flags.output)}\n"
+        f"onnxruntime agrees with PyTorch on {agreement:.3%} of {flags.sample or 'a simulated scan'}"
+    )

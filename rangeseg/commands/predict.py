@@ -1,0 +1,37 @@
+from argparse import Namespace
+
+from rangeseg.common.errors import UserError
+from rangeseg.common.files import refuse_existing
+from rangeseg.common.text import warn
+from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.layouts.folder import loose_scans
+from rangeseg.modules.checkpoint import open_model
+from rangeseg.modules.inference.predict import Predictor
+from rangeseg.modules.inference.segmenter import Engine
+from rangeseg.modules.inference.submission import incomplete, write_submission
+
+
+def run(flags: Namespace) -> None:
+    if flags.inputs and (flags.split or flags.root):
+        raise UserError("give either files and folders, or --root and --split.")
+    if flags.output.is_file():
+        raise UserError(f"{flags.output} is a file, and -o takes a folder.")
+    refuse_existing(flags.zip, overwrite=flags.overwrite)
+    model = open_model(flags.model)
+    config = model.configured(flags.set, flags.root)
+    split = None if flags.inputs else flags.split or "valid"
+    refs = find_scans(config.data, split) if split else loose_scans(flags.inputs)
+    if flags.zip and (problem := incomplete(config.data, refs)):
+        warn(problem)
+
+    engine = Engine(model, config, flags.device, flags.network, warn)
+    done = Predictor(engine, flags.output, flags.confidence, flags.ply).run(
+        refs, split, flags.overwrite
+    )
+    earlier = f"; {len(refs) - done:,} were done already" * (done < len(refs))
+    print(
+        f"labelled {done:,} scans into {flags.output} ({engine.compute}; {config.arch.post}){earlier}"
+    )
+    if flags.zip:
+        write_submission(flags.zip, flags.output, refs)
+        print(f"wrote {flags.zip}")
