@@ -1,0 +1,1 @@
+"""Measurements. Run each from the checkout with `python -m benchmarks.NAME --help`."""

@@ -1,0 +1,252 @@
+"""The product against the plain baseline, in turns, on real scans.
+
+Each side runs in a process of its own, so that neither gets the other's allocator or caches.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from benchmarks import baseline
+from rangeseg.common.device import choose_compute, has_bf16, peak_memory, reuse_freed_memory
+from rangeseg.common.ranks import Ranks
+from rangeseg.common.text import table
+from rangeseg.config.load import load_config
+from rangeseg.dataset.cloud import to_cloud
+from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.projection import project
+from rangeseg.dataset.sampler import Piece
+from rangeseg.dataset.samples import TrainingSamples
+from rangeseg.modules import postprocess
+from rangeseg.modules.labeller import Labeller
+from rangeseg.modules.losses.criterion import Criterion
+from rangeseg.modules.networks import build_network
+from rangeseg.modules.training.learner import Learner
+
+Work = Callable[[], object]
+# Of the plain res network at 64 x 512; a training step has three such passes for each of 2 scans.
+FORWARD_FLOP = 217e9
+LOADS = 24
+
+
+class Cases:
+    """Each method prepares one row, and returns the work to time."""
+
+    def __init__(self, root: Path, product: bool, device: str, precision: str) -> None:
+        self.product = product
+        self.compute = choose_compute(precision, device)
+        settings = ["split.train=0", "dataset.sensor.wrap=false"]
+        self.config = load_config("res", "semantic-kitti", settings, root)
+        self.keys, self.refs = self.config.arch.train, find_scans(self.config.data, "train")
+        self.samples = TrainingSamples(self.config, self.refs)
+        self.classes = self.samples.reader.classes
+        plain = TrainingSamples(self.config.changed(["train.augment.probability=0"]), self.refs)
+        self.batch = plain.batch(Piece(0, (0, 1), (0, 1), 2, 1.0))
+        self.targets = self.batch.targets.long().to(device)
+        self.weights = torch.tensor(self.classes.weights(0.001), device=device).float()
+        torch.manual_seed(0)
+        self.plain = baseline.Res().to(device)
+        self.network = build_network(self.keys, 20)
+        self.network.load_state_dict(self.plain.state_dict())
+
+    def step(self) -> Work:
+        if self.product:
+            learner = Learner(self.network, self.keys, self.classes, self.compute, Ranks())
+            return lambda: learner.step([self.batch], 1e-4, 0)
+        optimizer = torch.optim.SGD(self.plain.parameters(), 1e-4, 0.9, weight_decay=1e-4)
+        scaler = torch.GradScaler(self.compute.device.type, enabled=self.compute.on_gpu)
+        images = self.batch.images.contiguous()
+        return lambda: baseline.train_step(
+            self.plain,
+            optimizer,
+            scaler,
+            images.to(self.compute.device),
+            self.targets,
+            self.weights,
+        )
+
+    def losses_untrained(self) -> Work:
+        return self._losses(0.3 * torch.randn(4, 2, 20, 64, 512))
+
+    def losses_trained(self) -> Work:
+        """Confident and mostly right, which leaves the product the most to sort."""
+        right = F.one_hot(self.targets, 20).permute(0, 3, 1, 2)
+        return self._losses(7 * right + 2 * torch.randn(4, 2, 20, 64, 512))
+
+    def _losses(self, logits: torch.Tensor) -> Work:
+        layout = torch.channels_last if self.product else torch.contiguous_format
+        heads = [head.clone(memory_format=layout).requires_grad_() for head in logits]
+        criterion = Criterion(self.keys, self.classes)
+
+        def work() -> object:
+            if self.product:
+                return torch.autograd.grad(criterion(heads, self.targets), heads)
+            total = baseline.loss([head.softmax(1) for head in heads], self.targets, self.weights)
+            return torch.autograd.grad(total, heads)
+
+        return work
+
+    def loading(self) -> Work:
+        torch.set_num_threads(1)
+        lookup = np.zeros(65536, np.int64)
+        lookup[list(self.config.data.learning_map)] = list(self.config.data.learning_map.values())
+        turns, random = itertools.count(), np.random.default_rng(0)
+
+        def work() -> None:
+            for turn in itertools.islice(turns, LOADS):
+                ref = self.refs[turn % len(self.refs)]
+                assert ref.label
+                if self.product:
+                    self.samples.sample(turn % len(self.refs), 0, turn)
+                else:
+                    baseline.load_sample(ref.scan, ref.label, lookup, 512, random)
+
+        return work
+
+    def knn(self) -> Work:
+        cloud = self.samples.reader.cloud(self.refs[0])
+        image, labels = project(cloud, self.config.sensor), self.targets[0]
+        view = baseline.project(cloud.points.T.numpy(), 512)
+        if self.product:
+            keys = self.config.arch.post.KNN.params
+            return lambda: postprocess.knn(labels, image, keys, self.classes)
+        return lambda: baseline.knn(view, labels)
+
+    def labelling(self) -> Work:
+        if not self.product:
+            self.plain.eval()
+            path = self.refs[0].scan
+            return lambda: baseline.label_scan(
+                self.plain, np.fromfile(path, "<f4").reshape(-1, 4), 2048
+            )
+        config = self.config.changed(["dataset.sensor.img_prop.width=2048"])
+        labeller, reader = Labeller(self.network, config, self.compute), self.samples.reader
+
+        @torch.no_grad()
+        def work() -> object:
+            cloud = to_cloud(reader.scan(self.refs[0]), config.sensor, "scan")
+            return labeller(cloud.to(self.compute.device)).classes.cpu()
+
+        return work
+
+
+def serve(
+    pipe: Connection, root: Path, product: bool, case: str, device: str, precision: str
+) -> None:
+    if product:
+        reuse_freed_memory()
+    torch.backends.cudnn.benchmark = True
+    cases = Cases(root, product, device, precision)
+    work = getattr(cases, case)()
+    while pipe.recv():
+        start = time.perf_counter()
+        work()
+        cases.compute.synchronize()
+        pipe.send((time.perf_counter() - start, peak_memory(cases.compute.device)))
+
+
+def compare(
+    root: Path, case: str, device: str, precision: str, turns: int
+) -> list[tuple[list[float], int]]:
+    """Seconds and peak bytes of the baseline, then of the product. The first turn is a warm-up."""
+    context, sides = multiprocessing.get_context("spawn"), []
+    for product in (False, True):
+        near, far = context.Pipe()
+        process = context.Process(target=serve, args=(far, root, product, case, device, precision))
+        process.start()
+        sides.append((near, process))
+    results: list[list[tuple[float, int]]] = [[], []]
+    for _ in range(turns + 1):
+        for (pipe, _process), result in zip(sides, results, strict=True):
+            time.sleep(0.1)  # until the other side's threads have stopped spinning
+            pipe.send(True)
+            result.append(pipe.recv())
+    for pipe, process in sides:
+        pipe.send(False)
+        process.join()
+    return [([seconds for seconds, _ in result[1:]], result[-1][1]) for result in results]
+
+
+def convolution_peak() -> float:
+    """FLOP/s of the fastest of 30 direct fp32 convolutions that fit the cache."""
+    x = torch.randn(1, 128, 32, 256).to(memory_format=torch.channels_last)
+    weight = torch.randn(128, 128, 3, 3).to(memory_format=torch.channels_last)
+    times = []
+    for _ in range(30):
+        start = time.perf_counter()
+        F.conv2d(x, weight, padding=1)
+        times.append(time.perf_counter() - start)
+    return 2 * 32 * 256 * weight.numel() / min(times)
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    kind = torch.backends.cpu.get_cpu_capability()
+    return (
+        f"{found[1] if found else platform.processor()} ({kind}), {torch.get_num_threads()} threads"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path, help="whole SemanticKITTI scans, with sequence 00")
+    parser.add_argument(
+        "--turns", type=int, default=5, help="of the slow rows; others get 3 times as many"
+    )
+    parser.add_argument("--only", nargs="*", help="cases, such as step or knn")
+    flags = parser.parse_args()
+    rows = [
+        (case, "cpu", "fp32")
+        for case in ("step", "losses_untrained", "losses_trained", "loading", "knn", "labelling")
+    ]
+    for device, precision, there in (
+        ("cpu", "bf16", has_bf16(torch.device("cpu"))),
+        ("cuda", "auto", torch.cuda.is_available()),
+    ):
+        rows += [(case, device, precision) for case in ("step", "labelling") if there]
+        if not there:
+            print(f"skipped: {device} {precision}, which this machine lacks")
+    peak = convolution_peak()
+    print(f"{processor()}, torch {torch.__version__}, convolution peak {peak / 1e9:.0f} GFLOP/s")
+
+    flop = {"step": 6 * FORWARD_FLOP, "labelling": 4 * FORWARD_FLOP}
+    lines = []
+    for case, device, precision in rows:
+        if flags.only and case not in flags.only:
+            continue
+        sides = compare(
+            flags.root, case, device, precision, flags.turns * (1 if case in flop else 3)
+        )
+        medians = [statistics.median(times) for times, _ in sides]
+        unit = 1000 / (LOADS if case == "loading" else 1)
+        lines.append(
+            [
+                f"{case}, {device} {precision}",
+                *(
+                    f"{m * unit:.1f} ({min(t) * unit:.1f}-{max(t) * unit:.1f})"
+                    for m, (t, _) in zip(medians, sides, strict=True)
+                ),
+                f"{medians[0] / medians[1]:.2f}x",
+                " / ".join(f"{memory / 2**20:.0f}" for _, memory in sides),
+                " / ".join(f"{flop[case] / m / peak:.0%}" for m in medians)
+                if case in flop and device == "cpu"
+                else "",
+            ]
+        )
+    print(table(("case", "baseline ms", "product ms", "ratio", "peak MiB", "of peak"), lines))
+
+
+if __name__ == "__main__":
+    main()
