@@ -3,12 +3,14 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import RunError, UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -65,6 +67,10 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
+def loader_workers(wanted: int, ranks_here: int = 1) -> int:
+    return min(wanted, max(1, cores() // ranks_here))
+
+
 def reuse_freed_memory() -> None:
     """Have glibc keep freed tensors' pages, instead of faulting them in anew at every layer.
 
@@ -77,6 +83,26 @@ def reuse_freed_memory() -> None:
         libc.mallopt(trim_threshold, 1 << 30)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return out_of_memory or "can't allocate memory" in str(error)
+@contextmanager
+def naming_memory_keys() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_cpu = "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise
+        raise RunError(
+            "out of memory. Raise train.accumulate, which keeps the batch and works on resume, "
+            "or lower train.batch_size, train.crop or dataset.sensor.img_prop.width."
+        ) from None
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: of the GPU's tensors, or else of this whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    import resource  # not on Windows, where nothing else needs it
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

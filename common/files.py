@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 
 from rangeseg.common.errors import RunError, UserError
@@ -55,3 +56,9 @@ def natural(name: object) -> list[str | int]:
     """A sort key that puts frame 9 before frame 10."""
     parts = re.split(r"(\d+)", str(name))
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def unused(path: Path) -> Path:
+    """`path`, or else the first free one of NAME-2, NAME-3 and so on."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(place for place in chain([path], numbered) if not place.exists())

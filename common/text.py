@@ -1,6 +1,9 @@
-"""Tables for the console."""
+"""Tables and warnings for the console."""
 
+import sys
 from collections.abc import Sequence
+
+from tqdm import tqdm
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -10,3 +13,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
     )
+
+
+def warn(text: str) -> None:
+    tqdm.write(f"warning: {text}", sys.stderr)

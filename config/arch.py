@@ -167,6 +167,10 @@ class Arch(Section):
             raise ValueError("the sensor does not see a full circle, so post.rotations must be 1.")
         return dataset
 
+    @property
+    def wraps_in_training(self) -> bool:
+        return self.dataset.sensor.wraps and self.train.crop == 1
+
     def width_at(self, epoch: int) -> int:
         """The image width in `epoch`, counted from 0. `train.widths` counts from 1, as logs do."""
         begun = [first for first in self.train.widths if first <= epoch + 1]

@@ -53,7 +53,7 @@ def normalise(raw: Any, kind: Any, where: str, problems: list[str]) -> Any:
         else:
             inner = kind.model_fields[name].annotation
             if value is None and get_origin(inner) in (list, dict):
-                value = get_origin(inner)()
+                value = [] if get_origin(inner) is list else {}
             result[name] = normalise(value, inner, f"{where}{name}.", problems)
     return result
 

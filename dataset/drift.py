@@ -11,6 +11,12 @@ Profile = dict[str, float]
 MIN_RETURNS = 200
 
 
+def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
+    """Which points (3, N) are over a degree above or below the image. Ring rows hold them all."""
+    pitch = np.degrees(np.arctan2(xyz[2], np.hypot(xyz[0], xyz[1])))
+    return ((pitch > sensor.fov_up + 1) | (pitch < sensor.fov_down - 1)) & (sensor.rows == "angle")
+
+
 def profile_of(cloud: Cloud, sensor: Sensor) -> Profile:
     """A few figures that follow the sensor more than the scene. Empty if there is too little."""
     step = max(1, len(cloud.valid) // 4096) | 1  # odd, to meet all beams of an interleaved order
@@ -18,15 +24,13 @@ def profile_of(cloud: Cloud, sensor: Sensor) -> Profile:
     if len(x) < MIN_RETURNS:
         return {}
     distance = np.sqrt(x * x + y * y + z * z)
-    pitch = np.degrees(np.arcsin((z / distance).clip(-1, 1)))
-    outside = (pitch > sensor.fov_up + 1) | (pitch < sensor.fov_down - 1)
     near = distance <= np.quantile(distance, 0.75)
     return {
         "ground": float(np.quantile(z[near], 0.2)),
         "height": float(z.mean()),
         "range": float(distance.mean()),
         "intensity": float(intensity.mean()),
-        "outside": float(outside.mean()) if sensor.rows == "angle" else 0.0,
+        "outside": float(outside_view(np.stack([x, y, z]), sensor).mean()),
     }
 
 

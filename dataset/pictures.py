@@ -15,6 +15,10 @@ ERROR_COLOURS = np.array(
 )  # unscored, right, wrong
 
 
+def _occupied(features: np.ndarray) -> np.ndarray:
+    return np.asarray(features.any(0))
+
+
 def _heat(values: np.ndarray, occupied: np.ndarray) -> np.ndarray:
     levels = (values.clip(0, 1) * 255).astype(np.uint8)
     return cv2.applyColorMap(levels, cv2.COLORMAP_TURBO)[..., ::-1] * occupied[..., None]
@@ -24,16 +28,16 @@ def range_view(features: np.ndarray, sensor: Sensor) -> np.ndarray:
     """From the network's input (5, H, W)."""
     mean, std = sensor.img_means[0], sensor.img_stds[0]
     metres = (features[0] * std + mean).clip(0)
-    return _heat(np.sqrt(metres / (abs(mean) + 4 * std)), features.any(0))
+    return _heat(np.sqrt(metres / (abs(mean) + 4 * std)), _occupied(features))
 
 
 def intensity_view(features: np.ndarray) -> np.ndarray:
-    return _heat(features[4] / 5 + 0.5, features.any(0))
+    return _heat(features[4] / 5 + 0.5, _occupied(features))
 
 
 def class_view(labels: np.ndarray, features: np.ndarray, classes: ClassMap) -> np.ndarray:
     """Classes (H, W), black where the input (5, H, W) is empty."""
-    return classes.colours[labels] * features.any(0)[..., None]
+    return classes.colours[labels] * _occupied(features)[..., None]
 
 
 def error_colours(predicted: np.ndarray, truth: np.ndarray, classes: ClassMap) -> np.ndarray:

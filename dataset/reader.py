@@ -35,16 +35,17 @@ class Reader:
     def label_source(self, ref: ScanRef) -> object:
         return ref.scan if self.label_field else ref.label
 
+    def raw_labels(self, ref: ScanRef) -> np.ndarray:
+        """Ids (N,), without reading the points where the labels have a file."""
+        if self.label_field or not ref.label:
+            return np.asarray(self.scan(ref, labelled=True).labels)
+        return formats.read_labels(ref.label)
+
     def class_counts(self, refs: Sequence[ScanRef]) -> np.ndarray:
-        """Points by scan and class (scans, C), from the labels alone where they have a file."""
+        """Points by scan and class (scans, C)."""
 
         def count(ref: ScanRef) -> np.ndarray:
-            if self.label_field or not ref.label:
-                ids = self.scan(ref, labelled=True).labels
-            else:
-                ids = formats.read_labels(ref.label)
-            assert ids is not None
-            classes = self.classes.to_classes(ids, self.label_source(ref))
+            classes = self.classes.to_classes(self.raw_labels(ref), self.label_source(ref))
             return np.bincount(classes, minlength=self.classes.count)
 
         return np.array(list(progress(in_threads(count, refs, 8), len(refs), "counting labels")))

@@ -37,7 +37,7 @@ class TrainingSamples:
         sensor = self.arch.dataset.sensor.at_width(width * images)
 
         def another() -> Cloud:
-            return self.reader.cloud(self.refs[random.integers(len(self.refs))])
+            return self.reader.cloud(self.refs[int(random.integers(len(self.refs)))])
 
         cloud = self.reader.cloud(self.refs[scan])
         cloud = mix(cloud, another, keys.augment, self.rare, sensor, random)

@@ -61,7 +61,7 @@ def _scenes(data: Data, root: Path, split: str) -> list[tuple[Path, str]]:
 
 def find(data: Data, root: Path, label_root: Path, split: str) -> list[ScanRef]:
     scenes = _scenes(data, root, split)
-    labels = {}
+    labels: dict[str, str] = {}
     for folder in {label_root / folder.name for folder, _ in scenes}:
         if (folder / "lidarseg.json").exists():
             with reading(folder / "lidarseg.json"):

@@ -55,7 +55,7 @@ def slopes_by_class(
         is_own = labels[order] == index
         places = np.flatnonzero(is_own)
         left = np.repeat(
-            np.arange(len(own), len(own) - len(places) - 1, -1, np.float32),
+            np.arange(len(own), len(own) - len(places) - 1, -1, dtype=np.float32),
             np.diff(places, prepend=0, append=len(order)),
         )
         union = np.arange(1, len(order) + 1, dtype=np.float32) + left

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from rangeseg.common import files
-from rangeseg.common.device import Compute, choose_compute, cores, is_out_of_memory
-from rangeseg.common.errors import RunError, UserError
+from rangeseg.common.device import Compute, choose_compute, loader_workers, naming_memory_keys
+from rangeseg.common.errors import UserError
 from rangeseg.common.ranks import Ranks, device_of, joined, launched_as
 from rangeseg.common.signals import StopRequest, handling_stop_signals
 from rangeseg.config import yaml_io
@@ -82,7 +82,7 @@ def train(
             return _beginning(folder, given, pretrained)
 
         start = ranks.on_main(prepare)
-        try:
+        with naming_memory_keys():
             trainer = _assemble(start, ranks, stop, pretrained, network)
             if not start.resume_from:
                 folder = trainer.folder
@@ -90,13 +90,6 @@ def train(
                 ranks.on_main(lambda: _claim(folder))
                 trainer.save()
             return _run(trainer, start, network)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError(
-                "out of memory. Raise train.accumulate, which keeps the batch and works on resume, "
-                "or lower train.batch_size, train.crop or dataset.sensor.img_prop.width."
-            ) from None
 
 
 def _given_config(
@@ -199,7 +192,7 @@ def _assemble(
         learner.load_state_dict(content)
         state = TrainState(**content["state"])
         start.notes.append(f"resuming from {start.resume_from} after step {state.step}")
-    workers = min(keys.workers, max(1, cores() // ranks.local_size))
+    workers = loader_workers(keys.workers, ranks.local_size)
     start.notes[:0] = _describe(corpus, learner, compute, ranks, workers)
     constants = {
         "config": config.plain(),

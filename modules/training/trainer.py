@@ -44,7 +44,7 @@ class Trainer:
         self.keys = self.arch.train
         self._unread: list[Outcome] = []
         self._saved_at = self._read_at = time.monotonic()
-        set_wrapping(self.learner.network, self.arch.dataset.sensor.wraps and self.keys.crop == 1)
+        set_wrapping(self.learner.network, self.arch.wraps_in_training)
 
     @property
     def out_of_patience(self) -> bool:
