@@ -19,7 +19,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import baseline
-from rangeseg.common.device import choose_compute, has_bf16, peak_memory, reuse_freed_memory
+from rangeseg.common.allocator import tune_allocator
+from rangeseg.common.device import choose_compute, has_bf16, peak_memory
 from rangeseg.common.ranks import Ranks
 from rangeseg.common.text import table
 from rangeseg.config.load import load_config
@@ -145,7 +146,7 @@ def serve(
     pipe: Connection, root: Path, product: bool, case: str, device: str, precision: str
 ) -> None:
     if product:
-        reuse_freed_memory()
+        tune_allocator()
     torch.backends.cudnn.benchmark = True
     cases = Cases(root, product, device, precision)
     work = getattr(cases, case)()

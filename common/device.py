@@ -1,8 +1,6 @@
 """Choosing the device and the precision."""
 
-import ctypes
 import os
-import platform
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -69,18 +67,6 @@ def cores() -> int:
 
 def loader_workers(wanted: int, ranks_here: int = 1) -> int:
     return min(wanted, max(1, cores() // ranks_here))
-
-
-def reuse_freed_memory() -> None:
-    """Have glibc keep freed tensors' pages, instead of faulting them in anew at every layer.
-
-    This affects the whole process, so commands call it and the Python API does not.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 1 << 30)
 
 
 @contextmanager

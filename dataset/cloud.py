@@ -13,6 +13,8 @@ from rangeseg.dataset.scan import Scan
 
 # No spinning LiDAR has half of its returns further away than this.
 MAX_MEDIAN_RANGE = 250
+# The projection counts points in float32.
+MAX_POINTS = 8_000_000
 # Nearer than this is the origin, also after the rounding of a mounting transform.
 ORIGIN = 1e-6
 
@@ -43,7 +45,7 @@ class Cloud:
 
 def norm(xyz: Tensor) -> Tensor:
     """(3 or more, N) -> (N,)."""
-    return (xyz[0] * xyz[0] + xyz[1] * xyz[1] + xyz[2] * xyz[2]).sqrt()
+    return (xyz[0] * xyz[0]).add_(xyz[1] * xyz[1]).add_(xyz[2] * xyz[2]).sqrt_()
 
 
 def rotation(roll: float, pitch: float, yaw: float) -> np.ndarray:
@@ -85,6 +87,10 @@ def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Clo
 
 
 def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
+    if len(scan) > MAX_POINTS:
+        raise UserError(
+            f"{source} has {len(scan):,} points, and a single scan at most {MAX_POINTS:,}."
+        )
     # Map coordinates need their 64 bits until the mount has moved them.
     wide = scan.xyz.dtype == np.float64 and any(sensor.mount.translation)
     points = np.empty((4, len(scan)), np.float64 if wide else np.float32)

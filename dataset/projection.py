@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,8 @@ class RangeImage:
     winner: Tensor  # (H, W): the index of the pixel's point, N where empty
     geometry: Tensor  # (4, H, W): range, x, y, z in metres; the range is FAR where empty
     pixel: Tensor  # (N,): row * W + column; H * W for a point that is in no pixel
-    points: Tensor  # (4, N): each point's own range, x, y, z
+    distance: Tensor  # (N,)
+    xyz: Tensor  # (3, N)
     wraps: bool
 
     @property
@@ -31,7 +33,11 @@ class RangeImage:
 
     def paint(self, values: Tensor, empty: int) -> Tensor:
         """Per point (N,) -> per pixel (H, W)."""
-        return F.pad(values, (0, 1), value=empty)[self.winner]
+        return (
+            F.pad(values, (0, 1), value=empty)
+            .index_select(0, self.winner.flatten())
+            .view_as(self.winner)
+        )
 
     def read(self, values: Tensor, unplaced: int) -> Tensor:
         """Per pixel (H, W) -> per point (N,)."""
@@ -67,7 +73,7 @@ def pixels_of(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Tensor:
     if row is None:
         row = ((up - elevation(cloud.points[2], distance)) * (height / (up - down))).floor()
     pixel = row.clamp(0, height - 1) * width + column
-    return torch.maximum(pixel, (~valid) * float(height * width)).long()
+    return torch.maximum(pixel, (~valid).float() * (height * width)).long()
 
 
 def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
@@ -79,26 +85,33 @@ def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
     pixel = pixels_of(cloud, distance, sensor)
 
     nearest = distance.new_full((slots,), FAR).scatter_reduce(0, pixel, distance, "amin")
-    hidden = distance > nearest.index_select(0, pixel)
-    claims = torch.arange(count, device=pixel.device) + hidden * count
-    winner = pixel.new_full((slots,), count).scatter_reduce(0, pixel, claims, "amin")[:-1]
+    # Indices as floats, which are exact here and much faster to work on than masks.
+    hidden = (distance - nearest.index_select(0, pixel)).sign()
+    claims = torch.arange(count, dtype=distance.dtype, device=pixel.device) + hidden * count
+    winner = distance.new_full((slots,), count).scatter_reduce(0, pixel, claims, "amin")[:-1].long()
     occupied = winner < count
 
     # The zero point at index N serves the empty pixels.
-    points = F.pad(torch.cat([distance[None], cloud.points]), (0, 1))
-    values = points.gather(1, winner.expand(5, -1))
-    means, stds = (values.new_tensor(v)[:, None] for v in (sensor.img_means, sensor.img_stds))
-    used = values.new_tensor([1, 1, 1, 1, sensor.has_intensity])[:, None]
-    features = (values - means) / stds * (occupied * used)
+    points = torch.cat([cloud.points, cloud.points.new_zeros(4, 1)], 1)
+    values = torch.cat([nearest[None, :-1], points.gather(1, winner.expand(4, -1))])
+    used = [1, 1, 1, 1, sensor.has_intensity]
+    means, stds, weight = constant([sensor.img_means, sensor.img_stds, used], values)[..., None]
+    features = (values - means) / stds * (occupied * weight)
     return RangeImage(
         features.view(5, *shape),
         occupied.view(shape),
         winner.view(shape),
-        torch.cat([nearest[None, :-1], values[1:4]]).view(4, *shape),
+        values[:4].view(4, *shape),
         pixel,
-        points[:4, :-1],
+        distance,
+        cloud.points[:3],
         sensor.wraps,
     )
+
+
+def constant(values: Any, like: Tensor) -> Tensor:
+    """`like.new_tensor(values)`, without waiting for a GPU's queue."""
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def split_columns(image: Tensor, count: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rangeseg.config.arch import KnnParams, Post
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.projection import FAR, RangeImage
+from rangeseg.dataset.projection import FAR, RangeImage, constant
 
 # Points at a time on the CPU: their windows stay in the cache.
 CHUNK = 8192
@@ -49,17 +49,17 @@ def _smallest(keys: Tensor, count: int) -> Tensor:
 
 
 def _by_point(
-    answer: Callable[[Tensor, Tensor], Tensor],
+    answer: Callable[[Tensor, Tensor, Tensor], Tensor],
     image: RangeImage,
     own: Tensor,
     unsure: Callable[[], Tensor],
 ) -> Tensor:
-    """`answer(pixels (n,), points (4, n))` for the placed points; `own` (N,) is right for the sure."""
+    """Replace `own` (N,) by `answer(pixel, distance, xyz)`, at least for the `unsure` points."""
     if not _eager_cpu(own):
         pixel = image.pixel.clamp(max=image.occupied.numel() - 1)
-        return torch.where(image.placed, answer(pixel, image.points), own)
+        return torch.where(image.placed, answer(pixel, image.distance, image.xyz), own)
     for index in unsure().nonzero()[:, 0].split(CHUNK):
-        own[index] = answer(image.pixel[index], image.points[:, index])
+        own[index] = answer(image.pixel[index], image.distance[index], image.xyz[:, index])
     return own
 
 
@@ -85,16 +85,16 @@ def knn(labels: Tensor, image: RangeImage, keys: KnnParams, classes: ClassMap) -
     steps = min(2**30 // base, 2**23)
     scale = (1 - gauss / gauss.sum()) * steps / (keys.cutoff if keys.cutoff > 0 else NO_CUTOFF)
     scale[len(scale) // 2] = 0  # the centre has the point's own range
-    factors = image.points.new_tensor(scale)
-    may_win = labels.new_tensor([*(~classes.ignored).tolist(), 0], dtype=torch.int32)
-
+    factors = constant(scale, image.distance)
     near_ranges = windows(image.geometry[0], window, image.wraps, 0)
     near_labels = windows(
         torch.where(image.occupied, labels, none).int(), window, image.wraps, none
     )
 
-    def vote(pixel: Tensor, points: Tensor) -> Tensor:
-        gaps = near_ranges.index_select(0, pixel).sub_(points[0, :, None]).abs_().mul_(factors)
+    may_win = constant([*(~classes.ignored).tolist(), 0], near_labels)
+
+    def vote(pixel: Tensor, distance: Tensor, _xyz: Tensor) -> Tensor:
+        gaps = near_ranges.index_select(0, pixel).sub_(distance[:, None]).abs_().mul_(factors)
         gaps = gaps.clamp_(max=steps + 1).int()
         nearest = _smallest(gaps.mul_(base).add_(near_labels.index_select(0, pixel)), keys.knn)
         voters = (nearest & (base - 1)).long()
@@ -108,13 +108,13 @@ def knn(labels: Tensor, image: RangeImage, keys: KnnParams, classes: ClassMap) -
 
 
 def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -> Tensor:
-    """The class of the window's pixel that is closest in range (Zhao et al. 2021); ties: its own."""
+    """The class of the window's pixel closest in range (Zhao et al. 2021); in a tie, its own."""
     window = (search, search)
     near_ranges = windows(image.geometry[0], window, image.wraps, FAR)
     near_labels = windows(labels.int(), window, image.wraps, 0)
 
-    def closest(pixel: Tensor, points: Tensor) -> Tensor:
-        gaps = (near_ranges.index_select(0, pixel) - points[0, :, None]).abs()
+    def closest(pixel: Tensor, distance: Tensor, _xyz: Tensor) -> Tensor:
+        gaps = (near_ranges.index_select(0, pixel) - distance[:, None]).abs()
         least, place = gaps.min(1)
         place = torch.where(least < gaps[:, search**2 // 2], place, search**2 // 2)
         return near_labels[pixel, place].long()
@@ -132,10 +132,10 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
     xyz = F.pad((image.geometry[1:] + ~image.occupied * FAR).flatten(1), (0, 1), value=FAR)
     table = F.pad(probabilities.reshape(-1, count), (0, 0, 0, 1))
 
-    def mix(pixel: Tensor, points: Tensor) -> Tensor:
+    def mix(pixel: Tensor, distance: Tensor, own_xyz: Tensor) -> Tensor:
         index = near.index_select(0, pixel)
-        squares = sum((xyz[i][index] - points[i + 1, :, None]).square() for i in range(3))
-        weights = 1 / (squares + (0.01 * points[0, :, None]).square() + 1e-6) ** 2
+        squares = sum((xyz[i][index] - own_xyz[i, :, None]).square() for i in range(3))
+        weights = 1 / (squares + (0.01 * distance[:, None]).square() + 1e-6) ** 2
         if _eager_cpu(index):
             return F.embedding_bag(index, table, mode="sum", per_sample_weights=weights).argmax(1)
         return (weights[:, None] @ table[index])[:, 0].argmax(1)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rangeseg import __version__
+from rangeseg.common.allocator import tune_allocator
 from rangeseg.common.errors import UserError, suggest
 
 SPLITS = ("train", "valid", "test")
@@ -192,7 +193,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         flags = parse(sys.argv[1:] if arguments is None else arguments)
-        import_module("rangeseg.common.device").reuse_freed_memory()
+        tune_allocator()
         return import_module(f"rangeseg.commands.{flags.command}").run(flags) or 0
     except UserError as error:
         if not error.quiet:

@@ -11,7 +11,7 @@ from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.statistics import measure
-from rangeseg.modules.losses.criterion import Criterion
+from rangeseg.modules.losses.criterion import Criterion, HeadLoss
 from rangeseg.modules.metrics import ConfusionMatrix
 from rangeseg.modules.networks import build_network, deployed
 from rangeseg.modules.networks.layers import Conv, upsample
@@ -87,7 +87,7 @@ def test_losses_and_gradient(shared, values):
     logits = torch.tensor(expected["logits"], requires_grad=True)
     targets = torch.tensor(expected["classes"]).long()
     criterion = Criterion(kitti().arch.train, classes)
-    terms = criterion.terms([logits], targets)[0].tolist()
+    terms = HeadLoss(targets, criterion.weights)(logits.permute(0, 2, 3, 1))[0].tolist()
     assert terms == pytest.approx(
         [values["loss"][k] for k in ("nll", "lovasz", "boundary")], abs=1e-5
     )

@@ -1,11 +1,10 @@
 train:
-  channels: 16
-  blocks: [1, 2, 2, 2]
   optimizer: adamw
+  w_decay: 0.01
+  decay_norms: false
   scheduler: one_cycle
   one_cycle: {max_lr: 0.01}
-  aux_loss: false
-  augment: {shift: 0}
-dataset:
-  sensor:
-    wrap: true
+  crop: 0.25
+  augment: {probability: 1, drop: 0.1, shift: 0}
+post:
+  method: blend

@@ -19,7 +19,9 @@ def _whole(fields: Fields, declared: int, path: Path) -> Fields:
 def read_pcd(path: Path, _sensor: Sensor) -> Fields:
     cloud = require("pypcd4", "formats").PointCloud.from_path(path)
     points = np.atleast_1d(cloud.pc_data)
-    return _whole({name: points[name] for name in points.dtype.names or ()}, cloud.metadata.points, path)
+    return _whole(
+        {name: points[name] for name in points.dtype.names or ()}, cloud.metadata.points, path
+    )
 
 
 def read_ply(path: Path, _sensor: Sensor) -> Fields:

@@ -98,10 +98,19 @@ def gather(maps: Sequence[Tensor]) -> Tensor:
     """Join maps along the channels, at the size of the first."""
     size = maps[0].shape[2:]
     joined = torch.cat([upsample(x, size) for x in maps], 1)
-    if recompute.pays(maps[0]):
-        recipes = [recompute.recipe_of(x) for x in maps]
-        recompute.mark(joined, lambda: torch.cat([upsample(r(), size) for r in recipes], 1))
-    return joined
+    if not recompute.pays(maps[0]):
+        return joined
+    recipes, widths = [recompute.recipe_of(x) for x in maps], [x.shape[1] for x in maps]
+    shape, dtype = joined.shape, joined.dtype
+
+    def again() -> Tensor:
+        # Map by map, since this is the moment of a step's peak memory.
+        result = torch.empty(shape, dtype=dtype, memory_format=torch.channels_last)
+        for part, recipe in zip(result.split(widths, 1), recipes, strict=True):
+            part.copy_(upsample(recipe(), size))
+        return result
+
+    return recompute.mark(joined, again)
 
 
 class Unit(nn.Module):

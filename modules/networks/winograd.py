@@ -1,4 +1,4 @@
-"""3x3 convolution on the CPU with half the multiplications (Winograd's F(m, 3); Lavin and Gray 2016).
+"""3x3 convolution on the CPU with fewer multiplications: Winograd's F(m, 3) (Lavin, Gray 2016).
 
 Only the rows are transformed. A band of m output rows then takes m + 2 convolutions of 1x3
 instead of 3m, and those run in the library's own kernels at their full speed. Transforming the
@@ -34,10 +34,10 @@ def _transforms(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     return to_input, to_kernel, to_output
 
 
-def _chunks(batch: int, height: int, width: int) -> Iterator[list[tuple[int, int]]]:
+def _chunks(batch: int, channels: int, height: int, width: int) -> Iterator[list[tuple[int, int]]]:
     """Groups of bands; a band is (image, first output row)."""
     bands = [(image, top) for image in range(batch) for top in range(0, height, ROWS)]
-    size = max(1, CHUNK // width)
+    size = max(1, CHUNK // width // (2 if channels > 256 else 1))
     return (bands[i : i + size] for i in range(0, len(bands), size))
 
 
@@ -67,7 +67,7 @@ def _convolve(x: Tensor, weight: Tensor, wraps: bool) -> Tensor:
         (batch, len(weight), height, width), dtype=x.dtype, memory_format=torch.channels_last
     )
     pixels, out = x.permute(0, 2, 3, 1).contiguous(), result.permute(0, 2, 3, 1)
-    for bands in _chunks(batch, height, width):
+    for bands in _chunks(batch, max(weight.shape[:2]), height, width):
         mixed = _transform(pixels, bands, to_input, wraps)[:, None].permute(0, 1, 4, 2, 3)
         products = torch.cat(
             [F.conv2d(m, k).permute(0, 2, 3, 1) for m, k in zip(mixed, kernels, strict=True)]
@@ -75,6 +75,7 @@ def _convolve(x: Tensor, weight: Tensor, wraps: bool) -> Tensor:
         for i, (image, top) in enumerate(bands):
             rows = out[image, top : top + ROWS].flatten(1)
             torch.mm(to_output[: len(rows)], products[:, i].flatten(1), out=rows)
+        del mixed, products  # or two chunks would be alive at once
     return result
 
 
@@ -84,12 +85,13 @@ def _weight_gradient(x: Tensor, gradient: Tensor, wraps: bool) -> Tensor:
     batch, channels, height, width = x.shape
     pixels, errors = (t.permute(0, 2, 3, 1).contiguous() for t in (x, gradient))
     total = x.new_zeros(3, ROWS + 2, gradient.shape[1], channels)
-    for bands in _chunks(batch, height, width):
+    for bands in _chunks(batch, channels, height, width):
         mixed = _transform(pixels, bands, to_input, wraps).flatten(1, 2)
         # The errors' zero padding keeps the bands apart, so a tap is a shift of one long row.
         error = _transform(errors, bands, to_output.T, False).flatten(1, 2)[:, 1:-1]
         for tap in range(3):
             total[tap].baddbmm_(error.transpose(1, 2), mixed[:, tap : tap + error.shape[1]])
+        del mixed, error
     weight = torch.einsum("ay,xakc->kcyx", to_kernel, total)
     return weight.contiguous(memory_format=torch.channels_last)
 
