@@ -49,6 +49,7 @@ class Trial:
     seconds: float
     folder: Path
     seed: int = 0
+    epochs: int = 0  # instead of what fits into `seconds`
 
     def _train(self, name: str, epochs: int) -> list[dict[str, float]]:
         settings = [*NARROW, *self.settings, f"train.seed={self.seed}"]
@@ -67,8 +68,11 @@ class Trial:
         """Epochs, seconds of training, mIoU of the classes present, and mIoU of all."""
         tune_allocator()
         torch.set_num_threads(1)
-        epoch = self._train(f"{self.name}-probe", 1)[0]["train_seconds"]
-        rows = self._train(self.name, max(1, round(self.seconds / epoch)))
+        epochs = self.epochs
+        if not epochs:
+            probe = self._train(f"{self.name}-probe", 3)
+            epochs = round(self.seconds / statistics.median(r["train_seconds"] for r in probe))
+        rows = self._train(self.name, max(1, epochs))
         seconds = sum(row["train_seconds"] for row in rows)
         return len(rows), seconds, rows[-1]["valid_iou_present"], rows[-1]["valid_iou"]
 
@@ -99,7 +103,15 @@ def tune(flags: argparse.Namespace) -> None:
         name, _, rest = option.partition(":")
         arch, *settings = rest.split()
         trials.append(
-            Trial(f"tune-{name}", arch, data, tuple(settings), flags.seconds, flags.folder)
+            Trial(
+                f"tune-{name}",
+                arch,
+                data,
+                tuple(settings),
+                flags.seconds,
+                flags.folder,
+                epochs=flags.epochs,
+            )
         )
     list(run_all(trials))
 
@@ -237,6 +249,7 @@ def main() -> None:
         own.add_argument("folder", type=Path, help="for the simulated scans and the runs")
         own.add_argument("--seconds", type=float, default=60, help="of training, for each run")
         if command is tune:
+            own.add_argument("--epochs", type=int, default=0, help="compare at equal steps instead")
             own.add_argument("options", nargs="+", metavar="'NAME:PRESET KEY=VALUE ...'")
         else:
             own.add_argument("data", type=Path, help="holds kitti, kitti-thin and nuscenes-thin")

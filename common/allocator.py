@@ -17,5 +17,5 @@ def tune_allocator() -> None:
         if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, int(os.environ.get("MT", 8)) << 20)
+        libc.mallopt(M_MMAP_THRESHOLD, 4 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)

@@ -101,6 +101,12 @@ class Train(Section):
     show_scans: bool = False
     save_batch: Count = 50
 
+    @model_validator(mode="after")
+    def _depth_applies(self) -> Self:
+        if self.pipeline == "hardnet" and self.blocks != Train.model_fields["blocks"].default:
+            raise ValueError("hardnet has a fixed depth. Leave out blocks.")
+        return self
+
     @property
     def uses_aux_heads(self) -> bool:
         return self.aux_loss and self.lamda > 0

@@ -110,7 +110,7 @@ class _Assembly:
             if kind:
                 self.add(kind, {first: value}, "--set")
             else:
-                known = [*_keys(Arch, ""), *_keys(Data, "")]
+                known = [*all_keys(Arch), *all_keys(Data)]
                 whole = [name for name in known if name.endswith(f".{key}")]
                 hint = f"Did you mean '{whole[0]}'?" if whole else suggest(key, known)
                 self.problems.append(f"--set: {key}: unknown key. {hint}")
@@ -148,11 +148,11 @@ class _Assembly:
         return Config(arch, data)
 
 
-def _keys(kind: type[Section], where: str) -> Iterator[str]:
+def all_keys(kind: type[Section], where: str = "") -> Iterator[str]:
     for name, field in kind.model_fields.items():
         inner = field.annotation
         if isinstance(inner, type) and issubclass(inner, Section):
-            yield from _keys(inner, f"{where}{name}.")
+            yield from all_keys(inner, f"{where}{name}.")
         else:
             yield where + name
 

@@ -54,6 +54,8 @@ def normalise(raw: Any, kind: Any, where: str, problems: list[str]) -> Any:
             inner = kind.model_fields[name].annotation
             if value is None and get_origin(inner) in (list, dict):
                 value = [] if get_origin(inner) is list else {}
+            if value is None and isinstance(kind.model_fields[name].default, Section):
+                continue  # a heading whose lines are all commented out
             result[name] = normalise(value, inner, f"{where}{name}.", problems)
     return result
 

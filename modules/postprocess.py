@@ -20,6 +20,8 @@ CHUNK = 8192
 # Distances beyond this are all alike, where there is no cutoff.
 NO_CUTOFF = 200.0
 BLEND_WINDOW = (3, 5)
+# Points nearer to each other than this share of their range count about alike.
+BLEND_SOFTENING = 0.01
 
 
 def _eager_cpu(x: Tensor) -> bool:
@@ -135,7 +137,7 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
     def mix(pixel: Tensor, distance: Tensor, own_xyz: Tensor) -> Tensor:
         index = near.index_select(0, pixel)
         squares = sum((xyz[i][index] - own_xyz[i, :, None]).square() for i in range(3))
-        weights = 1 / (squares + (0.01 * distance[:, None]).square() + 1e-6) ** 2
+        weights = 1 / (squares + (BLEND_SOFTENING * distance[:, None]).square() + 1e-6) ** 2
         if _eager_cpu(index):
             return F.embedding_bag(index, table, mode="sum", per_sample_weights=weights).argmax(1)
         return (weights[:, None] @ table[index])[:, 0].argmax(1)

@@ -1,9 +1,13 @@
 import json
+import re
+import sys
+import time
 import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
@@ -69,3 +73,65 @@ def reference_weights(shapes):
             n = 0.1 * n + key.endswith("weight")
         weights[key] = torch.tensor(n).float() if shape else torch.tensor(0)
     return weights
+
+
+def events(run):
+    return EventAccumulator(str(run)).Reload()
+
+
+def command(*arguments):
+    return [sys.executable, str(CHECKOUT / "train.py"), *map(str, arguments)]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def logged_steps(run):
+    log = run / "log.txt"
+    return (
+        [int(n) for n in re.findall(r"^step (\d+): epoch", log.read_text(), re.M)]
+        if log.exists()
+        else []
+    )
+
+
+def save_cloud(path, points):
+    """x, y, z, intensity, label (N, 5) in the format of the file's name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    names, values, text = (
+        ["x", "y", "z", "intensity", "label"],
+        points.astype("<f4"),
+        "ascii" in path.name,
+    )
+    match path.suffix.lower():
+        case ".bin":
+            values[:, :4].tofile(path)
+        case ".npy":
+            np.save(path, points[:, :4])
+        case ".pcd":
+            import pypcd4
+
+            kind = "ascii" if text else "binary_compressed" if "packed" in path.name else "binary"
+            pypcd4.PointCloud.from_points(list(values.T), names, [np.float32] * 5).save(
+                path, pypcd4.Encoding(kind)
+            )
+        case ".ply":
+            head = f"ply\nformat {'ascii' if text else 'binary_little_endian'} 1.0\nelement vertex {len(points)}\n"
+            head += "".join(f"property float {name}\n" for name in names) + "end_header\n"
+            lines = "".join(" ".join(map(str, row)) + "\n" for row in points.tolist()).encode()
+            path.write_bytes(head.encode() + (lines if text else values.tobytes()))
+        case _:
+            import laspy
+
+            cloud = laspy.create(point_format=6)
+            cloud.add_extra_dim(laspy.ExtraBytesParams("label", "u2"))
+            cloud.header.scales = [0.001] * 3
+            cloud.header.offsets = points[0, :3].round(-2) if len(points) else [0] * 3
+            cloud.x, cloud.y, cloud.z = points[:, :3].T
+            cloud.intensity, cloud.label = points[:, 3:].T.astype("u2")
+            cloud.write(path)
+    return path

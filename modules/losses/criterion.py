@@ -76,7 +76,7 @@ class Criterion:
 
     def __call__(self, heads: Sequence[Tensor], targets: Tensor) -> Tensor:
         """Each head's logits (B, C, h, w), the main one first, and classes (B, H, W) -> a scalar."""
-        head_loss, losses = HeadLoss(targets.long(), self.weights), []
+        head_loss, losses = HeadLoss(targets.long().contiguous(), self.weights), []
         for head in heads:
             logits = upsample(head.float(), targets.shape[1:]).permute(0, 2, 3, 1)
             (nll, lovasz, boundary), gradient = head_loss(logits)

@@ -35,6 +35,10 @@ class Conv(nn.Conv2d):
             return y if self.bias is None else y.add_(self.bias[:, None, None])
         if self.wraps and self.kernel_size[0] == 3:
             return F.conv2d(wrap_columns(x), self.weight, self.bias, self.stride, (1, 0))
+        if self.kernel_size == (1, 1) and self.stride == (2, 2) and self.in_channels < 16:
+            # With fewer channels than a vector holds, oneDNN's strided 1x1 backward pass writes
+            # out of bounds in channels-last (seen in torch 2.13 with AVX2).
+            return F.conv2d(x[..., ::2, ::2], self.weight, self.bias)
         return super().forward(x)
 
     def _suits_winograd(self, x: Tensor) -> bool:

@@ -18,6 +18,8 @@ def load_pretrained(network: nn.Module, model: Model, classes: ClassMap) -> list
     """Load what fits, and the heads' rows by class name. Returns lines on what was left."""
     own, theirs = network.state_dict(), model.weights
     names = ClassMap(model.config.data).names if model.config else None
+    if names and len(theirs.get(f"{HEADS[0]}bias", names)) != len(names):
+        names = None  # the data file beside it belongs to another model
     known = {name.lower(): row for row, name in enumerate(names or [])}
     rows = {c: known[n.lower()] for c, n in enumerate(classes.names) if n.lower() in known}
     loaded: dict[str, Tensor] = {}

@@ -91,6 +91,9 @@ class Trainer:
     def step(self, batches: list[Batch]) -> None:
         state, keys = self.state, self.keys
         rate = learning_rate(keys, state.step, self.plan.steps)
+        # For a user's network with dropout: its random numbers follow from the step too.
+        seeds = np.random.SeedSequence([keys.seed, state.step, self.ranks.rank, 2])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
         outcome = self.learner.step(batches, rate, state.step)
         self._unread.append(outcome)
         state.step += 1

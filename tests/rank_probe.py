@@ -1,0 +1,60 @@
+"""Run under torchrun by test_processes.py: each rank writes down what it has computed."""
+
+import sys
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rangeseg.common.device import choose_compute
+from rangeseg.common.ranks import joined
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.sampler import Piece
+from rangeseg.dataset.samples import Batch
+from rangeseg.modules.checkpoint import open_model
+from rangeseg.modules.inference.segmenter import restore_network
+from rangeseg.modules.training.learner import Learner
+from rangeseg.modules.training.validation import Validator
+
+CPU = choose_compute("fp32", "cpu")
+
+
+def confusions(run, ranks):
+    """Of all 7 scans, and of fewer scans than ranks."""
+    model = open_model(run)
+    network, refs = (
+        restore_network(model, model.config, None),
+        find_scans(model.config.data, "valid"),
+    )
+    network.conv1.bn.running_mean += ranks.rank  # as after training, only rank 0's count
+    validators = [Validator(model.config, part, CPU, ranks) for part in (refs, refs[:1])]
+    return np.stack(
+        [validate(network, 64, lambda *_: True).points.counts for validate in validators]
+    )
+
+
+def skipped_cleanly(run, ranks):
+    model = open_model(run)
+    network = restore_network(model, model.config, None)
+    learner = Learner(network, model.config.arch.train, ClassMap(model.config.data), CPU, ranks)
+    before = deepcopy(network.state_dict())
+    images = torch.randn(1, 5, 16, 64) * (np.nan if ranks.rank == ranks.size - 1 else 1)
+    outcome = learner.step(
+        [Batch(images, torch.ones(1, 16, 64), Piece(0, (0,), (0,), 1, 1))], 0.1, 0
+    )
+    kept = (
+        torch.equal(before[k], v) for k, v in network.state_dict().items() if v.is_floating_point()
+    )
+    return bool(outcome.skipped) and all(kept)
+
+
+if __name__ == "__main__":
+    trained, folder = map(Path, sys.argv[1:])
+    with joined() as own:
+        np.savez(
+            folder / f"{own.rank}.npz",
+            confusions=confusions(trained, own),
+            skipped_cleanly=skipped_cleanly(trained, own),
+        )

@@ -1,0 +1,180 @@
+"""Ranks, signals and kills, with real processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from benchmarks import kills
+from rangeseg import train
+from rangeseg.common.ranks import Ranks, launched_as
+from tests import rank_probe
+from tests.helpers import (
+    CHECKOUT,
+    TINY,
+    command,
+    events,
+    history,
+    logged_steps,
+    same_weights,
+    stored,
+    wait_for,
+)
+
+LONG = ["train.max_epochs=3", "train.report_batch=1", "train.save_scans=false"]
+
+
+@pytest.fixture
+def start(streets, tmp_path):
+    """Starts train.py in a process group of its own, and ends whatever is left afterwards."""
+    started = []
+
+    def run(name, *settings, ranks=1, data=streets, before=(), env=None):
+        flags = ["-c", "res", "-d", data, "-l", tmp_path, "-n", name, "--resume", "auto"]
+        line = command(*flags, "--devices", ranks, "--set", *TINY, *settings)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
+        started.append(
+            subprocess.Popen(
+                [line[0], *before, *line[1:]], start_new_session=True, env=environment, **pipes
+            )
+        )
+        return started[-1]
+
+    yield run
+    for process in started:
+        if process.poll() is None:
+            kills.kill_tree(process)
+
+
+def finish(process, code=0):
+    text = process.communicate(timeout=180)[0]
+    assert process.returncode == code and "Traceback" not in text, text
+    return text
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stopped_run_ends_with_the_same_bits(start, tmp_path, ranks):
+    finish(start("whole", *LONG, ranks=ranks))
+    for workers, numbers in ((0, [signal.SIGINT]), (2, [signal.SIGTERM, signal.SIGUSR1])):
+        folder, settings = tmp_path / f"w{workers}", [*LONG, f"train.workers={workers}"]
+        for number, step in zip(numbers, (1, 6), strict=False):
+            process = start(folder.name, *settings, ranks=ranks)
+            wait_for(lambda: step in logged_steps(folder))  # noqa: B023
+            os.killpg(process.pid, number)
+            assert f"rangeseg train --resume {folder}" in finish(process, 75)
+            assert stored(folder)["state"]["done"] > 0
+        finish(start(folder.name, *settings, ranks=ranks))
+        assert same_weights(tmp_path / "whole", folder) and history(tmp_path / "whole") == history(
+            folder
+        )
+        assert (
+            logged_steps(folder)
+            == [e.step for e in events(folder).Scalars("running/loss")]
+            == list(range(1, 16))
+        )
+
+
+def test_a_signal_to_every_process_still_saves(start, tmp_path):
+    process = start("run", *LONG, "train.max_epochs=50", "train.workers=2")
+    wait_for(lambda: 1 in logged_steps(tmp_path / "run"))
+    parent = psutil.Process(process.pid)
+    for each in [parent, *parent.children(recursive=True)]:
+        each.terminate()
+    assert "stopped and saved" in finish(process, 75)
+    assert stored(tmp_path / "run")["state"]["step"] >= 1
+
+
+def test_kills_lose_no_run(tmp_path):
+    assert kills.survive(tmp_path, kills=3)
+
+
+def test_two_ranks_step_as_one_process_accumulating(start, streets, tmp_path):
+    """Batches of 3, 3, 3 and 1: the shares are uneven, and one rank's last share is empty."""
+    assert "shared as 2 + 1" in finish(start("two", "train.batch_size=3", ranks=2))
+    settings = [*TINY, "train.batch_size=3", "train.accumulate=2"]
+    one = train("res", streets, logs=tmp_path, name="one", overrides=settings).folder
+    first, second = stored(one)["state_dict"], stored(tmp_path / "two")["state_dict"]
+    assert all(torch.equal(first[k], second[k]) for k in first if k.endswith(("weight", "bias")))
+    assert history(one)[0]["train_loss"] == pytest.approx(
+        history(tmp_path / "two")[0]["train_loss"]
+    )
+    assert len(train(resume=tmp_path / "two", overrides=["train.max_epochs=2"]).history) == 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_sharded_validation_and_a_skip_on_one_rank(trained, tmp_path, ranks):
+    line = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        *rendezvous(),
+        "-m",
+        "tests.rank_probe",
+        trained,
+        tmp_path,
+    ]
+    subprocess.run(list(map(str, line)), cwd=CHECKOUT, check=True, timeout=180)
+    wanted = rank_probe.confusions(trained, Ranks())
+    for rank in range(ranks):
+        found = np.load(tmp_path / f"{rank}.npz")
+        np.testing.assert_array_equal(found["confusions"], wanted)
+        assert found["skipped_cleanly"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def rendezvous():
+    return ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+
+
+def test_a_failing_rank_stops_the_others_with_its_own_message(start, own_streets):
+    label = own_streets.parent / "sequences/01/labels/000003.label"  # rank 1 validates this one
+    np.full_like(np.fromfile(label, "<u4"), 77).tofile(label)
+    assert f"error: {label} holds the label ids [77]" in finish(
+        start("run", ranks=2, data=own_streets), 2
+    )
+
+
+def test_two_torchrun_nodes_go_on_after_one_is_killed(start, tmp_path):
+    settings = [*LONG, "train.max_epochs=4"]
+    finish(start("whole", *settings, ranks=2))
+    port, folder = free_port(), tmp_path / "run"
+
+    def node(host):
+        options = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={host},keep_alive_interval=2"
+        return start("run", *settings, before=options.split(), env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    first, second = node(1), node(0)
+    wait_for(lambda: 7 in logged_steps(folder))
+    kills.kill_tree(second)
+    assert len(history(folder)) < 4
+    second = node(0)
+    text = "".join(process.communicate(timeout=180)[0] for process in (first, second))
+    assert "resuming from" in text, text
+    assert same_weights(tmp_path / "whole", folder) and history(tmp_path / "whole") == history(
+        folder
+    )
+
+
+def test_tasks_as_srun_starts_them(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert launched_as() is None  # a batch script's own shell
+    shared = {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    tasks = [start("run", env=shared | {"SLURM_PROCID": i, "SLURM_LOCALID": i}) for i in "01"]
+    assert "device: 2 x CPU" in finish(tasks[0]) and finish(tasks[1]) == ""
