@@ -42,7 +42,7 @@ def _outcome(run: Path) -> tuple[list[bytes], list[dict[str, object]], list[str]
         for line in (run / "metrics.jsonl").read_text().splitlines()
     ]
     steps = [
-        line.partition(",")[0]
+        line.partition(":")[0]
         for line in (run / "log.txt").read_text().splitlines()
         if ", batch " in line
     ]
@@ -72,7 +72,7 @@ def survive(folder: Path, kills: int, ranks: int = 1, seed: int = 0) -> bool:
         else:
             process.stdout.readline()
             startup = time.monotonic() - began
-            time.sleep(luck.uniform(0, 1.5))
+            time.sleep(luck.uniform(0, 1))
         if process.poll() is not None:
             print(f"the run could not go on after {kill} kills")
             return False

@@ -171,6 +171,7 @@ def points(flags: argparse.Namespace) -> None:
         "knn": ["post.method=knn", "post.interleave=1"],
         "nearest": ["post.method=nearest", "post.interleave=1"],
         "blend": ["post.method=blend", "post.interleave=1"],
+        "knn, 2 images": ["post.method=knn", "post.interleave=2"],
         "blend, 2 images": ["post.method=blend", "post.interleave=2"],
     }
     rows = []

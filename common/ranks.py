@@ -99,11 +99,12 @@ def joined() -> Iterator[Ranks]:
         torch.cuda.set_device(device_of(place))
     try:
         store, _, _ = next(dist.rendezvous("env://", place.rank, place.size))
-        # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            # torchrun's own store outlives a restart, with the addresses of the dead ranks.
+            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=dist.PrefixStore(f"attempt{attempt}", store),
+            store=store,
             rank=place.rank,
             world_size=place.size,
             timeout=timedelta(minutes=30),

@@ -4,22 +4,31 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+
+@contextmanager
+def keeping_handler(name: str) -> Iterator[signal.Signals | None]:
+    """Restore a signal's handler afterwards. Gives the signal, if its handler can be set here."""
+    number = getattr(signal, name, None)
+    if number is None or threading.current_thread() is not threading.main_thread():
+        yield None
+        return
+    before = signal.getsignal(number)
+    try:
+        yield number
+    finally:
+        signal.signal(number, before)
 
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
-    # Python lets only the main thread set handlers.
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, handler) for number in numbers}
-    try:
+    with ExitStack() as stack:
+        for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+            if number := stack.enter_context(keeping_handler(name)):
+                signal.signal(number, handler)
         yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
 
 
 class StopRequest:

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from rangeseg.common.errors import RunError, UserError, first_line
+from rangeseg.common.signals import keeping_handler
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -53,7 +54,11 @@ class Loader(Generic[Job, Result]):
         """The results, in the order of `jobs`."""
         self._jobs[:] = jobs
         try:
-            for result in self._loader:
+            # The loader installs a handler that raises at any line of the trainer when a worker
+            # dies. Without it, the death is noticed here, where the trainer can still save.
+            with keeping_handler("SIGCHLD"):
+                results = iter(self._loader)
+            for result in results:
                 if isinstance(result, UserError):
                     raise result
                 yield result

@@ -19,9 +19,9 @@ from rangeseg.dataset.projection import FAR, RangeImage, constant
 CHUNK = 8192
 # Distances beyond this are all alike, where there is no cutoff.
 NO_CUTOFF = 200.0
-BLEND_WINDOW = (3, 5)
+BLEND_WINDOW = (5, 5)
 # Points nearer to each other than this share of their range count about alike.
-BLEND_SOFTENING = 0.01
+BLEND_SOFTENING = 0.04
 
 
 def _eager_cpu(x: Tensor) -> bool:

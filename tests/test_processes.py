@@ -39,7 +39,9 @@ def start(streets, tmp_path):
         flags = ["-c", "res", "-d", data, "-l", tmp_path, "-n", name, "--resume", "auto"]
         line = command(*flags, "--devices", ranks, "--set", *TINY, *settings)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
+        environment = (
+            os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+        )
         started.append(
             subprocess.Popen(
                 [line[0], *before, *line[1:]], start_new_session=True, env=environment, **pipes
@@ -154,7 +156,12 @@ def test_two_torchrun_nodes_go_on_after_one_is_killed(start, tmp_path):
 
     def node(host):
         options = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={host},keep_alive_interval=2"
-        return start("run", *settings, before=options.split(), env={"GLOO_SOCKET_IFNAME": "lo"})
+        return start(
+            "run",
+            *settings,
+            before=options.split(),
+            env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+        )
 
     first, second = node(1), node(0)
     wait_for(lambda: 7 in logged_steps(folder))

@@ -12,13 +12,7 @@ from rangeseg.modules.training.api import train
 from rangeseg.modules.training.run_folder import RunFolder
 
 SCANS = (64, 8)
-SETTINGS = [
-    "train.max_epochs=8",
-    "train.report_epoch=4",
-    "train.batch_size=2",
-    "train.workers=1",
-    "train.crop=0.5",
-]
+SETTINGS = ["train.max_epochs=16", "train.report_epoch=8", "train.batch_size=2", "train.workers=1"]
 
 
 def run(flags: Namespace) -> bool:
