@@ -81,9 +81,8 @@ def survive(folder: Path, kills: int, ranks: int = 1, seed: int = 0) -> bool:
     for name in ("killed", "whole"):
         start(name, epochs).communicate()
     same = _outcome(folder / "killed") == _outcome(folder / "whole")
-    print(
-        f"{kills} kills over {epochs} epochs: weights, scores and logged steps {'equal' if same else 'DIFFER'}"
-    )
+    verdict = "equal" if same else "DIFFER"
+    print(f"{kills} kills over {epochs} epochs: weights, scores and logged steps {verdict}")
     return same
 
 

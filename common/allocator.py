@@ -10,8 +10,8 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 def tune_allocator() -> None:
     """Call before the first tensor. It affects the whole process, so the Python API does not.
 
-    Faulting in fresh pages at every layer costs a quarter of a training step. So small blocks stay
-    in the heap for reuse. Large ones, which would fragment it, are mapped as huge pages.
+    By default every layer faults in fresh pages. Here small blocks stay in the heap for reuse,
+    and large ones, which would fragment it, are mapped as huge pages.
     """
     if platform.libc_ver()[0] == "glibc":
         if os.path.exists("/sys/kernel/mm/transparent_hugepage"):

@@ -1,10 +1,10 @@
 """Choosing the device and the precision."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -87,8 +87,9 @@ def peak_memory(device: torch.device) -> int:
     """Bytes: of the GPU's tensors, or else of this whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    # On Linux, getrusage would include the peak of the process that started this one.
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
     import resource  # not on Windows, where nothing else needs it
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

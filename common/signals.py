@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -35,11 +36,15 @@ class StopRequest:
     """True once a signal has come or, with `follow_parent`, once the launcher is gone."""
 
     def __init__(self, follow_parent: bool = False) -> None:
-        self.signal: int | None = None
+        self._since: float | None = None
         self._parent = os.getppid() if follow_parent else None
 
     def receive(self, number: int, _frame: object) -> None:
-        self.signal = number
+        if self._since is None:
+            self._since = time.monotonic()
+        # One key press can arrive twice: directly, and passed on by a launcher.
+        elif number == signal.SIGINT and time.monotonic() - self._since > 2:
+            raise KeyboardInterrupt
 
     def __bool__(self) -> bool:
-        return self.signal is not None or self._parent not in (None, os.getppid())
+        return self._since is not None or self._parent not in (None, os.getppid())

@@ -7,6 +7,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from rangeseg.config.schema import Chance, Count, Natural, NonNegative, Positive, Section
 from rangeseg.config.sensor import Sensor, Width
 
+# The projection numbers pixels in float32.
+MAX_PIXELS = 2**24
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Blocks = Annotated[int, Field(ge=1, le=64)]
 
@@ -167,10 +169,13 @@ class Arch(Section):
 
     @field_validator("dataset")
     @classmethod
-    def _turnable(cls, dataset: Dataset, info: ValidationInfo) -> Dataset:
+    def _suits_post(cls, dataset: Dataset, info: ValidationInfo) -> Dataset:
         post = info.data.get("post")
         if post and post.rotations > 1 and not dataset.sensor.full_circle:
             raise ValueError("the sensor does not see a full circle, so post.rotations must be 1.")
+        size = dataset.sensor.img_prop
+        if post and size.height * size.width * post.interleave > MAX_PIXELS:
+            raise ValueError(f"img_prop times post.interleave exceeds {MAX_PIXELS:,} pixels.")
         return dataset
 
     @property

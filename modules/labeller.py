@@ -66,7 +66,7 @@ class Labeller(nn.Module):
         return (logits + self.barred).softmax(-1), heads
 
     def _look_moved(self, image: RangeImage, mirrored: bool, turn: int) -> Tensor:
-        """Turning by whole columns and mirroring only move pixels, so they can be undone exactly."""
+        """Turning by whole columns and mirroring only move pixels, so both are undone exactly."""
         sensor = self.sensor
         columns = sensor.img_prop.width * turn // self.post.rotations
         matrix = rotation(0, 0, -360 * columns / sensor.img_prop.width)

@@ -120,7 +120,8 @@ def save_cloud(path, points):
                 path, pypcd4.Encoding(kind)
             )
         case ".ply":
-            head = f"ply\nformat {'ascii' if text else 'binary_little_endian'} 1.0\nelement vertex {len(points)}\n"
+            kind = "ascii" if text else "binary_little_endian"
+            head = f"ply\nformat {kind} 1.0\nelement vertex {len(points)}\n"
             head += "".join(f"property float {name}\n" for name in names) + "end_header\n"
             lines = "".join(" ".join(map(str, row)) + "\n" for row in points.tolist()).encode()
             path.write_bytes(head.encode() + (lines if text else values.tobytes()))

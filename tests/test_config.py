@@ -27,8 +27,9 @@ dataset:
   labels: "kitti"
   scans: "kitti"
   max_points: 150000
-  sensor: {name: "HDL64", type: "spherical", fov_up: 3, fov_down: -25, img_prop: {width: 1024, height: 64}}
-""".replace("img_prop", "\n    img_prop")
+  sensor: {name: "HDL64", type: "spherical", fov_up: 3, fov_down: -25,
+    img_prop: {width: 1024, height: 64}}
+"""
 
 
 @pytest.fixture

@@ -119,6 +119,13 @@ def test_an_interrupted_predict_continues(trained, cli, tmp_path, monkeypatch):
     assert "000002.label has 2 labels" in cli("evaluate", "out", code=2)
 
 
+def test_a_replaced_scan_is_not_taken_for_done(trained, scan, cli, tmp_path):
+    shutil.copy(scan, tmp_path / "a.bin")
+    cli("predict", trained, "a.bin", "-o", "out")
+    os.utime(tmp_path / "a.bin", (0, 0))
+    assert "--overwrite" in cli("predict", trained, "a.bin", "-o", "out", code=2)
+
+
 def test_predict_leaves_true_labels_alone(trained, scan, cli, tmp_path):
     shutil.copy(scan, tmp_path / "a.bin")
     (tmp_path / "a.label").write_text("truth")

@@ -78,6 +78,9 @@ def test_rellis_lists(tmp_path, round_trip, cli):
         (tmp_path / f"data/pt_{split}.lst").write_bytes(f"\ufeff{scan}\t{label}\r\n\r\n".encode())
     assert round_trip("rellis-3d")["points"]["grass"]
     assert (tmp_path / "out/sequences/00001/predictions/000104.label").exists()
+    assert "no errors" in cli(
+        "check", "-c", "res", "-d", "rellis-3d", "--root", "data", "--set", "layout=semantic-kitti"
+    )
     assert "classes: 15" in cli("init", "data", "-o", "own")
 
 

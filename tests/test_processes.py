@@ -155,7 +155,11 @@ def test_two_torchrun_nodes_go_on_after_one_is_killed(start, tmp_path):
     port, folder = free_port(), tmp_path / "run"
 
     def node(host):
-        options = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 --local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={host},keep_alive_interval=2"
+        options = (
+            "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 "
+            "--local-addr 127.0.0.1 --rdzv-backend c10d --rdzv-id job "
+            f"--rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={host},keep_alive_interval=3"
+        )
         return start(
             "run",
             *settings,

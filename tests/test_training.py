@@ -58,7 +58,8 @@ def test_each_network_trains_on_real_scans_with_cenets_flags(shared, cli, tmp_pa
     folder = tmp_path / "logs/x"
     first, second = history(folder)
     assert second["train_loss"] < first["train_loss"] and "traffic-sign" in text and "fp32" in text
-    names = "arch.yaml data.yaml log.txt model.txt curves.png last.pt best.pt best_train.pt epoch_0002.pt predictions train-predictions"
+    names = "arch.yaml data.yaml log.txt model.txt curves.png predictions train-predictions"
+    names += " last.pt best.pt best_train.pt epoch_0002.pt"
     assert set(names.split()) <= set(os.listdir(folder))
     assert (
         load_config(folder / "arch.yaml", folder / "data.yaml").plain() == stored(folder)["config"]

@@ -25,7 +25,11 @@ def find_scans(data: Data, split: str) -> list[ScanRef]:
             raise UserError(f"the {key} {place} is not a folder. Correct it with --set {key}=DIR.")
     if not getattr(data.split, split):
         raise UserError(f"split.{split} is empty. List its sequences or folders in the data file.")
-    refs = FINDERS[data.layout](data, Path(data.root), Path(data.label_root or data.root), split)
+    # RELLIS-3D's own data file has no `layout`, but its splits are lists.
+    listed = getattr(data.split, split)[0].endswith(".lst")
+    refs = FINDERS["rellis" if listed else data.layout](
+        data, Path(data.root), Path(data.label_root or data.root), split
+    )
     if not refs:
         raise UserError(f"split.{split} has no scans under {data.root}.")
     name, uses = Counter(ref.id for ref in refs).most_common(1)[0]

@@ -58,11 +58,12 @@ class Predictor:
     def _claim(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> list[ScanRef]:
         """Record this job in the folder, and give the scans that it has yet to label."""
         engine, model = self.engine, self.engine.model
-        sources = {ref.prediction: scan_key(ref) for ref in refs}
+        # An organised cloud always has the same size, so only its time shows that it is another.
+        sources = {r.prediction: f"{scan_key(r)}:{int(r.scan.stat().st_mtime)}" for r in refs}
         trained = set(model.trained_on)
         with model.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        seen = [name for name, key in sources.items() if key in trained]
+        seen = [ref.prediction for ref in refs if scan_key(ref) in trained]
         record = Record(digest, engine.config.plain(), engine.settings(), split, sources, seen)
 
         before, ours = Record.read(self.folder), {}

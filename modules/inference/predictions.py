@@ -36,13 +36,13 @@ def decode(path: Path, points: int, classes: ClassMap) -> np.ndarray:
 
 @dataclass
 class Record:
-    """Lets `predict` tell its own unfinished work from other files, and `evaluate` do without -d."""
+    """Lets `predict` tell its own work from other files, and `evaluate` do without -d."""
 
     weights: str  # the checkpoint's SHA-256
     config: dict[str, Any]
     settings: dict[str, Any]
     split: str | None
-    sources: dict[str, str]  # prediction -> `scan_key` of its scan
+    sources: dict[str, str]  # prediction -> its scan's id, size and time
     seen: list[str]  # the predictions of scans that the model was trained on
     format: int = 1
 

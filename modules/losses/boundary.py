@@ -1,7 +1,7 @@
 """The boundary loss (Bokhovkin and Burnaev 2019).
 
 A map's boundary is how far each pixel stands above its lowest neighbour. The 3x3 minimum is built
-from four minima of pairs, which with their way back cost half of one `max_pool2d`.
+from four minima of pairs, which are faster than `max_pool2d` on a map for each class.
 """
 
 import torch

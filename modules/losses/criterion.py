@@ -75,7 +75,7 @@ class Criterion:
         self.weights = torch.tensor(weights, dtype=torch.float32, device=device)
 
     def __call__(self, heads: Sequence[Tensor], targets: Tensor) -> Tensor:
-        """Each head's logits (B, C, h, w), the main one first, and classes (B, H, W) -> a scalar."""
+        """Logits (B, C, h, w) by head, the main one first, and classes (B, H, W) -> a scalar."""
         head_loss, losses = HeadLoss(targets.long().contiguous(), self.weights), []
         for head in heads:
             logits = upsample(head.float(), targets.shape[1:]).permute(0, 2, 3, 1)

@@ -62,7 +62,7 @@ class Pool(nn.Module):
 
 
 def norm_act(x: Tensor, norm: nn.Module, act: Activation, skip: Tensor | None = None) -> Tensor:
-    """act(norm(x) + skip). Where it pays, the backward pass keeps only `x` and `skip`."""
+    """act(norm(x) + skip). Where it pays, the backward pass keeps only `x`."""
     if not (type(norm) is nn.BatchNorm2d and norm.training and recompute.pays(x)):
         z = norm(x) if skip is None else norm(x).add_(skip)
         return act(z, inplace=not z.requires_grad)
@@ -86,9 +86,7 @@ def norm_act(x: Tensor, norm: nn.Module, act: Activation, skip: Tensor | None = 
         y = torch.native_batch_norm(kept, norm.weight, norm.bias, mean, variance, False, 0, 0)[0]
         return y.add_(skipped()) if skipped else y
 
-    if skip is not None:
-        # A block's output is kept: its recipe would reach back through all earlier blocks.
-        return act(recompute.mark(z.add_(skip), again))
+    z = z if skip is None else z.add_(skip)
     return recompute.mark(act(recompute.mark(z, again)), lambda: act(again(), inplace=True))
 
 
@@ -129,7 +127,10 @@ class Unit(nn.Module):
         self.add_module(norm, nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return norm_act(self.conv(x), getattr(self, self.norm_name), self.act)
+        return self.finish(self.conv(x))
+
+    def finish(self, x: Tensor) -> Tensor:
+        return norm_act(x, getattr(self, self.norm_name), self.act)
 
 
 class Network(nn.Module):
@@ -154,7 +155,9 @@ class Network(nn.Module):
 
     def forward(self, image: Tensor) -> list[Tensor]:
         maps = self.encode(image)
-        logits = self.semantic_output(self.conv_2(self.conv_1(gather(maps))))
+        # In two calls, so that the joined maps, the largest tensor of all, are freed between them.
+        mixed = self.conv_1.finish(self.conv_1.conv(gather(maps)))
+        logits = self.semantic_output(self.conv_2(mixed))
         return [
             logits,
             *(getattr(self, n)(x) for n, x in zip(self.aux_heads, maps[2:], strict=False)),

@@ -52,7 +52,8 @@ class Console(Observer):
         )
         self._show(title, record.done, record.steps, figures)
         if record.report:
-            line = f"step {record.step}: {title}, batch {record.done}/{record.steps}, lr {record.rate:.2e}, {figures}"
+            place = f"step {record.step}: {title}, batch {record.done}/{record.steps}"
+            line = f"{place}, lr {record.rate:.2e}, {figures}"
             (self._log if self.interactive else self.note)(line)
 
     def validating(self, done: int, total: int) -> None:

@@ -45,7 +45,7 @@ class Team(Observer):
 def watch(
     folder: Path, config: Config, network: nn.Module, step: int, history: list[dict[str, Any]]
 ) -> Observer:
-    """Whatever an earlier job logged after `step` is withdrawn, since those steps will be redone."""
+    """What an earlier job logged after `step` is withdrawn, since those steps will be redone."""
     board = Board(folder, step, network if config.arch.train.save_summary else None)
     return Team(
         Console(folder, step), History(folder, history), board, Gallery(folder, config, board)

@@ -154,7 +154,7 @@ def _continuation(
     if "state" not in content:
         raise UserError(f"{path} holds weights only. Start a new run from it with -p.")
     corpus = find_corpus(resumed_config(content, folder.path, given, overrides, root))
-    if corpus.fingerprint() != content["fingerprint"]:
+    if corpus.fingerprint != content["fingerprint"]:
         raise UserError(
             f"the scans under {corpus.config.data.root} are not those that {folder.path} began "
             f"with. Restore them, or start a new run from its weights: -p {folder.path}"
@@ -197,8 +197,8 @@ def _assemble(
     constants = {
         "config": config.plain(),
         "relative_root": relative_root(config, start.folder),
-        "fingerprint": corpus.fingerprint(),
-        "trained_on": corpus.train_keys(),
+        "fingerprint": corpus.fingerprint,
+        "trained_on": corpus.train_keys,
         "profile": corpus.profile,
     }
     return Trainer(
@@ -223,9 +223,10 @@ def _describe(
     keys, size = corpus.config.arch.train, corpus.config.sensor.img_prop
     parameters = sum(p.numel() for p in learner.network.parameters())
     lines = [
-        f"network: {keys.pipeline}, {parameters:,} parameters, images of {size.height} x {size.width}",
+        f"network: {keys.pipeline}, {parameters:,} parameters, image {size.height} x {size.width}",
         f"device: {ranks.size} x {compute}; {workers} loader workers each",
-        f"scans: {len(corpus.train):,} to train, {len(corpus.valid):,} to validate ({corpus.config.arch.post})",
+        f"scans: {len(corpus.train):,} to train, {len(corpus.valid):,} to validate",
+        f"post-processing: {corpus.config.arch.post}",
     ]
     if keys.batch_size % ranks.size:
         pieces = [

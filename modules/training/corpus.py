@@ -1,7 +1,7 @@
 """Finding and checking a run's scans before it starts."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -26,14 +26,9 @@ class Corpus:
     seen: bool
     profile: Profile
     chances: np.ndarray | None
-    notes: list[str] = field(default_factory=list)
-
-    def train_keys(self) -> list[str]:
-        return [scan_key(ref) for ref in self.train]
-
-    def fingerprint(self) -> str:
-        keys = [*self.train_keys(), "", *map(scan_key, self.valid)]
-        return hashlib.sha256("\n".join(keys).encode()).hexdigest()
+    notes: list[str]
+    train_keys: list[str]
+    fingerprint: str  # of both splits' scans, in order
 
 
 def find_corpus(config: Config) -> Corpus:
@@ -72,4 +67,9 @@ def find_corpus(config: Config) -> Corpus:
         )
         config = config.with_data(content=shares)
         notes.append(f"class shares: measured on {len(sample)} training scans")
-    return Corpus(config, train, valid, bool(shared), profile, chances, notes)
+    train_keys = [scan_key(ref) for ref in train]
+    listing = "\n".join([*train_keys, "", *map(scan_key, valid)])
+    fingerprint = hashlib.sha256(listing.encode()).hexdigest()
+    return Corpus(
+        config, train, valid, bool(shared), profile, chances, notes, train_keys, fingerprint
+    )

@@ -19,7 +19,7 @@ def run(flags: Namespace) -> None:
     epoch = timedelta(seconds=round(len(corpus.train) / min(speeds.loader, speeds.device)))
     print(
         f"loader:      {speeds.loader:.1f} scans/s with {speeds.workers} workers\n"
-        f"training:    {speeds.device:.2f} scans/s on {compute}, batch {config.arch.train.batch_size}\n"
+        f"training:    {speeds.device:.2f} scans/s on {compute}\n"
         f"peak memory: {speeds.memory / 2**20:,.0f} MiB\n"
         f"labelling:   {speeds.labelling * 1000:.0f} ms a scan, with untrained weights\n"
         f"{limit}; an epoch takes at least {epoch}"

@@ -27,8 +27,10 @@ def _with_data(config: Config, flags: Namespace) -> Config:
     """`config` with the scans of -d, if given, and the other flags applied."""
     if flags.data:
         data = load_config(None, flags.data).data
-        root = data.root or config.data.root
-        config = replace(config, data=data).with_data(root=root)
+        kept = {
+            key: getattr(config.data, key) for key in ("root", "content") if not getattr(data, key)
+        }
+        config = replace(config, data=data).with_data(**kept)
     return config.changed(flags.set, flags.root)
 
 

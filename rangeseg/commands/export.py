@@ -21,5 +21,5 @@ def run(flags: Namespace) -> None:
     agreement = export(engine.labeller, config, flags.output, flags.points, scan)
     print(
         f"wrote {flags.output} and {sample_path(flags.output)}\n"
-        f"onnxruntime agrees with PyTorch on {agreement:.3%} of {flags.sample or 'a simulated scan'}"
+        f"onnxruntime agrees with PyTorch on {agreement:.3%} of the sample"
     )

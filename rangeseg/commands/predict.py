@@ -29,9 +29,7 @@ def run(flags: Namespace) -> None:
         refs, split, flags.overwrite
     )
     earlier = f"; {len(refs) - done:,} were done already" * (done < len(refs))
-    print(
-        f"labelled {done:,} scans into {flags.output} ({engine.compute}; {config.arch.post}){earlier}"
-    )
+    print(f"labelled {done:,} scans into {flags.output} ({engine.compute}){earlier}")
     if flags.zip:
         write_submission(flags.zip, flags.output, refs)
         print(f"wrote {flags.zip}")
