@@ -37,6 +37,7 @@ from rangeseg.modules.checkpoint import open_model
 from rangeseg.modules.inference.segmenter import Engine
 from rangeseg.modules.metrics import ConfusionMatrix
 
+SCANS = 24
 NARROW = ("train.channels=16", "train.batch_size=2", "train.workers=0", "train.save_scans=false")
 
 
@@ -87,17 +88,19 @@ def run_all(trials: list[Trial]) -> Iterator[tuple[Trial, tuple[int, float, floa
             yield trial, result
 
 
-def streets(folder: Path, seed: int) -> str:
-    data = folder / f"streets-{seed}" / "data.yaml"
-    return str(
-        data
-        if data.exists()
-        else write_streets(data.parent, 24, 16, seed=seed, hard=True, columns=2048)
-    )
+def streets(folder: Path, seed: int, distinct: int = SCANS) -> str:
+    """With few `distinct` streets, training repeats them, as the frames of one short drive do."""
+    root = folder / f"streets-{seed}-{distinct}"
+    if not root.exists():
+        write_streets(root, distinct, 16, seed=seed, hard=True, columns=2048)
+        for frame in range(distinct, SCANS):
+            for path in list(root.glob(f"sequences/00/*/{frame % distinct:06d}.*")):
+                path.with_stem(f"{frame:06d}").hardlink_to(path)
+    return str(root / "data.yaml")
 
 
 def tune(flags: argparse.Namespace) -> None:
-    data = streets(flags.folder, seed=1)
+    data = streets(flags.folder, seed=1, distinct=flags.streets)
     trials = []
     for option in flags.options:
         name, _, rest = option.partition(":")
@@ -250,6 +253,7 @@ def main() -> None:
         own.add_argument("folder", type=Path, help="for the simulated scans and the runs")
         own.add_argument("--seconds", type=float, default=60, help="of training, for each run")
         if command is tune:
+            own.add_argument("--streets", type=int, default=SCANS, help="distinct ones to train on")
             own.add_argument("--epochs", type=int, default=0, help="compare at equal steps instead")
             own.add_argument("options", nargs="+", metavar="'NAME:PRESET KEY=VALUE ...'")
         else:

@@ -73,7 +73,7 @@ def parse(text: bytes | str, source: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
             f"{source}{line}: not valid YAML ({error.problem}). "
-            "Check brackets, quotes and indentation, which must be spaces and not tabs."
+            "Check brackets and quotes, and look for tabs or non-breaking spaces."
         ) from None
     except yaml.YAMLError as error:
         raise UserError(f"{source}: {first_line(error)}. Save the file as UTF-8.") from None

@@ -1,4 +1,4 @@
-# The recommended recipe with a small network and one image a scan, for robots without a GPU.
+# The recommended recipe with a small network and a small kNN window, for robots without a GPU.
 train:
   channels: 16
   blocks: [1, 2, 2, 2]
@@ -11,7 +11,7 @@ train:
   max_epochs: 100
   batch_size: 6
   crop: 0.25
-  augment: {probability: 1, drop: 0.1, shift: 0}
+  augment: {probability: 1, drop: 0.1, shift: 0, scale: 0.2}
 post:
   method: knn
   KNN: {params: {knn: 5, search: 5, sigma: 1.0, cutoff: 1.0}}

@@ -10,10 +10,9 @@ train:
   max_epochs: 100
   batch_size: 6
   crop: 0.25
-  augment: {probability: 1, drop: 0.1, shift: 0}
+  augment: {probability: 1, drop: 0.1, shift: 0, scale: 0.2}
 post:
   method: blend
-  interleave: 2
 dataset:
   sensor:
     wrap: true

@@ -62,6 +62,7 @@ class Evaluation:
                 f"{scores.support.sum():,}",
             )
             for band, scores in self.by_distance.items()
+            if scores.support.any()
         ]
         bands = table(("distance", "mIoU of present", "accuracy", "points"), rows)
         return f"{self.total}\n\n{bands}\n\n{self.headline()}"
