@@ -17,6 +17,7 @@ from rangeseg.config.sensor import Sensor, Width
 
 # The projection numbers pixels in float32.
 MAX_PIXELS = 2**24
+MAX_EPOCH_STEPS = 100_000
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Blocks = Annotated[int, Field(ge=1, le=64)]
 CENET_LOSSES = {"cross_entropy": 1.0, "lovasz": 1.5, "boundary": 1.0}
@@ -144,6 +145,9 @@ class Train(Section):
     one_cycle: OneCycle = OneCycle()
     max_epochs: Count = 100
     """The length of the run."""
+    epoch_steps: Annotated[int, Field(ge=0, le=MAX_EPOCH_STEPS)] = 0
+    """The number of steps in an epoch, however many scans there are. With 0, an epoch is one pass
+    over the scans. `--minutes` sets this key and `max_epochs`."""
     patience: Natural = 0
     """The run ends after this many validations at the last width without a better score.
     0 turns early stopping off."""
@@ -183,6 +187,9 @@ class Train(Section):
     """The log gets a line after this many steps."""
     report_epoch: Count = 1
     """Validation runs after this many epochs, and after the last one."""
+    validation_scans: Natural = 0
+    """The validations before the last one score only this many scans, which also choose `best.pt`.
+    0 means all of them."""
     save_minutes: NonNegative = 15
     """`last.pt` is written after this many minutes, as well as after each epoch. 0 is off."""
     save_epochs: Natural = 0

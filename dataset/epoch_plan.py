@@ -36,8 +36,12 @@ class EpochPlan:
 
     def __init__(self, scans: int, config: Train, chances: np.ndarray | None = None) -> None:
         self.scans, self.config, self.chances = scans, config, chances
-        short = scans % config.batch_size
-        self.samples = scans - short if config.last_batch == "drop" else scans
+        if config.epoch_steps:
+            self.samples = config.epoch_steps * config.batch_size
+        elif config.last_batch == "drop":
+            self.samples = scans - scans % config.batch_size
+        else:
+            self.samples = scans
         self.steps = math.ceil(self.samples / config.batch_size)
 
     def position(self, epoch: int, done: int) -> int:
@@ -45,7 +49,16 @@ class EpochPlan:
         return epoch * self.steps + min(done, self.steps)
 
     def order(self, epoch: int) -> np.ndarray:
-        rng = np.random.default_rng([self.config.seed, epoch])
+        """The epoch's scans. With `epoch_steps`, the epochs cut up one long chain of passes."""
+        if not self.config.epoch_steps:
+            return self._one_pass(epoch)
+        first, begun = divmod(epoch * self.samples, self.scans)
+        passes = range(first, first + math.ceil((begun + self.samples) / self.scans))
+        chain = np.concatenate([self._one_pass(number) for number in passes])
+        return chain[begun : begun + self.samples]
+
+    def _one_pass(self, number: int) -> np.ndarray:
+        rng = np.random.default_rng([self.config.seed, number])
         if self.chances is None:
             return rng.permutation(self.scans)
         # Evenly spaced draws give each scan its expected number of turns, rounded up or down.
@@ -73,7 +86,7 @@ class EpochPlan:
             for share in shares:
                 positions = tuple(share.tolist()) or (start,)
                 real = int((share < end).sum())
-                scans = tuple(int(order[p % self.scans]) for p in positions)
+                scans = tuple(int(order[p % len(order)]) for p in positions)
                 weight = real / (end - start)
                 micro_batches.append(
                     MicroBatch(epoch, positions, scans, real, weight, filler=not len(share))

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
@@ -122,6 +123,9 @@ def _train(parser: Parser) -> None:
         action="extend",
         metavar="SEED",
         help="one run for each, NAME-seed0 and so on",
+    )
+    parser.flag(
+        "--minutes", type=float, metavar="N", help="choose the run's length so that it takes N"
     )
     parser.switch("--demo", "train on simulated streets; needs no data")
 
@@ -250,6 +254,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if unknown:
         raise UserError(f"unknown argument {unknown[0]}. {suggest(unknown[0], parser.known_flags)}")
     flags.command, flags.arguments = arguments[0], list(arguments)
+    flags.began = time.monotonic()  # before the command's imports, which take seconds
     return flags
 
 

@@ -39,6 +39,7 @@ class RunFacts:
     user_code: list[CodeRecord] = field(default_factory=list)
     parameters: int | None = None
     pretrained: str | None = None  # the SHA-256 of the checkpoint that the run began with
+    minutes: float | None = None  # from which its length was chosen
 
 
 @dataclass(frozen=True)

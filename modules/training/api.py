@@ -9,6 +9,7 @@ from rangeseg.common.files import expand
 from rangeseg.config.load import Overrides
 from rangeseg.modules.training.build import build
 from rangeseg.modules.training.job import Job, joining_job
+from rangeseg.modules.training.rehearsal import fitted_to_minutes
 from rangeseg.modules.training.request import Place, Request
 from rangeseg.modules.training.resolve import resolve
 from rangeseg.modules.training.run import TrainResult, run
@@ -28,6 +29,7 @@ def train(
     network: Given | None = None,
     loss: Given | Sequence[Given] | None = None,
     device: str | torch.device | None = None,
+    minutes: float | None = None,
 ) -> TrainResult:
     """Train in this process, as one rank of the job if torchrun or srun started it."""
     request = Request(
@@ -42,6 +44,7 @@ def train(
         network=network,
         loss=loss,
         device=device,
+        minutes=minutes,
     )
     return train_once(request)
 
@@ -55,6 +58,8 @@ def train_in(job: Job, request: Request) -> TrainResult:
     code = load_user_code(request.network, request.loss)
     with ExitStack() as held:  # the lock on the run's folder
         start = job.ranks.on_main(lambda: resolve(request, code, held))
+        if start.needs_timing:
+            start = fitted_to_minutes(start, code, job, request.began)
         parts = build(start, code, job)
         del start  # with its copy of the weights
         return run(parts, request, code, job, held)

@@ -7,6 +7,7 @@ import torch
 
 from rangeseg.common.device import Compute, choose_compute, has_precision
 from rangeseg.common.ranks import Ranks
+from rangeseg.common.text import counted
 from rangeseg.config.load import Config
 from rangeseg.dataset.batches import Batch, TrainingSamples
 from rangeseg.dataset.classes import ClassMap
@@ -117,6 +118,7 @@ def _facts(start: Start, train_step: TrainStep) -> RunFacts:
         user_code=start.user_code,
         parameters=sum(parameter.numel() for parameter in train_step.network.parameters()),
         pretrained=pretrained,
+        minutes=start.minutes,
     )
 
 
@@ -133,8 +135,12 @@ def _summary(run_data: RunData, train_step: TrainStep, facts: RunFacts, workers:
         f"scans: {len(run_data.train):,} to train, {len(run_data.valid):,} to validate",
         f"post-processing: {config.arch.post}",
     ]
+    if train.epoch_steps:
+        purpose = f", to take {facts.minutes:g} minutes" if facts.minutes else ""
+        epochs = counted(train.max_epochs, "epoch")
+        lines.append(f"length: {epochs} of {counted(train.epoch_steps, 'step')}{purpose}")
     if train.batch_size % ranks.size:
-        one_batch = EpochPlan(train.batch_size, train)
+        one_batch = EpochPlan(train.batch_size, train.model_copy(update={"epoch_steps": 0}))
         steps = [one_batch.remaining(0, 0, rank, ranks.size)[0] for rank in range(ranks.size)]
         shares = " + ".join(str(sum(part.real for part in step)) for step in steps)
         lines.append(

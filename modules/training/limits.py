@@ -26,6 +26,8 @@ def check_accumulation(train: Train) -> None:
 
 
 def check_last_batch(train: Train, scans: int) -> None:
+    if train.epoch_steps:
+        return  # every batch is full
     if train.last_batch == "drop" and scans < train.batch_size:
         raise UserError(
             f"train.last_batch: drop leaves nothing of {scans} scans at batch_size "
@@ -42,7 +44,8 @@ def check_memory(config: Config, scans: int, compute: Compute, ranks: int = 1) -
     """Refuse a step that cannot fit, and give a warning for one that may not."""
     train = config.arch.train
     size = config.sensor.img_prop
-    batch = train.batch_size if train.last_batch == "pad" else min(train.batch_size, scans)
+    always_full = train.epoch_steps or train.last_batch == "pad"
+    batch = train.batch_size if always_full else min(train.batch_size, scans)
     images = math.ceil(batch / (ranks * train.accumulate))
     width = round(max([size.width, *train.widths.values()]) * train.crop)
     channels = 0 if train.pipeline == "custom" else train.channels

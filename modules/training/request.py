@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -33,7 +33,10 @@ class Request:
     network: Given | None = None
     loss: Given | Sequence[Given] | None = None
     device: str | torch.device | None = None
+    minutes: float | None = None
+    began: float = field(default_factory=time.monotonic)  # `minutes` count from here
     seed: int | None = None  # one of --seeds
+    as_long_as: RunFolder | None = None  # another seed's run, whose timing stands for this one's
 
     @property
     def names_a_run(self) -> bool:

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.files import locked
 from rangeseg.config.arch import Train
-from rangeseg.config.load import Config
-from rangeseg.modules.checkpoint import Checkpoint, CodeRecord
+from rangeseg.config.load import Config, restore_config, sets
+from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, RunFacts
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_model
 from rangeseg.modules.losses.user_terms import with_user_terms
+from rangeseg.modules.training.budget import Budget, check_minutes
 from rangeseg.modules.training.code_records import continued_records, new_records
 from rangeseg.modules.training.limits import check_accumulation
 from rangeseg.modules.training.pretrained import check_pretrained
@@ -31,10 +35,16 @@ class Start:
     notes: list[str] = field(default_factory=list)
     pretrained: SavedModel | None = None
     resumed: Checkpoint | None = None
+    minutes: float | None = None  # that the run is to take
+    needs_timing: bool = False  # its length does not follow from those yet
+
+    def with_config(self, config: Config) -> Self:
+        return replace(self, run_data=replace(self.run_data, config=config))
 
 
 def resolve(request: Request, code: Sequence[UserCode], held: ExitStack) -> Start:
     """A run that continues stays locked for as long as `held` is open."""
+    _check_length(request)
     given = request.given_config()
     if given:
         given = with_user_terms(given, [own for own in code if own.flag == "--loss"])
@@ -48,6 +58,25 @@ def resolve(request: Request, code: Sequence[UserCode], held: ExitStack) -> Star
     return _continuation(request, folder, given, code)
 
 
+def _check_length(request: Request) -> None:
+    if request.minutes is None:
+        return
+    check_minutes(request.minutes)
+    for key in ("train.max_epochs", "train.epoch_steps", "train.validation_scans"):
+        if sets(request.overrides, key):
+            raise UserError(f"--minutes chooses {key} itself. Leave out one of the two.")
+
+
+def _stored_budget(facts: RunFacts, run: Path, minutes: float) -> Budget:
+    """A run is timed once. After that its length stands, so that it stays the same run."""
+    if facts.minutes != minutes:
+        began = f"with --minutes {facts.minutes:g}" if facts.minutes else "without --minutes"
+        raise UserError(
+            f"{run} began {began}, and its length is fixed. Repeat that, or start a new run."
+        )
+    return Budget.of(restore_config(facts.config, str(run)).arch.train)
+
+
 def _beginning(
     request: Request, folder: RunFolder, config: Config, code: Sequence[UserCode]
 ) -> Start:
@@ -55,8 +84,21 @@ def _beginning(
     check_accumulation(config.arch.train)
     pretrained = open_model(request.pretrained) if request.pretrained else None
     warnings = check_pretrained(pretrained, config) if pretrained else []
+    needs_timing = bool(request.minutes)
+    if request.minutes and (other := request.as_long_as):
+        facts = other.newest_whole()[1].facts
+        config = _stored_budget(facts, other.path, request.minutes).applied_to(config)
+        needs_timing = False
     run_data = find_run_data(config)
-    return Start(folder, run_data, new_records(code), [*run_data.notes, *warnings], pretrained)
+    return Start(
+        folder=folder,
+        run_data=run_data,
+        user_code=new_records(code),
+        notes=[*run_data.notes, *warnings],
+        pretrained=pretrained,
+        minutes=request.minutes,
+        needs_timing=needs_timing,
+    )
 
 
 def _continuation(
@@ -66,6 +108,9 @@ def _continuation(
     assert checkpoint.state
     facts, step = checkpoint.facts, checkpoint.state.step
     records, notes = continued_records(facts.user_code, code, folder.path, step)
+    if request.minutes:
+        budget = _stored_budget(facts, folder.path, request.minutes)
+        given = given and budget.applied_to(given)
     config = resumed_config(facts, folder.path, given, request.overrides, request.root)
     run_data = find_run_data(config, resuming=True)
     notes += compare_scans(facts, run_data, path)
@@ -76,7 +121,7 @@ def _continuation(
     if train.scheduler == "one_cycle" and train.max_epochs != planned_epochs:
         notes.append("warning: one_cycle now spans the new max_epochs, so the learning rate jumps")
     notes.append(f"resuming from {path} after step {step}")
-    return Start(folder, run_data, records, notes, resumed=checkpoint)
+    return Start(folder, run_data, records, notes, resumed=checkpoint, minutes=facts.minutes)
 
 
 def train_section(request: Request) -> Train:

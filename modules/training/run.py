@@ -109,7 +109,9 @@ def _report_finish(trainer: Trainer) -> None:
         observer.note(f"stopped early: no better score in {state.stale} validations")
     seen = " on SEEN DATA" if trainer.validator.overlaps_training else ""
     best = trainer.saver.folder.path / "best.pt"
-    observer.note(f"finished; best mIoU {state.best_valid:.4f}{seen}, in {best}")
+    scans, subset = len(trainer.validator.refs), len(trainer.validator.on_subset().refs)
+    part = f" on {subset:,} of {scans:,} scans" if subset < scans else ""
+    observer.note(f"finished; best mIoU {state.best_valid:.4f}{part}{seen}, in {best}")
 
 
 def _salvage(trainer: Trainer, error: Exception, resume_command: str) -> None:

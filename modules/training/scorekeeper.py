@@ -41,7 +41,7 @@ class Scorekeeper:
     validation_scans: int
     ranks: Ranks
     note: Callable[[str], None]
-    validation_seconds: float | None = None  # of the latest one
+    seconds_a_scan: float | None = None  # in the latest validation
     _unread: list[Outcome] = field(default_factory=list)
     _read_at: float = field(default_factory=time.monotonic)
 
@@ -126,9 +126,11 @@ class Scorekeeper:
         scans = steps * plan.samples / plan.steps
         all_validations = math.ceil(train.max_epochs / train.report_epoch)
         validations = all_validations - state.epoch // train.report_epoch
+        subset = min(train.validation_scans or self.validation_scans, self.validation_scans)
+        validated = (validations - 1) * subset + self.validation_scans
         # Until one is timed, a scan is taken to cost as much in validation as in training.
-        each = self.validation_seconds or self.validation_scans / scans_per_second
-        return scans / scans_per_second + validations * each
+        each = self.seconds_a_scan or 1 / scans_per_second
+        return scans / scans_per_second + validated * each
 
     def after_epoch(
         self, state: TrainState, lr: float, validation: ValidationResult | None
@@ -144,8 +146,8 @@ class Scorekeeper:
         if last.iou > state.best_train:
             after.best_train = last.iou
             earned.append("best_train.pt")
-        if validation and validation.points.miou > state.best_valid:
-            after.best_valid = validation.points.miou
+        if validation and validation.subset_miou > state.best_valid:
+            after.best_valid = validation.subset_miou
             after.stale = 0
             earned.append("best.pt")
         elif validation and last.epoch >= max(train.widths, default=0):

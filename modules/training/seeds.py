@@ -10,6 +10,7 @@ from rangeseg.config.load import sets
 from rangeseg.modules.training.api import train_in
 from rangeseg.modules.training.job import joining_job
 from rangeseg.modules.training.request import Request
+from rangeseg.modules.training.run_folder import RunFolder
 
 
 def train_seeds(request: Request, seeds: Sequence[int]) -> bool:
@@ -20,7 +21,8 @@ def train_seeds(request: Request, seeds: Sequence[int]) -> bool:
         runs = [replace(request, name=f"{name}-seed{seed}", seed=seed) for seed in seeds]
         job.ranks.on_main(lambda: _check_folders(runs, name))
         for run in runs:
-            if not train_in(job, run).finished:
+            begun = job.ranks.on_main(lambda: _first_begun(runs))
+            if not train_in(job, replace(run, as_long_as=begun)).finished:
                 if job.ranks.is_main:
                     say(f"To continue with all seeds, {_repeating(name)}")
                 return False
@@ -40,6 +42,10 @@ def _check_seeds(request: Request, seeds: Sequence[int]) -> None:
             "--resume RUN continues one run, whose seed is fixed. To continue with all seeds, "
             "repeat the first command with --resume auto."
         )
+
+
+def _first_begun(runs: Sequence[Request]) -> RunFolder | None:
+    return next((run.folder() for run in runs if run.folder().resumable), None)
 
 
 def _repeating(name: str) -> str:

@@ -125,8 +125,10 @@ class Trainer:
 
         began = time.monotonic()
         width = self.arch.width_at(self.state.epoch)
-        result = self.validator(self.train_step.eval_network, width, before_each_batch)
-        self.scores.validation_seconds = time.monotonic() - began
+        is_last = self.state.epoch + 1 == self.arch.train.max_epochs
+        validator = self.validator if is_last else self.validator.on_subset()
+        result = validator(self.train_step.eval_network, width, before_each_batch)
+        self.scores.seconds_a_scan = (time.monotonic() - began) / result.scans
         return result
 
     def end_epoch(self, validation: ValidationResult | None) -> None:

@@ -1,12 +1,13 @@
 """Scoring the validation split as the benchmark would, shared out over the ranks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import Self
 
 from rangeseg.common.device import Compute
 from rangeseg.common.ranks import Ranks
@@ -36,6 +37,8 @@ class ValidationResult:
     terms: dict[str, float]  # of the loss, before their weights
     points: ConfusionMatrix
     pixels: ConfusionMatrix
+    scans: int
+    subset_miou: float  # on the scans that every validation of the run has; it chooses best.pt
     overlaps_training: bool
     snapshots: list[Snapshot]
 
@@ -49,6 +52,7 @@ class ValidationResult:
             "valid_iou_present": self.points.miou_present,
             "valid_pixel_iou": self.pixels.miou,
             "valid_class_iou": self.points.summary()["iou"],
+            "valid_scans": self.scans,
             "valid_seen_data": self.overlaps_training,
         }
 
@@ -69,6 +73,11 @@ class Validator:
     compute: Compute
     ranks: Ranks
     overlaps_training: bool = False
+
+    def on_subset(self) -> Self:
+        """For the scans that `train.validation_scans` leaves."""
+        count = self.config.arch.train.validation_scans or len(self.refs)
+        return replace(self, refs=spread(list(self.refs), count))
 
     @torch.no_grad()
     def __call__(
@@ -93,6 +102,7 @@ class Validator:
 
         point_counts = torch.zeros((classes.count + 1,) * 2, dtype=torch.long, device=device)
         pixel_counts = torch.zeros_like(point_counts)
+        subset_counts, subset = torch.zeros_like(point_counts), set(self.on_subset().refs)
         loss_sum = torch.zeros((), dtype=torch.float64, device=device)
         term_sums = loss_sum.new_zeros(len(self.criterion.terms))
         snapshots = []
@@ -104,7 +114,10 @@ class Validator:
                 assert cloud.classes is not None
                 target = result.image.paint(cloud.classes, classes.void)
                 predicted = result.probabilities.max(-1).indices
-                point_counts += count_pairs(result.classes, cloud.classes, classes.count)
+                counts = count_pairs(result.classes, cloud.classes, classes.count)
+                point_counts += counts
+                if ref in subset:
+                    subset_counts += counts
                 pixel_counts += count_pairs(predicted, target, classes.count)
                 targets = split_columns(target, config.arch.post.interleave)
                 loss = self.criterion(result.heads, targets)
@@ -120,6 +133,8 @@ class Validator:
             terms=dict(zip(self.criterion.terms, terms.tolist(), strict=True)),
             points=ConfusionMatrix.of_points(ranks.sum(point_counts).numpy(), classes),
             pixels=ConfusionMatrix(ranks.sum(pixel_counts).numpy(), classes),
+            scans=len(self.refs),
+            subset_miou=ConfusionMatrix.of_points(ranks.sum(subset_counts).numpy(), classes).miou,
             overlaps_training=self.overlaps_training,
             snapshots=snapshots,
         )

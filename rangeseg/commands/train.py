@@ -23,6 +23,7 @@ NOT_FOR_THE_DEMO = (
     "network",
     "loss",
     "seeds",
+    "minutes",
 )
 
 
@@ -55,6 +56,8 @@ def _request(flags: Namespace) -> Request:
         network=flags.network,
         loss=flags.loss,
         device=flags.device,
+        minutes=flags.minutes,
+        began=flags.began,
     )
 
 

@@ -56,7 +56,7 @@ class Group:
     def scores(self) -> dict[str, Spread]:
         """All but `best_miou` are of the last validation."""
         last = [run.validations[-1] for run in self.runs]
-        best = [max(row["valid_iou"] for row in run.validations) for run in self.runs]
+        best = [run.best_miou for run in self.runs]
         return {
             "miou": Spread.of(row["valid_iou"] for row in last),
             "best_miou": Spread.of(best),

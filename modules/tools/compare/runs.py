@@ -49,6 +49,13 @@ class Run:
     seconds: float
     validations: list[dict[str, Any]]  # the lines of metrics.jsonl that have one
 
+    @property
+    def best_miou(self) -> float:
+        """Among the validations on as many scans as the last, since a subset scores otherwise."""
+        scans = self.validations[-1].get("valid_scans")
+        alike = [row for row in self.validations if row.get("valid_scans", scans) == scans]
+        return max(row["valid_iou"] for row in alike)
+
 
 def read_runs(places: Sequence[Path]) -> list[Run]:
     """Each place is a run folder, or a folder of them. A run counts once, however it is named."""

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rangeseg.common import files
-from rangeseg.common.text import interactive, printable, say
+from rangeseg.common.text import counted, interactive, printable, say
 from rangeseg.modules.training.observers.records import EpochEnd, Observer, Progress
 
 # An entry of the log that belongs to a step, with its indented lines.
@@ -79,7 +79,7 @@ class Console(Observer):
             lines.append(
                 f"validation{seen}: loss {scores.loss:.3f}, point mIoU "
                 f"{scores.points.miou:.4f}, pixel mIoU {scores.pixels.miou:.4f}, "
-                f"accuracy {scores.points.accuracy:.4f}"
+                f"accuracy {scores.points.accuracy:.4f}, on {counted(scores.scans, 'scan')}"
             )
             lines += str(scores.points).splitlines()
         if record.saved:

@@ -53,7 +53,12 @@ def watch(
     folder: Path, config: Config, network: nn.Module, step: int, history: list[dict[str, Any]]
 ) -> Observer:
     """What an earlier job logged after `step` is withdrawn, since those steps will be redone."""
+    return ObserverList(Console(folder, step), *recorders(folder, config, network, step, history))
+
+
+def recorders(
+    folder: Path, config: Config, network: nn.Module, step: int, history: list[dict[str, Any]]
+) -> list[Observer]:
+    """The observers that only write files."""
     board = TensorBoard(folder, step, network if config.arch.train.save_summary else None)
-    return ObserverList(
-        Console(folder, step), History(folder, history), board, Pictures(folder, config, board)
-    )
+    return [History(folder, history), board, Pictures(folder, config, board)]

@@ -1,0 +1,120 @@
+"""`train --minutes`: from this machine's timings to a run of fixed length."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from typing_extensions import Self
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.arch import MAX_EPOCH_STEPS, Train
+from rangeseg.config.load import Config
+
+MAX_MINUTES = 30 * 24 * 60
+# Of the run, for validation, checkpoints and pictures.
+REPORTING_SHARE = 0.1
+# Before the last one. Fewer scans are validated if that makes room for so many validations.
+WANTED_VALIDATIONS, MAX_VALIDATIONS = 4, 19
+MIN_VALIDATION_SCANS = 4
+MIN_STEPS = 20
+# The time that a refusal names must still be enough when the machine is a little slower.
+MARGIN = 1.3
+
+
+@dataclass(frozen=True)
+class Timings:
+    """What the parts of a run take, in seconds."""
+
+    start: float  # all that comes before the first step
+    step: Mapping[int, float]  # at each of the run's widths
+    validated_scan: float
+    epoch_end: float  # checkpoints, curves and pictures
+
+    def report(self, scans: int) -> float:
+        """An epoch's end with a validation of so many scans."""
+        return self.epoch_end + scans * self.validated_scan
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The length of a run, in the keys that fix it."""
+
+    max_epochs: int
+    epoch_steps: int
+    validation_scans: int = 0
+
+    @classmethod
+    def of(cls, train: Train) -> Self:
+        return cls(train.max_epochs, train.epoch_steps, train.validation_scans)
+
+    def applied_to(self, config: Config) -> Config:
+        """With all that counts in epochs stretched, so that it keeps its share of the run."""
+        train = config.arch.train
+        stretch = self.max_epochs / train.max_epochs
+
+        def epochs(count: int) -> int:
+            return count and max(1, round(count * stretch))
+
+        widths = {
+            min(self.max_epochs, 1 + round((first - 1) * stretch)): width
+            for first, width in sorted(train.widths.items())
+            if first <= train.max_epochs
+        }
+        keys: dict[str, Any] = {
+            **vars(self),
+            "consine.first_cycle": train.consine.first_cycle * stretch,
+            "consine.wup_epochs": train.consine.wup_epochs * stretch,
+            "decay.wup_epochs": train.decay.wup_epochs * stretch,
+            # The floor keeps a steep decay from rounding to 0, which the key does not take.
+            "decay.lr_decay": max(train.decay.lr_decay ** (1 / stretch), 1e-300),
+            "report_epoch": 1,
+            "patience": epochs(train.patience * train.report_epoch),
+            "save_epochs": epochs(train.save_epochs),
+            "widths": widths,
+        }
+        without_widths = config.changed({"train.widths": {}})  # or the tables would be merged
+        return without_widths.changed({f"train.{key}": value for key, value in keys.items()})
+
+
+def check_minutes(minutes: float) -> None:
+    if not 0 < minutes <= MAX_MINUTES:
+        raise UserError(f"--minutes {minutes:g}: give a time above 0 and up to {MAX_MINUTES:,}.")
+
+
+def fit_budget(minutes: float, timings: Timings, config: Config, valid_scans: int) -> Budget:
+    """The longest run that ends after `minutes`."""
+    seconds = 60 * minutes
+    last_report = timings.report(valid_scans)
+    slowest_step = max(timings.step.values())
+    least = timings.start + MIN_STEPS * slowest_step + last_report
+    if seconds < least:
+        raise UserError(
+            f"--minutes {minutes:g} is too short here: the start takes {timings.start:.0f} s, a "
+            f"step {slowest_step:.2f} s and the last validation {last_report:.0f} s. Give at "
+            f"least --minutes {math.ceil(MARGIN * least / 6) / 10:g}."
+        )
+
+    spare = REPORTING_SHARE * seconds - last_report
+    validations, scans = _earlier_validations(spare, timings, valid_scans)
+    shortest_epoch = MIN_STEPS * slowest_step + timings.report(scans)
+    validations = min(validations, int((seconds - least) / shortest_epoch))
+    training = seconds - timings.start - last_report - validations * timings.report(scans)
+    # A very long run has more epochs than that, and next to its length they cost little.
+    epochs = max(
+        1 + validations, math.ceil(training / min(timings.step.values()) / MAX_EPOCH_STEPS)
+    )
+
+    arch = Budget(epochs, 1).applied_to(config).arch
+    step = fmean(timings.step[arch.width_at(epoch)] for epoch in range(epochs))
+    subset = scans if epochs > 1 and scans < valid_scans else 0
+    return Budget(epochs, round(training / step / epochs), subset)
+
+
+def _earlier_validations(seconds: float, timings: Timings, valid_scans: int) -> tuple[int, int]:
+    """How many fit into that time, and the scans of each."""
+    affordable = (seconds / WANTED_VALIDATIONS - timings.epoch_end) / timings.validated_scan
+    scans = min(valid_scans, max(MIN_VALIDATION_SCANS, int(affordable)))
+    count = int(seconds / timings.report(scans))
+    return min(max(count, 0), MAX_VALIDATIONS), scans

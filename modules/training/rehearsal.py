@@ -1,0 +1,129 @@
+"""Timing a run before it starts, on a trainer that is thrown away with all that it writes."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from rangeseg.common.sampling import spread
+from rangeseg.common.text import say
+from rangeseg.config.load import Config
+from rangeseg.modules.training.budget import Budget, Timings, fit_budget
+from rangeseg.modules.training.build import build
+from rangeseg.modules.training.job import Job
+from rangeseg.modules.training.observers.observer_list import ObserverList, recorders
+from rangeseg.modules.training.observers.records import Observer
+from rangeseg.modules.training.resolve import Start
+from rangeseg.modules.training.run import build_trainer
+from rangeseg.modules.training.run_folder import RunFolder
+from rangeseg.modules.training.trainer import Trainer
+from rangeseg.modules.training.validation import ValidationResult, scans_per_batch
+from rangeseg.modules.user_code import UserCode
+
+# In these, kernels are chosen or compiled, and the loader's workers start.
+WARM_UP_STEPS = 2
+MIN_TIMED_STEPS, MAX_TIMED_STEPS = 2, 5000
+# Of the run's time, of which no more than an hour counts.
+STEP_SHARE, VALIDATION_SHARE = 0.04, 0.01
+LONGEST_RUN = 3600
+
+
+def fitted_to_minutes(start: Start, code: Sequence[UserCode], job: Job, began: float) -> Start:
+    """`start` with the length that takes its `minutes`, counted from the time `began`."""
+    minutes, run_data = start.minutes, start.run_data
+    assert minutes
+    if job.ranks.is_main:
+        say(f"timing this machine, to fit the run into {minutes:g} minutes")
+    timings = _rehearse(start, code, job, began, min(60 * minutes, LONGEST_RUN))
+    # The ranks work in step, so that rank 0's timings hold for all.
+    budget = job.ranks.on_main(
+        lambda: fit_budget(minutes, timings, run_data.config, len(run_data.valid))
+    )
+    return start.with_config(budget.applied_to(run_data.config))
+
+
+def _rehearse(
+    start: Start, code: Sequence[UserCode], job: Job, began: float, run_seconds: float
+) -> Timings:
+    config = _an_epoch_for_each_width(start.run_data.config)
+    widths = list(config.arch.train.widths.values())
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        parts = build(replace(start.with_config(config), folder=RunFolder(folder)), code, job)
+        observer = Observer()
+        if job.ranks.is_main:
+            observer = ObserverList(*recorders(folder, config, parts.train_step.network, 0, []))
+        with closing(observer):
+            trainer = build_trainer(parts, observer, job)
+            warm_up, step = 0.0, {}
+            for epoch, width in enumerate(widths):
+                trainer.state.epoch, trainer.state.done = epoch, 0
+                first, step[width] = _time_steps(trainer, STEP_SHARE * run_seconds / len(widths))
+                warm_up += first
+            validation, scan = _time_validation(trainer, VALIDATION_SHARE * run_seconds)
+            # The first also loads fonts and the like.
+            epoch_end = min(_seconds(lambda: _end_epoch(trainer, validation)) for _ in range(2))
+    compiling_again = warm_up if config.arch.train.compile else 0
+    return Timings(time.monotonic() - began + compiling_again, step, scan, epoch_end)
+
+
+def _an_epoch_for_each_width(config: Config) -> Config:
+    arch = config.arch
+    changes = [first - 1 for first in sorted(arch.train.widths) if first <= arch.train.max_epochs]
+    widths = dict.fromkeys(arch.width_at(epoch) for epoch in [0, *changes])
+    budget = Budget(len(widths), WARM_UP_STEPS + MAX_TIMED_STEPS)
+    return budget.applied_to(config).changed({"train.widths": dict(enumerate(widths, 1))})
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
+
+
+def _time_steps(trainer: Trainer, seconds: float) -> tuple[float, float]:
+    """The time of the warm-up, and that of one step after it, with its wait for the loader."""
+    compute = trainer.train_step.compute
+    began = warm = time.monotonic()
+    timed = -WARM_UP_STEPS
+    for batches in trainer.remaining_steps():
+        over = time.monotonic() - warm > seconds or bool(trainer.stop)
+        enough = over and timed >= MIN_TIMED_STEPS
+        # Without batches, a stop signal has ended the loader's workers.
+        if trainer.ranks.any(enough or not batches)[0]:
+            break
+        trainer.step(batches)
+        timed += 1
+        if timed == 0:
+            compute.synchronize()
+            warm = time.monotonic()
+    compute.synchronize()
+    trainer.scores.read_back(trainer.state)
+    return warm - began, (time.monotonic() - warm) / max(timed, 1)
+
+
+def _time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult, float]:
+    """A result, and the time for one scan. One batch warms up, and tells how many more fit."""
+    validator, ranks = trainer.validator, trainer.ranks
+    width = trainer.arch.width_at(trainer.state.epoch)
+
+    def validate(scans: int) -> tuple[ValidationResult, float]:
+        some = replace(validator, refs=spread(list(validator.refs), scans))
+        began = time.monotonic()
+        result = some(trainer.train_step.eval_network, width)
+        return result, (time.monotonic() - began) / len(some.refs)
+
+    batch = scans_per_batch(validator.config) * ranks.size
+    result, each = validate(batch)
+    batches = ranks.on_main(lambda: int(seconds / each / batch))
+    # On a CPU, a batch that is so slow has spent next to nothing on warming up.
+    if batches or trainer.train_step.compute.on_gpu:
+        return validate(batch * max(batches, 1))
+    return result, each
+
+
+def _end_epoch(trainer: Trainer, validation: ValidationResult) -> None:
+    """On a copy of the trainer, so that it can be repeated."""
+    replace(trainer).end_epoch(validation)
