@@ -13,7 +13,7 @@ from pydantic import (
 from typing_extensions import Self
 
 from rangeseg.config.schema import Chance, Count, Name, Natural, NonNegative, Positive, Section
-from rangeseg.config.sensor import Sensor, Width
+from rangeseg.config.sensor import MAX_STRIDE, Sensor, Width
 
 # The projection numbers pixels in float32.
 MAX_PIXELS = 2**24
@@ -67,7 +67,7 @@ class OneCycle(Section):
 
 
 class Augment(Section):
-    """Random changes to the training scans. All of them happen in 3-D, before the projection."""
+    """Random changes to the training scans. They happen in 3-D, before features are derived."""
 
     probability: Chance = 0.5
     """The share of the scans that get the changes from `drop` to `beam_drop`."""
@@ -86,6 +86,10 @@ class Augment(Section):
     """The scene is scaled by a factor between exp(-scale) and exp(scale)."""
     jitter: NonNegative = 0
     """The sigma of the noise that each point gets, in metres."""
+    intensity_scale: Fraction = 0
+    """The intensity is scaled by a factor between exp(-intensity_scale) and its inverse."""
+    intensity_drop: Chance = 0
+    """The chance that every point gets the mean intensity."""
     beam_drop: Fraction = 0
     """Up to this share of the image's rows is dropped."""
     polar_swap: Chance = 0
@@ -102,13 +106,17 @@ class Train(Section):
     """The network, the loss, the optimiser and what a run writes."""
 
     pipeline: Name = "res"
-    """The network, such as `res`, `hardnet` or `fid`. `--network` sets it to `custom`."""
-    act: Literal["LeakyReLU", "Hardswish", "SiLU"] = "Hardswish"
+    """The network, such as `unet`, `res`, `hardnet` or `fid`. `--network` sets it to `custom`."""
+    act: Literal["LeakyReLU", "Hardswish", "SiLU", "ReLU"] = "Hardswish"
     """The activation function."""
     channels: Annotated[int, Field(ge=2, le=1024)] = 128
     """The network's width. 16 to 32 suit a CPU."""
     blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (3, 4, 6, 3)
-    """The number of residual blocks in each stage of `res` and `fid`."""
+    """The number of residual blocks in each stage of `res` and `fid`. In `unet`, the second stage
+    is the view from above."""
+    column_stride: Annotated[int, Field(ge=0, le=MAX_STRIDE)] = 0
+    """`unet` takes this many columns together, and parts them again at its end. 0 means as many as
+    make up 0.7 degrees, which are 4 of a full turn's 2,048."""
     head_channels: Annotated[int, Field(ge=0, le=4096)] = 0
     """The width of the head's first layer. 0 means twice `channels`, or four times for `fid`."""
     freeze: list[str] = Field(default_factory=list)
@@ -120,16 +128,19 @@ class Train(Section):
     loss: Literal["xentropy"] = "xentropy"
     """CENet's files hold this key. It has no effect; `losses` chooses the loss."""
     aux_loss: bool = True
-    """Whether three auxiliary heads on the encoder's stages are trained with the same loss."""
+    """Whether auxiliary heads on the encoder's stages are trained with the same loss."""
     lamda: NonNegative = 1
     """The weight of each auxiliary head's loss. The spelling `lambda` works too."""
+    loss_pixels: Natural = 0
+    """The loss and the training scores look at no more pixels of each image than this, evenly
+    scattered. 0 means all of them."""
     epsilon_w: Positive = 0.001
     """A class's weight in the loss is 1 / (its share of the points + `epsilon_w`)."""
 
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """The optimiser."""
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    """The optimiser. `muon` takes the learning rate and the weight decay that suit `adamw`."""
     momentum: Fraction = 0.9
-    """SGD's momentum, or AdamW's beta 1. Beta 2 is 0.99."""
+    """The momentum of SGD and Muon, and AdamW's beta 1. Beta 2 is 0.99."""
     w_decay: NonNegative = 0.0001
     """The weight decay."""
     decay_norms: bool = True
@@ -168,6 +179,9 @@ class Train(Section):
     augment: Augment = Augment()
     crop: Annotated[float, Field(gt=0, le=1)] = 1
     """Training sees this share of the image's width, at a random azimuth."""
+    sectors: bool = False
+    """Whether the crop is cut out first, and only that is projected, augmented and mixed. This is
+    several times faster, and no point leaves its pixel."""
     widths: dict[Count, Width] = Field(default_factory=dict)
     """The image's width from a given epoch on, as in `{1: 512, 41: 1024}`. A checkpoint predicts
     at the width of its epoch."""
@@ -222,6 +236,12 @@ class Train(Section):
     def _depth_applies(self) -> Self:
         if self.pipeline == "hardnet" and self.blocks != Train.model_fields["blocks"].default:
             raise ValueError("hardnet has a fixed depth. Leave out blocks.")
+        return self
+
+    @model_validator(mode="after")
+    def _outlines_are_whole(self) -> Self:
+        if self.loss_pixels and self.losses.get("boundary"):
+            raise ValueError("the boundary loss needs whole images. Set loss_pixels to 0.")
         return self
 
     @property
@@ -317,6 +337,15 @@ class Arch(Section):
         size = dataset.sensor.img_prop
         if post and size.height * size.width * post.interleave > MAX_PIXELS:
             raise ValueError(f"img_prop times post.interleave exceeds {MAX_PIXELS:,} pixels.")
+        return dataset
+
+    @field_validator("dataset")
+    @classmethod
+    def _suits_network(cls, dataset: Dataset, info: ValidationInfo) -> Dataset:
+        train = info.data.get("train")
+        has_ranges = dataset.sensor.features[0] in ("log_range", "range")
+        if train and train.pipeline == "unet" and not has_ranges:
+            raise ValueError("unet goes by its first feature. Put log_range first in features.")
         return dataset
 
     @property

@@ -287,20 +287,39 @@ def load_config(
     root: Path | None = None,
     choices: Choices | None = None,
 ) -> Config:
-    """Later layers win: the data file's `arch_defaults`, both files, `overrides`, `root`."""
-    assembly = _Assembly()
+    """Later layers win: the data file's defaults for the arch, both files, `overrides`, `root`."""
     data_path = locate(data, "data")
     raw = yaml_io.read_mapping(data_path)
-    defaults = [raw.pop(key) for key in list(raw) if match(key, ["arch_defaults"])]
-    for layer in filter(None, defaults):
-        assembly.add(Arch, layer, f"{data}: arch_defaults")
-    if arch is not None:
-        assembly.add(Arch, yaml_io.read_mapping(locate(arch, "arch")), str(arch))
-    assembly.add(Data, raw, str(data))
-    assembly.anchor(data_path.parent)
-    assembly.override(overrides, root)
-    assembly.check_choices(choices or {})
-    return assembly.finish()
+    for_all, by_network = (_popped(raw, key) for key in ("arch_defaults", "network_defaults"))
+    own = {} if arch is None else {str(arch): yaml_io.read_mapping(locate(arch, "arch"))}
+
+    def assemble(defaults: list[tuple[str, Any]]) -> Config:
+        assembly = _Assembly()
+        for key, layer in defaults:
+            if layer:
+                assembly.add(Arch, layer, f"{data}: {key}")
+        for source, layer in own.items():
+            assembly.add(Arch, layer, source)
+        assembly.add(Data, raw, str(data))
+        assembly.anchor(data_path.parent)
+        assembly.override(overrides, root)
+        assembly.check_choices(choices or {})
+        return assembly.finish()
+
+    defaults = [("arch_defaults", layer) for layer in for_all]
+    config = assemble(defaults)
+    further = []
+    for table in filter(None, by_network):
+        if not isinstance(table, dict):
+            raise UserError(f"{data}: network_defaults: should list networks, as in 'unet:'.")
+        if name := match(config.arch.train.pipeline, map(str, table)):
+            further.append((f"network_defaults.{name}", table[name]))
+    return assemble(defaults + further) if further else config
+
+
+def _popped(raw: Tree, name: str) -> list[Any]:
+    """The values under that key, however it is spelt."""
+    return [raw.pop(key) for key in list(raw) if match(key, [name])]
 
 
 def restore_config(

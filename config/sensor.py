@@ -13,6 +13,9 @@ Width = Annotated[int, Field(ge=16, le=16384)]
 # What every point has, and CENet's input.
 BASIC_FEATURES = ("range", "x", "y", "z", "intensity")
 MAX_FEATURES = 64
+# Across less than this angle, the step between two points is mostly the sensor's noise.
+COARSE_DEGREES = 0.7
+MAX_STRIDE = 16
 
 
 class ImageSize(Section):
@@ -84,6 +87,9 @@ class Sensor(Section):
     filler_range: NonNegative = 0
     """The range, in the files' unit, that they give to a missing return. 0 if there is none."""
     mount: Mount = Mount()
+    up: tuple[float, float, float] = (0, 0, 1)
+    """The direction away from the ground, in the sensor's frame. The features on a point's
+    surroundings take their heights along it."""
     min_range: NonNegative = 0
     """Returns nearer than this many metres, after the mount, get no label, and count as misses."""
     max_range: Positive = 1000
@@ -102,6 +108,7 @@ class Sensor(Section):
         rules = {
             "fov_up must be above fov_down.": self.fov_up > self.fov_down,
             "fov_left must exceed fov_right, by at most 360.": 0 < self.span <= 360,
+            "up must point to the side of z. Turn the sensor over with mount.": self.up[2] > 0,
             "min_range must be below max_range.": self.min_range < self.max_range,
             f"img_means and img_stds need one value for each of {', '.join(self.features)}. "
             "Set both to [] to have them measured.": self._statistics_fit(),
@@ -164,6 +171,11 @@ class Sensor(Section):
     @property
     def has_intensity(self) -> bool:
         return self.intensity_field.lower() != "none"
+
+    @property
+    def coarse_columns(self) -> int:
+        """How many columns make up `COARSE_DEGREES`."""
+        return min(max(1, round(COARSE_DEGREES * self.img_prop.width / self.span)), MAX_STRIDE)
 
     def at_width(self, width: int) -> Self:
         size = self.img_prop.model_copy(update={"width": width})

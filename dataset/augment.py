@@ -1,4 +1,4 @@
-"""Changes to one cloud, in 3-D before projection."""
+"""Random changes to one cloud, and the random crop of its image."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rangeseg.config.arch import Augment
+from rangeseg.config.arch import Arch, Augment
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.cloud import Cloud, norm, rotation, transform
 from rangeseg.dataset.projection import pixels_of
@@ -17,6 +17,11 @@ SHIFT_LOW, SHIFT_HIGH = (-5, -3, -1), (5, 3, 0)
 def mirror_matrix(sensor: Sensor) -> np.ndarray:
     """The reflection that maps the field of view onto itself."""
     return rotation(0, 0, sensor.fov_left + sensor.fov_right) @ np.diag([1.0, -1, 1])
+
+
+def _factor(reach: float, rng: np.random.Generator) -> float:
+    """As likely to halve as to double."""
+    return math.exp(rng.uniform(-reach, reach))
 
 
 def augment(cloud: Cloud, config: Augment, sensor: Sensor, rng: np.random.Generator) -> Cloud:
@@ -43,9 +48,24 @@ def augment(cloud: Cloud, config: Augment, sensor: Sensor, rng: np.random.Genera
         turn = rotation(0, 0, rng.normal(0, 90 if sensor.full_circle else sensor.span / 20))
         matrix, shift = turn @ matrix, turn @ shift
     if config.scale:
-        matrix = matrix * math.exp(rng.uniform(-config.scale, config.scale))
+        matrix = matrix * _factor(config.scale, rng)
     points = transform(cloud.points, matrix, shift)
     if config.jitter:
         noise = rng.standard_normal((3, count), np.float32).clip(-3, 3) * config.jitter
         points[:3] += torch.from_numpy(noise)
+    if config.intensity_scale:
+        points[3] *= _factor(config.intensity_scale, rng)
+    if config.intensity_drop and rng.random() < config.intensity_drop:
+        points[3] = sensor.means.get("intensity", 0)
     return replace(cloud, points=points, valid=valid)
+
+
+def crop_columns(arch: Arch, width: int, rng: np.random.Generator) -> np.ndarray:
+    """One of the interleaved images of that width, as prediction sees it, and a stretch of that."""
+    images = arch.post.interleave
+    kept = max(16, round(width * arch.train.crop))
+    starts = width - kept + 1
+    if arch.dataset.sensor.full_circle and kept != width:
+        starts = width  # a crop may cross the seam
+    columns = (rng.integers(starts) + np.arange(kept)) % width
+    return columns * images + rng.integers(images)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from rangeseg.config.load import Config
-from rangeseg.dataset.augment import augment
+from rangeseg.dataset.augment import augment, crop_columns
 from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.epoch_plan import MicroBatch
 from rangeseg.dataset.mixing import mix, pasted_classes
 from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.sectors import SectorSamples
 
 
 class Batch(NamedTuple):
@@ -34,6 +35,7 @@ class TrainingSamples:
         self.arch, self.refs = config.arch, refs
         self.reader = Reader(config)
         self.rare = pasted_classes(config.arch.train.augment, self.reader.classes)
+        self._sectors: SectorSamples | None = None  # made by the process that first needs them
 
     def sample(self, scan: int, epoch: int, position: int) -> tuple[Tensor, Tensor]:
         """Image (channels, H, W) and target (H, W), which depend on the seed and the arguments."""
@@ -41,6 +43,8 @@ class TrainingSamples:
         images = self.arch.post.interleave
         rng = np.random.default_rng([config.seed, epoch, position, 1])
         width = self.arch.width_at(epoch)
+        if config.sectors:
+            return self._sectors_at(width).sample(scan, rng)
         sensor = self.arch.dataset.sensor.at_width(width * images)
 
         def another() -> Cloud:
@@ -54,15 +58,14 @@ class TrainingSamples:
         features, target = image.features, image.paint(cloud.classes, self.reader.classes.void)
         if config.crop == 1 and images == 1:
             return features, target
-
-        # One of the interleaved images, as prediction will see it, and a stretch of that.
-        kept = max(16, round(width * config.crop))
-        starts = width - kept + 1
-        if sensor.full_circle and kept != width:
-            starts = width  # a crop may cross the seam
-        columns = (int(rng.integers(starts)) + torch.arange(kept)) % width
-        columns = columns * images + int(rng.integers(images))
+        columns = torch.from_numpy(crop_columns(self.arch, width, rng))
         return features[..., columns], target[..., columns]
+
+    def _sectors_at(self, width: int) -> SectorSamples:
+        if self._sectors is None or self._sectors.width != width:
+            classes, scans = self.reader.classes, len(self.refs)
+            self._sectors = SectorSamples(self.arch, width, classes, self._cloud, scans)
+        return self._sectors
 
     def _cloud(self, scan: int) -> Cloud:
         if self.labelled:

@@ -5,12 +5,14 @@ A name is looked up in the table `FEATURES`. Any other name is a field of the sc
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from rangeseg.common.device import constant
 from rangeseg.config.sensor import BASIC_FEATURES, Sensor
+from rangeseg.dataset.surroundings import Surroundings
 
 # An intensity or another field further from its mean is a glitch, and counts as the mean: the
 # network would pass it on to all of its receptive field. Real retroreflectors reach about 50.
@@ -48,6 +50,10 @@ class Pixels:
         """Whether the first and the last column are neighbours."""
         return self.sensor.wraps
 
+    @cached_property
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self.xyz, self.occupied, self.sensor)
+
     def feature(self, name: str) -> Tensor:
         """One channel (H, W), not yet normalised."""
         if name in FEATURES:
@@ -58,13 +64,21 @@ class Pixels:
     def features(self) -> Tensor:
         """The network's input (channels, H, W): normalised, and 0 where a pixel is empty."""
         sensor = self.sensor
-        channels = torch.stack([self.feature(name) for name in sensor.features])
-        limits = [_limit(name, sensor) for name in sensor.features]
-        table = constant([sensor.img_means, sensor.img_stds, limits], channels)
-        means, stds, limit = table[..., None, None]
-        normalised = (channels - means) / stds
-        # The comparison fails for a NaN too, so a derived channel may be undefined in places.
-        return torch.where(self.occupied & (normalised.abs() <= limit), normalised, 0)
+        channels = torch.stack([self._without_glitches(name) for name in sensor.features])
+        means, stds = constant([sensor.img_means, sensor.img_stds], channels)[..., None, None]
+        # In place, since a wide image's channels do not fit into the processor's cache twice.
+        normalised = channels.sub_(means).div_(stds)
+        # A derived channel may be undefined in places.
+        return normalised.nan_to_num_(0, 0, 0).mul_(self.occupied.float())
+
+    def _without_glitches(self, name: str) -> Tensor:
+        """The channel (H, W), with its mean in the place of a field's wild values."""
+        values, mean = self.feature(name), self.sensor.means[name]
+        if name == "intensity" and not self.sensor.has_intensity:
+            return torch.full_like(values, mean)
+        if name != "intensity" and name in FEATURES:
+            return values
+        return values.where((values - mean).abs() <= MAX_FIELD_STDS * self.sensor.stds[name], mean)
 
 
 def log_range(pixels: Pixels) -> Tensor:
@@ -86,6 +100,16 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "intensity": lambda pixels: pixels.intensity,
     "log_range": log_range,
     "elevation": elevation,
+    "height_above_ground": lambda pixels: pixels.surroundings.height_above_ground(),
+    "reach_step_up": lambda pixels: pixels.surroundings.reach_step("up"),
+    "reach_step_down": lambda pixels: pixels.surroundings.reach_step("down"),
+    "reach_step_left": lambda pixels: pixels.surroundings.reach_step("left"),
+    "reach_step_right": lambda pixels: pixels.surroundings.reach_step("right"),
+    "z_step_up": lambda pixels: pixels.surroundings.z_step("up"),
+    "z_step_down": lambda pixels: pixels.surroundings.z_step("down"),
+    "slope_up": lambda pixels: pixels.surroundings.slope("up"),
+    "slope_down": lambda pixels: pixels.surroundings.slope("down"),
+    "roughness": lambda pixels: pixels.surroundings.roughness(),
 }
 
 
@@ -101,12 +125,3 @@ def input_columns(sensor: Sensor) -> list[str]:
     if sensor.rows == "ring":
         columns.append(sensor.ring_field.lower())
     return columns + [name for name in file_fields(sensor) if name not in columns]
-
-
-def _limit(name: str, sensor: Sensor) -> float:
-    """In standard deviations. A value beyond it is replaced by the mean."""
-    if name == "intensity" and not sensor.has_intensity:
-        return -1  # which every value is beyond
-    if name == "intensity" or name not in FEATURES:
-        return MAX_FIELD_STDS
-    return torch.finfo(torch.float32).max

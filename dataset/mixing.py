@@ -48,14 +48,19 @@ def swap_sector(cloud: Cloud, other: Cloud, sensor: Sensor, rng: np.random.Gener
     return _swap(cloud, other, sector)
 
 
-def swap_bands(cloud: Cloud, other: Cloud, sensor: Sensor, rng: np.random.Generator) -> Cloud:
-    """Every second of three to six bands of inclination comes from `other`."""
+def band_mask(height: int, rng: np.random.Generator) -> Tensor:
+    """The rows (H + 1,) in every second of three to six bands. The last serves unplaced points."""
     bands, parity = int(rng.integers(3, 7)), int(rng.integers(2))
+    return torch.arange(height + 1) * bands // height % 2 == parity
+
+
+def swap_bands(cloud: Cloud, other: Cloud, sensor: Sensor, rng: np.random.Generator) -> Cloud:
+    """Every second band of inclination comes from `other`."""
     size = sensor.img_prop
+    swapped = band_mask(size.height, rng)
 
     def alternate(part: Cloud) -> Tensor:
-        rows = pixels_of(part, norm(part.points), sensor) // size.width
-        return rows * bands // size.height % 2 == parity
+        return swapped[pixels_of(part, norm(part.points), sensor) // size.width]
 
     return _swap(cloud, other, alternate)
 

@@ -69,24 +69,32 @@ def pixels_of(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Tensor:
     return torch.maximum(pixel, (~valid).float() * (height * width)).long()
 
 
-def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
-    """The nearest point wins a pixel; of equally near ones, the first."""
-    shape = (sensor.img_prop.height, sensor.img_prop.width)
-    slots = shape[0] * shape[1] + 1  # the last collects the points that are in no pixel
-    distance = norm(cloud.points).clamp(max=FAR)
-    count = distance.shape[0]
-    pixel = pixels_of(cloud, distance, sensor)
+def nearest_in_pixels(pixel: Tensor, distance: Tensor, pixels: int) -> tuple[Tensor, Tensor]:
+    """Of points (N,), each pixel's least range and its point (pixels,); `FAR` and N where empty.
 
+    Of equally near points, the first wins.
+    """
+    count = distance.shape[0]
+    slots = pixels + 1  # the last collects the points that are in no pixel
     nearest = distance.new_full((slots,), FAR).scatter_reduce(0, pixel, distance, "amin")
     # Indices as floats, which are exact here and much faster to work on than masks.
     hidden = (distance - nearest.index_select(0, pixel)).sign()
     claims = torch.arange(count, dtype=distance.dtype, device=pixel.device) + hidden * count
-    winner = distance.new_full((slots,), count).scatter_reduce(0, pixel, claims, "amin")[:-1].long()
-    occupied = winner < count
+    winner = distance.new_full((slots,), count).scatter_reduce(0, pixel, claims, "amin")
+    return nearest[:-1], winner[:-1].long()
+
+
+def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
+    """The nearest point wins a pixel."""
+    shape = (sensor.img_prop.height, sensor.img_prop.width)
+    distance = norm(cloud.points).clamp(max=FAR)
+    pixel = pixels_of(cloud, distance, sensor)
+    nearest, winner = nearest_in_pixels(pixel, distance, shape[0] * shape[1])
+    occupied = winner < distance.shape[0]
 
     # The zero point at index N serves the empty pixels.
     points = F.pad(cloud.points, (0, 1))
-    values = torch.cat([nearest[None, :-1], points.gather(1, winner.expand(len(points), -1))])
+    values = torch.cat([nearest[None], points.gather(1, winner.expand(len(points), -1))])
     return RangeImage(
         values=values.view(-1, *shape),
         occupied=occupied.view(shape),

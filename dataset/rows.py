@@ -68,13 +68,13 @@ def beam_starts(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     # A beam ends where the turn passes straight ahead. It may jitter across that line, so a
     # crossing counts only if the beam has been behind the sensor since the last one.
     crossings = np.flatnonzero((y[:-1] < 0) & (y[1:] >= 0) & (x[:-1] + x[1:] > 0)) + 1
-    behind = np.cumsum(x < 0)[crossings]
+    behind = np.searchsorted(np.flatnonzero(x < 0), crossings, "right")
     return crossings[np.diff(behind, prepend=0) > 0]
 
 
 def unfold(points: np.ndarray, valid: np.ndarray, height: int, source: object) -> np.ndarray:
     """Rows from KITTI's order: top beam first, each turning left from straight ahead."""
-    x, y = points[:2, valid]
+    x, y = points[0][valid], points[1][valid]
     starts = beam_starts(x, y)
     if len(x) and not height * 0.75 <= len(starts) + 1 <= height + 1:
         raise UserError(
@@ -82,5 +82,6 @@ def unfold(points: np.ndarray, valid: np.ndarray, height: int, source: object) -
             "so it is not KITTI's. Set dataset.sensor.rows to angle or ring."
         )
     rows = np.zeros(len(valid), np.int64)
-    rows[valid] = np.searchsorted(starts, np.arange(len(x)), "right").clip(max=height - 1)
+    lengths = np.diff(starts, prepend=0, append=len(x))
+    rows[valid] = np.arange(len(lengths)).clip(max=height - 1).repeat(lengths)
     return rows

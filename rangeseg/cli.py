@@ -184,7 +184,7 @@ def _init(parser: Parser) -> None:
     parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder")
     parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to write")
     parser.flag(
-        "-c", "--arch", default="recommended", help="recipe to start from (default: recommended)"
+        "-c", "--arch", help="recipe to start from, such as small or large (default: recommended)"
     )
     parser.flag(
         "--ignore", type=int, nargs="+", default=[], metavar="ID", help="ids not to learn or score"

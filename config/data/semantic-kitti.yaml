@@ -15,6 +15,8 @@ arch_defaults:
       img_prop: {width: 512, height: 64}
       img_means: [11.71279, -0.1023471, 0.4952, -1.0545, 0.2877]
       img_stds: [10.24, 12.295865, 9.4287, 0.8643, 0.1450]
+network_defaults:
+  unet: {dataset: {sensor: {rows: unfold, img_prop: {width: 2048}}}}  # a pixel for every point
 labels: {
   0: unlabeled, 1: outlier, 10: car, 11: bicycle, 13: bus, 15: motorcycle, 16: on-rails,
   18: truck, 20: other-vehicle, 30: person, 31: bicyclist, 32: motorcyclist, 40: road,

@@ -15,7 +15,7 @@ from rangeseg.modules.geometry import beams as beam_finding
 from rangeseg.modules.geometry import image as sizing
 from rangeseg.modules.geometry.fillers import filler_keys
 from rangeseg.modules.geometry.frame import OWN, Frame, frame_of_beams, frame_of_rings
-from rangeseg.modules.geometry.ground import MIN_DEPTH, Ground, fit_ground, written
+from rangeseg.modules.geometry.ground import MAX_TILT, MIN_DEPTH, Ground, fit_ground, written
 from rangeseg.modules.geometry.image import Image, Rays, Rows
 from rangeseg.modules.geometry.rays import directions, first_returns, occluded_share
 
@@ -24,6 +24,8 @@ GRID_FIELDS = ("grid_row", "grid_column")
 MIN_RETURNS = 100
 # Where the scene is far, returns within this many metres may be the vehicle itself.
 VEHICLE_RANGE = 1.0
+# In degrees. If the ground is tilted by more, so is the sensor.
+MAX_STREET_SLOPE = 5
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
     if ground and ground.depth > MIN_DEPTH:
         slope = f", tilted by {ground.tilt:.0f} degrees" if ground.tilt > 3 else ""
         result.findings.append(f"the ground is {ground.depth:.2f} m below the sensor{slope}")
+        if MAX_STREET_SLOPE < ground.tilt < MAX_TILT:
+            result.keys["up"] = (ground.up.round(3) + 0).tolist()
     return samples
 
 

@@ -5,6 +5,7 @@ A term is a function `(logits, targets) -> scalar`:
 - `logits` (B, C, H, W) are in fp32 and have the size of the targets.
 - `targets` (B, H, W) are classes. An empty pixel has the first ignored class or, if the data set
   ignores none, `NO_CLASS`.
+- With `train.loss_pixels`, both hold scattered pixels in one row, so that H is 1.
 
 A term may ask for two more arguments by their names:
 
@@ -23,7 +24,7 @@ from rangeseg.common.device import constant
 from rangeseg.config.arch import Train
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.losses import boundary, dice, lovasz, pixelwise
-from rangeseg.modules.losses.targets import NO_CLASS
+from rangeseg.modules.losses.targets import NO_CLASS, scattered_pixels
 from rangeseg.modules.networks.resize import upsample
 
 Term = Callable[..., Tensor]
@@ -58,6 +59,7 @@ class Criterion:
         user_terms: Mapping[str, Term] | None = None,
     ) -> None:
         self.aux_weight = config.lamda
+        self.most_pixels = config.loss_pixels
         self.no_class = classes.count
         self.class_weights = torch.tensor(
             classes.weights(config.epsilon_w), dtype=torch.float32, device=device
@@ -69,12 +71,19 @@ class Criterion:
 
     def __call__(self, heads: Sequence[Tensor], targets: Tensor) -> Loss:
         """Logits (B, C, h, w) of each head, the main one first, and classes (B, H, W)."""
-        targets = targets.long().contiguous()
+        size = targets.shape[1:]
+        targets = self.counted(targets[:, None], size)[:, 0].long().contiguous()
         targets = targets.masked_fill(targets == self.no_class, NO_CLASS)
-        main, *auxiliary = (self._terms_of(head, targets) for head in heads)
+        main, *auxiliary = (self._terms_of(self.counted(head, size), targets) for head in heads)
         terms = main + self.aux_weight * sum(auxiliary)
         weights = constant(list(self.weights.values()), terms)
         return Loss((weights * terms).sum(), terms.detach())
+
+    def counted(self, maps: Tensor, size: Sequence[int]) -> Tensor:
+        """Maps (B, C, h, w) of an image of `size`, at the pixels that the loss looks at."""
+        if 0 < self.most_pixels < size[0] * size[1]:
+            return scattered_pixels(maps, size, self.most_pixels)
+        return maps
 
     def _terms_of(self, head: Tensor, targets: Tensor) -> Tensor:
         """Each term's value (T,) for one head."""

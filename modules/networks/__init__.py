@@ -14,13 +14,14 @@ from rangeseg.common.errors import UserError
 from rangeseg.config.arch import Train
 from rangeseg.config.load import Config
 from rangeseg.config.schema import choose
-from rangeseg.modules.networks import fidnet, hardnet, resnet
+from rangeseg.modules.networks import fidnet, hardnet, resnet, unet
 from rangeseg.modules.networks.custom import Custom
 from rangeseg.modules.networks.layers import Conv, InputConv, Pool
 from rangeseg.modules.user_code import UserCode
 
 # By the value of `train.pipeline`: (config, in_channels, classes) -> the network.
 NETWORKS: dict[str, Callable[[Train, int, int], nn.Module]] = {
+    "unet": unet.UNet,
     "res": resnet.ResNet,
     "hardnet": hardnet.HarDNet,
     "fid": fidnet.FIDNet,
@@ -37,6 +38,8 @@ def build_network(config: Config, own: UserCode | None = None) -> nn.Module:
     if name != CUSTOM:
         if own is not None:
             raise UserError(f"this model is the built-in '{name}'. Leave out --network.")
+        stride = train.column_stride or config.sensor.coarse_columns
+        train = train.model_copy(update={"column_stride": stride})
         return channels_last(NETWORKS[name](train, in_channels, classes))
     if own is None:
         raise UserError(
@@ -72,7 +75,7 @@ def deployed(network: nn.Module, wraps: bool, dtype: torch.dtype = torch.float32
             fold(module)
             # Such a block activates only what it has just computed, so no copy is needed.
             for child in module.children():
-                if isinstance(child, nn.Hardswish | nn.LeakyReLU | nn.SiLU):
+                if isinstance(child, nn.Hardswish | nn.LeakyReLU | nn.ReLU | nn.SiLU):
                     child.inplace = True
     for module in copy.modules():
         narrowed = isinstance(module, nn.Conv2d) and not isinstance(module, InputConv)

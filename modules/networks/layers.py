@@ -14,6 +14,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "LeakyReLU": nn.LeakyReLU,
     "Hardswish": nn.Hardswish,
     "SiLU": nn.SiLU,
+    "ReLU": nn.ReLU,
 }
 
 
@@ -48,7 +49,7 @@ class Conv(nn.Conv2d):
 
     def _wrapped(self, x: Tensor) -> Tensor:
         reach = self.kernel_size[0] // 2
-        if _by_copy() or reach > 1:
+        if _by_copy() or reach > 1 or x.shape[-1] == 1:
             return F.conv2d(wrap_columns(x, reach), self.weight, self.bias, self.stride, (reach, 0))
         stride = self.stride[0]
         return across_seam(

@@ -12,14 +12,19 @@ from rangeseg.modules.configure import configure
 from rangeseg.modules.training.api import train
 from rangeseg.modules.training.run_folder import RunFolder
 
-SCANS = (64, 8)  # to train and to validate
-SETTINGS = ["train.max_epochs=16", "train.report_epoch=8", "train.batch_size=2", "train.workers=1"]
+SCANS = (24, 8)  # to train and to validate
+SETTINGS = [
+    "train.max_epochs=2",
+    "train.epoch_steps=120",
+    "train.workers=0",
+    "dataset.sensor.img_prop.width=1024",
+]
 
 
 def demo(logs: str, name: str | None, overrides: Sequence[str], device: str | None) -> bool:
     """False if it was stopped on request."""
     settings = [*SETTINGS, *overrides]
-    configure("realtime", "semantic-kitti", settings)  # refuses a bad --set at once
+    configure("small", "semantic-kitti", settings)  # refuses a bad --set at once
     choose_device(device)
     name = name or time.strftime("demo-%Y-%m-%d-%H%M%S")
     folder, scans = Path(logs, name), Path(logs, f"{name}-scans")
@@ -28,7 +33,7 @@ def demo(logs: str, name: str | None, overrides: Sequence[str], device: str | No
 
     say(f"Simulating {sum(SCANS)} labelled street scans into {scans}")
     data = write_streets(scans, *SCANS)
-    result = train("realtime", data, logs=logs, name=name, overrides=settings, device=device)
+    result = train("small", data, logs=logs, name=name, overrides=settings, device=device)
     if not result.finished:
         return False
     picture = max(folder.glob("predictions/*_0.png"), default=folder / "curves.png")
@@ -39,7 +44,7 @@ def demo(logs: str, name: str | None, overrides: Sequence[str], device: str | No
         f"  rangeseg evaluate {run_name} --html {report}\n"
         f"  tensorboard --logdir {run_name}\n"
         "On your own scans:\n"
-        "  rangeseg init YOUR_FOLDER -o mine\n"
-        "  rangeseg train -c mine/arch.yaml -d mine/data.yaml"
+        "  rangeseg init YOUR_FOLDER -o mine -c small\n"
+        "  rangeseg train -c mine/arch.yaml -d mine/data.yaml --minutes 5"
     )
     return True

@@ -48,9 +48,11 @@ def check_memory(config: Config, scans: int, compute: Compute, ranks: int = 1) -
     batch = train.batch_size if always_full else min(train.batch_size, scans)
     images = math.ceil(batch / (ranks * train.accumulate))
     width = round(max([size.width, *train.widths.values()]) * train.crop)
-    channels = 0 if train.pipeline == "custom" else train.channels
+    # `unet` has no map of the image's size, and of a user's network nothing is known.
+    channels = 0 if train.pipeline in ("unet", "custom") else train.channels
     pixel_bytes = FEATURE_MAPS * channels * DTYPES[compute.precision].itemsize
-    pixel_bytes += CLASS_MAPS * len(config.data.learning_map_inv) * 4
+    class_maps = 1 if train.loss_pixels else CLASS_MAPS
+    pixel_bytes += class_maps * len(config.data.learning_map_inv) * 4
     least = images * size.height * width * pixel_bytes
     total = total_memory(compute.device)
     if total is None or least * MEMORY_MARGIN <= total:

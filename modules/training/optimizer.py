@@ -8,6 +8,7 @@ from torch import nn
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.arch import Train
+from rangeseg.modules.training.muon import Muon
 
 
 def freeze(network: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:
@@ -34,8 +35,9 @@ def build_optimizer(parameters: list[nn.Parameter], config: Train) -> torch.opti
         {"params": kernels, "weight_decay": config.w_decay},
         {"params": norms_and_biases, "weight_decay": config.w_decay if config.decay_norms else 0.0},
     ]
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(groups, betas=(config.momentum, 0.99), fused=True)
+    if config.optimizer != "sgd":
+        kind = Muon if config.optimizer == "muon" else torch.optim.AdamW
+        return kind(groups, betas=(config.momentum, 0.99), fused=True)
     optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
     if config.momentum:
         # Left to itself, a skipped first step would leave these buffers uninitialised.

@@ -22,7 +22,7 @@ from rangeseg.modules.training.trainer import Trainer
 from rangeseg.modules.training.validation import ValidationResult, scans_per_batch
 from rangeseg.modules.user_code import UserCode
 
-# In these, kernels are chosen or compiled, and the loader's workers start.
+# In these, kernels are chosen or compiled, and the loader starts and fills its memory.
 WARM_UP_STEPS = 2
 MIN_TIMED_STEPS, MAX_TIMED_STEPS = 2, 5000
 # Of the run's time, of which no more than an hour counts.
@@ -65,8 +65,8 @@ def _rehearse(
             validation, scan = _time_validation(trainer, VALIDATION_SHARE * run_seconds)
             # The first also loads fonts and the like.
             epoch_end = min(_seconds(lambda: _end_epoch(trainer, validation)) for _ in range(2))
-    compiling_again = warm_up if config.arch.train.compile else 0
-    return Timings(time.monotonic() - began + compiling_again, step, scan, epoch_end)
+    # The run itself will have to warm up as well.
+    return Timings(time.monotonic() - began + warm_up, step, scan, epoch_end)
 
 
 def _an_epoch_for_each_width(config: Config) -> Config:

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     terms: Tensor  # (T,): likewise for each term of the loss, before its weight
     skipped: Tensor  # the same on all ranks
     counts: Tensor  # pixels, (C + 1, C + 1)
-    predicted: Tensor  # (H, W), of the first image
+    predicted: Tensor  # (H, W), of the first image; whole only for `train.show_scans`
 
 
 def synchronises_norms(config: Train, on_gpu: bool, ranks: int) -> bool:
@@ -183,9 +183,17 @@ class TrainStep:
         # DDP takes the ranks' mean, and the weights are shares of a sum.
         self.scaler.scale(share * spoil * self.ranks.size).backward()
 
-        predicted = (heads[0].detach() + self.barred).max(1).indices
-        counts = count_pairs(predicted[:real], targets[:real], self.classes.count)
+        logits, size = heads[0].detach(), targets.shape[1:]
+        predicted = self._classes_of(self.criterion.counted(logits, size))
+        truth = self.criterion.counted(targets[:, None], size)
+        counts = count_pairs(predicted[:real], truth[:real], self.classes.count)
+        if self.config.show_scans and self.config.loss_pixels:
+            predicted = self._classes_of(logits[:1])
         return share.detach(), loss.terms * weight, counts, predicted[0]
+
+    def _classes_of(self, logits: Tensor) -> Tensor:
+        """(B, C, H, W) -> (B, H, W). An ignored class is never the answer."""
+        return (logits + self.barred).max(1).indices
 
     def _update_weights(self, lr: float) -> Tensor:
         """Gives whether the step was skipped, since the gradient was not finite."""

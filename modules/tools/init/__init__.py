@@ -7,7 +7,7 @@ from pathlib import Path
 from rangeseg.common import files
 from rangeseg.common.sampling import spread
 from rangeseg.common.text import say, warn
-from rangeseg.config.load import Config, Overrides
+from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
@@ -16,19 +16,21 @@ from rangeseg.modules.tools.init.propose import propose
 from rangeseg.modules.tools.init.render import render
 
 MAX_LISTED = 8
+DEFAULT_RECIPE = "recommended"
+OTHER_RECIPES = {"small": "a few scans, a CPU or a robot", "large": "many scans and a GPU"}
 
 
 def init(
     root: Path,
     output: Path,
-    recipe: str,
+    recipe: str | None,
     ignore: Sequence[int],
-    overrides: Overrides,
+    overrides: Sequence[str],
     overwrite: bool,
 ) -> None:
     arch, data = output / "arch.yaml", output / "data.yaml"
     files.check_outputs(arch, data, overwrite=overwrite)
-    draft = propose(files.expand(root), recipe, ignore, overrides)
+    draft = propose(files.expand(root), recipe or DEFAULT_RECIPE, ignore, overrides)
     config = draft.config()
     losses = _losses(config, draft.train)
     for name, text in render(config, output).items():
@@ -59,6 +61,13 @@ def init(
         f"Wrote {arch} and {data}. Next:\n  rangeseg check {both}"
     )
     say(f"  rangeseg {'train' if config.data.content else 'preview'} {both}")
+    if recipe is None:
+        again = ["rangeseg", "init", str(root), "-o", str(output), "--overwrite"]
+        again += ["--ignore", *map(str, ignore)] if ignore else []
+        again += ["--set", *overrides] if overrides else []
+        say(f"These files hold the recipe `{DEFAULT_RECIPE}`. To take another in its place:")
+        for name, purpose in OTHER_RECIPES.items():
+            say(f"  {shlex.join([*again, '-c', name])}    # for {purpose}")
 
 
 def _losses(config: Config, train: list[ScanRef]) -> RayCounts:

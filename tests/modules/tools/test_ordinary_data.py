@@ -235,6 +235,16 @@ def test_files_that_are_tilted_against_the_sensor(write, init, cli, tmp_path):
     assert config.sensor.mount.rotation == pytest.approx((0, -25, 0), abs=0.05)
     level = checked(cli, tmp_path, "dataset.sensor.mount.rotation=[0,0,0]")["warnings"]
     assert any("image hides" in warning and "mount.rotation=[" in warning for warning in level)
+    assert config.sensor.up == (0, 0, 1)
+
+
+def test_a_sensor_that_is_itself_tilted_gets_its_up(write, init):
+    write(plain(), scans=[Spinner(attitude=(0, 15, 0)).scan(seed) for seed in range(6)])
+    sensor = init()[0].sensor
+    assert sensor.mount.rotation == (0, 0, 0)
+    assert sensor.up == pytest.approx(
+        (-np.sin(np.radians(15)), 0, np.cos(np.radians(15))), abs=0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,37 @@
+# For a few labelled scans, a CPU and a robot. The sensor comes from the data file's defaults.
+train:
+  pipeline: unet
+  channels: 16
+  blocks: [1, 1, 1, 1]
+  act: ReLU
+  lamda: 0.4
+  losses: {cross_entropy: 1, lovasz: 1.5}
+  loss_pixels: 1024
+  epsilon_w: 0.1
+  optimizer: muon
+  w_decay: 0.3
+  scheduler: one_cycle
+  one_cycle: {max_lr: 0.01, warmup: 0.1}
+  max_epochs: 10
+  epoch_steps: 400
+  batch_size: 2
+  workers: 1
+  crop: 0.25
+  sectors: true
+  augment:
+    probability: 1
+    drop: 0.1
+    shift: 0
+    rotate: 0
+    scale: 0.2
+    intensity_scale: 0.3
+    intensity_drop: 0.1
+    polar_swap: 0.5
+    laser_mix: 0.5
+post:
+  method: none
+dataset:
+  sensor:
+    wrap: true
+    features: [log_range, intensity, height_above_ground, reach_step_up, reach_step_down,
+      reach_step_left, reach_step_right, z_step_up, z_step_down, slope_up, slope_down, roughness]

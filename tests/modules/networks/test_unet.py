@@ -1,0 +1,157 @@
+"""`unet`, and the presets `small` and `large` from the scans to the exported file."""
+
+import shlex
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from torch.utils.flop_counter import FlopCounterMode
+
+from rangeseg import Segmenter, UserError, train
+from rangeseg.config.load import load_config
+from rangeseg.modules.losses.targets import scattered_pixels
+from rangeseg.modules.networks import build_network, deployed, set_wrapping
+from rangeseg.modules.networks.columns import ColumnGroups
+from rangeseg.modules.training.trainer import Trainer
+from tests.helpers import read_points, same_weights, signal_at, stored
+
+QUICK = [
+    "train={channels: 4, max_epochs: 2, epoch_steps: 30, workers: 0, precision: fp32}",
+    "train={column_stride: 3, loss_pixels: 200, show_scans: true}",
+    "dataset.sensor.img_prop={width: 128, height: 32}",
+]
+
+
+def network_of(preset, *settings):
+    config = load_config(preset, "semantic-kitti", settings)
+    return build_network(config), config.sensor
+
+
+def operations(preset):
+    """To label one of SemanticKITTI's scans at the preset's own image size."""
+    network, sensor = network_of(preset, "train.aux_loss=false")
+    image = torch.zeros(1, len(sensor.features), 64, sensor.img_prop.width, device="meta")
+    with FlopCounterMode(display=False) as counter:
+        network.to("meta").eval()(image)
+    return counter.get_total_flops()
+
+
+def test_the_sizes_of_the_presets():
+    small, large = (
+        sum(p.numel() for p in network_of(preset)[0].parameters()) for preset in ("small", "large")
+    )
+    assert 170_000 < small < 260_000 and 2e6 < large < 5e6
+    assert operations("small") < operations("large") < operations("res")
+
+
+@pytest.mark.parametrize(
+    ("preset", "data", "width", "rows", "stride"),
+    [
+        ("small", "semantic-kitti", 2048, "unfold", 4),
+        ("large", "nuscenes", 1024, "angle", 2),
+        ("realtime", "semantic-kitti", 512, "angle", 1),
+    ],
+)
+def test_the_data_presets_give_every_point_a_pixel(preset, data, width, rows, stride):
+    sensor = load_config(preset, data).sensor
+    assert (sensor.img_prop.width, sensor.rows, sensor.coarse_columns) == (width, rows, stride)
+    assert load_config(preset, data, ["dataset.sensor.rows=ring"]).sensor.rows == "ring"
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("dataset.sensor.features=[z, log_range]", "Put log_range first"),
+        ("train.losses.boundary=1", "Set loss_pixels to 0"),
+        ("dataset.sensor.up=[0, 0, -1]", "Turn the sensor over with mount"),
+    ],
+)
+def test_keys_that_do_not_go_together_are_refused(setting, message):
+    with pytest.raises(UserError, match=message):
+        load_config("small", "nuscenes", [setting])
+
+
+def test_a_pole_keeps_its_group_and_the_wall_behind_it_takes_the_next():
+    ranges = torch.tensor([2.0, 2.1, 0, 2.2, -1.0, 2.3, 0, 0, 0, 1.0])
+    groups = ColumnGroups(
+        torch.stack([ranges, torch.arange(10.0) * (ranges != 0)])[None, :, None], 3
+    )
+    assert groups.nearest()[0, 1, 0].tolist() == [0, 4, 0, 9]
+    assert groups.mean()[0, 1, 0].tolist() == [0.5, 4, 0, 9]
+    sources = groups.widened(torch.arange(4.0).view(1, 1, 1, 4)).flatten()
+    assert sources[ranges != 0].tolist() == [0, 0, 0, 1, 0, 3]
+
+
+@pytest.mark.parametrize(("height", "width"), [(2, 16), (17, 131), (32, 64)])
+def test_every_pixel_is_read_and_answered_at_any_size(height, width):
+    torch.manual_seed(0)
+    network, sensor = network_of("small", "train.channels=4")
+    image = torch.randn(2, len(sensor.features), height, width, requires_grad=True)
+    set_wrapping(network, True)
+    logits = network(image)[0]
+    assert logits.shape == (2, 20, height, width)
+    logits.square().sum().backward()
+    assert image.grad[:, 1:].any(1).float().mean() > 0.95
+    with torch.no_grad():
+        wanted = network.eval()(image)[0]
+        torch.testing.assert_close(deployed(network, True)(image)[0], wanted, atol=1e-4, rtol=0)
+        torch.testing.assert_close(network(image[1:])[0], wanted[1:], atol=1e-4, rtol=0)
+
+
+def test_scattered_pixels_meet_every_column_and_find_their_cell_in_a_smaller_map():
+    rows, columns = torch.meshgrid(torch.arange(64), torch.arange(48), indexing="ij")
+    places = torch.stack([rows, columns])[None]
+    chosen = scattered_pixels(places, (64, 48), 512)
+    assert 400 < chosen.shape[-1] <= 512 and len(chosen[0, 0].unique()) == 64
+    assert set(chosen[0, 1, 0].bincount().tolist()) <= {9, 10}
+    assert torch.equal(scattered_pixels(places[..., ::2, ::2], (64, 48), 512), chosen // 2 * 2)
+
+
+@pytest.fixture(scope="module")
+def small(streets, tmp_path_factory):
+    return train("small", streets, logs=tmp_path_factory.mktemp("small"), overrides=QUICK)
+
+
+def test_small_learns_and_resumes_exactly(small, streets, tmp_path, monkeypatch):
+    first, last = small.history
+    assert last["train_loss"] < first["train_loss"] and last["valid_acc"] > 0.7
+    with monkeypatch.context() as patch:
+        signal_at(patch, Trainer, "step", 41)
+        stopped = train("small", streets, logs=tmp_path, overrides=QUICK)
+    assert not stopped.finished and train(resume=stopped.folder).finished
+    assert same_weights(small.folder, stopped.folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*unlike the training data")
+def test_small_exports_with_its_channels(small, streets, cli, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    tilted = "dataset.sensor.up=[0.1, 0, 1]"
+    cli("export", small.folder, "-o", "small.onnx", "--points", "--set", tilted)
+    points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
+    session = onnxruntime.InferenceSession(tmp_path / "small.onnx")
+    wanted = Segmenter.load(small.folder, overrides=[tilted], device="cpu")(points)
+    assert np.mean(session.run(None, {"points": points})[0] == wanted) > 0.998
+
+
+def test_fine_tuning_matches_both_first_layers_by_feature(small, streets, tmp_path):
+    features = "dataset.sensor.features=[log_range, z, intensity]"
+    settings = [*QUICK, features, "train={max_epochs: 1, epoch_steps: 1, freeze: [stem]}"]
+    tuned = train("small", streets, logs=tmp_path, pretrained=small.folder, overrides=settings)
+    before, after = stored(small.folder, "best.pt"), stored(tuned.folder)
+    for key in ("stem.of_nearest.weight", "stem.of_mean.weight"):
+        assert torch.equal(after["state_dict"][key][:, ::2], before["state_dict"][key][:, :2])
+        assert not after["state_dict"][key][:, 1].any()
+
+
+def test_init_keeps_its_recipe_and_prints_lines_that_choose_the_others(cli, streets, tmp_path):
+    def written():
+        return yaml.safe_load((tmp_path / "my files/arch.yaml").read_text())["train"]
+
+    text = cli("init", streets.parent, "-o", "my files", "--ignore", 0)
+    assert written()["pipeline"] == "res"
+    lines = [shlex.split(line, comments=True) for line in text.splitlines() if " # for " in line]
+    assert [line[-1] for line in lines] == ["small", "large"]
+    assert " # for " not in cli(*lines[0][1:])
+    assert (written()["pipeline"], written()["channels"]) == ("unet", 16)
+    assert "learning_ignore" in (tmp_path / "my files/data.yaml").read_text()
