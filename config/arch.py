@@ -356,3 +356,11 @@ class Arch(Section):
         """The image width in `epoch`, counted from 0. `train.widths` counts from 1, as logs do."""
         begun = [first for first in self.train.widths if first <= epoch + 1]
         return self.train.widths[max(begun)] if begun else self.dataset.sensor.img_prop.width
+
+    @property
+    def column_stride(self) -> int:
+        """`train.column_stride` without its 0. With `train.widths`, the last width decides."""
+        sensor, widths = self.dataset.sensor, self.train.widths
+        if widths:
+            sensor = sensor.at_width(widths[max(widths)])
+        return self.train.column_stride or sensor.coarse_columns

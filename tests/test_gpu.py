@@ -9,6 +9,7 @@ import torch
 from rangeseg import Segmenter, train
 from rangeseg.common.device import choose_compute
 from rangeseg.common.ranks import Ranks
+from rangeseg.config.load import load_config
 from rangeseg.dataset.batches import Batch
 from rangeseg.dataset.epoch_plan import MicroBatch
 from rangeseg.modules.losses import TERMS, Criterion
@@ -31,8 +32,20 @@ def test_training_and_resuming(streets, tmp_path, precision):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_step_does_not_wait_for_the_gpu(precision):
-    config = kitti(*TINY)
+def test_small_trains_for_its_minutes_and_labels_as_the_cpu_does(streets, tmp_path, precision):
+    settings = [f"train.precision={precision}", "dataset.sensor.img_prop.width=128"]
+    result = train("small", streets, logs=tmp_path, overrides=settings, minutes=0.7)
+    assert result.history[-1]["valid_acc"] > 0.8
+    points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
+    cpu, gpu = (Segmenter.load(result.folder, device=d)(points) for d in ("cpu", "cuda"))
+    assert np.mean(cpu == gpu) > 0.99
+
+
+@pytest.mark.parametrize("preset", ["res", "small"])
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_step_does_not_wait_for_the_gpu(preset, precision):
+    config = load_config(preset, "semantic-kitti", TINY)
+    channels = len(config.sensor.features)
     train_step = TrainStep(
         build_network(config),
         config.arch.train,
@@ -40,8 +53,8 @@ def test_a_step_does_not_wait_for_the_gpu(precision):
         choose_compute(precision),
         Ranks(),
     )
-    tensors = torch.randn(2, 5, 16, 64).pin_memory(), torch.randint(20, (2, 16, 64)).pin_memory()
-    batch = Batch(*tensors, MicroBatch(0, (0, 1), (0, 1), 2, 1))
+    tensors = torch.randn(2, channels, 16, 256), torch.randint(20, (2, 16, 256))
+    batch = Batch(*(tensor.pin_memory() for tensor in tensors), MicroBatch(0, (0, 1), (0, 1), 2, 1))
     train_step.step([batch], 0.01, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:

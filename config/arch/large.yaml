@@ -27,7 +27,7 @@ train:
     polar_swap: 0.5
     laser_mix: 0.5
 post:
-  method: none
+  method: blend
 dataset:
   sensor:
     wrap: true

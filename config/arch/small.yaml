@@ -6,7 +6,7 @@ train:
   act: ReLU
   lamda: 0.4
   losses: {cross_entropy: 1, lovasz: 1.5}
-  loss_pixels: 1024
+  loss_pixels: 2048
   epsilon_w: 0.1
   optimizer: muon
   w_decay: 0.3
@@ -29,7 +29,7 @@ train:
     polar_swap: 0.5
     laser_mix: 0.5
 post:
-  method: none
+  method: blend
 dataset:
   sensor:
     wrap: true

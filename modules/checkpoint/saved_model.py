@@ -68,17 +68,23 @@ def open_model(place: str | Path) -> SavedModel:
 
     checkpoint = Checkpoint.of(content, path)
     facts = checkpoint.facts
-    # Under a width schedule, the weights belong to the width of their epoch.
-    width = {"dataset.sensor.img_prop.width": checkpoint.width, "train.widths": {}}
     return SavedModel(
         path,
         digest,
         checkpoint.weights,
-        restore_config(facts.config, str(path), width),
+        _at_its_width(restore_config(facts.config, str(path)), checkpoint.width),
         profile=facts.profile,
         trained_on=facts.trained_on,
         user_code=facts.user_code,
     )
+
+
+def _at_its_width(config: Config, width: int) -> Config:
+    """Under a width schedule, the weights belong to the width of their epoch."""
+    keys = {"dataset.sensor.img_prop.width": width, "train.widths": {}}
+    if config.arch.train.widths:  # the stride has followed the schedule
+        keys["train.column_stride"] = config.arch.column_stride
+    return config.changed(keys)
 
 
 def _cenet_config(checkpoint: Path) -> Config | None:

@@ -38,8 +38,7 @@ def build_network(config: Config, own: UserCode | None = None) -> nn.Module:
     if name != CUSTOM:
         if own is not None:
             raise UserError(f"this model is the built-in '{name}'. Leave out --network.")
-        stride = train.column_stride or config.sensor.coarse_columns
-        train = train.model_copy(update={"column_stride": stride})
+        train = train.model_copy(update={"column_stride": config.arch.column_stride})
         return channels_last(NETWORKS[name](train, in_channels, classes))
     if own is None:
         raise UserError(

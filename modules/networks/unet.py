@@ -11,6 +11,7 @@ street is close in the map (as in GFNet, Qiu et al. 2022).
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from rangeseg.config.arch import Train
 from rangeseg.modules.networks.columns import ColumnGroups
@@ -50,6 +51,12 @@ class Stem(nn.Module):
 
     def forward(self, nearest: Tensor, mean: Tensor) -> Tensor:
         return self.layer(self.act(self.bn(self.of_nearest(nearest) + self.of_mean(mean))))
+
+    def fold(self) -> None:
+        """The norm's factor goes into both convolutions, and its offset into one."""
+        self.of_mean = fuse_conv_bn_eval(self.of_mean, self.bn)
+        self.of_mean.bias = None
+        fold_norm(self, "of_nearest", "bn")
 
 
 def stage(inputs: int, width: int, depth: int, act: Activation) -> nn.Module:

@@ -18,7 +18,7 @@ REPORTING_SHARE = 0.1
 # Before the last one. Fewer scans are validated if that makes room for so many validations.
 WANTED_VALIDATIONS, MAX_VALIDATIONS = 4, 19
 MIN_VALIDATION_SCANS = 4
-MIN_STEPS = 20
+MIN_STEPS = 10
 # The time that a refusal names must still be enough when the machine is a little slower.
 MARGIN = 1.3
 

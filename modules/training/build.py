@@ -136,7 +136,7 @@ def _summary(run_data: RunData, train_step: TrainStep, facts: RunFacts, workers:
         f"post-processing: {config.arch.post}",
     ]
     if train.epoch_steps:
-        purpose = f", to take {facts.minutes:g} minutes" if facts.minutes else ""
+        purpose = f", for --minutes {facts.minutes:g}" if facts.minutes else ""
         epochs = counted(train.max_epochs, "epoch")
         lines.append(f"length: {epochs} of {counted(train.epoch_steps, 'step')}{purpose}")
     if train.batch_size % ranks.size:

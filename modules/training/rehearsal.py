@@ -35,7 +35,7 @@ def fitted_to_minutes(start: Start, code: Sequence[UserCode], job: Job, began: f
     minutes, run_data = start.minutes, start.run_data
     assert minutes
     if job.ranks.is_main:
-        say(f"timing this machine, to fit the run into {minutes:g} minutes")
+        say(f"timing this machine, to fit the run into --minutes {minutes:g}")
     timings = _rehearse(start, code, job, began, min(60 * minutes, LONGEST_RUN))
     # The ranks work in step, so that rank 0's timings hold for all.
     budget = job.ranks.on_main(
@@ -61,7 +61,7 @@ def _rehearse(
             for epoch, width in enumerate(widths):
                 trainer.state.epoch, trainer.state.done = epoch, 0
                 first, step[width] = _time_steps(trainer, STEP_SHARE * run_seconds / len(widths))
-                warm_up += first
+                warm_up += max(0, first - WARM_UP_STEPS * step[width])
             validation, scan = _time_validation(trainer, VALIDATION_SHARE * run_seconds)
             # The first also loads fonts and the like.
             epoch_end = min(_seconds(lambda: _end_epoch(trainer, validation)) for _ in range(2))

@@ -103,7 +103,7 @@ def test_bad_files_are_named(load, text, message):
 
 
 def test_all_problems_come_together_with_their_source(tmp_path):
-    (tmp_path / "a.yaml").write_text("train: {batchsize: 2, act: relu}")
+    (tmp_path / "a.yaml").write_text("train: {batchsize: 2, act: gelu}")
     with pytest.raises(UserError) as caught:
         load_config(
             tmp_path / "a.yaml",

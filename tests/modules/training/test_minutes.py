@@ -111,7 +111,7 @@ def test_a_stopped_run_ends_as_its_config_does_unbroken(streets, tmp_path, rehea
     assert same_weights(run, unbroken) and history(run) == history(unbroken)
     assert [(row["step"], row["valid_scans"]) for row in history(run)] == [(23, 4), (46, 7)]
     log = (run / "log.txt").read_text()
-    assert "length: 2 epochs of 23 steps, to take 1 minutes" in log and "on 4 of 7 scans" in log
+    assert "length: 2 epochs of 23 steps, for --minutes 1" in log and "on 4 of 7 scans" in log
     with pytest.raises(UserError, match="began with --minutes 1, and its length is fixed"):
         train(resume=run, minutes=2)
     with pytest.raises(UserError, match="began without --minutes"):
@@ -147,7 +147,7 @@ def test_seeds_share_one_timing(cli, streets, tmp_path, rehearsals):
         (["--minutes", 1e9], "up to 43,200"),
         (["--minutes", "3m"], "invalid float"),
         (["--minutes", 3, "--set", "train.max_epochs=2"], "chooses train.max_epochs itself"),
-        (["--minutes", 0.3], "too short here: the start takes 5 s.* at least --minutes 0.7"),
+        (["--minutes", 0.3], "too short here: the start takes 5 s.* at least --minutes 0.5"),
     ],
 )
 def test_refusals_write_nothing(cli, streets, tmp_path, rehearsals, flags, message):
