@@ -21,6 +21,7 @@ from rangeseg.common.streams import cores
 from rangeseg.common.text import table
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+DATA = CHECKOUT.parent / "shared/data"
 SETTINGS = ["train.batch_size=2", "train.workers=0"]
 TRAINING_PLACES, TEST_PLACES = [0, 1, 2, 3, 4, 5, 7], [8, 10]
 # Each has houses and cars. The motorway, 01, has next to none, and is always trained on.
@@ -48,6 +49,13 @@ def rangeseg(*arguments: object) -> None:
     subprocess.run(command, cwd=CHECKOUT, env=one_thread, stdout=subprocess.DEVNULL, check=True)
 
 
+def unpacked_kitti(data: Path, output: Path) -> Path:
+    root = output / "kitti-90"
+    if not root.exists():
+        subprocess.run([sys.executable, data / "kitti-90/unpack.py", root], check=True)
+    return root
+
+
 def data_flags(data_set: str, preset: str, seed: int, flags: argparse.Namespace) -> list[object]:
     """What `train` needs to know of the scans. Makes the files that this takes."""
     if data_set == "nuscenes-thin":
@@ -56,9 +64,7 @@ def data_flags(data_set: str, preset: str, seed: int, flags: argparse.Namespace)
             rangeseg("init", flags.data / data_set, "-o", folder, "--ignore", 10, "-c", preset)
         return ["-c", folder / "arch.yaml", "-d", folder / "data.yaml"]
 
-    root = flags.output / "kitti-90"
-    if not root.exists():
-        subprocess.run([sys.executable, flags.data / "kitti-90/unpack.py", root], check=True)
+    root = unpacked_kitti(flags.data, flags.output)
     valid = FOLDS[seed % len(FOLDS)] if flags.folds else TEST_PLACES
     train = [place for place in TRAINING_PLACES if place not in valid]
     split = f"split={json.dumps({'train': train, 'valid': valid})}"
@@ -112,7 +118,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", type=Path, default=CHECKOUT.parent / "shared/data", help="holds the data sets")
+    add("--data", type=Path, default=DATA, help="holds the data sets")
     add("-o", "--output", type=Path, default=Path("logs/accuracy"))
     add("--sets", nargs="+", choices=SCORES, default=list(SCORES))
     add("--presets", nargs="+", default=["small", "large", "realtime", "res"])

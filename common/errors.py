@@ -1,7 +1,8 @@
 """Failures that end a command with a message instead of a traceback."""
 
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
@@ -42,6 +43,21 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Name the file in whatever its reader raises: each library has its own kinds of error."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise UserError(f"{source} is missing.") from error
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise UserError(f"{source} cannot be read: {error.strerror}.") from error
+        raise UserError(f"{source} is truncated or damaged ({first_line(error)}).") from error
 
 
 def describe(error: BaseException) -> str:

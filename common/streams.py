@@ -44,14 +44,15 @@ def in_batches(work: Callable[[A], B], items: Sequence[A], threads: int) -> Iter
         yield from results
 
 
-def progress(items: Iterable[A], total: int, title: str) -> Iterator[A]:
+def progress(items: Iterable[A], total: int | None, title: str, unit: str = "scan") -> Iterator[A]:
     """A bar on a terminal; elsewhere a plain line every half minute."""
     if interactive():
-        yield from tqdm(items, title, total, leave=False, unit="scan")
+        yield from tqdm(items, title, total, leave=False, unit=unit)
         return
     last = time.monotonic()
+    of_total = "" if total is None else f" of {total}"
     for done, item in enumerate(items, 1):
         yield item
         if time.monotonic() - last > 30:
             last = time.monotonic()
-            report(f"{title}: {done} of {total} scans")
+            report(f"{title}: {done}{of_total} {unit}s")

@@ -21,8 +21,8 @@ SPLITS = ("train", "valid", "test")
 
 class Split(Section):
     """Which scans serve which purpose. The layout decides what the entries name: sequences, list
-    files (`rellis`), scenes or table folders (`nuscenes`), or folders, files and ranges such as
-    `first.pcd .. last.pcd` (`folder`)."""
+    files (`rellis`), scenes or table folders (`nuscenes`), bags (`bag`), or folders, files and
+    ranges such as `first.pcd .. last.pcd` (`folder`)."""
 
     train: list[str] = Field(default_factory=list)
     """The scans to train on. Keep neighbouring frames in one split, or validation flatters."""
@@ -33,16 +33,20 @@ class Split(Section):
 
 
 class Data(Section):
-    """The data file. An id is a value in the label files, and a class an output of the network."""
+    """The data file. An id is a value in the label files, and a class an output of the network.
+    [One table, `classes`](configuration.md#classes-in-one-table), can stand for `labels` and all
+    the keys after it."""
 
     name: str = "data"
     """The name that is shown beside scores."""
     layout: Name = "semantic-kitti"
     """How the files lie below `root`, such as `semantic-kitti`, `rellis`, `nuscenes`,
-    `pointcept` or `folder`."""
+    `pointcept`, `folder` or `bag`."""
     root: str | None = None
     """The scans' folder, relative to this file. On the command line it is relative to the
     working folder."""
+    topic: str | None = None
+    """For `layout: bag`, the topic of the clouds, if a bag has several."""
     label_root: str | None = None
     """The folder that takes the place of `root` for the labels, if they lie in another tree."""
     label_field: str | None = None

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from rangeseg.common.errors import UserError, refuse, suggest
 from rangeseg.common.files import expand
-from rangeseg.config import yaml_io
+from rangeseg.config import class_table, yaml_io
 from rangeseg.config.arch import CENET_LOSSES, Arch
 from rangeseg.config.data import Data
 from rangeseg.config.presets import PRESETS, preset_names
@@ -148,6 +148,12 @@ class _Assembly:
         if not isinstance(raw, dict):
             self.problems.append(f"{source}: should hold 'key: value' lines.")
             return
+        if kind is Data and (expanded := class_table.with_tables(raw, source, self.problems)):
+            # The one table says all there is to say of the classes, so nothing below it stays.
+            below = self.trees[Data].items()
+            replaced = (*class_table.TABLES, "content")
+            self.trees[Data] = {key: value for key, value in below if key not in replaced}
+            raw = expanded
         layer = normalise(raw, kind, f"{source}: ", self.problems, blank_clears)
         self.trees[kind] = merge(self.trees[kind], layer, kind)
         self.layers[kind].append((source, layer))
@@ -166,6 +172,7 @@ class _Assembly:
             for part in reversed(rest):
                 value = {part: value}
             kind = next((k for k in (Arch, Data) if match(first, k.model_fields)), None)
+            kind = Data if match(first, [class_table.KEY]) else kind
             if kind:
                 self.add(kind, {first: value}, "--set", blank_clears=True)
             else:

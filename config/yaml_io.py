@@ -119,3 +119,10 @@ _Dumper.add_representer(tuple, _Dumper.represent_list)
 
 def dump(content: Any) -> str:
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def in_one_line(content: Any) -> str:
+    text = yaml.dump(
+        [content], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES
+    )
+    return text.strip()[1:-1]  # as the one entry of a list, which is always on one line

@@ -2,6 +2,7 @@
 
 import colorsys
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,12 +10,20 @@ from rangeseg.common.errors import UserError
 from rangeseg.config.data import NO_LABEL, Data
 from rangeseg.dataset.layouts import layout_of
 
+IGNORED_COLOUR = (70, 70, 70)
+
 
 def default_colour(index: int) -> tuple[int, int, int]:
     """RGB. Hues a golden angle apart stay distinct for any number of classes."""
     shade = ((0.85, 0.95), (0.55, 1.0), (0.9, 0.65))[index % 3]
     red, green, blue = (round(255 * v) for v in colorsys.hsv_to_rgb(index * 0.618034 % 1, *shade))
     return red, green, blue
+
+
+def matched_names(own: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
+    """The position in `theirs` for each position in `own` whose name they have."""
+    places = {name.lower(): place for place, name in enumerate(theirs)}
+    return {i: places[name.lower()] for i, name in enumerate(own) if name.lower() in places}
 
 
 class ClassMap:
@@ -55,7 +64,7 @@ class ClassMap:
             self.submitted[self.void] = self.scored[self.shares[self.scored].argmax()]
 
     def _colour(self, index: int) -> tuple[int, int, int]:
-        return (70, 70, 70) if self.ignored[index] else default_colour(index)
+        return IGNORED_COLOUR if self.ignored[index] else default_colour(index)
 
     def to_classes(self, ids: np.ndarray, source: object, *, predicted: bool = False) -> np.ndarray:
         """Raw ids (N,) -> classes (N,), int16. A point without a label is like an empty pixel."""
@@ -63,7 +72,7 @@ class ClassMap:
         classes[ids == NO_LABEL] = self.count if predicted else self.void
         if len(ids) and (classes.min() < 0 or ids.min() < 0):
             unknown = np.unique(ids[(classes < 0) | (ids < 0)])[:10].tolist()
-            advice = "Add them to the data file."
+            advice = "Add them to the data file, as `rangeseg init --update` does."
             if predicted and ids.min() >= 0 and ids.max() < self.count:
                 advice = (
                     f"Its values look like the classes 0 to {self.count - 1}, and a prediction "

@@ -26,6 +26,8 @@ class KnownScans:
         self._keys = set(keys)
         self._short = {self._shorten(key) for key in self._keys}
         self.ids = {key.rpartition(":")[0] for key in self._short}
+        self._sizes = {key.rpartition(":")[2] for key in self._short}
+        self._contents = {tuple(key.rsplit(":", 2)[1:]) for key in self._keys}
 
     @staticmethod
     def _shorten(key: str) -> str:
@@ -37,3 +39,9 @@ class KnownScans:
 
     def __contains__(self, ref: ScanRef) -> bool:
         return short_key(ref) in self._short and self.holds(scan_key(ref))
+
+    def has_copy_of(self, ref: ScanRef) -> bool:
+        """Like `in`, but under any name."""
+        if str(ref.size()) not in self._sizes:
+            return False
+        return ref in self or tuple(scan_key(ref).rsplit(":", 2)[1:]) in self._contents

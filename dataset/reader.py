@@ -56,6 +56,8 @@ class Reader:
     def has_labels(self, ref: ScanRef) -> bool:
         if not self.label_field:
             return ref.has_labels()
+        if ref.is_edited():
+            return True
         try:
             return self.label_field.lower() in ref.read_fields(self.sensor)
         except UserError:
@@ -73,7 +75,7 @@ class Reader:
         if not labelled:
             raise UserError(
                 f"no scan of split.{split} has labels: there is no {refs[0].label_source}. Label "
-                "some and run `rangeseg init` again, or set label_root or label_field."
+                "some and run `rangeseg init --update`, or set label_root or label_field."
             )
         return labelled
 
@@ -90,11 +92,11 @@ class Reader:
         return replace(cloud, classes=torch.from_numpy(classes))
 
     def label_source(self, ref: ScanRef) -> str:
-        return ref.source if self.label_field else ref.label_source
+        return ref.source if self.label_field and not ref.is_edited() else ref.label_source
 
     def raw_labels(self, ref: ScanRef) -> np.ndarray:
         """Ids (N,), without reading the points where the labels have a file."""
-        if self.label_field:
+        if self.label_field or ref.is_edited():
             return np.asarray(self.scan(ref, labelled=True).labels)
         return ref.read_labels()
 
@@ -123,7 +125,8 @@ class Reader:
 
         def problem(ref: ScanRef) -> str | None:
             try:
-                ref.check(self.sensor, labelled=labelled and not self.label_field)
+                apart = labelled and (not self.label_field or ref.is_edited())
+                ref.check(self.sensor, labelled=apart)
             except UserError as error:
                 if labelled or self._without_label_column is None:
                     return str(error)

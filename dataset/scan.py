@@ -1,7 +1,7 @@
 """A scan as its source holds it, and the reference by which it is read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,6 +23,19 @@ INTENSITY_FIELDS = (
     "i",
     "signal",
     "strength",
+)
+ON_DROPPED_FIELDS = (
+    "If an editor has dropped it, put the original scan here, and this file into a folder "
+    "'labels' beside it."
+)
+LABEL_FIELDS = (
+    "label",
+    "labels",
+    "semantic",
+    "semantic_label",
+    "class",
+    "segment",
+    "classification",
 )
 
 
@@ -81,12 +94,20 @@ class ScanRef(ABC):
         return True
 
     def has_labels(self) -> bool:
-        """Whether `read_labels` has anything to read."""
+        """Whether it has any without a `label_field`."""
         return True
+
+    def is_edited(self) -> bool:
+        """Whether its labels are in a cloud from an editor. Only `labels_of` gives those."""
+        return False
 
     def modified(self, *, labels: bool = False) -> float:
         """When the scan, or with `labels` either it or they, last changed. 0 if unknown."""
         return 0
+
+    def as_files(self) -> dict[str, bytes]:
+        """For a copy of the scan: the content of its files, by their names."""
+        raise UserError(f"{self.source} is no file, and cannot be copied.")
 
     def check(self, sensor: Sensor, *, labelled: bool) -> None:  # noqa: B027
         """Refuse what can be seen to be wrong without reading the points."""
@@ -98,27 +119,44 @@ class ScanRef(ABC):
     def read(
         self, sensor: Sensor, *, labelled: bool = False, label_field: str | None = None
     ) -> Scan:
-        fields = self.read_fields(sensor)
-        scan = scan_from(fields, sensor, self.source, label_field if labelled else None)
-        if not labelled or label_field:
+        scan = scan_from(self.read_fields(sensor), sensor, self.source)
+        if not labelled:
             return scan
-        labels = self.read_labels()
-        self.check_labels(len(labels), len(scan))
-        return replace(scan, labels=labels)
+        return replace(scan, labels=self.labels_of(scan, sensor, label_field))
+
+    def labels_of(self, scan: Scan, sensor: Sensor, label_field: str | None) -> np.ndarray:
+        """Raw ids (N,) for `scan`, which has just been read from here."""
+        if not label_field:
+            labels = self.read_labels()
+            self.check_labels(len(labels), len(scan))
+            return labels
+        if label_field.lower() not in scan.fields:
+            raise UserError(
+                f"{self.source} has no field '{label_field}' (label_field). "
+                f"{suggest(label_field, scan.fields)}"
+            )
+        return whole_numbers(scan.fields[label_field.lower()], self.source)
 
 
-def scan_from(
-    fields: Fields, sensor: Sensor, source: object, label_field: str | None = None
-) -> Scan:
+def has_editors_labels(names: Collection[str]) -> bool:
+    """Whether these are the fields of `predict --format`, or those that Hitachi's editor saves.
+
+    A `label` by itself need not be one: drivers and filters have such a field too.
+    """
+    return "label" in names and ("confidence" in names or "object" in names)
+
+
+def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:
     """Pick out the fields that the configuration names, and refuse a scan that lacks one."""
 
     def named(name: str, hint: str = "") -> np.ndarray:
         if name.lower() not in fields:
-            raise UserError(f"{source} has no field '{name}'{hint}. {suggest(name, fields)}")
+            advice = ON_DROPPED_FIELDS if has_editors_labels(fields) else suggest(name, fields)
+            raise UserError(f"{source} has no field '{name}'{hint}. {advice}")
         return fields[name.lower()]
 
     xyz = np.stack([named(axis) for axis in "xyz"]).T
-    intensity = ring = labels = None
+    intensity = ring = None
     if sensor.has_intensity:
         name = sensor.intensity_field
         if name.lower() == "auto":
@@ -126,8 +164,6 @@ def scan_from(
         intensity = named(name, " (set dataset.sensor.intensity_field to a field, or to none)")
     if sensor.rows == "ring":
         ring = named(sensor.ring_field, " (dataset.sensor.ring_field)")
-    if label_field:
-        labels = whole_numbers(named(label_field, " (label_field)"), source)
     for name in file_fields(sensor):
         if name not in fields:
             raise UserError(
@@ -136,7 +172,7 @@ def scan_from(
             )
         if fields[name].shape != (len(xyz),) or fields[name].dtype.kind not in "fiub":
             raise UserError(f"{source}: the feature '{name}' must be one number for each point.")
-    return Scan(xyz, intensity, ring, labels, fields)
+    return Scan(xyz, intensity, ring, fields=fields)
 
 
 def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:

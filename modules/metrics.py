@@ -11,6 +11,9 @@ from typing_extensions import Self
 from rangeseg.common.text import table
 from rangeseg.dataset.classes import ClassMap
 
+# With fewer true points, a class's IoU is that of an object or two, and says little.
+FEW_POINTS = 1000
+
 
 def count_pairs(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
     """Counts (C + 1, C + 1), truth by row. Unlike `bincount`, this does not wait for a GPU."""
@@ -58,6 +61,11 @@ class ConfusionMatrix:
         return self.counts[self.classes.scored].sum(1)
 
     @property
+    def few_points(self) -> np.ndarray:
+        """(S,): the classes that are present, but too rare for their IoU to be trusted."""
+        return (self.support > 0) & (self.support < FEW_POINTS)
+
+    @property
     def union(self) -> np.ndarray:
         return self.support + self.scored.sum(0) - self.scored.diagonal()
 
@@ -66,9 +74,13 @@ class ConfusionMatrix:
         return self.scored.diagonal() / np.maximum(self.union, 1)
 
     @property
+    def averaged(self) -> np.ndarray:
+        """(S,): the classes of the benchmark's mean: all, or those in truth or prediction."""
+        return (self.union > 0) | (self.classes.scoring == "all")
+
+    @property
     def miou(self) -> float:
-        """The benchmark's mean: over all classes, or over those in the truth or the prediction."""
-        return _mean(self.iou if self.classes.scoring == "all" else self.iou[self.union > 0])
+        return _mean(self.iou[self.averaged])
 
     @property
     def miou_present(self) -> float:
@@ -78,6 +90,11 @@ class ConfusionMatrix:
     def accuracy(self) -> float:
         """As SemanticKITTI has it: among the points predicted as a scored class."""
         return float(self.scored.trace() / max(self.scored.sum(), 1))
+
+    @property
+    def right_share(self) -> float:
+        """Among all scored points."""
+        return float(self.scored.trace() / max(self.support.sum(), 1))
 
     @property
     def names(self) -> list[str]:
@@ -100,7 +117,10 @@ class ConfusionMatrix:
             rows.append(
                 (f"mIoU of the {(self.support > 0).sum()} present", f"{self.miou_present:.3f}", "")
             )
-        return table(("class", "IoU", "points"), rows)
+        header, *lines = table(("class", "IoU", "points"), rows).splitlines()
+        for index in np.flatnonzero(self.few_points):
+            lines[index] += "  (few points)"
+        return "\n".join([header, *lines])
 
 
 def _mean(values: np.ndarray) -> float:

@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
     def switch(self, name: str, help: str) -> None:
         self.flag(name, action="store_true", help=help)
 
-    def shared(self, *wanted: str, required: bool = True) -> None:
+    def shared(self, *wanted: str, required: bool = True, settings: bool = True) -> None:
         if "configs" in wanted:
             self.flag(
                 "-c",
@@ -68,8 +68,16 @@ class Parser(argparse.ArgumentParser):
             )
         if "device" in wanted:
             self.flag("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        if "topic" in wanted:
+            self.flag("--topic", help="a bag's cloud topic, if it has several")
+        if "every" in wanted:
+            self.flag(
+                "--every", type=_step, default=1, metavar="N", help="take only every Nth scan"
+            )
         if "overwrite" in wanted:
             self.switch("--overwrite", "replace existing output")
+        if not settings:
+            return
         self.flag(
             "--set",
             nargs="+",
@@ -83,6 +91,12 @@ class Parser(argparse.ArgumentParser):
 def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 1024:
         raise argparse.ArgumentTypeError(f"expected a number from 1 to 1024, got '{text}'")
+    return int(text)
+
+
+def _step(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 10**6:
+        raise argparse.ArgumentTypeError(f"expected a number from 1 to 1000000, got '{text}'")
     return int(text)
 
 
@@ -132,8 +146,8 @@ def _train(parser: Parser) -> None:
 
 def _predict(parser: Parser) -> None:
     """Label scans."""
-    parser.shared("model", "root", "network", "device", "overwrite")
-    parser.flag("inputs", nargs="*", type=Path, metavar="FILE_OR_FOLDER", help="scans to label")
+    parser.shared("model", "root", "network", "device", "topic", "every", "overwrite")
+    parser.flag("inputs", nargs="*", type=Path, metavar="SCANS", help="files, folders or bags")
     parser.flag(
         "-o", "--output", type=Path, required=True, metavar="OUT", help="folder for the labels"
     )
@@ -148,6 +162,14 @@ def _predict(parser: Parser) -> None:
     )
     parser.flag("--pdf-url", type=_line, default="", metavar="URL", help="likewise")
     parser.flag("--code-url", type=_line, default="", metavar="URL", help="likewise")
+    parser.flag(
+        "--format",
+        type=str.lower,
+        choices=("label", "pcd", "ply", "las"),
+        default="label",
+        help="label files (the default), or clouds for an editor with every field and the labels",
+    )
+    parser.flag("--html", type=Path, metavar="FILE", help="show the scans, least confident first")
     parser.switch("--confidence", "also write each point's confidence")
     parser.switch("--ply", "also write coloured clouds")
 
@@ -180,8 +202,8 @@ def _export(parser: Parser) -> None:
 
 
 def _init(parser: Parser) -> None:
-    """Write arch.yaml and data.yaml for a folder of scans, with or without labels."""
-    parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder")
+    """Write arch.yaml and data.yaml for a folder of scans or a bag, with or without labels."""
+    parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder, or a bag")
     parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to write")
     parser.flag(
         "-c", "--arch", help="recipe to start from, such as small or large (default: recommended)"
@@ -189,7 +211,25 @@ def _init(parser: Parser) -> None:
     parser.flag(
         "--ignore", type=int, nargs="+", default=[], metavar="ID", help="ids not to learn or score"
     )
-    parser.shared("overwrite")
+    parser.switch("--class-table", "write the classes as one table")
+    parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
+    parser.shared("topic", "overwrite")
+
+
+def _extract(parser: Parser) -> None:
+    """Write the clouds of a ROS bag as PCD files."""
+    parser.flag("bag", type=Path, metavar="BAG", help="a .bag, .mcap or .db3 file, or its folder")
+    parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to write")
+    parser.shared("topic", "every", "overwrite", settings=False)
+
+
+def _suggest(parser: Parser) -> None:
+    """Pick the frames that are most worth labelling, and copy them."""
+    parser.flag("inputs", nargs="+", type=Path, metavar="SCANS", help="files, folders or bags")
+    parser.flag("--count", type=_count, required=True, metavar="N", help="how many to pick")
+    parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to copy")
+    parser.flag("--model", type=Path, help="prefer what this model is unsure of, and has not seen")
+    parser.shared("network", "device", "topic", "every", "overwrite")
 
 
 def _check(parser: Parser) -> None:
@@ -227,6 +267,8 @@ COMMANDS = {
         _evaluate,
         _compare,
         _export,
+        _extract,
+        _suggest,
         _init,
         _check,
         _stats,

@@ -4,6 +4,7 @@ import shutil
 
 # Tiny networks gain nothing from threads, and the tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that open onnxruntime themselves
 
 import pytest
 from hypothesis import settings

@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 
 from docs import make_keys
 from rangeseg.config.arch import Arch
@@ -44,8 +45,11 @@ def test_the_key_table_has_every_key_with_its_real_default():
 def test_the_example_files_are_those_on_the_page_and_merge_as_they_say():
     files = [CHECKOUT / "examples" / name for name in ("arch.yaml", "data.yaml")]
     shown = [content for kind, content in blocks(text_of("configuration.md")) if kind == "yaml"]
-    assert shown == [file.read_text("utf-8") for file in files]
+    assert shown[:2] == [file.read_text("utf-8") for file in files]
     classes = ClassMap(load_config(*files).data)
+    as_one_table = load_config(*files, overrides=yaml.safe_load(shown[2])).data
+    assert as_one_table.learning_map == load_config(*files).data.learning_map
+    assert ClassMap(as_one_table).names == classes.names
     merged = classes.to_classes(np.array([50, 80]), "ids")
     assert [classes.names[index] for index in merged] == ["structure"] * 2
 

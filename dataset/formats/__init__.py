@@ -1,16 +1,16 @@
 """From a file's bytes to its fields or labels. The suffix names the format."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common.errors import UserError, first_line
+from rangeseg.common.errors import UserError, reading
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import arrays, labels, las, pcd, ply, text
 from rangeseg.dataset.scan import Fields, check_point_limit
+from rangeseg.dataset.writing import SCALAR
 
 
 @dataclass(frozen=True)
@@ -34,21 +34,6 @@ READERS = {
 }
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever its reader raises: each library has its own kinds of error."""
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except FileNotFoundError as error:
-        raise UserError(f"{path} is missing.") from error
-    except Exception as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-        raise UserError(f"{path} is truncated or damaged ({first_line(error)}).") from error
-
-
 def _format_of(path: Path) -> Format:
     if path.suffix.lower() not in READERS:
         raise UserError(f"{path} is no scan: the formats are {', '.join(READERS)}.")
@@ -67,7 +52,7 @@ def read_fields(path: Path, sensor: Sensor) -> Fields:
     with reading(path):
         fields = _format_of(path).read(path, sensor)
     # CloudCompare puts this before the name of every field that it has read.
-    plain = {name.removeprefix("scalar_"): values for name, values in fields.items()}
+    plain = {name.removeprefix(SCALAR): values for name, values in fields.items()}
     return fields | {name: values for name, values in plain.items() if name not in fields}
 
 

@@ -9,11 +9,17 @@ from rangeseg.common.errors import require
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats.records import check_whole
 from rangeseg.dataset.scan import Fields
+from rangeseg.dataset.writing import SCALAR
 
 
 def count_las(path: Path, _sensor: Sensor) -> int:
     with _open_las(path) as file:
         return file.header.point_count
+
+
+def field_names(path: Path) -> list[str]:
+    with _open_las(path) as file:
+        return list(file.header.point_format.dimension_names)
 
 
 def _open_las(path: Path) -> Any:
@@ -29,4 +35,9 @@ def read_las(path: Path, _sensor: Sensor) -> Fields:
     # Upper-case X, Y and Z are the stored integers; lower-case ones are metres.
     names = [n.lower() if n in ("X", "Y", "Z") else n for n in cloud.point_format.dimension_names]
     check_whole(len(cloud.points), declared, path)
-    return {name.lower(): np.asarray(cloud[name]) for name in names}
+    fields = {name.lower(): np.asarray(cloud[name]) for name in names}
+    # LAS's own dimensions are always there. One that is unused gives way to an extra one.
+    for name in list(fields):
+        if SCALAR + name in fields and not fields[name].any():
+            fields[name] = fields.pop(SCALAR + name)
+    return fields

@@ -55,6 +55,11 @@ def count_pcd(path: Path, _sensor: Sensor) -> int:
         return Header.read(file).points
 
 
+def field_names(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        return [column.name for column in Header.read(file).columns]
+
+
 def read_pcd(path: Path, _sensor: Sensor) -> Fields:
     with path.open("rb") as file:
         header = Header.read(file)
@@ -63,11 +68,10 @@ def read_pcd(path: Path, _sensor: Sensor) -> Fields:
     if header.encoding not in decoders:
         raise ValueError(f"its DATA is '{header.encoding}', and not one of {', '.join(decoders)}")
     decode = decoders[header.encoding] if header.points else _from_binary
-    fields = {}
+    fields: Fields = {}
     for column, values in zip(header.columns, decode(content, header, path), strict=True):
-        for index in range(column.values if column.name != PADDING else 0):
-            name = column.name if column.values == 1 else f"{column.name}__{index:04d}"
-            fields[name] = values[:, index]
+        if column.name != PADDING:
+            fields |= records.named_columns(column.name, values)
     if header.height and header.points % header.height == 0:
         return records.with_grid(fields, header.height, header.points // header.height)
     return fields

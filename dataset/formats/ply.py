@@ -65,6 +65,11 @@ def count_ply(path: Path, _sensor: Sensor) -> int:
         return _read_header(file)[1][-1].count
 
 
+def field_names(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        return [own.name for own in _read_header(file)[1][-1].properties]
+
+
 def read_ply(path: Path, _sensor: Sensor) -> Fields:
     with path.open("rb") as file:
         encoding, elements = _read_header(file)
@@ -122,16 +127,3 @@ def _from_text(content: bytes, elements: list[Element], path: Path) -> Fields:
     if column != table.shape[1]:
         raise ValueError(f"its lines have {table.shape[1]} values, and its header {column}")
     return fields
-
-
-def coloured_ply(xyz: np.ndarray, colours: np.ndarray, labels: np.ndarray) -> bytes:
-    """A binary PLY of points (N, 3) with RGB (N, 3) and ids (N,)."""
-    kinds = {"float": "<f4", "uchar": "u1", "uint": "<u4"}
-    names = ["x", "y", "z", "red", "green", "blue", "label"]
-    types = list(zip(names, ["float"] * 3 + ["uchar"] * 3 + ["uint"], strict=True))
-    vertices = np.rec.fromarrays(
-        [*xyz.T, *colours.T, labels], dtype=[(name, kinds[kind]) for name, kind in types]
-    )
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(xyz)}"]
-    header += [f"property {kind} {name}" for name, kind in types]
-    return "\n".join([*header, "end_header\n"]).encode() + vertices.tobytes()

@@ -11,7 +11,7 @@ from rangeseg.config.data import Data
 from rangeseg.config.schema import choose
 from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts import folder, kitti, nuscenes, pointcept, rellis
+from rangeseg.dataset.layouts import bag, folder, kitti, nuscenes, pointcept, rellis
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.scan import ScanRef
 
@@ -22,6 +22,7 @@ LAYOUTS: dict[str, Layout] = {
     "semantic-kitti": kitti.SemanticKitti(),
     "pointcept": pointcept.Pointcept(),
     "folder": folder.Folder(),
+    "bag": bag.Bags(),
 }
 
 
@@ -63,8 +64,23 @@ def find_scans(data: Data, split: str, *, missing_ok: bool = False) -> list[Scan
     return refs
 
 
-def loose_scans(inputs: Sequence[Path]) -> list[ScanRef]:
-    """Files and folders from the command line. Those in a data set's tree keep its names."""
+def loose_scans(inputs: Sequence[Path], topic: str | None = None) -> list[ScanRef]:
+    """Files, folders and bags from the command line."""
+    bags = [place for place in dict.fromkeys(inputs) if place.exists() and bag.is_bag(place)]
+    if topic and not bags:
+        raise UserError(f"--topic is for bags, and {inputs[0]} is none.")
+    others = [place for place in inputs if place not in bags]
+    refs = _loose_files(others) if others else []
+    names = [place.resolve().name for place in bags]
+    for number, (place, name) in enumerate(zip(bags, names, strict=True), 1):
+        # Two sensors' clocks may show the same time, so among others a bag has its own folder.
+        own = name if names.count(name) == 1 else f"{name}-{number}"
+        refs += bag.bag_scans(place, topic, own if others or len(bags) > 1 else "")
+    return refs
+
+
+def _loose_files(inputs: Sequence[Path]) -> list[ScanRef]:
+    """Those in a data set's tree keep its names."""
     files: dict[Path, None] = {}
     for place in inputs:
         if not place.exists():

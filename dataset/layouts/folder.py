@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import natural
 from rangeseg.config.data import Data
-from rangeseg.dataset.formats import READERS, TEXT_SUFFIXES, reading, text
+from rangeseg.dataset.formats import READERS, TEXT_SUFFIXES, text
+from rangeseg.dataset.formats.edited import clouds_in, field_names, label_name
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import LABEL_SUFFIXES
 from rangeseg.dataset.layouts.base import Layout, hold_out
@@ -23,6 +24,7 @@ NO_SCANS = re.compile(r"pose|calib|^time|traj|odom|ground_?truth|^(gps|gnss|imu|
 NO_TRUTH = re.compile(r"pred|inst|conf|prob|score|mask", re.I)
 MAX_UNNAMED_COLUMNS = 11  # a pose has 12
 RANGE = " .. "
+GAP = 20  # of so many frames, one is left out between training and validation
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "valid": ("val", "valid", "validation"),
@@ -107,8 +109,11 @@ class _LabelFinder:
         self.expected = existing[min(1, len(existing) - 1)]
 
         self.by_stem: dict[str, Path] = {}
+        self.clouds: dict[str, Path] = {}
         scans = set(_scan_names_in(folder))
         for place in filter(Path.is_dir, existing):
+            if not place.samefile(folder):
+                self.clouds = clouds_in(place) | self.clouds
             names = sorted(set(os.listdir(place)) - (scans if place == folder else set()))
             for suffix in LABEL_SUFFIXES:
                 for name in names:
@@ -146,12 +151,12 @@ def _names(files: Sequence[str]) -> list[str]:
     return [_stem(file) if uses[_stem(file)] == 1 else file for file in files]
 
 
-def _ends(entry: str) -> list[Path]:
+def range_ends(entry: str) -> list[Path]:
     return [Path(end.strip().replace("\\", "/")) for end in entry.split(RANGE, 1)]
 
 
 def entry_files(entry: str, root: Path, split: str) -> list[Path]:
-    ends = _ends(entry)
+    ends = range_ends(entry)
     first, last = root / ends[0], root / ends[-1]
     if len(ends) == 1:
         files = scan_files(first)
@@ -163,20 +168,31 @@ def entry_files(entry: str, root: Path, split: str) -> list[Path]:
     return files
 
 
-def refs_of(files: list[Path], root: Path, label_root: Path | None) -> list[FileScan]:
+def refs_of(
+    files: list[Path], root: Path, label_root: Path | None, *, label_files: bool = True
+) -> list[FileScan]:
+    """Without `label_files`, only an editor's clouds are looked for below `label_root`."""
     depth = len(root.parts)
     names = _names(["/".join(file.parts[depth:]) for file in files])
     finders: dict[Path, _LabelFinder] = {}
     refs = []
     for name, file in zip(names, files, strict=True):
-        label = None
+        label = edited = None
         if label_root:
             folder = file.parent
             if folder not in finders:
                 finders[folder] = _LabelFinder(folder, root, label_root)
-            label = finders[folder].label_of(file)
-        refs.append(FileScan(name, f"{name}.label", file, label))
+            label = finders[folder].label_of(file) if label_files else None
+            edited = finders[folder].clouds.get(_stem(file.name))
+        refs.append(FileScan(name, f"{name}.label", file, label, edited=edited))
     return refs
+
+
+def seemingly_labelled(refs: list[FileScan]) -> list[FileScan]:
+    """By names and headers alone. Where some have label files, a field is taken for none."""
+    if any(ref.has_label_file() for ref in refs):
+        return [ref for ref in refs if ref.has_labels()]
+    return [ref for ref in refs if ref.has_labels() or label_name(field_names(ref.scan))]
 
 
 def labels_without_scans(refs: Sequence[ScanRef]) -> Iterator[Path]:
@@ -204,6 +220,11 @@ def _split_folder(file: Path) -> tuple[str, str] | None:
     return None
 
 
+def named_split(file: Path) -> str | None:
+    found = _split_folder(file)
+    return found[0] if found else None
+
+
 def split_of_files(files: list[Path]) -> dict[str, list[str]]:
     """By folder names, else by whole folders, else the last frames with a gap before them."""
     named: dict[str, list[str]] = {}
@@ -229,7 +250,7 @@ def split_of_files(files: list[Path]) -> dict[str, list[str]]:
     if len(files) < 2:
         return named | {"train": [files[0].as_posix()]}
     parts = hold_out([file.as_posix() for file in files])
-    gap = len(files) // 20
+    gap = len(files) // GAP
     parts["train"] = parts["train"][: len(parts["train"]) - gap]
     return named | {split: [RANGE.join((names[0], names[-1]))] for split, names in parts.items()}
 
@@ -240,17 +261,17 @@ class Folder(Layout):
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         entries = getattr(data.split, split)
         files = [file for entry in entries for file in entry_files(entry, root, split)]
-        return refs_of(files, root, None if data.label_field else label_root)
+        return refs_of(files, root, label_root, label_files=not data.label_field)
 
     def check_entries(self, entries: list[str], root: Path, split: str) -> None:
-        for end in (end for entry in entries for end in _ends(entry)):
+        for end in (end for entry in entries for end in range_ends(entry)):
             if end.is_absolute() or ".." in end.parts or not (root / end).exists():
                 raise UserError(f"split.{split} names {end}, which is not below the root {root}.")
 
     def detect(self, root: Path) -> dict[str, Any] | None:
         refs = refs_of(scan_files(root), root, root)
         # Where only some have labels, it is those that must be shared out.
-        chosen = [ref for ref in refs if ref.has_labels()] or refs
+        chosen = seemingly_labelled(refs) or refs
         return (
             {"split": split_of_files([r.scan.relative_to(root) for r in chosen])} if refs else None
         )

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import natural
 from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats import reading
+from rangeseg.dataset.formats.edited import clouds_in
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.base import About, Layout, hold_out
 from rangeseg.dataset.layouts.folder import SPLIT_NAMES, labels_without_scans
@@ -60,18 +60,19 @@ def sequences_in(root: Path) -> Path | None:
 def _refs_of(sequence: Path, scans: list[Path], label_sequences: Path | None) -> list[FileScan]:
     labels = label_sequences and label_sequences / sequence.name / "labels"
     tagged = (sequence / "tag").is_dir()
+    clouds = clouds_in(labels) if labels else {}
     refs: list[FileScan] = []
     for scan in scans:
         frame = scan.stem
         name = f"{sequence.name}/{frame}"
         prediction = f"sequences/{sequence.name}/predictions/{frame}.label"
         label = labels and labels / f"{frame}.label"
+        edited = clouds.get(frame)
         if tagged:
-            refs.append(
-                TaggedScan(name, prediction, scan, label, sequence / "tag" / f"{frame}.tag")
-            )
+            tag = sequence / "tag" / f"{frame}.tag"
+            refs.append(TaggedScan(name, prediction, scan, label, tag, edited=edited))
         else:
-            refs.append(FileScan(name, prediction, scan, label))
+            refs.append(FileScan(name, prediction, scan, label, edited=edited))
     return refs
 
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import SPLITS, Data
-from rangeseg.dataset.formats import read_labels, reading
+from rangeseg.dataset.formats import read_labels
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.base import CLASS_KEYS, About, Layout, preset_keys
 from rangeseg.dataset.scan import check_counts

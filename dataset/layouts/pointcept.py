@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import natural
 from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats import reading
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.folder import RANGE, Folder, entry_files, split_of_files
 from rangeseg.dataset.scan import Fields, ScanRef
@@ -37,6 +36,11 @@ class FolderScan(FileScan):
                         f"{path} has {values.size:,} values for {len(fields['x']):,} points."
                     )
         return fields
+
+    def as_files(self) -> dict[str, bytes]:
+        paths = self.scan.parent.glob("[!.]*.npy")
+        with reading(self.scan):
+            return {f"{path.parent.name}/{path.name}": path.read_bytes() for path in paths}
 
 
 def _ref_of(points: Path, name: str, label_folder: Path | None) -> FolderScan:

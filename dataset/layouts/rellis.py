@@ -3,9 +3,8 @@
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import Data
-from rangeseg.dataset.formats import reading
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.base import CLASS_KEYS, Layout, preset_keys
 

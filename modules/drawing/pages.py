@@ -1,12 +1,17 @@
 """HTML pages that need no other file."""
 
 import base64
+from collections.abc import Mapping
 from importlib.resources import files
 
 import jinja2
 import numpy as np
+import torch
 
-from rangeseg.modules.drawing.views import png
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.cloud import Cloud
+from rangeseg.dataset.projection import project
+from rangeseg.modules.drawing.views import birds_eye, png
 
 
 def embedded(picture: np.ndarray) -> str:
@@ -14,8 +19,26 @@ def embedded(picture: np.ndarray) -> str:
     return "data:image/png;base64," + base64.b64encode(png(picture)).decode()
 
 
+def both_views(
+    cloud: Cloud, sensor: Sensor, colourings: Mapping[str, np.ndarray], size: int
+) -> dict[str, tuple[str, str]]:
+    """For each set of colours (N, 3), the range view and one of `size` pixels from above."""
+    image = project(cloud, sensor)
+    valid = cloud.valid.numpy()
+    xyz = cloud.points.numpy()[:3, valid]
+    reach = max(1, float(np.quantile(np.hypot(*xyz[:2]), 0.9))) if valid.any() else 1
+    pictures = {}
+    for title, colours in colourings.items():
+        range_view = np.dstack([image.paint(torch.from_numpy(part), 0) for part in colours.T])
+        from_above = birds_eye(xyz, colours[valid], reach, size)
+        pictures[title] = embedded(range_view), embedded(from_above)
+    return pictures
+
+
 def page(template: str, **values: object) -> str:
     """Fill in a template of this folder. Text is escaped, so a class name stays a name."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    text = files(__package__).joinpath(template).read_text("utf-8")
-    return environment.from_string(text).render(**values)
+    loader = jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8"))
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template(template).render(**values)

@@ -46,7 +46,14 @@ def error_colours(predicted: np.ndarray, truth: np.ndarray, classes: ClassMap) -
     return colours
 
 
-def birds_eye(xyz: np.ndarray, colours: np.ndarray, reach: float, size: int = 340) -> np.ndarray:
+def doubt_colours(confidence: np.ndarray) -> np.ndarray:
+    """(N,) -> colours (N, 3), from bright yellow for 0 to dark blue for 1."""
+    levels = np.arange(255, -1, -1, dtype=np.uint8)[:, None]
+    scale = cv2.applyColorMap(levels, cv2.COLORMAP_PLASMA)[:, 0, ::-1]
+    return scale[(confidence.clip(0, 1) * 255).astype(int)]
+
+
+def birds_eye(xyz: np.ndarray, colours: np.ndarray, reach: float, size: int) -> np.ndarray:
     """Points (3, N) from above with x pointing up; higher points cover lower ones."""
     order = np.argsort(xyz[2])
     rows, columns = np.floor((reach - xyz[:2, order]) / (2 * reach) * size)

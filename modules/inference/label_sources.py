@@ -1,7 +1,7 @@
 """What `evaluate` can score: a model, or a folder of predictions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -17,7 +17,8 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.checkpoint.saved_model import find_checkpoint, open_model
 from rangeseg.modules.inference.loaded_model import LoadedModel, labelling_compute
-from rangeseg.modules.inference.prediction_folder import RECORD, Record
+from rangeseg.modules.inference.other_classes import LeftOut, match_classes
+from rangeseg.modules.inference.prediction_folder import LABEL_FILES, RECORD, Record
 from rangeseg.modules.user_code import Given
 
 # Scoring files needs only the points' places, so nothing else is asked of the scans.
@@ -65,6 +66,7 @@ class LabelSource:
     refs: list[ScanRef]
     label: Callable[[ScanRef, Cloud], Tensor]  # gives classes (N,), on the CPU
     facts: Facts
+    left_out: LeftOut = field(default_factory=LeftOut)
 
 
 def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
@@ -78,7 +80,8 @@ def _with_data(config: Config, query: Query) -> Config:
     if query.data:
         data = load_config(None, query.data).data
         root = data.root or config.data.root
-        content = data.content or config.data.content
+        same_ids = data.learning_map.keys() >= config.data.content.keys()
+        content = data.content or (config.data.content if same_ids else {})
         config = replace(config, data=data).with_data(root=root, content=content)
     return config.changed(query.overrides, query.root)
 
@@ -86,29 +89,34 @@ def _with_data(config: Config, query: Query) -> Config:
 def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
     model = open_model(query.source)
     own = model.configured()
-    config = _with_data(own, query)
+    config = of_network = _with_data(own, query)
+    match = None
     if query.data and ClassMap(config.data).names != ClassMap(own.data).names:
-        raise UserError(
-            f"{query.data} has other classes than {model.path}. Fine-tune it with train -p."
-        )
+        match = match_classes(own.data, config.data, query.data)
+        config, of_network = replace(config, data=match.data), replace(config, data=own.data)
     split = query.split or "valid"
     refs = Reader(config).usable(find_scans(config.data, split), split)
     Reader(config).preflight(refs)
     compute = labelling_compute(config, query.overrides, query.device, warn)
-    loaded = LoadedModel(model, config, compute, query.network, warn)
+    loaded = LoadedModel(model, of_network, compute, query.network, warn)
 
     def label(ref: ScanRef, cloud: Cloud) -> Tensor:
-        return loaded.label(cloud, ref.source).classes.cpu()
+        classes = loaded.label(cloud, ref.source).classes.cpu()
+        return match.table[classes] if match else classes
 
     trained = KnownScans(model.trained_on)
     seen = any(ref in trained for ref in refs)
     facts = Facts(str(query.source), config.data.name, split, len(refs), seen, **loaded.settings())
-    return LabelSource(config, refs, label, facts)
+    return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
 
 
 def _of_folder(query: Query) -> LabelSource:
     folder = query.source
     record = Record.read(folder)
+    if record and record.file_format != LABEL_FILES:
+        raise UserError(
+            f"{folder} holds clouds for an editor. Score the model, or predict without --format."
+        )
     if record:
         config = _with_data(restore_config(record.config, str(folder)), query)
     elif query.data:

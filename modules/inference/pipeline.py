@@ -33,6 +33,11 @@ class Labelled(NamedTuple):
         table = F.pad(self.probabilities.flatten(0, 1), (0, 1, 0, 1))
         return table[self.image.pixel, self.classes]
 
+    def mean_confidence(self) -> float:
+        """Over the points that are in the image. 1 if there are none, as nothing is in doubt."""
+        placed = self.image.placed
+        return float(self.confidence()[placed].mean()) if placed.any() else 1.0
+
 
 class PointPipeline(nn.Module):
     """Projection, a frozen copy of the network, its further views, and post-processing."""

@@ -2,29 +2,51 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from rangeseg.common import files
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, require
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say, warn
 from rangeseg.dataset.cloud import Cloud, to_cloud
-from rangeseg.dataset.formats.ply import coloured_ply
 from rangeseg.dataset.identity import KnownScans, short_key
 from rangeseg.dataset.layouts import LAYOUTS, find_scans, layout_of, loose_scans
 from rangeseg.dataset.layouts.base import About, Layout
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.checkpoint.saved_model import open_model
+from rangeseg.modules.inference.gallery import Gallery
+from rangeseg.modules.inference.labelled_cloud import write_coloured, write_for_editing
 from rangeseg.modules.inference.loaded_model import LoadedModel, labelling_compute
-from rangeseg.modules.inference.prediction_folder import Record
+from rangeseg.modules.inference.prediction_folder import LABEL_FILES, Record
 from rangeseg.modules.inference.submission import incomplete, write_submission
 
-Answer = tuple[ScanRef, Scan, np.ndarray, np.ndarray | None]
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is to be written of each scan."""
+
+    format: str = LABEL_FILES  # or the suffix of a cloud, which then takes their place
+    confidence: bool = False
+    ply: bool = False
+
+    @property
+    def clouds(self) -> bool:
+        return self.format != LABEL_FILES
+
+
+class Answer(NamedTuple):
+    """A scan that has been labelled, and is yet to be written."""
+
+    ref: ScanRef
+    scan: Scan
+    classes: np.ndarray
+    confidence: np.ndarray | None
 
 
 def predict(
@@ -39,21 +61,29 @@ def predict(
     device: str | None,
     submission: Path | None,
     about: About,
-    confidence: bool,
-    ply: bool,
+    wanted: Wanted,
+    html: Path | None,
+    topic: str | None,
+    every: int,
     overwrite: bool,
 ) -> None:
     """The `predict` command: label `inputs`, or else a split of the model's data set."""
     if inputs and (split or root):
         raise UserError("give either files and folders, or --root and --split.")
-    _check_outputs(output, submission, overwrite)
+    if submission and wanted.clouds:
+        raise UserError("--zip packs label files. Leave out --format.")
+    if wanted.format == "las":
+        require("laspy", "formats")
+    _check_outputs(output, submission, html, overwrite)
     saved = open_model(model)
     config = saved.configured(overrides, root)
     if inputs:
-        refs, layout = loose_scans(inputs), LAYOUTS["folder"]
+        refs, layout = loose_scans(inputs, topic), LAYOUTS["folder"]
     else:
         split = split or "valid"
+        config = config.with_data(topic=topic or config.data.topic)
         refs, layout = find_scans(config.data, split), layout_of(config.data, split)
+    refs = refs[::every]
     if submission and (problem := incomplete(config.data, refs)):
         warn(problem)
     if submission and not (split and layout.submission_extras(split, about)):
@@ -64,23 +94,29 @@ def predict(
     with advising_on_memory(LESS_IN_LABELLING):
         loaded = LoadedModel(saved, config, compute, network, warn)
         with files.locked(output):
-            done = PredictJob(loaded, output, layout, confidence, ply).run(refs, split, overwrite)
+            gallery = Gallery(loaded) if html else None
+            done = PredictJob(loaded, output, layout, wanted, gallery).run(refs, split, overwrite)
             if submission:
                 write_submission(submission, output, refs, layout.submission_extras(split, about))
+        if html and gallery:
+            files.write(html, gallery.page(refs))
     earlier = f"; {len(refs) - done:,} were done already" if done < len(refs) else ""
     say(f"labelled {counted(done, 'scan')} into {output} ({compute}){earlier}")
-    if submission:
-        say(f"wrote {submission}")
+    for path in filter(None, (submission, html)):
+        say(f"wrote {path}")
 
 
-def _check_outputs(output: Path, submission: Path | None, overwrite: bool) -> None:
+def _check_outputs(
+    output: Path, submission: Path | None, html: Path | None, overwrite: bool
+) -> None:
     if output.is_file():
         raise UserError(f"{output} is a file, and -o takes a folder.")
     files.check_folder(output)
-    files.check_outputs(submission, overwrite=overwrite)
+    files.check_outputs(submission, html, overwrite=overwrite)
     folder = output.resolve()
-    if submission and submission.resolve() in (folder, *folder.parents):
-        raise UserError(f"--zip {submission} is a folder of the predictions. Give a file's name.")
+    for flag, path in (("--zip", submission), ("--html", html)):
+        if path and path.resolve() in (folder, *folder.parents):
+            raise UserError(f"{flag} {path} is a folder of the predictions. Give a file's name.")
 
 
 @dataclass
@@ -90,25 +126,30 @@ class PredictJob:
     loaded: LoadedModel
     folder: Path
     layout: Layout
-    confidence: bool = False
-    ply: bool = False
+    wanted: Wanted = field(default_factory=Wanted)
+    gallery: Gallery | None = None
 
     def outputs(self, ref: ScanRef) -> dict[str, Path]:
         """The files that this job writes for a scan, by kind."""
-        wanted = {"labels": True, "confidence": self.confidence, "ply": self.ply}
+        wanted = {"labels": not self.wanted.clouds, "cloud": True, **vars(self.wanted)}
         return {kind: path for kind, path in self._possible_outputs(ref).items() if wanted[kind]}
 
     def _possible_outputs(self, ref: ScanRef) -> dict[str, Path]:
         labels = self.folder / ref.prediction
-        return {
+        paths = {
             "labels": labels,
             "confidence": labels.with_suffix(".confidence.npy"),
             "ply": labels.with_suffix(".labelled.ply"),
         }
+        # A cloud that is not asked for may be a scan or somebody's corrections, and is left alone.
+        if self.wanted.clouds:
+            paths["cloud"] = labels.with_suffix(f".{self.wanted.format}")
+        return paths
 
     def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
         """Returns how many scans were labelled; the others were done already."""
         reader = Reader(self.loaded.config)
+        self._refuse_to_replace_scans(refs)
         todo = self._claim(refs, split, overwrite)
 
         def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud]:
@@ -118,10 +159,21 @@ class PredictJob:
         def answers() -> Iterator[Answer]:
             for ref, scan, cloud in in_threads(read, todo):
                 result = self.loaded.label(cloud, ref.source)
-                confidence = result.confidence().cpu().numpy() if self.confidence else None
-                yield ref, scan, result.classes.cpu().numpy(), confidence
+                if self.gallery:
+                    self.gallery.note(ref, result)
+                asked = self.wanted.confidence or self.wanted.clouds
+                confidence = result.confidence().cpu().numpy() if asked else None
+                yield Answer(ref, scan, result.classes.cpu().numpy(), confidence)
 
         return sum(1 for _ in progress(in_threads(self._write, answers()), len(todo), "labelling"))
+
+    def _refuse_to_replace_scans(self, refs: Sequence[ScanRef]) -> None:
+        if not self.wanted.clouds:
+            return
+        scans = {ref.origin() for ref in refs}
+        for path in (self.outputs(ref)["cloud"] for ref in refs):
+            if path.resolve() in scans:
+                raise UserError(f"{path} is one of the scans to label. Choose another -o.")
 
     def _claim(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> list[ScanRef]:
         """Record this job in the folder, and give the scans that it has yet to label."""
@@ -130,12 +182,11 @@ class PredictJob:
         sources = {r.prediction: f"{short_key(r)}:{int(r.modified())}" for r in refs}
         trained = KnownScans(model.trained_on)
         seen = [ref.prediction for ref in refs if ref in trained]
-        record = Record(
-            model.digest, loaded.config.plain(), loaded.settings(), split, sources, seen
-        )
+        settings = loaded.settings() | {"format": self.wanted.format}
+        record = Record(model.digest, loaded.config.plain(), settings, split, sources, seen)
 
         before = Record.read(self.folder)
-        if before and not any((self.folder / name).exists() for name in before.sources):
+        if before and not any(before.path(self.folder, name).exists() for name in before.sources):
             before = None  # that job failed before its first scan
         ours = {}  # the sources of those files in the folder that this job may keep
         differences = before.differences(record) if before else []
@@ -164,12 +215,15 @@ class PredictJob:
     def _write(self, answer: Answer) -> None:
         ref, scan, labels, confidence = answer
         paths, classes = self.outputs(ref), self.loaded.classes
-        if confidence is not None:
+        if "confidence" in paths:
             buffer = io.BytesIO()
-            np.save(buffer, confidence)
+            np.save(buffer, np.asarray(confidence))
             files.write(paths["confidence"], buffer.getvalue())
-        if self.ply:
-            files.write(
-                paths["ply"], coloured_ply(scan.xyz, classes.colours[labels], classes.ids[labels])
-            )
-        files.write(paths["labels"], self.layout.encode(labels, classes))
+        if "ply" in paths:
+            write_coloured(paths["ply"], scan, classes.colours[labels], classes.ids[labels])
+        if "labels" in paths:
+            files.write(paths["labels"], self.layout.encode(labels, classes))
+        elif not paths["cloud"].exists():  # one that this job has kept may have been corrected
+            sensor = self.loaded.config.sensor
+            ids = classes.ids[labels]
+            write_for_editing(paths["cloud"], scan, ids, np.asarray(confidence), sensor)

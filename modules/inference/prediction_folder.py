@@ -8,12 +8,12 @@ from typing import Any
 from typing_extensions import Self
 
 from rangeseg.common import files
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.config.load import restore_config
-from rangeseg.dataset import formats
 
 RECORD = "rangeseg.json"
 FORMAT = 1
+LABEL_FILES = "label"  # the value of --format that gives no clouds
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Record:
     def read(cls, folder: Path) -> Self | None:
         if not (folder / RECORD).is_file():
             return None
-        with formats.reading(folder / RECORD):
+        with reading(folder / RECORD):
             stored = json.loads((folder / RECORD).read_bytes())
             if stored.get("format", FORMAT) > FORMAT:
                 raise UserError(
@@ -43,6 +43,16 @@ class Record:
 
     def write(self, folder: Path) -> None:
         files.write(folder / RECORD, json.dumps(asdict(self), indent=1))
+
+    @property
+    def file_format(self) -> str:
+        return self.settings.get("format", LABEL_FILES)
+
+    def path(self, folder: Path, prediction: str) -> Path:
+        """The file that holds that prediction."""
+        if self.file_format == LABEL_FILES:
+            return folder / prediction
+        return (folder / prediction).with_suffix(f".{self.file_format}")
 
     def differences(self, other: Self) -> list[str]:
         """The names of all that would make the two give other labels."""
@@ -55,6 +65,7 @@ class Record:
         return {
             "weights": self.weights,
             "precision": self.settings["precision"],
+            "--format": self.file_format,
             "post": config.arch.post,
             "dataset": config.arch.dataset,
             "train.act": config.arch.train.act,

@@ -2,7 +2,7 @@
 
 import heapq
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from rangeseg.common.text import table
 from rangeseg.dataset.cloud import norm
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.inference.interval import MAX_RUNS, Interval, interval, run_of
 from rangeseg.modules.inference.label_sources import Facts, LabelSource
+from rangeseg.modules.inference.other_classes import LeftOut
 from rangeseg.modules.metrics import ConfusionMatrix
 
 EDGES = (10, 20, 30, 50)
@@ -27,17 +29,46 @@ class Evaluation:
     by_distance: dict[str, ConfusionMatrix]
     worst: list[tuple[float, ScanRef]]  # by the share of wrong points
     facts: Facts
+    runs: list[ConfusionMatrix]  # of neighbouring scans
+    left_out: LeftOut
 
     @property
     def total(self) -> ConfusionMatrix:
         first, *rest = self.by_distance.values()
         return sum(rest, first)
 
-    def summary(self) -> dict[str, Any]:
+    def accuracy(self, scores: ConfusionMatrix) -> float:
+        """The benchmark's would pass over the answers that only the model has a class for."""
+        return scores.right_share if self.left_out.only_in_model else scores.accuracy
+
+    def intervals(self) -> dict[str, Interval | None]:
         return {
-            **self.total.summary(),
+            "miou_interval": interval(self.runs, self.total.averaged),
+            "miou_present_interval": interval(self.runs, self.total.support > 0),
+        }
+
+    def notes(self) -> list[str]:
+        """Sentences on how to read the score."""
+        notes = self.left_out.notes()
+        of_all, of_present = self.intervals().values()
+        if not (of_all and of_present):
+            return [*notes, "One scan gives no interval: the next may score very differently."]
+        text = "95% interval of the mIoU: {:.3f} to {:.3f}".format(*of_all)
+        if of_present != of_all:
+            text += ", and of the classes present {:.3f} to {:.3f}".format(*of_present)
+        return [*notes, f"{text}. It holds for more scans like these, and not for other places."]
+
+    def summary(self) -> dict[str, Any]:
+        def figures(scores: ConfusionMatrix) -> dict[str, Any]:
+            return scores.summary() | {"accuracy": self.accuracy(scores)}
+
+        return {
+            **figures(self.total),
+            **{key: list(ends) if ends else None for key, ends in self.intervals().items()},
+            "few_points": list(compress(self.total.names, self.total.few_points)),
+            "left_out": asdict(self.left_out),
             **asdict(self.facts),
-            "by_distance": {band: scores.summary() for band, scores in self.by_distance.items()},
+            "by_distance": {band: figures(scores) for band, scores in self.by_distance.items()},
             "confusion": {"classes": self.total.names, "counts": self.total.scored.tolist()},
             "worst_scans": {ref.id: share for share, ref in self.worst},
         }
@@ -49,8 +80,8 @@ class Evaluation:
             how = f"width {facts.width}, {facts.precision}, {facts.post_processing}"
         seen = ", SEEN DATA" if facts.seen_data else ""
         return (
-            f"mIoU {total.miou:.4f}, accuracy {total.accuracy:.4f} on {facts.scans:,} scans of "
-            f"{facts.data} {facts.split}{seen}; {how}"
+            f"mIoU {total.miou:.4f}, accuracy {self.accuracy(total):.4f} on {facts.scans:,} "
+            f"scans of {facts.data} {facts.split}{seen}; {how}"
         )
 
     def __str__(self) -> str:
@@ -58,20 +89,21 @@ class Evaluation:
             (
                 band,
                 f"{scores.miou_present:.3f}",
-                f"{scores.accuracy:.3f}",
+                f"{self.accuracy(scores):.3f}",
                 f"{scores.support.sum():,}",
             )
             for band, scores in self.by_distance.items()
             if scores.support.any()
         ]
         bands = table(("distance", "mIoU of present", "accuracy", "points"), rows)
-        return f"{self.total}\n\n{bands}\n\n{self.headline()}"
+        return "\n".join([str(self.total), "", bands, "", *self.notes(), self.headline()])
 
 
 def score(source: LabelSource) -> Evaluation:
     reader, refs = Reader(source.config), source.refs
     classes = reader.classes
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
+    runs = [ConfusionMatrix.empty(classes) for _ in range(MAX_RUNS)]
     worst: list[tuple[float, int]] = []
     for index, cloud in enumerate(progress(in_threads(reader.cloud, refs), len(refs), "scoring")):
         predicted, truth = source.label(refs[index], cloud), cloud.classes
@@ -81,7 +113,9 @@ def score(source: LabelSource) -> Evaluation:
         parts = [ConfusionMatrix.of(predicted[mask], truth[mask], classes) for mask in masks]
         totals = [total + part for total, part in zip(totals, parts, strict=True)]
         scan = sum(parts[1:], parts[0])
+        runs[run_of(index, len(refs))] += scan
         wrong = (scan.support.sum() - scan.scored.trace()) / max(scan.support.sum(), 1)
         worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
     by_distance = dict(zip(BANDS, totals, strict=True))
-    return Evaluation(by_distance, [(share, refs[i]) for share, i in worst], source.facts)
+    worst_refs = [(share, refs[i]) for share, i in worst]
+    return Evaluation(by_distance, worst_refs, source.facts, runs, source.left_out)

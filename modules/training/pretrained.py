@@ -1,13 +1,11 @@
 """Starting from the weights of another model."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.load import Config
-from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.classes import ClassMap, matched_names
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.networks import CUSTOM
 from rangeseg.modules.networks.layers import InputConv
@@ -44,12 +42,6 @@ def _class_names_of(model: SavedModel) -> list[str] | None:
     return names if outputs == len(names) else None  # else the data file beside it is another's
 
 
-def _matches(own: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
-    """The position in `theirs` for each position in `own` whose name they have."""
-    places = {name.lower(): place for place, name in enumerate(theirs)}
-    return {i: places[name.lower()] for i, name in enumerate(own) if name.lower() in places}
-
-
 def _filled(start: Tensor, given: Tensor, matches: dict[int, int], dim: int) -> Tensor:
     """`start` with the matched slices along `dim` taken from `given`."""
     targets = torch.tensor(list(matches.keys()), dtype=torch.long)
@@ -65,8 +57,8 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
     own, theirs = network.state_dict(), model.weights
     classes, their_classes = ClassMap(config.data).names, _class_names_of(model)
     features, their_features = config.sensor.features, model.features
-    rows = _matches(classes, their_classes or [])
-    columns = _matches(features, their_features)
+    rows = matched_names(classes, their_classes or [])
+    columns = matched_names(features, their_features)
     first_layers = [f"{n}.weight" for n, m in network.named_modules() if isinstance(m, InputConv)]
 
     loaded: dict[str, Tensor] = {}

@@ -1,7 +1,7 @@
 from argparse import Namespace
 
 from rangeseg.dataset.layouts.base import About
-from rangeseg.modules.inference.predict import predict
+from rangeseg.modules.inference.predict import Wanted, predict
 
 
 def run(flags: Namespace) -> None:
@@ -16,7 +16,9 @@ def run(flags: Namespace) -> None:
         device=flags.device,
         submission=flags.zip,
         about=About(flags.method_name, flags.pdf_url, flags.code_url),
-        confidence=flags.confidence,
-        ply=flags.ply,
+        wanted=Wanted(flags.format, flags.confidence, flags.ply),
+        html=flags.html,
+        topic=flags.topic,
+        every=flags.every,
         overwrite=flags.overwrite,
     )

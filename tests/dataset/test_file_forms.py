@@ -1,7 +1,6 @@
 """Scans and labels as programs and people write them."""
 
 import os
-import shutil
 import subprocess
 
 import numpy as np
@@ -14,6 +13,7 @@ from rangeseg.dataset.formats import read_fields, read_labels
 from rangeseg.dataset.formats.labels import type_that_fits
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.layouts.folder import refs_of, scan_files
+from tests.editors import needs
 from tests.helpers import save_cloud
 from tests.sensors import Spinner, points_of
 
@@ -24,10 +24,6 @@ POINTS = points_of(SCAN)
 def read(path, **keys):
     scan = loose_scans([path])[0].read(Sensor(**keys))
     return np.column_stack([scan.xyz, scan.intensity]).astype("f4")
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs the program {program}")
 
 
 @pytest.fixture

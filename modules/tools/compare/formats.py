@@ -8,14 +8,12 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from rangeseg.common.text import table
+from rangeseg.common.text import as_cell, table
 from rangeseg.modules.drawing import charts
 from rangeseg.modules.tools.compare.groups import Group, Spread
 
 Key = TypeVar("Key")
 MAX_SHOWN_CHARACTERS = 72
-# A spreadsheet takes a cell that begins with one of these for a formula.
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 LEGEND = (
     "Each figure is the mean +- the standard deviation over the seeds, at the last validation.\n"
     "The best mIoU picks its epoch by the validation scans, and so flatters."
@@ -124,8 +122,7 @@ def as_csv(groups: Sequence[Group]) -> str:
 def _cell(value: Any) -> Any:
     if value is None or isinstance(value, int | float):
         return value
-    text = _written(value)
-    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+    return as_cell(_written(value))
 
 
 def as_plot(groups: Sequence[Group], kind: str) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rangeseg.common import files
+from rangeseg.common.errors import UserError
 from rangeseg.common.sampling import spread
 from rangeseg.common.text import say, warn
 from rangeseg.config.load import Config
@@ -26,14 +27,22 @@ def init(
     recipe: str | None,
     ignore: Sequence[int],
     overrides: Sequence[str],
+    *,
+    topic: str | None,
+    one_table: bool,
     overwrite: bool,
 ) -> None:
     arch, data = output / "arch.yaml", output / "data.yaml"
+    if data.is_file() and not overwrite:
+        raise UserError(
+            f"{data} exists already. Pass --update to add new scans and ids to it, or --overwrite "
+            "to start again."
+        )
     files.check_outputs(arch, data, overwrite=overwrite)
-    draft = propose(files.expand(root), recipe or DEFAULT_RECIPE, ignore, overrides)
+    draft = propose(files.expand(root), recipe or DEFAULT_RECIPE, ignore, overrides, topic)
     config = draft.config()
     losses = _losses(config, draft.train)
-    for name, text in render(config, output).items():
+    for name, text in render(config, output, one_table).items():
         files.write(output / name, text)
 
     sensor, split = config.sensor, config.data.split
@@ -61,9 +70,14 @@ def init(
         f"Wrote {arch} and {data}. Next:\n  rangeseg check {both}"
     )
     say(f"  rangeseg {'train' if config.data.content else 'preview'} {both}")
+    if not config.data.content:
+        suggest = ["rangeseg", "suggest", str(root), "--count", "10", "-o", "to-label"]
+        say(f"  {shlex.join([*suggest, *(['--topic', topic] if topic else [])])}")
     if recipe is None:
         again = ["rangeseg", "init", str(root), "-o", str(output), "--overwrite"]
         again += ["--ignore", *map(str, ignore)] if ignore else []
+        again += ["--topic", topic] if topic else []
+        again += ["--class-table"] if one_table else []
         again += ["--set", *overrides] if overrides else []
         say(f"These files hold the recipe `{DEFAULT_RECIPE}`. To take another in its place:")
         for name, purpose in OTHER_RECIPES.items():

@@ -10,7 +10,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.sampling import spread
 from rangeseg.common.streams import cores, in_batches, progress
 from rangeseg.config.data import NO_LABEL
-from rangeseg.dataset.classes import default_colour
+from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
 from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.layouts import LAYOUTS
@@ -55,10 +55,10 @@ def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:
     return of_slots - of_points if len(of_slots) == 1 else set()
 
 
-def discover_classes(
+def ids_in(
     reader: Reader, refs: Sequence[ScanRef], ignore: Sequence[int]
-) -> dict[str, Any]:
-    """One class for each id that occurs, unless the ids are plainly SemanticKITTI's."""
+) -> tuple[set[int], list[int]]:
+    """Those that occur, and those to ignore: the user's, and one that marks empty slots."""
     ids: set[int] = set()
     found = in_batches(lambda ref: _distinct(reader.raw_labels(ref)), refs, cores())
     for ref, own in zip(refs, progress(found, len(refs), "reading labels"), strict=True):
@@ -73,6 +73,19 @@ def discover_classes(
     ignore += _ids_of_no_returns(reader, refs)
     if not all(0 <= i < NO_LABEL for i in ignore):
         raise UserError(f"--ignore takes ids from 0 to {NO_LABEL - 1}.")
+    return ids, ignore
+
+
+def new_class(raw_id: int, index: int, ignored: bool) -> tuple[str, tuple[int, int, int]]:
+    """A name and an RGB colour, until the user gives better ones."""
+    return ("ignored", IGNORED_COLOUR) if ignored else (f"class_{raw_id}", default_colour(index))
+
+
+def discover_classes(
+    reader: Reader, refs: Sequence[ScanRef], ignore: Sequence[int]
+) -> dict[str, Any]:
+    """One class for each id that occurs, unless the ids are plainly SemanticKITTI's."""
+    ids, ignore = ids_in(reader, refs, ignore)
     if not ids:
         raise UserError(f"{reader.label_source(refs[0])} and the others give no point a label.")
     known = preset_keys("semantic-kitti", CLASS_KEYS)
@@ -82,11 +95,10 @@ def discover_classes(
     order = sorted(ids | set(ignore))
     if len(order) > 1024:
         raise UserError(f"the labels hold {len(order):,} ids, and the limit is 1,024 classes.")
+    classes = {i: new_class(i, c, i in ignore) for c, i in enumerate(order)}
     return {
-        "labels": {i: "ignored" if i in ignore else f"class_{i}" for i in order},
-        "color_map": {
-            i: (70, 70, 70) if i in ignore else default_colour(c)[::-1] for c, i in enumerate(order)
-        },
+        "labels": {i: name for i, (name, _) in classes.items()},
+        "color_map": {i: colour[::-1] for i, (_, colour) in classes.items()},
         "learning_map": {i: c for c, i in enumerate(order)},
         "learning_map_inv": dict(enumerate(order)),
         "learning_ignore": {c: i in ignore for c, i in enumerate(order)},

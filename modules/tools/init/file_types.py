@@ -4,23 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from rangeseg.common.errors import reading
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats import reading
 from rangeseg.dataset.formats.arrays import columns_of, evident_columns, evident_type, usual_columns
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import type_that_fits
-from rangeseg.dataset.scan import INTENSITY_FIELDS, ScanRef, check_point_limit
+from rangeseg.dataset.scan import INTENSITY_FIELDS, LABEL_FIELDS, ScanRef, check_point_limit
 
 MAX_POINT_BYTES = 64
-LABEL_FIELDS = (
-    "label",
-    "labels",
-    "semantic",
-    "semantic_label",
-    "class",
-    "segment",
-    "classification",
-)
 
 
 def scan_keys(ref: ScanRef, given: Sensor) -> dict[str, Any]:
@@ -45,7 +36,7 @@ def scan_keys(ref: ScanRef, given: Sensor) -> dict[str, Any]:
 def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
     """Those of the data file that say where the labels of these few scans are, and their type."""
     for ref in refs:
-        if isinstance(ref, FileScan) and ref.label and ref.has_labels():
+        if isinstance(ref, FileScan) and ref.label and ref.label.is_file():
             return {"label_type": type_that_fits(ref.label, ref.count_points(sensor)) or "uint32"}
     for ref in refs:
         fields = ref.read_fields(sensor)

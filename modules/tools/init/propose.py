@@ -7,11 +7,13 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from rangeseg.common.errors import UserError
 from rangeseg.common.sampling import spread
 from rangeseg.common.streams import cores, in_batches
 from rangeseg.common.text import counted, warn
 from rangeseg.config.load import Config, Overrides, restore_config, sets
 from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.configure import configure
@@ -45,20 +47,28 @@ class Draft:
         return restore_config(files, str(self.root), self.overrides, self.root)
 
 
-def propose(root: Path, recipe: str, ignore: Sequence[int], overrides: Overrides) -> Draft:
+def propose(
+    root: Path, recipe: str, ignore: Sequence[int], overrides: Overrides, topic: str | None = None
+) -> Draft:
     """What the user sets in `overrides` guides the survey, and wins over its findings."""
     start = configure(recipe, "semantic-kitti")
     name = root.resolve().name
     sensor = {"name": name, "wrap": start.sensor.wrap, "features": list(start.sensor.features)}
     sensor |= {"img_means": [], "img_stds": []}
-    data = {"name": name, **discover_layout(root)}
+    if root.exists() and is_bag(root):
+        data = {"name": name, "layout": "bag", "split": {"train": [name]}, "topic": topic}
+        root = root.resolve().parent
+    elif topic:
+        raise UserError(f"--topic is for bags, and {root} is none.")
+    else:
+        data = {"name": name, **discover_layout(root)}
     draft = Draft(root, overrides, start.plain()["arch"], sensor, data)
 
     config = draft.config()
     train = draft.train = find_scans(config.data, "train")
     valid = find_scans(config.data, "valid") if config.data.split.valid else []
     draft.sensor |= scan_keys(max(spread(train, 8), key=lambda ref: ref.size()), config.sensor)
-    labelled = _find_labels(draft, [*train, *valid])
+    labelled = find_labels(draft, [*train, *valid])
     _measure_sensor(draft, train)
     if labelled and "labels" not in draft.data:
         draft.data |= discover_classes(Reader(draft.config()), labelled, ignore)
@@ -73,17 +83,19 @@ def propose(root: Path, recipe: str, ignore: Sequence[int], overrides: Overrides
     draft.sensor |= {"features": list(reader.sensor.features), **statistics.sensor_keys()}
     if statistics.classes.any():
         draft.data["content"] = statistics.content(reader.classes.ids)
-    if not valid:
+    if labelled and not valid:
         warn("split.valid is empty, and training needs a second labelled scan to score on")
     return draft
 
 
-def _find_labels(draft: Draft, refs: list[ScanRef]) -> list[ScanRef]:
+def find_labels(draft: Draft, refs: list[ScanRef]) -> list[ScanRef]:
     """Set the keys that say where the labels are. Returns the scans that have some."""
     config = draft.config()
     if not config.data.label_field:
-        with_files = [ref for ref in refs if ref.has_labels()]
-        draft.data |= label_keys(spread(with_files or refs, 8), config.sensor)
+        # What comes from an editor is read whatever these keys say, so the others decide.
+        plain = [ref for ref in refs if not ref.is_edited()]
+        with_files = [ref for ref in plain if ref.has_labels()]
+        draft.data |= label_keys(spread(with_files or plain or refs, 8), config.sensor)
         config = draft.config()
     if config.data.label_type != "uint32":
         splits = [split for split in ("train", "valid") if getattr(config.data.split, split)]
@@ -97,7 +109,7 @@ def _find_labels(draft: Draft, refs: list[ScanRef]) -> list[ScanRef]:
         warn(
             f"no scan has labels: there is no {refs[0].label_source}, and no field such as "
             "'label'. If they exist, add --set label_root=DIR or label_field=NAME. If not, run "
-            "`init` again once they do"
+            "`init --update` once they do"
         )
     elif len(labelled) < len(refs):
         draft.findings.append(

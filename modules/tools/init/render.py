@@ -1,10 +1,11 @@
 """A configuration as two YAML files, each key under its description."""
 
 import textwrap
+from collections.abc import Collection
 from pathlib import Path
 
 from rangeseg.common.files import relative_path
-from rangeseg.config import yaml_io
+from rangeseg.config import class_table, yaml_io
 from rangeseg.config.load import Config
 from rangeseg.config.schema import Section
 
@@ -15,19 +16,33 @@ ALWAYS = {
     *("fov_up", "fov_down", "width", "height", "features", "rows", "intensity_scale"),
     *("translation", "rotation", "min_range", "layout"),
 }
+ON_CLASSES = """\
+# Each class has a name, the ids that mean it, a colour as red, green and blue, and whether it is
+# left out of the loss and the score. Predictions give its first id. `rangeseg init --update` adds
+# the ids that are new."""
 
 
-def render(config: Config, folder: Path) -> dict[str, str]:
+def render(config: Config, folder: Path, one_table: bool = False) -> dict[str, str]:
     """The texts of both files, for saving in `folder`."""
     root = relative_path(Path(config.data.root or "."), folder.resolve())
-    sections = {"arch.yaml": config.arch, "data.yaml": config.with_data(root=root).data}
-    return {name: "\n".join([HEAD, *_lines(section), ""]) for name, section in sections.items()}
+    data = config.with_data(root=root).data
+    if one_table:
+        # Without `content`, training measures the shares, so they follow every edit of the table.
+        data_lines = _lines(data, left_out=(*class_table.TABLES, "content"))
+        data_lines += [ON_CLASSES, f"{class_table.KEY}:"]
+        data_lines += [f"- {yaml_io.in_one_line(entry)}" for entry in class_table.as_entries(data)]
+    else:
+        data_lines = _lines(data)
+    texts = {"arch.yaml": _lines(config.arch), "data.yaml": data_lines}
+    return {name: "\n".join([HEAD, *lines, ""]) for name, lines in texts.items()}
 
 
-def _lines(section: Section, indent: str = "") -> list[str]:
+def _lines(section: Section, indent: str = "", left_out: Collection[str] = ()) -> list[str]:
     lines = []
     for key, value in section:
         field = type(section).model_fields[key]
+        if key in left_out:
+            continue
         if isinstance(value, Section):
             if inner := _lines(value, indent + "  "):
                 lines += [f"{indent}{key}:", *inner]

@@ -1,0 +1,145 @@
+"""The clouds in a ROS bag, with no ROS installed. Nothing here needs torch."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common.errors import UserError, reading, require
+from rangeseg.common.files import natural
+from rangeseg.common.text import counted, warn
+from rangeseg.dataset.bags.clouds import holds_clouds, points_of, stamp_of, unpacked
+from rangeseg.dataset.bags.mcap import McapFile
+from rangeseg.dataset.bags.ros1 import Ros1File
+from rangeseg.dataset.bags.sqlite import SqliteFile
+from rangeseg.dataset.bags.storage import Storage, Topic
+
+STORAGES: dict[str, type[Storage]] = {
+    ".bag": Ros1File,
+    ".bag.active": Ros1File,  # what a recorder that was killed leaves
+    ".mcap": McapFile,
+    ".db3": SqliteFile,
+}
+COMPRESSED_FILES = (".mcap.zstd", ".db3.zstd")
+MAX_LISTED_TOPICS = 30
+
+
+def bag_files(place: Path) -> list[Path]:
+    """The file itself, or those in a folder, if they are named like a bag's."""
+    candidates = place.glob("[!.]*") if place.is_dir() else [place]
+    endings = (*STORAGES, *COMPRESSED_FILES)
+    return sorted((p for p in candidates if p.name.lower().endswith(endings)), key=natural)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One cloud of a bag, and the way back to it."""
+
+    name: str  # its time, as SECONDS_NANOSECONDS
+    topic: Topic
+    storage: Storage
+    place: tuple[int, int]
+    size: int
+
+    def data(self) -> memoryview:
+        """The serialised message, read again."""
+        with reading(self.storage.path):
+            return unpacked(self.storage.fetch(self.place), self.topic)
+
+    def points(self, data: memoryview | None = None) -> np.ndarray:
+        """A structured array (height, width). `data` is the message, if it is at hand."""
+        with reading(f"{self.storage.path}: the cloud {self.name}"):
+            return points_of(self.data() if data is None else data, self.topic)
+
+
+class Bag:
+    """One cloud topic of a recording, which may be a file or a folder of several."""
+
+    def __init__(self, place: Path, topic: str | None = None) -> None:
+        require("rosbags", "bags")
+        self.place = place
+        self.parts = _opened_parts(place)
+        self.topic = _chosen(self._topics(), topic, place)
+        cut = [part.path for part in self.parts if part.cut_short]
+        # ROS 2 writes this file when the recording ends.
+        is_ros2 = place.is_dir() and isinstance(self.parts[0], SqliteFile)
+        if not cut and is_ros2 and not (place / "metadata.yaml").exists():
+            cut = [place]
+        for path in cut:
+            warn(f"{path} was cut short. Its whole messages are used")
+
+    def _topics(self) -> list[Topic]:
+        """Those with any messages, each with the count of all parts."""
+        counts: Counter[Topic] = Counter()
+        for part in self.parts:
+            for topic in part.channels.values():
+                counts[replace(topic, count=0)] += topic.count
+        return [replace(topic, count=count) for topic, count in counts.items() if count]
+
+    def frames(self) -> Iterator[tuple[Frame, memoryview]]:
+        """Each with its message. They are streamed, so a bag may be larger than the memory."""
+        uses: Counter[int] = Counter()
+        for part in self.parts:
+            mine = {i: t for i, t in part.channels.items() if t.name == self.topic.name}
+            with reading(part.path):
+                for message in part.messages():
+                    if (topic := mine.get(message.channel)) and holds_clouds(topic):
+                        data = unpacked(message.data, topic)
+                        time = stamp_of(data, topic) or message.recorded
+                        uses[time] += 1
+                        name = _name(time, uses[time])
+                        yield Frame(name, topic, part, message.place, len(data)), data
+
+
+def _name(time: int, use: int) -> str:
+    seconds, nanoseconds = divmod(time, 10**9)
+    return f"{seconds}_{nanoseconds:09d}" + (f"_{use}" if use > 1 else "")
+
+
+def _opened_parts(place: Path) -> list[Storage]:
+    if not place.exists():
+        raise UserError(f"{place} does not exist.")
+    paths = bag_files(place)
+    if not paths:
+        raise UserError(f"{place} is no bag: give a {', '.join(STORAGES)} file, or its folder.")
+    parts = []
+    for path in paths:
+        if path.name.lower().endswith(COMPRESSED_FILES):
+            if path.with_suffix("") not in paths:
+                raise UserError(f"{path} is compressed as a whole. Unpack it with `zstd -d`.")
+            continue
+        kind = next(kind for end, kind in STORAGES.items() if path.name.lower().endswith(end))
+        parts.append(kind(path))
+        with reading(path):
+            parts[-1].open()
+    return parts
+
+
+def _chosen(topics: list[Topic], wanted: str | None, place: Path) -> Topic:
+    clouds = [topic for topic in topics if holds_clouds(topic)]
+    if not topics:
+        raise UserError(f"{place} holds no whole message.")
+    if not clouds:
+        raise UserError(
+            f"{place} has no PointCloud2 and no Livox CustomMsg. Its topics: {_listed(topics)}. "
+            "Raw packets need the sensor's driver: play the bag through it (velodyne_pointcloud, "
+            "ouster_ros, nebula or the like), and record the clouds that it publishes."
+        )
+    if wanted is None and len(clouds) == 1:
+        return clouds[0]
+    if wanted is None:
+        raise UserError(
+            f"{place} has several cloud topics: {_listed(clouds)}. Choose with --topic."
+        )
+    for topic in clouds:
+        if topic.name.strip("/") == wanted.strip("/"):
+            return topic
+    raise UserError(f"{place} has no clouds on {wanted}. Choose --topic from: {_listed(clouds)}.")
+
+
+def _listed(topics: list[Topic]) -> str:
+    shown = sorted(topics, key=lambda topic: topic.name)[:MAX_LISTED_TOPICS]
+    more = f" and {len(topics) - len(shown)} more" if len(topics) > len(shown) else ""
+    return ", ".join(f"{t.name} ({t.type}, {counted(t.count, 'message')})" for t in shown) + more

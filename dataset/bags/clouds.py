@@ -1,0 +1,108 @@
+"""From a serialised message to its points: PointCloud2, and Livox's CustomMsg."""
+
+import struct
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rangeseg.common.errors import require
+from rangeseg.dataset.bags.storage import MAX_RECORD_BYTES, Topic, decompressed
+
+POINT_CLOUD = "sensor_msgs/msg/PointCloud2"
+# By the value of a PointField's datatype.
+FIELD_TYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "u1"], 1))
+LIVOX_POINT = {
+    **{"offset_time": "u4", "x": "f4", "y": "f4", "z": "f4"},
+    **{"reflectivity": "u1", "tag": "u1", "line": "u1"},
+}
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+def _is_livox(topic: Topic) -> bool:
+    return topic.type.startswith("livox") and topic.type.endswith("/CustomMsg")
+
+
+def holds_clouds(topic: Topic) -> bool:
+    known = topic.type in (POINT_CLOUD, "sensor_msgs/PointCloud2") or _is_livox(topic)
+    return known and topic.encoding in ("ros1", "cdr")
+
+
+def unpacked(data: memoryview, topic: Topic) -> memoryview:
+    """ROS 2 can compress each message by itself."""
+    if topic.encoding != "cdr" or data[:4] != ZSTD_MAGIC:
+        return data
+    size = require("zstandard", "bags").frame_content_size(data)
+    return decompressed(data, "zstd", size if size > 0 else MAX_RECORD_BYTES)
+
+
+def _byte_order(data: memoryview, topic: Topic) -> str:
+    return ">" if topic.encoding == "cdr" and data[1] % 2 == 0 else "<"
+
+
+def stamp_of(data: memoryview, topic: Topic) -> int:
+    """The header's time, in nanoseconds. In either encoding, four bytes come before it."""
+    seconds, nanoseconds = struct.unpack_from(f"{_byte_order(data, topic)}II", data, 4)
+    return seconds * 10**9 + nanoseconds
+
+
+def points_of(data: memoryview, topic: Topic) -> np.ndarray:
+    """A structured array (height, width) that looks into `data`."""
+    if _is_livox(topic):
+        return _livox_points(data, topic)
+    store = _type_store(topic.encoding)
+    deserialize = store.deserialize_cdr if topic.encoding == "cdr" else store.deserialize_ros1
+    return _cloud_points(deserialize(data, POINT_CLOUD))
+
+
+@cache
+def _type_store(encoding: str) -> Any:
+    """ROS's own types, and never the bag's: rosbags makes code out of a definition."""
+    typesys = require("rosbags.typesys", "bags")
+    stores = typesys.Stores
+    return typesys.get_typestore(stores.ROS2_HUMBLE if encoding == "cdr" else stores.ROS1_NOETIC)
+
+
+def _cloud_points(cloud: Any) -> np.ndarray:
+    order = ">" if cloud.is_bigendian else "<"
+    fields = {}
+    for field in cloud.fields:
+        if field.name.strip("_"):  # others are padding
+            if field.datatype not in FIELD_TYPES:
+                raise ValueError(f"the field '{field.name}' has the unknown type {field.datatype}")
+            kind = order + FIELD_TYPES[field.datatype]
+            fields[field.name] = ((kind, (field.count,)) if field.count > 1 else kind, field.offset)
+    if not cloud.height * cloud.width:
+        kinds = [(name, kind) for name, (kind, _) in fields.items()]
+        return np.zeros((1, 0), kinds or [(axis, "f4") for axis in "xyz"])
+
+    formats, offsets = zip(*fields.values(), strict=True)
+    point = np.dtype(
+        {
+            "names": list(fields),
+            "formats": formats,
+            "offsets": offsets,
+            "itemsize": cloud.point_step,
+        }
+    )
+    # Many drivers leave row_step at 0, or give it the size of all data.
+    row = cloud.width * cloud.point_step
+    if row < cloud.row_step <= len(cloud.data) // cloud.height:
+        row = cloud.row_step
+    if len(cloud.data) < row * cloud.height:
+        raise ValueError(f"a cloud has too few bytes for {cloud.height} x {cloud.width} points")
+    return np.ndarray((cloud.height, cloud.width), point, cloud.data, 0, (row, cloud.point_step))
+
+
+def _livox_points(data: memoryview, topic: Topic) -> np.ndarray:
+    """Not through rosbags, which would make a Python object of each point."""
+    order, cdr = _byte_order(data, topic), topic.encoding == "cdr"
+    (frame_length,) = struct.unpack_from(f"{order}I", data, 12)
+    position = 16 + frame_length
+    if cdr:
+        position += -(position - 4) % 8  # the time base is aligned, counted from the fifth byte
+    position += 8 + 4 + 1 + 3  # the time base, the count, the sensor's id and a reserve
+    (count,) = struct.unpack_from(f"{order}I", data, position)
+    point = np.dtype([(name, order + kind) for name, kind in LIVOX_POINT.items()])
+    step = point.itemsize + cdr  # there, each point is aligned to four bytes
+    return np.ndarray((count,), point, data, position + 4, (step,))[None]

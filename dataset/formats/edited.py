@@ -1,0 +1,92 @@
+"""Clouds that come back from an editor, and the labels that they give to their scans."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from rangeseg.common.errors import UserError, reading
+from rangeseg.config.data import NO_LABEL
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.formats import las, pcd, ply, read_fields
+from rangeseg.dataset.scan import LABEL_FIELDS, whole_numbers
+from rangeseg.dataset.writing import SCALAR
+
+NAME_READERS = {
+    ".pcd": pcd.field_names,
+    ".ply": ply.field_names,
+    ".las": las.field_names,
+    ".laz": las.field_names,
+}
+# In metres along each axis. It allows for text with two decimals, and is well below a LiDAR's
+# noise, so the next frame of a robot that stands still does not pass.
+SAME_PLACE = 0.006
+EXACT_TREE = {"algorithm": 4, "leaf_max_size": 10}  # FLANN's single k-d tree
+
+
+def field_names(path: Path) -> set[str]:
+    """From the header, in the formats of editors. None for another file, or a damaged one."""
+    if path.suffix.lower() not in NAME_READERS:
+        return set()
+    try:
+        with reading(path):
+            names = NAME_READERS[path.suffix.lower()](path)
+    except UserError:
+        return set()  # reading its points names the fault
+    return {name.lower().removeprefix(SCALAR) for name in names}
+
+
+def clouds_in(folder: Path) -> dict[str, Path]:
+    """By their names without the suffix."""
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    pairs = (os.path.splitext(name) for name in names)
+    return {stem: folder / (stem + end) for stem, end in pairs if end.lower() in NAME_READERS}
+
+
+def label_name(names: Collection[str]) -> str | None:
+    return next((name for name in LABEL_FIELDS if name in names), None)
+
+
+def labels_from(cloud: Path, xyz: np.ndarray, scan: str, sensor: Sensor) -> np.ndarray:
+    """Ids (N,) for the points `xyz` (N, 3) of `scan`.
+
+    An editor may have dropped the slots without a return, and put the others in another order.
+    """
+    fields = read_fields(cloud, sensor)
+    name = label_name(fields)
+    if name is None or not {"x", "y", "z"} <= fields.keys():
+        raise UserError(f"{cloud} should have the fields x, y, z and label, to label {scan}.")
+    edited = np.stack([fields[axis] for axis in "xyz"], 1)
+    mine, theirs = _returns(xyz), _returns(edited)
+    problem = f"{cloud} cannot be the labels of {scan}"
+    if len(mine) != len(theirs):
+        raise UserError(
+            f"{problem}: it has {len(theirs):,} points, and the scan {len(mine):,}. Save all of "
+            "them, and only them."
+        )
+
+    tolerance = SAME_PLACE / sensor.xyz_scale
+    if (np.abs(xyz[mine] - edited[theirs]) > tolerance).any():
+        theirs = theirs[_nearest(edited[theirs], xyz[mine])]
+    if moved := (np.abs(xyz[mine] - edited[theirs]) > tolerance).any(1).sum():
+        raise UserError(
+            f"{problem}: it lacks {moved:,} of the scan's {len(mine):,} points. It is of another "
+            "scan, or the editor has moved it."
+        )
+    ids = np.full(len(xyz), NO_LABEL)
+    ids[mine] = whole_numbers(fields[name], cloud)[theirs]
+    return ids
+
+
+def _returns(xyz: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.isfinite(xyz).all(1) & xyz.any(1))
+
+
+def _nearest(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each of `wanted` (n, 3), the index of the nearest of `points`."""
+    middle = np.median(points, 0)  # map coordinates would lose their millimetres in 32 bits
+    points, wanted = (np.ascontiguousarray(p - middle, np.float32) for p in (points, wanted))
+    tree = cv2.flann.Index(points, EXACT_TREE)  # type: ignore[arg-type]
+    return tree.knnSearch(wanted, 1, params={"checks": -1})[0][:, 0]

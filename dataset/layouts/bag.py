@@ -1,0 +1,108 @@
+"""The clouds of ROS bags as scans."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common.errors import UserError
+from rangeseg.common.streams import progress
+from rangeseg.config.data import Data
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.bags import Bag, Frame, bag_files
+from rangeseg.dataset.formats.records import named_columns, with_grid
+from rangeseg.dataset.layouts.base import Layout
+from rangeseg.dataset.layouts.folder import scan_files
+from rangeseg.dataset.scan import Fields, ScanRef, check_point_limit
+from rangeseg.dataset.writing import write_pcd
+
+
+@dataclass(frozen=True)
+class BagScan(ScanRef):
+    """One message. It reads as the PCD file does that `extract` makes of it."""
+
+    frame: Frame
+
+    def read_fields(self, sensor: Sensor) -> Fields:
+        points = self.frame.points()
+        check_point_limit(points.size, self.source)
+        fields: Fields = {}
+        for name in points.dtype.names or ():
+            kind = points.dtype[name]
+            values = points[name].astype(kind.base.newbyteorder("="))
+            count = kind.itemsize // kind.base.itemsize
+            fields |= named_columns(name.lower(), values.reshape(points.size, count))
+        return with_grid(fields, *points.shape)
+
+    def read_labels(self) -> np.ndarray:
+        raise UserError(f"{self.source} has no labels. If a field holds them, set label_field.")
+
+    def has_labels(self) -> bool:
+        return False
+
+    def size(self) -> int:
+        return self.frame.size
+
+    def excerpt(self, length: int) -> bytes:
+        start = max(0, self.size() - length) // 2
+        return bytes(self.frame.data()[start : start + length])
+
+    @property
+    def source(self) -> str:
+        return f"{self.frame.storage.path} at {self.frame.name}"
+
+    @property
+    def label_source(self) -> str:
+        return f"label file for {self.source}"
+
+    def origin(self) -> tuple[Path, tuple[int, int]]:
+        return self.frame.storage.path.resolve(), self.frame.place
+
+    def modified(self, *, labels: bool = False) -> float:
+        return self.frame.storage.path.stat().st_mtime
+
+    def as_files(self) -> dict[str, bytes]:
+        content = BytesIO()
+        write_pcd(self.frame.points(), content)
+        return {f"{self.frame.name}.pcd": content.getvalue()}
+
+
+def is_bag(place: Path) -> bool:
+    """A folder that holds scans beside a bag means the scans."""
+    return bool(bag_files(place)) and (place.is_file() or not scan_files(place))
+
+
+def bag_scans(place: Path, topic: str | None, folder: str = "") -> list[BagScan]:
+    """Named by their times, below `folder` if one is given."""
+    state = tuple((file.resolve(), file.stat().st_mtime_ns) for file in bag_files(place))
+    refs = []
+    for frame in _frames(place, topic, state):
+        name = f"{folder}/{frame.name}" if folder else frame.name
+        refs.append(BagScan(name, f"{name}.label", frame))
+    return refs
+
+
+@lru_cache(16)
+def _frames(place: Path, topic: str | None, _state: object) -> list[Frame]:
+    """Takes a pass over the bag, which a command need not repeat while the files are unchanged."""
+    bag = Bag(place, topic)
+    return [frame for frame, _ in progress(bag.frames(), bag.topic.count, f"reading {place.name}")]
+
+
+class Bags(Layout):
+    """A split's entries are bags, as files or as folders."""
+
+    def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[BagScan]:
+        entries = getattr(data.split, split)
+        return [ref for entry in entries for ref in bag_scans(root / entry, data.topic, entry)]
+
+    def check_entries(self, entries: list[str], root: Path, split: str) -> None:
+        for entry in entries:
+            if (
+                Path(entry).is_absolute()
+                or ".." in Path(entry).parts
+                or not (root / entry).exists()
+            ):
+                raise UserError(f"split.{split} names {entry}, which is not below the root {root}.")

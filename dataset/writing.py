@@ -1,0 +1,128 @@
+"""Points as PCD, PLY and LAS, in the forms that editors read. Nothing here needs torch.
+
+Each writer takes a structured array (height, width), and an open file.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import BinaryIO
+
+import numpy as np
+
+from rangeseg.common.errors import require
+
+PLY_TYPES = {
+    **{"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort"},
+    **{"i4": "int", "u4": "uint", "f4": "float", "f8": "double"},
+}
+# CloudCompare reads these from a PLY file by their names, and any other only with `SCALAR`.
+PLY_OWN_NAMES = ("x", "y", "z", "red", "green", "blue", "nx", "ny", "nz")
+SCALAR = "scalar_"
+# In metres. LAS holds whole multiples of it, which then reach 200 km from the file's offset.
+LAS_STEP = 1e-4
+
+
+def as_points(fields: Mapping[str, np.ndarray], height: int = 1) -> np.ndarray:
+    """Values (N,) by their name -> a structured array (height, N / height)."""
+    points = np.empty(len(fields["x"]), [(name, values.dtype) for name, values in fields.items()])
+    for name, values in fields.items():
+        points[name] = values
+    return points.reshape(height, len(points) // height)
+
+
+def _word(name: str) -> str:
+    """A header parts its names by spaces."""
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+
+
+def _plain(kind: np.dtype) -> np.dtype:
+    """One of the usual types, with its lowest byte first."""
+    substitutes = {"b1": "u1", "f2": "f4"}
+    code = kind.base.str[1:]
+    return np.dtype((f"<{substitutes.get(code, code)}", kind.shape))
+
+
+def _kinds(points: np.ndarray) -> dict[str, np.dtype]:
+    return {name: _plain(points.dtype[name]) for name in points.dtype.names or ()}
+
+
+def _write_records(file: BinaryIO, points: np.ndarray, kinds: dict[str, np.dtype]) -> None:
+    """Without any padding, which not every reader can skip."""
+    records = points.astype(list(kinds.items()), order="C", copy=False)
+    file.write(records.reshape(-1).view(np.uint8).data)
+
+
+def write_pcd(points: np.ndarray, file: BinaryIO) -> None:
+    kinds = _kinds(points)
+    height, width = points.shape
+    header = {
+        "VERSION": ["0.7"],
+        "FIELDS": map(_word, kinds),
+        "SIZE": (kind.base.itemsize for kind in kinds.values()),
+        "TYPE": (kind.base.kind.upper() for kind in kinds.values()),
+        "COUNT": (kind.itemsize // kind.base.itemsize for kind in kinds.values()),
+        "WIDTH": [width],
+        "HEIGHT": [height],
+        "VIEWPOINT": [0, 0, 0, 1, 0, 0, 0],
+        "POINTS": [points.size],
+        "DATA": ["binary"],
+    }
+    lines = [" ".join([key, *map(str, values)]) for key, values in header.items()]
+    file.write("\n".join(["# .PCD v0.7", *lines, ""]).encode())
+    _write_records(file, points, kinds)
+
+
+def write_ply(points: np.ndarray, file: BinaryIO, prefix: str = SCALAR) -> None:
+    # PLY has no integers of 64 bits.
+    kinds = {
+        name: kind if kind.str[1:] in PLY_TYPES else np.dtype("<f8")
+        for name, kind in _kinds(points).items()
+    }
+    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {points.size}"]
+    for name, kind in kinds.items():
+        shown = name if name in PLY_OWN_NAMES else prefix + _word(name)
+        lines.append(f"property {PLY_TYPES[kind.str[1:]]} {shown}")
+    file.write("\n".join([*lines, "end_header\n"]).encode())
+    _write_records(file, points, kinds)
+
+
+def write_las(points: np.ndarray, file: BinaryIO) -> None:
+    """A field goes into LAS's own dimension of that name if it fits, and else into an extra one."""
+    laspy = require("laspy", "formats")
+    points, kinds = points.reshape(-1), _kinds(points)
+    header = laspy.LasHeader(point_format=7 if "red" in kinds else 6, version="1.4")
+    xyz = np.stack([points[axis] for axis in "xyz"], 1).astype(float)
+    # LAS has no NaN. The origin stands for a slot without a return as well.
+    returned = np.isfinite(xyz).all(1)
+    middle = np.median(xyz[returned], 0) if returned.any() else np.zeros(3)
+    header.scales, header.offsets = np.full(3, LAS_STEP), middle.round(-5)
+    returned &= (np.abs(xyz - header.offsets) < LAS_STEP * (2**31 - 1)).all(1)
+    xyz[~returned] = header.offsets
+
+    own = {dimension.name: dimension for dimension in header.point_format.dimensions}
+    places = {}
+    for name in [name for name in kinds if name not in ("x", "y", "z")]:
+        places[name] = name if name in own else _word(name)
+        if name in own and _fits(points[name], own[name].min, own[name].max):
+            continue
+        if name in own:
+            places[name] = SCALAR + name
+        header.add_extra_dim(laspy.ExtraBytesParams(places[name], kinds[name]))
+
+    cloud = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(len(points), header=header))
+    cloud.x, cloud.y, cloud.z = xyz.T
+    for name, place in places.items():
+        cloud[place] = points[name].astype(np.asarray(cloud[place]).dtype)
+    cloud.write(file)
+
+
+def _fits(values: np.ndarray, least: float, most: float) -> bool:
+    whole = isinstance(most, float) or (values % 1 == 0).all()
+    return bool(whole and (values >= least).all() and (values <= most).all())
+
+
+WRITERS: dict[str, Callable[[np.ndarray, BinaryIO], None]] = {
+    "pcd": write_pcd,
+    "ply": write_ply,
+    "las": write_las,
+}

@@ -1,0 +1,56 @@
+"""Scoring a model on a set with other classes, which are matched by their names."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.data import Data
+from rangeseg.dataset.classes import ClassMap, matched_names
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """The names of the classes that found no match."""
+
+    only_in_data: list[str] = field(default_factory=list)
+    only_in_model: list[str] = field(default_factory=list)
+
+    def notes(self) -> list[str]:
+        sentences = {
+            "Left out with their points, since the model has no such class": self.only_in_data,
+            "Counted as wrong answers, since the data has no such class": self.only_in_model,
+        }
+        return [f"{start}: {', '.join(names)}." for start, names in sentences.items() if names]
+
+
+@dataclass(frozen=True)
+class ClassMatch:
+    """The way from a model's classes to those of another data file."""
+
+    data: Data  # in which the classes that the model lacks are ignored
+    table: Tensor  # for each of the model's classes and for "no class", that of the data
+    left_out: LeftOut
+
+
+def match_classes(model: Data, data: Data, source: object) -> ClassMatch:
+    own, theirs = ClassMap(model), ClassMap(data)
+    pairs = {
+        mine: other
+        for mine, other in matched_names(own.names, theirs.names).items()
+        if not (own.ignored[mine] or theirs.ignored[other])
+    }
+    only_in_data = [int(c) for c in theirs.scored if c not in pairs.values()]
+    left_out = LeftOut(
+        [theirs.names[c] for c in only_in_data],
+        [own.names[c] for c in own.scored if c not in pairs],
+    )
+    if not pairs:
+        raise UserError(
+            f"{source} has other classes than the model, and none is named like one of its own "
+            f"({', '.join(left_out.only_in_model[:30])}). Rename them, or fine-tune with train -p."
+        )
+    ignored = data.learning_ignore | dict.fromkeys(only_in_data, True)
+    table = torch.tensor([pairs.get(c, theirs.count) for c in range(own.count + 1)])
+    return ClassMatch(data.model_copy(update={"learning_ignore": ignored}), table, left_out)

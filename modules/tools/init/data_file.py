@@ -1,0 +1,87 @@
+"""A user's data file, which can be added to while its comments and its layout stay."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from rangeseg.common import files
+from rangeseg.common.errors import reading
+from rangeseg.config import class_table
+from rangeseg.config.load import load_config
+from rangeseg.config.schema import match
+
+
+def _styled(value: Any, one_line: bool = False) -> Any:
+    """Lists of plain values go on one line, as does each class of the one table."""
+    if isinstance(value, dict):
+        styled: Any = CommentedMap({key: _styled(child) for key, child in value.items()})
+    elif isinstance(value, list | tuple):
+        styled = CommentedSeq(_styled(child, one_line=True) for child in value)
+        one_line = not any(isinstance(child, dict) for child in value)
+    else:
+        return value
+    if one_line:
+        styled.fa.set_flow_style()
+    return styled
+
+
+def _spelling(mapping: Any, name: str) -> Any:
+    """The key `name` as the file has it."""
+    return next((key for key in mapping if match(key, [name])), name)
+
+
+class DataFile:
+    """Keys are found in any spelling that loading accepts."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.yaml = YAML()  # which makes no objects out of tags, and runs no code
+        self.yaml.preserve_quotes, self.yaml.width = True, 4096
+        content = path.read_bytes()
+        self.line_end = "\r\n" if b"\r" in content else "\n"
+        with reading(path):
+            self.tree = self.yaml.load(content)
+
+    def has(self, key: str) -> bool:
+        return self.tree.get(_spelling(self.tree, key)) is not None
+
+    def set(self, key: str, value: Any) -> None:
+        self.tree[_spelling(self.tree, key)] = _styled(value)
+
+    def remove(self, key: str) -> None:
+        self.tree.pop(_spelling(self.tree, key), None)
+
+    def add_to_table(self, key: str, entries: dict[int, Any]) -> None:
+        if not self.has(key):
+            self.set(key, {})
+        table = self.tree[_spelling(self.tree, key)]
+        present = {int(str(own)) for own in table}
+        table.update({own: _styled(value) for own, value in entries.items() if own not in present})
+
+    def add_class(self, entry: dict[str, Any]) -> None:
+        classes = self.tree[_spelling(self.tree, class_table.KEY)]
+        if isinstance(classes, list):
+            classes.append(_styled(entry, one_line=True))
+        else:
+            rest = {key: value for key, value in entry.items() if key != "name"}
+            classes[entry["name"]] = _styled(rest, one_line=True)
+
+    def add_to_split(self, split: str, before: list[str], entries: list[str]) -> None:
+        splits = self.tree[_spelling(self.tree, "split")]
+        key = _spelling(splits, split)
+        if isinstance(splits.get(key), list):
+            splits[key].extend(entries)
+        else:
+            splits[key] = _styled([*before, *entries])
+
+    def save(self) -> None:
+        """The file is replaced only by one that loads."""
+        text = io.StringIO()
+        self.yaml.dump(self.tree, text)
+        content = text.getvalue().replace("\r", "").replace("\n", self.line_end)
+        with files.atomic(self.path.resolve()) as temporary:
+            temporary.write_bytes(content.encode())
+            load_config(None, temporary)

@@ -1,0 +1,123 @@
+"""Choosing frames one by one, so that every frame comes to have a labelled one that is like it.
+
+Always taking the most novel frame would pick oddities, and both ends of one fast drive.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from rangeseg.common.sampling import spread
+from rangeseg.modules.tools.suggest.views import View, profiles
+
+# Of the usual number. A sweep that was cut off, or a covered sensor, is novel and no use.
+MIN_RETURNS_SHARE = 0.25
+# So many evenly spaced frames stand for all, in working out what a frame's labels would be worth.
+MAX_WITNESSES = 1000
+
+
+class Status(Enum):
+    """What became of a frame, in the order of the ranking."""
+
+    CHOSEN = "chosen"
+    NEXT = "not chosen"
+    NEAR_COPY = "near-copy"
+    LABELLED = "labelled already"
+    FEW_POINTS = "few points"
+
+
+@dataclass
+class Candidate:
+    """A frame that could be labelled."""
+
+    index: int  # among the scans that were given
+    view: View
+    uncertainty: float | None = None  # the model's, from 0 to 1
+    status: Status = Status.NEXT
+    novelty: float = 0  # the distance to the nearest frame that is labelled or chosen before it
+    worth: float = 0  # of its labels, after those of all chosen frames
+
+
+def ranked(candidates: list[Candidate], labelled: Sequence[View], count: int) -> list[Candidate]:
+    """All of them, with the chosen ones first. Fewer are chosen if only near-copies are left."""
+    usual = np.quantile([candidate.view.returns for candidate in candidates], 0.75)
+    for candidate in candidates:
+        if candidate.view.returns <= MIN_RETURNS_SHARE * usual:
+            candidate.status = Status.FEW_POINTS
+    eligible = [candidate for candidate in candidates if candidate.status is Status.NEXT]
+    if not eligible:
+        return candidates
+    choice = _Choice(eligible, labelled)
+    while len(choice.chosen) < count and (best := choice.best()) is not None:
+        choice.consider(best)
+    choice.mark_the_rest()
+
+    order = list(Status)
+    others = [candidate for candidate in candidates if candidate.status is not Status.CHOSEN]
+    return [*choice.chosen, *sorted(others, key=lambda c: (order.index(c.status), -c.worth))]
+
+
+class _Choice:
+    """Greedy k-medoids. It lowers the sum of each frame's squared novelty times its uncertainty."""
+
+    def __init__(self, candidates: list[Candidate], labelled: Sequence[View]) -> None:
+        self.candidates = candidates
+        self.chosen: list[Candidate] = []
+        self.taken: list[tuple[View, Status]] = []  # each with what its copies are called
+        self.open = np.ones(len(candidates), bool)
+        self.weights = np.array([1 if c.uncertainty is None else c.uncertainty for c in candidates])
+        self.nearest = np.zeros(len(candidates), int)
+        self.novelty = np.full(len(candidates), np.inf)
+        everything = profiles([*(c.view for c in candidates), *labelled])
+        self.profiles = everything[: len(candidates)]
+        self.squares = np.square(self.profiles).sum(1)
+        self.witnesses = spread(list(range(len(candidates))), MAX_WITNESSES)
+        self.to_witnesses = np.array(
+            [np.square(self._distances(self.profiles[i])).astype("f4") for i in self.witnesses]
+        )
+        for view, profile in zip(labelled, everything[len(candidates) :], strict=True):
+            self._take(view, profile, Status.LABELLED)
+        self.worths = self._worths()
+
+    def _distances(self, profile: np.ndarray) -> np.ndarray:
+        squares = self.squares - 2 * self.profiles @ profile + profile @ profile
+        return np.sqrt(squares.clip(0))
+
+    def _take(self, view: View, profile: np.ndarray, copies: Status) -> None:
+        distances = self._distances(profile)
+        self.nearest[distances < self.novelty] = len(self.taken)
+        self.novelty = np.minimum(self.novelty, distances)
+        self.taken.append((view, copies))
+
+    def _worths(self) -> np.ndarray:
+        """For each frame, by how much taking it would lower that sum."""
+        now = np.square(self.novelty) if self.taken else self.to_witnesses.max(0)
+        own, of_witnesses = self.weights * now, np.zeros(len(now))
+        for witness, squares in zip(self.witnesses, self.to_witnesses, strict=True):
+            of_witnesses += self.weights[witness] * (now[witness] - squares).clip(0)
+        # A rare frame may have no witness, but always helps itself.
+        return np.maximum(own, of_witnesses * len(now) / len(self.witnesses))
+
+    def best(self) -> int | None:
+        return int(np.where(self.open, self.worths, -1).argmax()) if self.open.any() else None
+
+    def consider(self, index: int) -> None:
+        candidate = self.candidates[index]
+        self.open[index] = False
+        candidate.novelty = float(self.novelty[index])
+        copies = (status for view, status in self.taken if candidate.view.is_near_copy(view))
+        candidate.status = next(copies, Status.CHOSEN)
+        if candidate.status is Status.CHOSEN:
+            self.chosen.append(candidate)
+            self._take(candidate.view, self.profiles[index], Status.NEAR_COPY)
+            self.worths = self._worths()
+
+    def mark_the_rest(self) -> None:
+        for index in np.flatnonzero(self.open):
+            candidate = self.candidates[index]
+            candidate.novelty, candidate.worth = self.novelty[index], self.worths[index]
+            view, status = self.taken[self.nearest[index]]
+            if candidate.view.is_near_copy(view):
+                candidate.status = status
