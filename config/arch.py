@@ -279,7 +279,7 @@ class Knn(Section):
 class Post(Section):
     """The way from the network's pixels back to the points."""
 
-    method: Literal["auto", "knn", "nearest", "blend", "none"] = "auto"
+    method: Literal["auto", "knn", "nearest", "blend", "smooth", "none"] = "auto"
     """How a point gets its class from the pixels round it. `auto` follows `KNN.use`."""
     KNN: Knn = Knn()
     interleave: Annotated[int, Field(ge=1, le=8)] = 1

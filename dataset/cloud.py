@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from rangeseg.common.device import constant
 from rangeseg.common.errors import UserError
+from rangeseg.common.exporting import exporting, finite
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.features import file_fields
 from rangeseg.dataset.rows import check_rings, rows_by_angle, rows_of_beams, rows_of_rings, unfold
@@ -116,11 +117,11 @@ def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Clo
     valid = returned & (distance >= max(sensor.min_range, ORIGIN)) & (distance <= sensor.max_range)
     if sensor.intensity_scale != 1:
         points = torch.cat([points[:3], points[3:4] * sensor.intensity_scale, points[4:]])
-    points = points.float().nan_to_num(0, 0, 0)
+    points = finite(points.float())
 
     if sensor.rows == "beams":
         rows = rows_of_beams(points[2], distance.float(), sensor)
-    elif rows is not None and (torch.compiler.is_compiling() or (rows < 0).any()):
+    elif rows is not None and sensor.rows == "ring" and (exporting() or (rows < 0).any()):
         by_angle = rows_by_angle(points[2], norm(points), sensor)
         rows = torch.where(rows < 0, by_angle, rows)
     return Cloud(points, valid, rows, returned=returned)

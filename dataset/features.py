@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.device import constant
+from rangeseg.common.exporting import finite
 from rangeseg.config.sensor import BASIC_FEATURES, Sensor
 from rangeseg.dataset.surroundings import Surroundings
 
@@ -64,12 +65,16 @@ class Pixels:
     def features(self) -> Tensor:
         """The network's input (channels, H, W): normalised, and 0 where a pixel is empty."""
         sensor = self.sensor
-        channels = torch.stack([self._without_glitches(name) for name in sensor.features])
-        means, stds = constant([sensor.img_means, sensor.img_stds], channels)[..., None, None]
-        # In place, since a wide image's channels do not fit into the processor's cache twice.
-        normalised = channels.sub_(means).div_(stds)
-        # A derived channel may be undefined in places.
-        return normalised.nan_to_num_(0, 0, 0).mul_(self.occupied.float())
+        means, stds = constant([sensor.img_means, sensor.img_stds], self.values)
+        occupied = self.occupied.float()
+        # One by one, since a wide image's channels do not fit into the processor's cache together.
+        channels = []
+        for index, name in enumerate(sensor.features):
+            channel = (self._without_glitches(name) - means[index]).div_(stds[index])
+            if name in FEATURES and name not in ALWAYS_FINITE:
+                channel = finite(channel)  # a channel of the user's may be undefined in places
+            channels.append(channel.mul_(occupied))
+        return torch.stack(channels)
 
     def _without_glitches(self, name: str) -> Tensor:
         """The channel (H, W), with its mean in the place of a field's wild values."""
@@ -111,6 +116,7 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "slope_down": lambda pixels: pixels.surroundings.slope("down"),
     "roughness": lambda pixels: pixels.surroundings.roughness(),
 }
+ALWAYS_FINITE = frozenset(FEATURES)
 
 
 def file_fields(sensor: Sensor) -> list[str]:

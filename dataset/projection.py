@@ -1,12 +1,13 @@
 """Spherical projection. Training, prediction and the exported graph all run this code."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rangeseg.common.exporting import least
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.cloud import Cloud, norm
 from rangeseg.dataset.features import Pixels
@@ -41,6 +42,29 @@ class RangeImage(Pixels):
     def read(self, values: Tensor, unplaced: int) -> Tensor:
         """Per pixel (H, W) -> per point (N,)."""
         return F.pad(values.flatten(), (0, 1), value=unplaced).index_select(0, self.pixel)
+
+    def narrowed(self, count: int) -> tuple["RangeImage", Tensor]:
+        """The image with the nearest of each `count` columns, and that pixel's column (H, w).
+
+        Of the values, it has only the range.
+        """
+        width = self.occupied.shape[1]
+        groups = -(-width // count)
+        padded = F.pad(self.range, (0, groups * count - width), value=FAR)
+        ranges, place = least(padded.unflatten(1, (groups, count)), 2)
+        columns = place + count * torch.arange(groups, device=place.device)
+        # In floats, which are exact here, and which a graph divides much faster.
+        pixel = self.pixel.float()
+        if width % count:
+            pixel = pixel + (pixel / width).floor() * (groups * count - width)
+        narrow = replace(
+            self,
+            values=ranges[None],
+            occupied=ranges < FAR,
+            winner=self.winner.gather(1, columns),
+            pixel=(pixel / count).long(),
+        )
+        return narrow, columns
 
 
 def azimuth(x: Tensor, y: Tensor) -> Tensor:
@@ -81,7 +105,8 @@ def nearest_in_pixels(pixel: Tensor, distance: Tensor, pixels: int) -> tuple[Ten
     hidden = (distance - nearest.index_select(0, pixel)).sign()
     claims = torch.arange(count, dtype=distance.dtype, device=pixel.device) + hidden * count
     winner = distance.new_full((slots,), count).scatter_reduce(0, pixel, claims, "amin")
-    return nearest[:-1], winner[:-1].long()
+    nearest, winner = (values.split([pixels, 1])[0] for values in (nearest, winner))
+    return nearest, winner.long()
 
 
 def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
@@ -93,8 +118,9 @@ def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
     occupied = winner < distance.shape[0]
 
     # The zero point at index N serves the empty pixels.
-    points = F.pad(cloud.points, (0, 1))
-    values = torch.cat([nearest[None], points.gather(1, winner.expand(len(points), -1))])
+    rows = (cloud.points[i] for i in range(len(cloud.points)))
+    gathered = [F.pad(values, (0, 1)).index_select(0, winner) for values in rows]
+    values = torch.stack([nearest, *gathered])
     return RangeImage(
         values=values.view(-1, *shape),
         occupied=occupied.view(shape),

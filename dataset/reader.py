@@ -80,16 +80,19 @@ class Reader:
         return labelled
 
     def cloud(self, ref: ScanRef, *, labelled: bool = True) -> Cloud:
+        return self.scan_and_cloud(ref, labelled=labelled)[1]
+
+    def scan_and_cloud(self, ref: ScanRef, *, labelled: bool = True) -> tuple[Scan, Cloud]:
         scan = self.scan(ref, labelled=labelled)
         cloud = to_cloud(scan, self.sensor, ref.source)
         if scan.labels is None:
-            return cloud
+            return scan, cloud
         assert cloud.returned is not None
         ids = scan.labels
         if not (self.data.score_no_returns or cloud.returned.all()):
             ids = np.where(cloud.returned.numpy(), ids, NO_LABEL)  # such a slot is no point
         classes = self.classes.to_classes(ids, self.label_source(ref))
-        return replace(cloud, classes=torch.from_numpy(classes))
+        return scan, replace(cloud, classes=torch.from_numpy(classes))
 
     def label_source(self, ref: ScanRef) -> str:
         return ref.source if self.label_field and not ref.is_edited() else ref.label_source

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rangeseg.common.device import constant
 from rangeseg.common.errors import UserError
+from rangeseg.common.exporting import exporting, finite
 from rangeseg.config.sensor import Sensor
 
 # A beam that was silent when the config was written may speak up. More than this share of unknown
@@ -26,9 +27,9 @@ def rows_of_beams(z: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
     """The row of the beam that is nearest in elevation."""
     beams = np.sort(sensor.beams)
     borders = constant(np.sin(np.radians((beams[:-1] + beams[1:]) / 2)).tolist(), z)
-    sine = (z / distance).nan_to_num(0, 0, 0)
-    if torch.compiler.is_compiling():  # ONNX has no binary search
-        return (sine[:, None] <= borders).float().sum(1)
+    sine = finite(z / distance)
+    if exporting():  # ONNX has no binary search
+        return (sine <= borders[:, None]).float().sum(0)
     return (len(borders) - torch.bucketize(sine, borders)).float()
 
 

@@ -20,6 +20,7 @@ FINE_ROUGHNESS, FINE_STEP, FINE_HEIGHT = 0.005, 0.025, 0.1
 # with the distance, as the gaps between the points do, so that the square holds any range.
 GROUND_CELLS = 128
 NOTHING = 1e9
+LEAST_REACH = 1e-20  # of a point straight above the sensor, since 0 marks an empty pixel
 
 
 def softened(metres: Tensor, fine: float) -> Tensor:
@@ -43,7 +44,7 @@ class Surroundings:
         if any(sensor.up[:2]):
             turn = constant(levelling_matrix(sensor), xyz)
             xyz = (turn[..., None, None] * xyz).sum(1)
-        self.x, self.y, self.z = xyz.unbind()
+        self.x, self.y, self.z = xyz[0], xyz[1], xyz[2]
         self.occupied, self.wraps = occupied, sensor.wraps
         self.reach = (self.x * self.x + self.y * self.y).sqrt()  # the distance along the ground
         across = sensor.coarse_columns
@@ -55,51 +56,52 @@ class Surroundings:
             "right": (0, across),
         }
         self._border = (2, across + 1)
-        self._steps: dict[tuple[int, int], Tensor] = {}
+        self._steps: dict[tuple[str, int, int], Tensor] = {}
 
     @cached_property
-    def _profile(self) -> Tensor:
-        """Reach, z and whether there is a point, (3, H, W) with a border all round."""
-        maps = torch.stack([self.reach, self.z, torch.ones_like(self.z)])
-        maps *= self.occupied.float()
-        top, side = self._border
-        if self.wraps:
-            maps, side = torch.cat([maps[..., -side:], maps, maps[..., :side]], -1), 0
-        return F.pad(maps, (side, side, top, top))
+    def _bordered(self) -> dict[str, Tensor]:
+        """The reach and z with a border all round. Both are 0 where there is no point."""
+        occupied, (top, side) = self.occupied.float(), self._border
+        maps = {"reach": self.reach.clamp(min=LEAST_REACH) * occupied, "z": self.z * occupied}
+        if not self.wraps:
+            return {name: F.pad(own, (side, side, top, top)) for name, own in maps.items()}
+        wrapped = {n: torch.cat([own[:, -side:], own, own[:, :side]], 1) for n, own in maps.items()}
+        return {name: F.pad(own, (0, 0, top, top)) for name, own in wrapped.items()}
 
-    def _shifted(self, rows: int, columns: int) -> Tensor:
+    def _shifted(self, name: str, rows: int, columns: int) -> Tensor:
         height, width = self.occupied.shape
         top, left = self._border[0] + rows, self._border[1] + columns
-        return self._profile[:, top : top + height, left : left + width]
+        return self._bordered[name][top : top + height, left : left + width]
 
-    def _step(self, rows: int, columns: int) -> Tensor:
-        """(2, H, W): the change in reach and in z on the way to that pixel, in metres.
+    def _step(self, name: str, rows: int, columns: int) -> Tensor:
+        """The change in the reach or in z on the way to that pixel, in metres.
 
         A wide image has single holes all over, so the pixel beyond an empty one stands in for it.
         If that is empty too, the step is 0.
         """
-        if (rows, columns) not in self._steps:
-            wanted = self._shifted(rows, columns)
-            beyond = self._shifted(rows + int(np.sign(rows)), columns + int(np.sign(columns)))
-            neighbour = wanted.addcmul(beyond, 1 - wanted[2])
-            change = neighbour[:2] - self._shifted(0, 0)[:2]
-            self._steps[rows, columns] = change.mul_(neighbour[2])
-        return self._steps[rows, columns]
+        if (name, rows, columns) not in self._steps:
+            wanted = (rows, columns)
+            beyond = (rows + int(np.sign(rows)), columns + int(np.sign(columns)))
+            near, far = (self._shifted("reach", *place).sign() for place in (wanted, beyond))
+            neighbour = self._shifted(name, *wanted).addcmul(self._shifted(name, *beyond), 1 - near)
+            change = neighbour.sub_(self.reach if name == "reach" else self.z)
+            self._steps[name, rows, columns] = change.mul_(near.maximum(far))
+        return self._steps[name, rows, columns]
 
     def reach_step(self, direction: str) -> Tensor:
-        return softened(self._step(*self._directions[direction])[0], FINE_STEP)
+        return softened(self._step("reach", *self._directions[direction]), FINE_STEP)
 
     def z_step(self, direction: str) -> Tensor:
-        return softened(self._step(*self._directions[direction])[1], FINE_STEP)
+        return softened(self._step("z", *self._directions[direction]), FINE_STEP)
 
     def slope(self, direction: str) -> Tensor:
         """The sine of the way to that neighbour: 0 along the ground, and 1 up a wall."""
-        reach, z = self._step(*self._directions[direction])
+        reach, z = (self._step(name, *self._directions[direction]) for name in ("reach", "z"))
         return z / (reach * reach + z * z + FINE_ROUGHNESS**2).sqrt()
 
     def roughness(self) -> Tensor:
         """Softened: how far the row bends here. A wall is smooth at any angle, and a bush never."""
-        bend = self._step(0, -1)[0] + self._step(0, 1)[0]
+        bend = self._step("reach", 0, -1) + self._step("reach", 0, 1)
         return softened(bend.abs(), FINE_ROUGHNESS)
 
     def height_above_ground(self) -> Tensor:

@@ -21,7 +21,7 @@ def draw(run: str) -> Figure:
     config = model.configured()
     loaded = LoadedModel(model, config, choose_compute("fp32", "cpu"))
     cloud = Reader(config).cloud(find_scans(config.data, "valid")[0])
-    result = loaded.label(cloud, "the scan")
+    result = loaded.pipeline(cloud)
     xyz, features = cloud.points[:3].numpy(), result.image.features.numpy()
     pixel_classes = result.probabilities.argmax(-1).numpy()
 

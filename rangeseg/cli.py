@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import time
 import traceback
@@ -54,7 +55,7 @@ class Parser(argparse.ArgumentParser):
                 help=f"data file or preset: {', '.join(preset_names('data'))}",
             )
         if "model" in wanted:
-            self.flag("model", type=Path, help="checkpoint or run folder")
+            self.flag("model", type=Path, help="checkpoint, run folder or ONNX file")
         if "root" in wanted:
             self.flag("--root", type=Path, metavar="DIR", help="where the scans are")
         if "network" in wanted:
@@ -68,6 +69,13 @@ class Parser(argparse.ArgumentParser):
             )
         if "device" in wanted:
             self.flag("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        if "runtime" in wanted:
+            self.flag(
+                "--runtime",
+                type=str.lower,
+                choices=("openvino", "onnxruntime"),
+                help="what runs an ONNX file (default: OpenVINO if it is installed)",
+            )
         if "topic" in wanted:
             self.flag("--topic", help="a bag's cloud topic, if it has several")
         if "every" in wanted:
@@ -98,6 +106,12 @@ def _step(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 10**6:
         raise argparse.ArgumentTypeError(f"expected a number from 1 to 1000000, got '{text}'")
     return int(text)
+
+
+def _points(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text):
+        raise argparse.ArgumentTypeError(f"expected a number such as 0.5, got '{text}'")
+    return float(text)
 
 
 def _seed(text: str) -> int:
@@ -146,7 +160,7 @@ def _train(parser: Parser) -> None:
 
 def _predict(parser: Parser) -> None:
     """Label scans."""
-    parser.shared("model", "root", "network", "device", "topic", "every", "overwrite")
+    parser.shared("model", "root", "network", "device", "runtime", "topic", "every", "overwrite")
     parser.flag("inputs", nargs="*", type=Path, metavar="SCANS", help="files, folders or bags")
     parser.flag(
         "-o", "--output", type=Path, required=True, metavar="OUT", help="folder for the labels"
@@ -177,7 +191,7 @@ def _predict(parser: Parser) -> None:
 def _evaluate(parser: Parser) -> None:
     """Score a model or a folder of predictions as the benchmark does."""
     parser.flag("source", type=Path, metavar="MODEL_OR_PREDICTIONS", help="what to score")
-    parser.shared("root", "network", "device", "overwrite")
+    parser.shared("root", "network", "device", "runtime", "overwrite")
     parser.flag("-d", "--data", help="data file or preset (default: the model's own)")
     parser.flag("--split", choices=SPLITS, help="default: valid, or the split that was predicted")
     parser.flag("--json", type=Path, metavar="FILE", help="write the scores")
@@ -195,10 +209,27 @@ def _compare(parser: Parser) -> None:
 
 def _export(parser: Parser) -> None:
     """Write a model as one ONNX file."""
-    parser.shared("model", "network", "overwrite")
+    parser.flag("model", type=Path, help="checkpoint or run folder")
+    parser.shared("root", "network", "runtime", "topic", "overwrite")
     parser.flag("-o", "--output", type=Path, required=True, metavar="FILE", help="the ONNX file")
     parser.switch("--points", "take raw points and give their labels")
+    parser.switch("--confidence", "with --points, give each point's confidence too")
     parser.flag("--sample", type=Path, metavar="SCAN", help="check the file on this scan")
+    parser.switch("--int8", "quantise the network, and score it before and after")
+    parser.flag(
+        "--calibrate",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="SCANS",
+        help="for --int8: files, folders or bags (default: the training scans)",
+    )
+    parser.flag(
+        "--max-loss",
+        type=_points,
+        metavar="POINTS",
+        help="for --int8: the mIoU that it may lose, in points (default: 1)",
+    )
 
 
 def _init(parser: Parser) -> None:
@@ -229,7 +260,7 @@ def _suggest(parser: Parser) -> None:
     parser.flag("--count", type=_count, required=True, metavar="N", help="how many to pick")
     parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to copy")
     parser.flag("--model", type=Path, help="prefer what this model is unsure of, and has not seen")
-    parser.shared("network", "device", "topic", "every", "overwrite")
+    parser.shared("network", "device", "runtime", "topic", "every", "overwrite")
 
 
 def _check(parser: Parser) -> None:
@@ -254,9 +285,13 @@ def _preview(parser: Parser) -> None:
 
 
 def _bench(parser: Parser) -> None:
-    """Measure training speed and memory on this machine."""
-    parser.shared("configs", "root", "network", "loss", "device")
-    parser.flag("--steps", type=_count, default=5, help="timed steps (default: 5)")
+    """Time a model's labelling stage by stage, or with -c and -d, training and its memory."""
+    parser.flag("model", nargs="?", type=Path, help="checkpoint, run folder or ONNX file")
+    parser.flag("inputs", nargs="*", type=Path, metavar="SCANS", help="default: the model's own")
+    parser.shared(
+        "configs", "root", "network", "loss", "device", "runtime", "topic", required=False
+    )
+    parser.flag("--steps", type=_count, help="timed steps (default: 5) or scans (default: 100)")
 
 
 COMMANDS = {

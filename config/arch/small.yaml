@@ -29,7 +29,7 @@ train:
     polar_swap: 0.5
     laser_mix: 0.5
 post:
-  method: blend
+  method: smooth
 dataset:
   sensor:
     wrap: true

@@ -9,6 +9,7 @@ from rangeseg.common.files import expand
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import BASIC_FEATURES
 from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, Weights, is_own, tensor_file
+from rangeseg.modules.checkpoint.exported import PointForm, is_onnx, read_point_form
 
 OWN_NAMES = ("best.pt", "last.pt", "previous.pt")
 CENET_NAMES = tuple(
@@ -35,6 +36,7 @@ class SavedModel:
     profile: dict[str, float] = field(default_factory=dict)
     trained_on: list[str] = field(default_factory=list)  # see `scan_key`
     user_code: list[CodeRecord] = field(default_factory=list)
+    exported: PointForm | None = None  # an ONNX file, which then takes the weights' place
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -55,12 +57,26 @@ class SavedModel:
         return self.config.changed(overrides, root)
 
 
-def open_model(place: str | Path) -> SavedModel:
+def open_model(place: str | Path, *, or_exported: bool = False) -> SavedModel:
     path = find_checkpoint(expand(place))
     if path is None:
         raise UserError(f"{place} is neither a checkpoint nor a run folder that holds one.")
     stored = tensor_file.read_bytes(path)
     digest = hashlib.sha256(stored).hexdigest()
+    if is_onnx(path, stored):
+        if not or_exported:
+            raise UserError(f"{path} is an ONNX file, and this needs the checkpoint behind it.")
+        form = read_point_form(stored, path)
+        return SavedModel(
+            path,
+            digest,
+            {},
+            form.config,
+            profile=form.profile,
+            trained_on=form.trained_on,
+            exported=form,
+        )
+
     content = tensor_file.parse(stored, path)
     if not is_own(content):
         weights = {key.removeprefix("module."): w for key, w in content["state_dict"].items()}

@@ -14,6 +14,7 @@ from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Overrides
 from rangeseg.config.schema import choose
 from rangeseg.modules.inference.label_sources import Query, open_source
+from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.inference.report import render
 from rangeseg.modules.inference.scoring import score
 from rangeseg.modules.user_code import Given
@@ -37,6 +38,7 @@ def evaluate(
     overrides: Overrides = (),
     network: Given | None = None,
     device: str | torch.device | None = None,
+    runtime: str | None = None,
 ) -> Scores:
     """Score a model or a folder of predictions. See docs/python.md."""
     query = Query(
@@ -44,9 +46,7 @@ def evaluate(
         data=data,
         root=files.expand(root) if root else None,
         split=choose(split, SPLITS, "split") if split else None,
-        overrides=overrides,
-        network=network,
-        device=device,
+        running=Running(overrides, network, device, runtime),
     )
     with advising_on_memory(LESS_IN_LABELLING):
         evaluation = score(open_source(query, warnings.warn))

@@ -9,8 +9,7 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drawing import views
 from rangeseg.modules.drawing.pages import both_views, page
-from rangeseg.modules.inference.loaded_model import LoadedModel
-from rangeseg.modules.inference.pipeline import Labelled
+from rangeseg.modules.inference.labeller import Labeller, PointLabels, mean_confidence
 
 MAX_DRAWN, MAX_LISTED = 24, 2000
 
@@ -18,17 +17,18 @@ MAX_DRAWN, MAX_LISTED = 24, 2000
 class Gallery:
     """Keeps one figure for each scan, and labels the few that it draws again."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: Labeller) -> None:
         self.loaded, self.reader = loaded, Reader(loaded.config)
         self.confidence: dict[str, float] = {}
 
-    def note(self, ref: ScanRef, result: Labelled) -> None:
-        self.confidence[ref.prediction] = result.mean_confidence()
+    def note(self, ref: ScanRef, result: PointLabels) -> None:
+        self.confidence[ref.prediction] = mean_confidence(result)
 
     def page(self, refs: Sequence[ScanRef]) -> str:
         earlier = [ref for ref in refs if ref.prediction not in self.confidence]
         for ref in progress(earlier, len(earlier), "ranking"):
-            self.note(ref, self.loaded.label(self.reader.cloud(ref, labelled=False), ref.source))
+            scan, cloud = self.reader.scan_and_cloud(ref, labelled=False)
+            self.note(ref, self.loaded.label(scan, cloud, ref.source))
         order = sorted(refs, key=lambda ref: self.confidence[ref.prediction])
         scans = [(ref.id, self.confidence[ref.prediction]) for ref in order[:MAX_LISTED]]
 
@@ -45,8 +45,8 @@ class Gallery:
         )
 
     def _pictures(self, ref: ScanRef) -> dict[str, tuple[str, str]]:
-        cloud = self.reader.cloud(ref, labelled=False)
-        result = self.loaded.label(cloud, ref.source)
+        scan, cloud = self.reader.scan_and_cloud(ref, labelled=False)
+        result = self.loaded.label(scan, cloud, ref.source)
         colourings = {
             "classes": self.loaded.classes.colours[result.classes.cpu().numpy()],
             "confidence": views.doubt_colours(result.confidence().cpu().numpy()),

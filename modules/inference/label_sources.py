@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.config.load import Config, Overrides, combined, load_config, restore_config
+from rangeseg.config.load import Config, combined, load_config, restore_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, layout_of
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.checkpoint.saved_model import find_checkpoint, open_model
-from rangeseg.modules.inference.loaded_model import LoadedModel, labelling_compute
+from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.inference.other_classes import LeftOut, match_classes
 from rangeseg.modules.inference.prediction_folder import LABEL_FILES, RECORD, Record
-from rangeseg.modules.user_code import Given
 
 # Scoring files needs only the points' places, so nothing else is asked of the scans.
 ONLY_XYZ = {
@@ -39,9 +38,7 @@ class Query:
     data: str | Path | None = None
     root: Path | None = None
     split: str | None = None
-    overrides: Overrides = ()
-    network: Given | None = None
-    device: str | torch.device | None = None
+    running: Running = field(default_factory=Running)
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class LabelSource:
 
     config: Config
     refs: list[ScanRef]
-    label: Callable[[ScanRef, Cloud], Tensor]  # gives classes (N,), on the CPU
+    label: Callable[[ScanRef, Scan, Cloud], Tensor]  # gives classes (N,), on the CPU
     facts: Facts
     left_out: LeftOut = field(default_factory=LeftOut)
 
@@ -83,11 +80,11 @@ def _with_data(config: Config, query: Query) -> Config:
         same_ids = data.learning_map.keys() >= config.data.content.keys()
         content = data.content or (config.data.content if same_ids else {})
         config = replace(config, data=data).with_data(root=root, content=content)
-    return config.changed(query.overrides, query.root)
+    return config.changed(query.running.overrides, query.root)
 
 
 def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
-    model = open_model(query.source)
+    model = open_model(query.source, or_exported=True)
     own = model.configured()
     config = of_network = _with_data(own, query)
     match = None
@@ -97,11 +94,10 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
     split = query.split or "valid"
     refs = Reader(config).usable(find_scans(config.data, split), split)
     Reader(config).preflight(refs)
-    compute = labelling_compute(config, query.overrides, query.device, warn)
-    loaded = LoadedModel(model, of_network, compute, query.network, warn)
+    loaded = query.running.load(model, of_network, warn)
 
-    def label(ref: ScanRef, cloud: Cloud) -> Tensor:
-        classes = loaded.label(cloud, ref.source).classes.cpu()
+    def label(ref: ScanRef, scan: Scan, cloud: Cloud) -> Tensor:
+        classes = loaded.label(scan, cloud, ref.source).classes.cpu()
         return match.table[classes] if match else classes
 
     trained = KnownScans(model.trained_on)
@@ -120,7 +116,9 @@ def _of_folder(query: Query) -> LabelSource:
     if record:
         config = _with_data(restore_config(record.config, str(folder)), query)
     elif query.data:
-        config = load_config(None, query.data, combined(ONLY_XYZ, query.overrides), query.root)
+        config = load_config(
+            None, query.data, combined(ONLY_XYZ, query.running.overrides), query.root
+        )
     else:
         raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
     split = query.split or (record.split if record else None) or "valid"
@@ -129,7 +127,7 @@ def _of_folder(query: Query) -> LabelSource:
     Reader(config).preflight(refs)
     layout, classes = layout_of(config.data, split), ClassMap(config.data)
 
-    def label(ref: ScanRef, cloud: Cloud) -> Tensor:
+    def label(ref: ScanRef, scan: Scan, cloud: Cloud) -> Tensor:
         predicted = layout.decode(folder / ref.prediction, len(cloud.valid), classes)
         return torch.from_numpy(predicted).long()
 

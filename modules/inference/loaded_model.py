@@ -1,10 +1,7 @@
 """A checkpoint, loaded onto a device and ready to label scans."""
 
-import threading
 import warnings
-from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -20,14 +17,12 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.spinning import adapt_spinning
 from rangeseg.config.load import Config, Overrides, sets
 from rangeseg.dataset.cloud import Cloud
+from rangeseg.dataset.scan import Scan
 from rangeseg.modules.checkpoint.saved_model import SavedModel
-from rangeseg.modules.drift import Finding, Profile, drift, profile_of
-from rangeseg.modules.inference.pipeline import Labelled, PointPipeline
+from rangeseg.modules.inference.labeller import Labeller, PointLabels
+from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.networks import build_network
 from rangeseg.modules.user_code import Given, UserCode, load_network
-
-# What an odd place could explain is warned of only if half of this many scans show it.
-RECENT_SCANS = 15
 
 
 def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> nn.Module:
@@ -86,11 +81,8 @@ def labelling_compute(
     return choose_compute(precision, chosen)
 
 
-class LoadedModel:
-    """Labels clouds, and warns once of each way in which they are unlike the training data.
-
-    Threads may share it.
-    """
+class LoadedModel(Labeller):
+    """A checkpoint's network, with the way from points to it and back."""
 
     def __init__(
         self,
@@ -100,49 +92,17 @@ class LoadedModel:
         network: Given | None = None,
         warn: Callable[[str], None] = warnings.warn,
     ) -> None:
-        self.model, self.config, self.compute, self.warn = model, config, compute, warn
+        super().__init__(model, config, warn)
+        self.compute, self.precision = compute, compute.precision
         own = load_network(network)
         self.pipeline = PointPipeline(restore_network(model, config, own), config, compute)
         if edited := _edited_network(model, own):
             warn(edited)
-        self.classes = self.pipeline.classes
-        self._recent: deque[set[str]] = deque(maxlen=RECENT_SCANS)
-        self._warned: set[str] = set()
-        self._latest: Profile = {}
-        self._drift_lock = threading.Lock()
 
     @torch.no_grad()
-    def label(self, cloud: Cloud, source: object) -> Labelled:
-        if notes := self._new_drift(cloud):
-            self.warn(f"{source} is unlike the training data: {'; '.join(notes)}")
+    def answer(self, scan: Scan, cloud: Cloud) -> PointLabels:
         adapt_spinning()
-        return self.pipeline(cloud.to(self.compute.device))
+        return self.pipeline.label(cloud.to(self.compute.device))
 
-    def _new_drift(self, cloud: Cloud) -> list[str]:
-        """What this scan's own figures show, if some of it has not been warned of."""
-        sensor = self.config.sensor
-        # Against the view that the model has learnt, which no override changes.
-        learnt = (self.model.config or self.config).sensor
-        view = {"fov_up": learnt.fov_up, "fov_down": learnt.fov_down}
-        profile = profile_of(cloud, sensor.model_copy(update=view), self._latest)
-        self._latest = profile
-        findings = drift(profile, self.model.profile, sensor)
-        with self._drift_lock:
-            if profile:
-                self._recent.append({finding.kind for finding in findings})
-            due = [finding for finding in findings if finding.certain or self._is_usual(finding)]
-            if all(finding.kind in self._warned for finding in due):
-                return []
-            self._warned.update(finding.kind for finding in findings)
-        return [finding.text for finding in findings]
-
-    def _is_usual(self, finding: Finding) -> bool:
-        return 2 * sum(finding.kind in kinds for kinds in self._recent) >= len(self._recent)
-
-    def settings(self) -> dict[str, Any]:
-        """What a score depends on, apart from the weights."""
-        return {
-            "width": self.config.sensor.img_prop.width,
-            "precision": self.compute.precision,
-            "post_processing": str(self.config.arch.post),
-        }
+    def __str__(self) -> str:
+        return str(self.compute)

@@ -1,6 +1,7 @@
 """From a cloud to a class for each point: the one route of validation, prediction and export."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,11 @@ from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud, rotation
 from rangeseg.dataset.features import Pixels
 from rangeseg.dataset.projection import RangeImage, merge_columns, project, split_columns
-from rangeseg.modules.inference.postprocess import to_points
+from rangeseg.modules.inference.postprocess import smooth, to_points
 from rangeseg.modules.networks import deployed
+from rangeseg.modules.networks.columns import ColumnGroups
 from rangeseg.modules.networks.cpu import speed_up
+from rangeseg.modules.networks.unet import UNet
 
 
 class Labelled(NamedTuple):
@@ -28,15 +31,37 @@ class Labelled(NamedTuple):
     probabilities: Tensor  # (H, W * K, C); 0 for ignored classes
     heads: list[Tensor]  # logits, (K, C, h, w) each
 
+    @property
+    def placed(self) -> Tensor:
+        return self.image.placed
+
     def confidence(self) -> Tensor:
         """(N,): the probability of each point's class at its pixel; 0 for a no-return."""
-        table = F.pad(self.probabilities.flatten(0, 1), (0, 1, 0, 1))
-        return table[self.image.pixel, self.classes]
+        return _looked_up(self.probabilities, self.image.pixel, self.classes)
 
-    def mean_confidence(self) -> float:
-        """Over the points that are in the image. 1 if there are none, as nothing is in doubt."""
-        placed = self.image.placed
-        return float(self.confidence()[placed].mean()) if placed.any() else 1.0
+
+class LabelledByGroups(NamedTuple):
+    """The same answers from the groups of columns in which `unet` works."""
+
+    classes: Tensor  # (N,)
+    image: RangeImage
+    logits: Tensor  # (C, H, w)
+    groups: ColumnGroups
+
+    @property
+    def placed(self) -> Tensor:
+        return self.image.placed
+
+    def confidence(self) -> Tensor:
+        group = self.image.read(self.groups.sources()[0], self.logits[0].numel())
+        return _looked_up(self.logits.permute(1, 2, 0).softmax(-1), group, self.classes)
+
+
+def _looked_up(probabilities: Tensor, pixel: Tensor, classes: Tensor) -> Tensor:
+    """Of (H, W, C), at points (N,). 0 for one that is in no pixel, which may have no class."""
+    table, count = probabilities.flatten(), probabilities.shape[2]
+    place = (pixel * count + classes).clamp(max=len(table))
+    return F.pad(table, (0, 1)).index_select(0, place)
 
 
 class PointPipeline(nn.Module):
@@ -49,6 +74,7 @@ class PointPipeline(nn.Module):
         self.post, self.compute = config.arch.post, compute
         self.classes = ClassMap(config.data)
         self.sensor = config.whole_sensor
+        self.stride = config.arch.column_stride * self.post.interleave
         frozen = deployed(network, self.sensor.wraps, DTYPES[compute.precision])
         self.network = speed_up(frozen, config.arch.train, compute.device)
         # An ignored class is always a wrong answer, so it is never given.
@@ -61,19 +87,59 @@ class PointPipeline(nn.Module):
     def batch(self, clouds: Sequence[Cloud]) -> list[Labelled]:
         """The network sees all clouds at once; each result is that of its cloud alone."""
         images = [project(cloud, self.sensor) for cloud in clouds]
-        probabilities, heads = self._look([image.features for image in images])
+        probabilities, heads = self._look_at_all_views(images, [i.features for i in images])
+        count = self.post.interleave
+        return [
+            self._by_pixels(
+                image, probabilities[i], [h[i * count : (i + 1) * count] for h in heads]
+            )
+            for i, image in enumerate(images)
+        ]
+
+    def label(self, cloud: Cloud) -> Labelled | LabelledByGroups:
+        """Only what concerns the points, which may be quicker."""
+        image = project(cloud, self.sensor)
+        return self.look(image, image.features)()
+
+    def look(
+        self, image: RangeImage, features: Tensor
+    ) -> Callable[[], Labelled | LabelledByGroups]:
+        """Runs the network, and gives the way back to the points as a function."""
+        post = self.post
+        one_view = (post.interleave, post.rotations, post.mirror) == (1, 1, False)
+        if not (one_view and post.chosen == "smooth" and type(self.network) is UNet):
+            probabilities, heads = self._look_at_all_views([image], [features])
+            return partial(self._by_pixels, image, probabilities[0], heads)
+        # `smooth` needs no answer for each pixel, which would cost as much as the network.
+        groups = ColumnGroups(
+            features[None].contiguous(memory_format=torch.channels_last), self.stride
+        )
+        with self.compute.autocast():
+            logits = self.network.of_groups(groups)[0][0]
+        return partial(self._by_groups, image, logits, groups)
+
+    def _by_pixels(self, image: RangeImage, probabilities: Tensor, heads: list[Tensor]) -> Labelled:
+        classes = to_points(probabilities, image, self.post, self.classes, self.stride)
+        return Labelled(classes, image, probabilities, heads)
+
+    def _by_groups(
+        self, image: RangeImage, logits: Tensor, groups: ColumnGroups
+    ) -> LabelledByGroups:
+        logits = logits.float().contiguous() + self.barred[:, None, None]
+        classes = smooth(logits, image.narrowed(self.stride)[0], self.classes)
+        return LabelledByGroups(classes, image, logits, groups)
+
+    def _look_at_all_views(
+        self, images: list[RangeImage], features: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """As `_look`, with the probabilities' mean over the mirrored and the turned views."""
+        probabilities, heads = self._look(features)
         mirrors = (False, True) if self.post.mirror else (False,)
         views = [(m, turn) for m in mirrors for turn in range(self.post.rotations)]
         if len(views) > 1:
             others = (self._look_moved(images, *view) for view in views[1:])
             probabilities = sum(others, probabilities) / len(views)
-        count = self.post.interleave
-        results = []
-        for i, image in enumerate(images):
-            classes = to_points(probabilities[i], image, self.post, self.classes)
-            own_heads = [head[i * count : (i + 1) * count] for head in heads]
-            results.append(Labelled(classes, image, probabilities[i], own_heads))
-        return results
+        return probabilities, heads
 
     def _look(self, features: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """B inputs (channels, H, W * K) -> probabilities (B, H, W * K, C), and the heads."""

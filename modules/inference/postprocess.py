@@ -1,10 +1,11 @@
 """From pixels back to points. Validation, prediction and the exported graph all run this code.
 
-On the CPU, the methods skip the points whose answer is known. A GPU and an exported graph do
-better with fixed shapes, and work through all points for the same result.
+On the CPU and in a graph, the methods skip the points whose answer is known. A GPU does better
+with fixed shapes, and works through all points for the same result.
 """
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rangeseg.common.device import constant
+from rangeseg.common.exporting import exporting, least, look_up
 from rangeseg.config.arch import KnnParams, Post
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.projection import FAR, RangeImage
@@ -25,10 +27,11 @@ NO_CUTOFF = 200.0
 BLEND_WINDOW = (5, 5)
 # Points nearer to each other than this share of their range count about alike.
 BLEND_SOFTENING = 0.04
+BEFORE_OWN_AFTER = (slice(None, -2), slice(1, -1), slice(2, None))
 
 
 def _eager_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling()
+    return x.is_cpu and not exporting()
 
 
 def pad(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> Tensor:
@@ -45,12 +48,15 @@ def windows(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> 
     return padded.unfold(0, window[0], 1).unfold(1, window[1], 1).flatten(2).flatten(0, 1)
 
 
-def _smallest(values: Tensor, count: int) -> Tensor:
-    """(n, S) -> (n, count). numpy's vectorised sort is several times faster than `topk`."""
-    if _eager_cpu(values):
-        values.numpy().sort(1)
-        return values[:, :count]
-    return values.topk(count, 1, largest=False).values
+def _smallest(gaps: Tensor, labels: Tensor, base: int, count: int) -> tuple[Tensor, Tensor]:
+    """Of gaps and labels (n, S), the `count` least of gap * `base` + label, and their labels."""
+    keys = (gaps * base).add_(labels)
+    if _eager_cpu(keys):  # numpy's vectorised sort is several times faster than `topk`
+        keys.numpy().sort(1)
+        return keys[:, :count], keys[:, :count] & (base - 1)
+    # TensorRT has no bitwise operators, and OpenVINO would take a remainder in floats.
+    keys, places = keys.topk(count, 1, largest=False)
+    return keys, labels.gather(1, places)
 
 
 def _by_point(
@@ -60,10 +66,14 @@ def _by_point(
     unsure: Callable[[], Tensor],
 ) -> Tensor:
     """Replace `own` (N,) by `answer(pixel, distance, xyz)`, at least for the `unsure` points."""
+    if exporting():  # a graph takes any number of points, so has no loop
+        index = unsure().nonzero().flatten()
+        # One more point, since an empty tensor would crash the TopK of onnxruntime 1.23.
+        values = (image.pixel, image.distance, *(image.points[axis] for axis in range(3)))
+        pixel, distance, *xyz = (F.pad(look_up(row, index), (0, 1)) for row in values)
+        return own.scatter(0, index, answer(pixel, distance, torch.stack(xyz))[:-1])
     if not _eager_cpu(own):
         pixel = image.pixel.clamp(max=image.occupied.numel() - 1)
-        if torch.compiler.is_compiling():  # a graph takes any number of points, so has no loop
-            return torch.where(image.placed, answer(pixel, image.distance, image.points), own)
         chunks = (values.split(GPU_CHUNK, -1) for values in (pixel, image.distance, image.points))
         return torch.where(image.placed, torch.cat(list(map(answer, *chunks))), own)
     for index in unsure().nonzero()[:, 0].split(CHUNK):
@@ -72,7 +82,7 @@ def _by_point(
 
 
 def _contested(labels: Tensor, image: RangeImage, window: tuple[int, int]) -> Tensor:
-    """(N,): the points in whose window the occupied pixels disagree.
+    """(N,): 1 for the points in whose window the occupied pixels disagree, and else 0.
 
     They do where the window's highest class is above its lowest. A window's maximum is the maximum
     over its columns of the maxima over its rows, and the minimum is the negated classes' maximum.
@@ -80,10 +90,10 @@ def _contested(labels: Tensor, image: RangeImage, window: tuple[int, int]) -> Te
     signed = torch.stack([labels, -labels]).float()
     signed = signed - (~image.occupied).float() * FAR  # an empty pixel is never a maximum
     padded = pad(signed, window, image.wraps, -FAR)
-    over_rows = padded.unfold(1, window[0], 1).amax(-1)
-    # Transposed, since a maximum over neighbouring values is several times slower.
-    highest, negated_lowest = over_rows.mT.contiguous().unfold(1, window[1], 1).amax(-1)
-    return image.read((highest + negated_lowest).T > 0, False)
+    height, width = labels.shape
+    over_rows = reduce(torch.maximum, (padded[:, i : i + height] for i in range(window[0])))
+    both = reduce(torch.maximum, (over_rows[..., i : i + width] for i in range(window[1])))
+    return image.read((both[0] + both[1]).clamp(0, 1), 0)
 
 
 def knn(labels: Tensor, image: RangeImage, params: KnnParams, classes: ClassMap) -> Tensor:
@@ -112,12 +122,13 @@ def knn(labels: Tensor, image: RangeImage, params: KnnParams, classes: ClassMap)
     def vote(pixel: Tensor, distance: Tensor, _xyz: Tensor) -> Tensor:
         gaps = near_ranges.index_select(0, pixel).sub_(distance[:, None]).abs_().mul_(factors)
         gaps = gaps.clamp_(max=steps + 1).int()
-        nearest = _smallest((gaps * base).add_(near_labels.index_select(0, pixel)), params.knn)
-        voters = (nearest & (base - 1)).long()
+        nearest, voters = _smallest(gaps, near_labels.index_select(0, pixel), base, params.knn)
         within = (nearest < (steps + 1) * base) | (params.cutoff <= 0)
-        votes = nearest.new_zeros(pixel.shape[0], none + 1).scatter_add_(1, voters, within.int())
+        votes = nearest.new_zeros(pixel.shape[0], none + 1).scatter_add_(
+            1, voters.long(), within.int()
+        )
         most, winner = (votes * may_win).max(1)
-        return torch.where(most > 0, winner, labels.flatten()[pixel])
+        return torch.where(most > 0, winner, look_up(labels, pixel))
 
     own = image.read(labels, classes.void)
     return _by_point(vote, image, own, lambda: _contested(labels, image, window))
@@ -126,14 +137,19 @@ def knn(labels: Tensor, image: RangeImage, params: KnnParams, classes: ClassMap)
 def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -> Tensor:
     """The class of the window's pixel closest in range (Zhao et al. 2021); in a tie, its own."""
     window = (search, search)
-    near_ranges = windows(image.range, window, image.wraps, FAR)
-    near_labels = windows(labels.int(), window, image.wraps, 0)
+    ranges, near_labels = (
+        pad(image.range, window, image.wraps, FAR),
+        pad(labels, window, image.wraps, 0),
+    )
+    # The steps from a pixel to its window's, in the padded image and with the middle first.
+    width, steps = labels.shape[1], np.arange(search**2)
+    steps = steps // search * ranges.shape[1] + steps % search
+    offsets = constant([steps[search**2 // 2], *np.delete(steps, search**2 // 2)], labels)
 
     def closest(pixel: Tensor, distance: Tensor, _xyz: Tensor) -> Tensor:
-        gaps = (near_ranges.index_select(0, pixel) - distance[:, None]).abs()
-        least, place = gaps.min(1)
-        place = torch.where(least < gaps[:, search**2 // 2], place, search**2 // 2)
-        return near_labels[pixel, place].long()
+        corner = pixel + (pixel.float() / width).long() * (search - 1)
+        _, place = least((look_up(ranges, corner + offsets[:, None]) - distance).abs(), 0)
+        return look_up(near_labels, corner + look_up(offsets, place))
 
     own = image.read(labels, classes.void)
     return _by_point(closest, image, own, lambda: _contested(labels, image, window))
@@ -152,7 +168,7 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
         index = near.index_select(0, pixel)
         squares = sum((xyz[i][index] - own_xyz[i, :, None]).square() for i in range(3))
         weights = 1 / (squares + (BLEND_SOFTENING * distance[:, None]).square() + 1e-6) ** 2
-        if not torch.compiler.is_compiling():  # sums without gathering (n, 25, C) first
+        if not exporting():  # sums without gathering (n, 25, C) first
             return F.embedding_bag(index, table, mode="sum", per_sample_weights=weights).argmax(1)
         return (weights[:, None] @ table[index])[:, 0].argmax(1)
 
@@ -160,8 +176,39 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
     return _by_point(mix, image, own, lambda: _contested(labels, image, BLEND_WINDOW))
 
 
-def to_points(probabilities: Tensor, image: RangeImage, post: Post, classes: ClassMap) -> Tensor:
-    """Pixel probabilities (H, W, C) -> point classes (N,); `void` where in no pixel."""
+def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
+    """Average the logits (C, H, W) along the columns and then the rows, by closeness in range.
+
+    That is about as good as `blend`, and its cost does not grow with the number of points.
+    """
+    log_range = pad(image.range.log(), (3, 3), image.wraps, FAR)
+    padded = pad(logits, (3, 3), image.wraps, 0)
+    rows = [(..., part, slice(None)) for part in BEFORE_OWN_AFTER]
+    columns = [(..., part) for part in BEFORE_OWN_AFTER]
+    for before, own, after in (rows, columns):
+        first, second = (_closeness(log_range[side] - log_range[own]) for side in (before, after))
+        total = padded[own] + padded[before] * first + padded[after] * second
+        padded, log_range = total * (1 / (1 + first + second)), log_range[own]
+    return nearest(least(-padded, 0)[1], image, 3, classes)
+
+
+def _closeness(gap: Tensor) -> Tensor:
+    """1 for a neighbour whose log range is the same, and soon 0 beyond `BLEND_SOFTENING`."""
+    softened = BLEND_SOFTENING**2 / (gap * gap + BLEND_SOFTENING**2)
+    return softened * softened
+
+
+def to_points(
+    probabilities: Tensor, image: RangeImage, post: Post, classes: ClassMap, stride: int = 1
+) -> Tensor:
+    """Pixel probabilities (H, W, C) -> point classes (N,); `void` where in no pixel.
+
+    `smooth` reads only the nearest pixel of each `stride` columns.
+    """
+    if post.chosen == "smooth":
+        narrow, columns = image.narrowed(stride)
+        chosen = probabilities.gather(1, columns[..., None].expand(-1, -1, probabilities.shape[2]))
+        return smooth(chosen.clamp(min=1e-30).log().permute(2, 0, 1), narrow, classes)
     labels = probabilities.max(-1).indices
     match post.chosen:
         case "knn":

@@ -13,7 +13,7 @@ from rangeseg.common.errors import UserError, require
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say, warn
-from rangeseg.dataset.cloud import Cloud, to_cloud
+from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.identity import KnownScans, short_key
 from rangeseg.dataset.layouts import LAYOUTS, find_scans, layout_of, loose_scans
 from rangeseg.dataset.layouts.base import About, Layout
@@ -22,7 +22,8 @@ from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.inference.gallery import Gallery
 from rangeseg.modules.inference.labelled_cloud import write_coloured, write_for_editing
-from rangeseg.modules.inference.loaded_model import LoadedModel, labelling_compute
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.inference.prediction_folder import LABEL_FILES, Record
 from rangeseg.modules.inference.submission import incomplete, write_submission
 
@@ -56,9 +57,7 @@ def predict(
     *,
     root: Path | None,
     split: str | None,
-    overrides: Sequence[str],
-    network: str | None,
-    device: str | None,
+    running: Running,
     submission: Path | None,
     about: About,
     wanted: Wanted,
@@ -75,8 +74,8 @@ def predict(
     if wanted.format == "las":
         require("laspy", "formats")
     _check_outputs(output, submission, html, overwrite)
-    saved = open_model(model)
-    config = saved.configured(overrides, root)
+    saved = open_model(model, or_exported=True)
+    config = saved.configured(running.overrides, root)
     if inputs:
         refs, layout = loose_scans(inputs, topic), LAYOUTS["folder"]
     else:
@@ -90,9 +89,10 @@ def predict(
         warn(f"these scans are no benchmark's split, so {submission} is only an archive of labels")
     Reader(config).preflight(refs, labelled=False)
 
-    compute = labelling_compute(config, overrides, device, warn)
     with advising_on_memory(LESS_IN_LABELLING):
-        loaded = LoadedModel(saved, config, compute, network, warn)
+        loaded = running.load(saved, config, warn)
+        if html or wanted.confidence or wanted.clouds:
+            loaded.need_confidence()
         with files.locked(output):
             gallery = Gallery(loaded) if html else None
             done = PredictJob(loaded, output, layout, wanted, gallery).run(refs, split, overwrite)
@@ -101,7 +101,7 @@ def predict(
         if html and gallery:
             files.write(html, gallery.page(refs))
     earlier = f"; {len(refs) - done:,} were done already" if done < len(refs) else ""
-    say(f"labelled {counted(done, 'scan')} into {output} ({compute}){earlier}")
+    say(f"labelled {counted(done, 'scan')} into {output} ({loaded}){earlier}")
     for path in filter(None, (submission, html)):
         say(f"wrote {path}")
 
@@ -123,7 +123,7 @@ def _check_outputs(
 class PredictJob:
     """One job of labelling scans into a folder, which the caller has locked."""
 
-    loaded: LoadedModel
+    loaded: Labeller
     folder: Path
     layout: Layout
     wanted: Wanted = field(default_factory=Wanted)
@@ -153,12 +153,11 @@ class PredictJob:
         todo = self._claim(refs, split, overwrite)
 
         def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud]:
-            scan = reader.scan(ref)
-            return ref, scan, to_cloud(scan, reader.sensor, ref.source)
+            return ref, *reader.scan_and_cloud(ref, labelled=False)
 
         def answers() -> Iterator[Answer]:
             for ref, scan, cloud in in_threads(read, todo):
-                result = self.loaded.label(cloud, ref.source)
+                result = self.loaded.label(scan, cloud, ref.source)
                 if self.gallery:
                     self.gallery.note(ref, result)
                 asked = self.wanted.confidence or self.wanted.clouds

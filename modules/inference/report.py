@@ -12,10 +12,11 @@ from rangeseg.modules.inference.scoring import Evaluation
 
 def _pictures(ref: ScanRef, source: LabelSource, reader: Reader) -> dict[str, tuple[str, str]]:
     """Range view and bird's-eye view, by what they show."""
-    cloud, classes = reader.cloud(ref), reader.classes
+    scan, cloud = reader.scan_and_cloud(ref)
+    classes = reader.classes
     assert cloud.classes is not None
     truth = cloud.classes.numpy()
-    predicted = source.label(ref, cloud).numpy()
+    predicted = source.label(ref, scan, cloud).numpy()
     colourings = {
         "truth": classes.colours[truth],
         "prediction": classes.colours[predicted],

@@ -105,16 +105,17 @@ def score(source: LabelSource) -> Evaluation:
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
     runs = [ConfusionMatrix.empty(classes) for _ in range(MAX_RUNS)]
     worst: list[tuple[float, int]] = []
-    for index, cloud in enumerate(progress(in_threads(reader.cloud, refs), len(refs), "scoring")):
-        predicted, truth = source.label(refs[index], cloud), cloud.classes
+    scans = progress(in_threads(reader.scan_and_cloud, refs), len(refs), "scoring")
+    for index, (scan, cloud) in enumerate(scans):
+        predicted, truth = source.label(refs[index], scan, cloud), cloud.classes
         assert truth is not None
         band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
         masks = (band == i for i in range(len(BANDS)))
         parts = [ConfusionMatrix.of(predicted[mask], truth[mask], classes) for mask in masks]
         totals = [total + part for total, part in zip(totals, parts, strict=True)]
-        scan = sum(parts[1:], parts[0])
-        runs[run_of(index, len(refs))] += scan
-        wrong = (scan.support.sum() - scan.scored.trace()) / max(scan.support.sum(), 1)
+        own = sum(parts[1:], parts[0])
+        runs[run_of(index, len(refs))] += own
+        wrong = (own.support.sum() - own.scored.trace()) / max(own.support.sum(), 1)
         worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
     by_distance = dict(zip(BANDS, totals, strict=True))
     worst_refs = [(share, refs[i]) for share, i in worst]

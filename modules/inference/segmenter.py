@@ -15,7 +15,8 @@ from rangeseg.dataset.features import file_fields, input_columns
 from rangeseg.dataset.formats.arrays import fields_of
 from rangeseg.dataset.scan import scan_from
 from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference.loaded_model import LoadedModel, labelling_compute
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.user_code import Given
 
 
@@ -26,7 +27,7 @@ def _warn(text: str) -> None:
 class Segmenter:
     """`labels = Segmenter.load(path)(points)`. See docs/python.md."""
 
-    def __init__(self, loaded: LoadedModel, *, own_columns: bool = False) -> None:
+    def __init__(self, loaded: Labeller, *, own_columns: bool = False) -> None:
         self._loaded = loaded
         self._own_columns = own_columns  # the caller has said which order its arrays have
         self._told_order = False
@@ -39,11 +40,11 @@ class Segmenter:
         device: str | torch.device | None = None,
         overrides: Overrides = (),
         network: Given | None = None,
+        runtime: str | None = None,
     ) -> Self:
-        model = open_model(path)
-        config = model.configured(overrides)
-        compute = labelling_compute(config, overrides, device, warnings.warn)
-        loaded = LoadedModel(model, config, compute, network, _warn)
+        model = open_model(path, or_exported=True)
+        running = Running(overrides, network, device, runtime)
+        loaded = running.load(model, model.configured(overrides), _warn)
         return cls(loaded, own_columns=sets(overrides, "dataset.sensor.columns"))
 
     @property
@@ -64,11 +65,13 @@ class Segmenter:
         self, points: np.ndarray, *, confidence: bool = False
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """Points (N, columns) or a structured array -> ids (N,), and confidences (N,)."""
+        if confidence:
+            self._loaded.need_confidence()
         sensor = self._loaded.config.sensor
         source = "the input"
         points = np.asarray(points)
         scan = scan_from(fields_of(points, self._columns(points), source), sensor, source)
-        result = self._loaded.label(to_cloud(scan, sensor, source), source)
+        result = self._loaded.label(scan, to_cloud(scan, sensor, source), source)
         labels = self._loaded.classes.ids[result.classes.cpu().numpy()]
         return (labels, result.confidence().cpu().numpy()) if confidence else labels
 

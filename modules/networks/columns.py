@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rangeseg.common.exporting import exporting, least, look_up, sums_of_columns
+
 # As a value of that feature, further than any point.
 EMPTY = 1e6
 
@@ -18,41 +20,51 @@ class ColumnGroups:
         self.width = image.shape[3]
         if self.width % count:
             image = F.pad(image, (0, -self.width % count))
-        self.pixels = image.permute(0, 2, 3, 1).unflatten(2, (-1, count))  # (B, H, w, count, ch)
-        first = self.pixels[..., 0].contiguous()
+        self.image, self.count = image, count
+        first = image[:, 0].unflatten(2, (-1, count)).contiguous()  # (B, H, w, count)
         self.occupied = first.sign().abs()
-        self.ranges = first + (1 - self.occupied) * EMPTY  # (B, H, w, count)
-        self.least_range, self.nearest_place = self.ranges.min(3)
+        self.ranges = first + (1 - self.occupied) * EMPTY
+        self.least_range, self.nearest_place = least(self.ranges, 3)
 
     def nearest(self) -> Tensor:
         """(B, channels, H, w): each group's nearest pixel. A pole stays whole, however thin."""
-        batch, height, groups, count, channels = self.pixels.shape
-        starts = count * torch.arange(batch * height * groups, device=self.pixels.device)
-        chosen = self.pixels.reshape(-1, channels).index_select(
-            0, starts + self.nearest_place.flatten()
-        )
-        return chosen.view(batch, height, groups, channels).permute(0, 3, 1, 2)
+        batch, channels, height, width = self.image.shape
+        if exporting():  # where the channels come first in memory
+            starts = torch.arange(0, self.image.numel(), self.count).view(
+                batch, channels, height, -1
+            )
+            return look_up(self.image, starts + self.nearest_place[:, None])
+        starts = torch.arange(0, batch * height * width, self.count, device=self.image.device)
+        pixels = self.image.permute(0, 2, 3, 1).reshape(-1, channels)
+        chosen = pixels.index_select(0, starts + self.nearest_place.flatten())
+        return chosen.view(batch, height, -1, channels).permute(0, 3, 1, 2)
 
     def mean(self) -> Tensor:
         """(B, channels, H, w): over each group's points. It averages the sensor's noise away."""
-        total = sum(self.pixels.unbind(3)[1:], self.pixels[:, :, :, 0])
+        if exporting():
+            points = sums_of_columns(self.occupied.flatten(2), self.count)[:, None]
+            return sums_of_columns(self.image, self.count) / points.clamp(min=1)
+        first, *others = self.image.permute(0, 2, 3, 1).unflatten(2, (-1, self.count)).unbind(3)
         points = self.occupied.sum(3, keepdim=True).clamp(min=1)
-        return (total / points).permute(0, 3, 1, 2)
+        return (sum(others, first) / points).permute(0, 3, 1, 2)
 
-    def widened(self, maps: Tensor) -> Tensor:
-        """(B, C, H, w) -> (B, C, H, W).
+    def sources(self) -> Tensor:
+        """(B, H, W): for each pixel, the group that answers for it, counted through the batch.
 
-        A pixel takes the values of its own group or of one beside it, whichever is closest to it in
-        range. So the wall behind a pole does not get the pole's class.
+        That is its own or one beside it, whichever is closest to it in range. So the wall behind a
+        pole does not get the pole's class.
         """
-        batch, channels, height, groups = maps.shape
+        batch, height, groups = self.least_range.shape
         padded = F.pad(self.least_range, (1, 1), value=-EMPTY)[..., None]
         left, own, right = ((padded[:, :, i : i + groups] - self.ranges).abs() for i in range(3))
         to_right = (right < own.minimum(left)).long()
         to_left = (left < own).long() * (1 - to_right)
-        group = torch.arange(batch * height * groups, device=maps.device).view(batch, height, -1, 1)
-        source = (group + to_right - to_left).flatten(2)[..., : self.width]
+        group = torch.arange(batch * height * groups, device=own.device).view(batch, height, -1, 1)
+        return (group + to_right - to_left).flatten(2)[..., : self.width]
 
+    def widened(self, maps: Tensor) -> Tensor:
+        """(B, C, H, w) -> (B, C, H, W)."""
+        batch, channels, height, _ = maps.shape
         by_group = maps.permute(0, 2, 3, 1).reshape(-1, channels)
-        wide = by_group.index_select(0, source.flatten())
+        wide = by_group.index_select(0, self.sources().flatten())
         return wide.view(batch, height, self.width, channels).permute(0, 3, 1, 2)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from rangeseg.common.exporting import exporting, swapped_axes
 from rangeseg.config.arch import Train
 from rangeseg.modules.networks.columns import ColumnGroups
 from rangeseg.modules.networks.layers import ACTIVATIONS, Activation, Conv, InputConv, fold_norm
@@ -70,6 +71,14 @@ def doubled(x: Tensor, like: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2)[..., : like.shape[2], : like.shape[3]]
 
 
+def mixed_rows(weights: Tensor, maps: Tensor) -> Tensor:
+    """Maps (B, C, h, w) -> (B, C, n, w), by each column's own matrix (B, w, n, h)."""
+    if exporting():  # a runtime is slow to swap three axes at once
+        columns = swapped_axes(maps.permute(0, 2, 3, 1))
+        return swapped_axes(weights @ columns).permute(0, 3, 1, 2)
+    return (weights @ maps.permute(0, 3, 2, 1)).permute(0, 3, 2, 1)
+
+
 class ViewFromAbove(nn.Module):
     """Pools each column's pixels into rings by their range, convolves that, and hands it back."""
 
@@ -90,9 +99,9 @@ class ViewFromAbove(nn.Module):
         shares = (1 - (place.clamp(0, RINGS - 1) - rings).abs()).relu() * by_column.sign().abs()
         means = shares / (shares.sum(3, keepdim=True) + 0.5)  # (B, w, rings, h)
 
-        grid = (means @ x.permute(0, 3, 2, 1)).permute(0, 3, 2, 1)  # (B, C, rings, w)
+        grid = mixed_rows(means, x)  # (B, C, rings, w)
         grid = self.layers(grid.contiguous(memory_format=torch.channels_last))
-        return x + (shares.mT @ grid.permute(0, 3, 2, 1)).permute(0, 3, 2, 1)
+        return x + mixed_rows(shares.mT, grid)
 
 
 class UNet(nn.Module):
@@ -120,6 +129,11 @@ class UNet(nn.Module):
     def forward(self, image: Tensor) -> list[Tensor]:
         """(B, in_channels, H, W) -> logits (B, classes, H, W), and those of the auxiliary head."""
         groups = ColumnGroups(image, self.stride)
+        logits, *auxiliary = self.of_groups(groups)
+        return [groups.widened(logits), *auxiliary]
+
+    def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
+        """The same with one answer for each group of columns, (B, classes, H, W / stride)."""
         nearest = groups.nearest()
         stem = self.stem(nearest, groups.mean())  # H x W/stride
         half = self.above(self.stage1(stem), nearest[:, 0, ::2, ::2])
@@ -129,6 +143,6 @@ class UNet(nn.Module):
         x = self.side2(quarter) + doubled(self.side3(eighth), quarter)
         x = self.merge(half + doubled(x, half))
         x = self.head(stem + doubled(self.narrow(x), stem))
-        logits = groups.widened(self.semantic_output(x))
+        logits = self.semantic_output(x)
         # The early maps see little context, and an answer from them alone cannot lean on it.
         return [logits] if self.aux_head is None else [logits, self.aux_head(half)]

@@ -68,7 +68,9 @@ def perfect_labels(cloud: Cloud, image: RangeImage, config: Config, classes: Cla
     """The classes (N,) that the points would get if the network had every pixel right."""
     assert cloud.classes is not None
     pixels = F.one_hot(image.paint(cloud.classes, 0).long(), classes.count + 1)
-    return to_points(pixels[..., :-1].float(), image, config.arch.post, classes)
+    arch = config.arch
+    stride = arch.column_stride * arch.post.interleave
+    return to_points(pixels[..., :-1].float(), image, arch.post, classes, stride)
 
 
 def cut_off(cloud: Cloud, kept: Tensor, classes: ClassMap) -> ConfusionMatrix:

@@ -2,6 +2,7 @@ from argparse import Namespace
 
 from rangeseg.modules.inference.evaluate import print_scores
 from rangeseg.modules.inference.label_sources import Query
+from rangeseg.modules.inference.loading import Running
 
 
 def run(flags: Namespace) -> None:
@@ -10,8 +11,6 @@ def run(flags: Namespace) -> None:
         data=flags.data,
         root=flags.root,
         split=flags.split,
-        overrides=flags.set,
-        network=flags.network,
-        device=flags.device,
+        running=Running(flags.set, flags.network, flags.device, flags.runtime),
     )
     print_scores(query, flags.json, flags.html, flags.overwrite)

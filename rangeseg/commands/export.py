@@ -1,14 +1,31 @@
 from argparse import Namespace
 
-from rangeseg.modules.inference.export import export
+from rangeseg.common.errors import UserError
+from rangeseg.modules.export.command import export
+from rangeseg.modules.export.int8 import Int8
 
 
 def run(flags: Namespace) -> None:
+    given = {
+        "--calibrate": flags.calibrate,
+        "--max-loss": flags.max_loss is not None,
+        "--runtime": flags.runtime,
+        "--topic": flags.topic,
+    }
+    for flag in filter(given.get, given):
+        if not flags.int8:
+            raise UserError(f"{flag} is for --int8. Add that, or leave it out.")
+    if flags.confidence and not flags.points:
+        raise UserError("--confidence is for the point form. Add --points.")
+    max_loss = 1 if flags.max_loss is None else flags.max_loss
     export(
         flags.model,
         flags.output,
         points=flags.points,
+        confidence=flags.confidence,
         sample=flags.sample,
+        int8=Int8(flags.calibrate, flags.topic, max_loss, flags.runtime) if flags.int8 else None,
+        root=flags.root,
         overrides=flags.set,
         network=flags.network,
         overwrite=flags.overwrite,

@@ -1,6 +1,7 @@
 from argparse import Namespace
 
 from rangeseg.dataset.layouts.base import About
+from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.inference.predict import Wanted, predict
 
 
@@ -11,9 +12,7 @@ def run(flags: Namespace) -> None:
         flags.output,
         root=flags.root,
         split=flags.split,
-        overrides=flags.set,
-        network=flags.network,
-        device=flags.device,
+        running=Running(flags.set, flags.network, flags.device, flags.runtime),
         submission=flags.zip,
         about=About(flags.method_name, flags.pdf_url, flags.code_url),
         wanted=Wanted(flags.format, flags.confidence, flags.ply),

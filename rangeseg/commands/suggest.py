@@ -1,5 +1,6 @@
 from argparse import Namespace
 
+from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.tools.suggest import suggest
 
 
@@ -11,8 +12,6 @@ def run(flags: Namespace) -> None:
         model=flags.model,
         topic=flags.topic,
         every=flags.every,
-        overrides=flags.set,
-        network=flags.network,
-        device=flags.device,
+        running=Running(flags.set, flags.network, flags.device, flags.runtime),
         overwrite=flags.overwrite,
     )

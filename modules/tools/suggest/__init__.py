@@ -13,7 +13,7 @@ from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.sampling import spread
 from rangeseg.common.streams import cores, in_threads, progress
 from rangeseg.common.text import as_cell, counted, say, warn
-from rangeseg.config.load import Config, combined, load_config
+from rangeseg.config.load import Config, Overrides, combined, load_config
 from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
@@ -21,7 +21,8 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.inference.label_sources import ONLY_XYZ
-from rangeseg.modules.inference.loaded_model import LoadedModel, labelling_compute
+from rangeseg.modules.inference.labeller import Labeller, mean_confidence
+from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.tools.init.file_types import scan_keys
 from rangeseg.modules.tools.suggest.choice import Candidate, Status, ranked
 from rangeseg.modules.tools.suggest.views import View
@@ -40,19 +41,18 @@ def suggest(
     model: Path | None,
     topic: str | None,
     every: int,
-    overrides: Sequence[str],
-    network: str | None,
-    device: str | None,
+    running: Running,
     overwrite: bool,
 ) -> None:
     files.check_outputs(output / RANKING, overwrite=overwrite)
-    saved = open_model(model) if model else None
+    saved = open_model(model, or_exported=True) if model else None
     refs = loose_scans(inputs, topic)[::every]
     if len(refs) > MAX_CANDIDATES:
         raise UserError(
             f"these are {len(refs):,} scans, and the limit is {MAX_CANDIDATES:,}. Add --every "
             f"{every * math.ceil(len(refs) / MAX_CANDIDATES)}."
         )
+    overrides = running.overrides
     config = saved.configured(overrides) if saved else _plain_config(refs, overrides)
     reader = Reader(config)
     reader.preflight(refs, labelled=False)
@@ -62,8 +62,8 @@ def suggest(
         candidates = [Candidate(i, view) for i, view in enumerate(_views(refs, reader, "reading"))]
     else:
         with advising_on_memory(LESS_IN_LABELLING):
-            compute = labelling_compute(config, overrides, device, warn)
-            loaded = LoadedModel(saved, config, compute, network, warn)
+            loaded = running.load(saved, config, warn)
+            loaded.need_confidence()
             labelled = _labelled_views(saved.configured())
             candidates = _judged(refs, reader, loaded)
     ranking = ranked(candidates, labelled, count)
@@ -78,7 +78,7 @@ def suggest(
         warn(f"fewer than {count} are worth labelling ({reasons or 'there are no more'})")
 
 
-def _plain_config(refs: list[ScanRef], overrides: Sequence[str]) -> Config:
+def _plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
     """One that reads the places of these scans' points, and asks nothing else of them."""
     config = load_config(None, "semantic-kitti", combined(ONLY_XYZ, overrides))
     found = scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
@@ -102,14 +102,14 @@ def _labelled_views(config: Config) -> list[View]:
         return []
 
 
-def _judged(refs: list[ScanRef], reader: Reader, loaded: LoadedModel) -> list[Candidate]:
+def _judged(refs: list[ScanRef], reader: Reader, loaded: Labeller) -> list[Candidate]:
     trained = KnownScans(loaded.model.trained_on)
     scans = progress(in_threads(reader.scan, refs), len(refs), "labelling")
     candidates = []
     for index, (ref, scan) in enumerate(zip(refs, scans, strict=True)):
-        result = loaded.label(to_cloud(scan, reader.sensor, ref.source), ref.source)
+        result = loaded.label(scan, to_cloud(scan, reader.sensor, ref.source), ref.source)
         status = Status.LABELLED if trained.has_copy_of(ref) else Status.NEXT
-        candidates.append(Candidate(index, View.of(scan.xyz), 1 - result.mean_confidence(), status))
+        candidates.append(Candidate(index, View.of(scan.xyz), 1 - mean_confidence(result), status))
     return candidates
 
 

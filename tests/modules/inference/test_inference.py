@@ -18,7 +18,6 @@ from rangeseg.config.presets import PRESETS
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.simulate.streets import write_streets
 from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference import predict
 from rangeseg.modules.inference.loaded_model import LoadedModel
 from tests.helpers import CHECKOUT, history, kitti, read_points, reference_weights, stored
 
@@ -105,7 +104,7 @@ def test_an_interrupted_predict_continues(trained, cli, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return plain(*arguments)
 
-    monkeypatch.setattr(predict.LoadedModel, "label", label)
+    monkeypatch.setattr(LoadedModel, "label", label)
     cli("predict", trained, "-o", "out", code=130)
     assert len(os.listdir(tmp_path / "out/sequences/01/predictions")) == 3
     assert "000003.label is missing" in cli("evaluate", "out", code=2)

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from rangeseg.common.device import choose_compute
+from rangeseg.config.load import load_config
 from rangeseg.dataset.projection import project
 from rangeseg.modules.inference.pipeline import PointPipeline
+from rangeseg.modules.networks import build_network
 from tests.dataset.test_projection import SENSORS, SMALL, scene
 from tests.helpers import cloud_of, kitti
 
@@ -63,3 +65,19 @@ def test_each_view_is_the_image_of_the_moved_cloud(left, right, rotations):
         wanted = project(cloud_of(moved, config.sensor), config.sensor).features
         assert wanted.any(0).sum() > 10
         torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("width", [16, 19])
+def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width):
+    size = f"dataset.sensor={{rows: angle, img_prop: {{width: {width}, height: 6}}}}"
+    config = load_config("small", "semantic-kitti", [size, "train.column_stride=4"])
+    config = config.with_statistics([1] * 12, [1] * 12)
+    torch.manual_seed(0)
+    network = build_network(config)
+    network.semantic_output.weight.data *= 100  # or its bias alone would choose the class
+    pipeline = PointPipeline(network, config, choose_compute("fp32", "cpu"))
+    cloud = cloud_of(scene(0)[0], config.sensor)
+    quick, plain = pipeline.label(cloud), pipeline(cloud)
+    assert type(quick) is not type(plain) and len(plain.classes.unique()) > 2
+    assert torch.equal(quick.classes, plain.classes)
+    torch.testing.assert_close(quick.confidence(), plain.confidence())

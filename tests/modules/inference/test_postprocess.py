@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rangeseg.config.arch import KnnParams
+from rangeseg.config.arch import KnnParams, Post
 from rangeseg.modules.inference import postprocess
 from tests.dataset.test_projection import scene
 from tests.helpers import kitti_classes
@@ -67,3 +67,37 @@ def test_nearest_and_blend(route, wraps):
                 softening = (postprocess.BLEND_SOFTENING * image.distance[point]) ** 2
                 total = total + scores[r, c] / (square + softening) ** 2
         assert blended[point] == total.argmax()
+
+
+@pytest.mark.parametrize(("seed", "wraps", "stride"), [(0, False, 1), (1, True, 2), (2, True, 3)])
+def test_smooth(route, seed, wraps, stride):
+    _, image, _ = scene(seed, wraps)
+    logits = torch.randn(6, 16, 20, generator=torch.Generator().manual_seed(seed))
+    post = Post(method="smooth")
+    found = postprocess.to_points(logits.softmax(-1), image, post, CLASSES, stride)
+
+    groups, ranges, maps = -(-16 // stride), {}, {}
+    for row, column in image.occupied.nonzero().tolist():
+        place, own = (row, column // stride), image.range[row, column].item()
+        if own < ranges.get(place, math.inf):
+            ranges[place], maps[place] = own, logits[row, column].double()
+
+    def beside(place, steps):
+        moved = [(place[0] + down, place[1] + right) for down, right in steps]
+        moved = [(row, group % groups if wraps else group) for row, group in moved]
+        return [other for other in moved if other in ranges]
+
+    def mean(place, steps):
+        others = beside(place, steps)
+        weights = [(math.log(ranges[o] / ranges[place]) ** 2 + 0.04**2) ** -2 for o in others]
+        return sum(w * maps[o] for w, o in zip(weights, others, strict=True)) / sum(weights)
+
+    for steps in ([(-1, 0), (0, 0), (1, 0)], [(0, -1), (0, 0), (0, 1)]):
+        maps = {place: mean(place, steps) for place in maps}
+    window = [(0, 0), *((down, right) for down in (-1, 0, 1) for right in (-1, 0, 1))]
+    for point in image.placed.nonzero()[:, 0]:
+        row, column = divmod(int(image.pixel[point]), 16)
+        others = beside((row, column // stride), window)
+        closest = min(others, key=lambda other: abs(ranges[other] - image.distance[point].item()))
+        assert found[point] == maps[closest].argmax()
+    assert (found[~image.placed] == CLASSES.void).all()

@@ -119,14 +119,14 @@ def test_validation_scores_points_with_the_training_loss(trained):
     set_wrapping(network, True)
     criterion, losses, pairs = Criterion(config.arch.train, loaded.classes), [], []
     for ref in find_scans(config.data, "valid"):
-        cloud = Reader(config).cloud(ref)
+        scan, cloud = Reader(config).scan_and_cloud(ref)
         image = project(cloud, config.sensor)
         losses.append(
             criterion(
                 network(image.features[None]), image.paint(cloud.classes, 0)[None]
             ).total.item()
         )
-        pairs.append(np.stack([loaded.label(cloud, "").classes, cloud.classes]))
+        pairs.append(np.stack([loaded.answer(scan, cloud).classes, cloud.classes]))
     found, truth = np.hstack(pairs)
     iou = [
         ((found == c) & (truth == c)).sum() / ((found == c) | (truth == c)).sum()

@@ -1,19 +1,19 @@
-"""The two forms in which a model is exported, and the input on which each is checked."""
+"""The modules that are traced for the two forms, and a scan to trace and check them with."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rangeseg.common.exporting import finite, look_up
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.cloud import Cloud, calibrate, rotation, to_cloud
-from rangeseg.dataset.features import file_fields, input_columns
+from rangeseg.dataset.cloud import Cloud, calibrate, rotation
+from rangeseg.dataset.features import file_fields
 from rangeseg.dataset.rows import ring_order, ring_table
 from rangeseg.dataset.scan import Scan
 from rangeseg.dataset.simulate.streets import street_scan
+from rangeseg.modules.checkpoint.exported import RING_COLUMN, graph_columns
 from rangeseg.modules.inference.pipeline import PointPipeline
 
-# The column after x, y, z and the intensity, if rows do not follow from the angle.
-RING_COLUMN = 4
 # Where exported arc tangents and casts go wrong: the axes, and no-returns.
 AWKWARD = [
     (-5, 0, 0),
@@ -25,14 +25,6 @@ AWKWARD = [
     (np.nan, 1, 1),
     (np.inf, 0, 0),
 ]
-
-
-def graph_columns(sensor: Sensor) -> list[str]:
-    """What the point graph takes of each point. It cannot unfold, so its caller gives the row."""
-    columns = input_columns(sensor)
-    if sensor.rows == "unfold":
-        columns.insert(RING_COLUMN, "image row")
-    return columns
 
 
 class Scaling(nn.Module):
@@ -79,46 +71,36 @@ class PointGraph(nn.Module):
     ids: Tensor
     rows: Tensor
 
-    def __init__(self, pipeline: PointPipeline) -> None:
+    def __init__(self, pipeline: PointPipeline, confidence: bool = False) -> None:
         super().__init__()
-        self.pipeline, self.sensor = pipeline, pipeline.sensor
+        self.pipeline, self.sensor, self.confidence = pipeline, pipeline.sensor, confidence
         self.register_buffer("ids", torch.from_numpy(pipeline.classes.ids.astype(np.int32)))
         self.register_buffer("rows", torch.from_numpy(ring_table(self.sensor)))
 
     def cloud(self, points: Tensor) -> Cloud:
-        rows = None
-        if self.sensor.rows_are_given:
-            ring = points[:, RING_COLUMN].nan_to_num(0, 0, 0).clamp(0, len(self.rows) - 1)
-            rows = self.rows[ring.long()]
-        columns = graph_columns(self.sensor)
-        fields = [points[:, columns.index(name)][None] for name in file_fields(self.sensor)]
-        return calibrate(torch.cat([points[:, :4].T, *fields]), self.sensor, rows)
+        sensor, rows = self.sensor, None
+        columns = [row[0] for row in points.T.split(1)]  # much faster than selecting each
+        if sensor.rows_are_given:
+            given = finite(columns[RING_COLUMN])
+            if sensor.rows == "unfold":
+                rows = given.floor().clamp(0, sensor.img_prop.height - 1)
+            else:
+                rows = look_up(self.rows, given.clamp(0, len(self.rows) - 1).long())
+        names = graph_columns(sensor)
+        fields = [columns[names.index(name)] for name in file_fields(sensor)]
+        return calibrate(torch.stack([*columns[:4], *fields]), sensor, rows)
 
-    def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, columns) as in `graph_columns` -> ids (N,) and pixels (N,)."""
-        # One more no-return, since an empty scan would crash the TopK of onnxruntime 1.23.
-        padded = torch.cat([points, points.new_zeros(1, points.shape[1])])
-        result = self.pipeline(self.cloud(padded))
-        return self.ids[result.classes[:-1]], result.image.pixel[:-1]
-
-
-def sample_points(sensor: Sensor, scan: Scan | None = None) -> np.ndarray:
-    """The point graph's input for `scan`, or for a simulated street in this sensor's units."""
-    if scan is None:
-        scan = _simulated_scan(sensor)
-        ring = scan.ring
-    elif sensor.rows == "unfold":
-        ring = np.asarray(to_cloud(scan, sensor, "the sample").rows)
-    else:
-        ring = scan.ring
-    columns = [*scan.xyz.T, np.zeros(len(scan)) if scan.intensity is None else scan.intensity]
-    if sensor.rows_are_given:
-        columns.append(ring)
-    columns += [scan.fields[name] for name in graph_columns(sensor)[len(columns) :]]
-    return np.column_stack(columns).astype(np.float32)
+    def forward(self, points: Tensor) -> list[Tensor]:
+        """(N, columns) as in `graph_columns` -> ids, pixels and perhaps confidences, each (N,)."""
+        result = self.pipeline.label(self.cloud(points))
+        outputs = [self.ids.index_select(0, result.classes), result.image.pixel]
+        if self.confidence:
+            outputs.append(result.confidence())
+        return outputs
 
 
-def _simulated_scan(sensor: Sensor) -> Scan:
+def simulated_scan(sensor: Sensor) -> Scan:
+    """A street in this sensor's frame and units, with the `AWKWARD` points."""
     street, mount = street_scan(0), sensor.mount
     assert street.intensity is not None
     xyz = np.vstack([(street.xyz - mount.translation) @ rotation(*mount.rotation), AWKWARD])

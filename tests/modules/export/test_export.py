@@ -7,10 +7,12 @@ import torch
 from rangeseg import Segmenter
 from rangeseg.dataset.projection import project
 from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference import graphs
+from rangeseg.modules.export import graphs
+from rangeseg.modules.inference.runtimes import OpenVino
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.user_code import load_network
 from tests.helpers import SHARED, TINY, cloud_of, read_points
+from tests.modules.export.tensorrt import assert_tensorrt_lists
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training data")
@@ -37,6 +39,8 @@ def scans(streets):
 def test_the_point_form_agrees_with_pytorch(trained, streets, cli, tmp_path, post):
     cli("export", trained, "-o", "m.onnx", "--points", "--set", post, *WHOLE)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
+    in_openvino = OpenVino((tmp_path / "m.onnx").read_bytes())
     segmenter, config = (
         Segmenter.load(trained, overrides=[post, *WHOLE]),
         open_model(trained).configured([post, *WHOLE]),
@@ -47,9 +51,10 @@ def test_the_point_form_agrees_with_pytorch(trained, streets, cli, tmp_path, pos
         wanted = project(cloud_of(points, sensor), sensor).pixel.numpy()
         assert (labels == segmenter(points)).mean() >= 0.999 and (pixels == wanted).mean() >= 0.999
         np.testing.assert_array_equal(pixels[-8:], wanted[-8:])
-        assert not labels[-3:].any()
+        assert not labels[-3:].any() and (in_openvino(points)[0] == labels).mean() >= 0.999
     for count in (0, 1):
         assert len(session.run(None, {"points": points[:count]})[0]) == count
+        assert len(in_openvino(points[:count])[0]) == count
 
 
 def test_the_image_form(trained, streets, cli, tmp_path):
@@ -59,6 +64,7 @@ def test_the_image_form(trained, streets, cli, tmp_path):
         onnx.load(tmp_path / "m.onnx"),
         onnxruntime.InferenceSession(tmp_path / "m.onnx"),
     )
+    assert_tensorrt_lists(model)
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     assert metadata["class_names"][5] == "car" and metadata["sensor"]["fov_down"] == -25
     assert "BatchNormalization" not in {node.op_type for node in model.graph.node}
@@ -120,6 +126,7 @@ def test_the_other_networks(streets, cli, tmp_path, name):
     )
     cli("export", "logs/x", "-o", "m.onnx", *own)
 
+    assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
     model = open_model("logs/x")
     network = build_network(model.config, load_network(own[1] if own else None)).eval()
     network.load_state_dict(model.weights)
@@ -150,3 +157,16 @@ def test_beams_a_unit_and_a_filler_go_into_the_graph(trained, streets, cli, tmp_
     x, y, z = points[:-9, :3].T
     nearest = abs(np.degrees(np.arctan2(z, np.hypot(x, y)))[:, None] - beams).argmin(1)
     assert (pixels[:-9] // 64 == nearest).mean() >= 0.999 and pixels[-1] == 16 * 64
+
+
+def test_both_forms_of_small(small, exported, cli, tmp_path):
+    cli("export", small, "-o", "m.onnx")
+    assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
+    assert_tensorrt_lists(onnx.load(exported))
+
+
+def test_a_file_that_only_openvino_gets_wrong_is_kept_with_a_warning(trained, cli, monkeypatch):
+    assert "warning" not in cli("export", trained, "-o", "right.onnx")
+    plain = OpenVino.__call__
+    monkeypatch.setattr(OpenVino, "__call__", lambda *arguments: [-plain(*arguments)[0]])
+    assert "--runtime onnxruntime" in cli("export", trained, "-o", "wrong.onnx")

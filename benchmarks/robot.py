@@ -1,0 +1,165 @@
+"""Exported models beside what they replace, from points to labels on one core.
+
+    small  a run of `small` as point forms, beside `realtime` in the `Segmenter` of release e948c0c
+    res    `res` at 64 x 2048 in int8, beside the plain baseline in fp32
+
+Each side has a process of its own, and they take turns. Linux only, and in a git checkout.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+
+from benchmarks import accuracy
+from benchmarks.accuracy import CHECKOUT, ELEVEN_CLASSES
+from rangeseg.common.text import table
+
+RELEASE = "e948c0c"
+SPLIT = f"split={json.dumps({'train': accuracy.TRAINING_PLACES, 'valid': accuracy.TEST_PLACES})}"
+# `label` is made by a side's own lines. Each line that comes in names a scan to time it on.
+TIMER = """
+import sys, time, warnings
+import numpy as np
+warnings.simplefilter("ignore")
+{}
+for path in sys.stdin:
+    points = np.fromfile(path.strip(), "<f4").reshape(-1, 4)
+    began = time.perf_counter()
+    label(points)
+    print(time.perf_counter() - began, flush=True)
+"""
+SEGMENTER = "from rangeseg import Segmenter; label = Segmenter.load({!r}, **{!r})"
+BASELINE = """
+from benchmarks.baseline import Res, label_scan
+network = Res().eval()
+label = lambda points: label_scan(network, points, 2048)
+"""
+
+
+def segmenter(model: Path, **keywords: object) -> str:
+    return SEGMENTER.format(str(model), keywords)
+
+
+def in_turns(sides: dict[str, tuple[Path, str]], scans: list[Path], burst: int) -> dict[str, float]:
+    """Median ms. A side takes `burst` scans at a time, of which the first only warms it up."""
+    pinned = ["taskset", "-c", str(max(os.sched_getaffinity(0))), sys.executable, "-c"]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    options["env"] = os.environ | {"OMP_NUM_THREADS": "1"}
+    processes = {
+        name: subprocess.Popen([*pinned, TIMER.format(lines)], cwd=folder, **options)
+        for name, (folder, lines) in sides.items()
+    }
+
+    def seconds(process: subprocess.Popen, scan: Path) -> float:
+        print(scan, file=process.stdin)
+        return float(process.stdout.readline())
+
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for process in processes.values():
+        seconds(process, scans[0])
+    for first in range(0, len(scans), burst):
+        for name, process in processes.items():
+            own = [seconds(process, scan) for scan in scans[first : first + burst]]
+            times[name] += own[1:] or own
+    for process in processes.values():
+        process.communicate()
+    return {name: 1000 * median(own) for name, own in times.items()}
+
+
+def eleven(model: Path, root: Path, output: Path, *flags: str) -> float:
+    file = output / "scores.json"
+    accuracy.rangeseg("evaluate", model, "--root", root, "--json", file, "--overwrite", *flags)
+    ious = json.loads(file.read_text())["iou"]
+    return sum(ious[name] for name in ELEVEN_CLASSES) / len(ELEVEN_CLASSES)
+
+
+def exported(model: Path, file: Path, *flags: object) -> Path:
+    if not file.exists():
+        accuracy.rangeseg("export", model, "-o", file, "--points", *flags)
+    return file
+
+
+def released_realtime(root: Path, output: Path) -> Path:
+    """The release's checkout, with a trained run: its kNN vote is slower on scattered classes."""
+    release = output / RELEASE
+    if not release.exists():
+        subprocess.run(["git", "clone", "--quiet", CHECKOUT, release], check=True)
+        subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=release, check=True)
+    line = [sys.executable, "train.py", "-c", "realtime", "-d", "semantic-kitti", "--root", root]
+    line += ["-n", "realtime", "--resume", "auto", "--set", SPLIT, *accuracy.SETTINGS]
+    line += ["train.max_epochs=30", "train.report_epoch=30"]
+    subprocess.run(line, cwd=release, stdout=subprocess.DEVNULL, check=True)
+    return release
+
+
+def small(flags: argparse.Namespace) -> None:
+    root = accuracy.unpacked_kitti(flags.data, flags.output)
+    scans = [p for s in accuracy.TEST_PLACES for p in sorted(root.glob(f"*/{s:02d}/*/*.bin"))]
+    output = flags.output
+    release = released_realtime(root, output)
+    sides = {f"realtime at {RELEASE}": (release, segmenter(release / "logs/realtime"))}
+    sides["checkpoint"] = (CHECKOUT, segmenter(flags.model))
+    scores = {"checkpoint": eleven(flags.model, root, output)}
+    for precision, more in (("fp32", []), ("int8", ["--int8", "--root", root])):
+        file = exported(
+            flags.model,
+            output / f"{flags.model.parent.name}-{flags.model.name}-{precision}.onnx",
+            *more,
+        )
+        for runtime in ("onnxruntime", "openvino"):
+            sides[f"{precision}, {runtime}"] = (CHECKOUT, segmenter(file, runtime=runtime))
+            scores[f"{precision}, {runtime}"] = eleven(file, root, output, "--runtime", runtime)
+    report(in_turns(sides, scans * 5, burst=5), scores)
+
+
+def res(flags: argparse.Namespace) -> None:
+    """The weights are all but untrained, which changes no convolution's time."""
+    root, run = flags.data / "kitti", flags.output / "res"
+    line = ["-c", "res", "-d", "semantic-kitti", "--root", root, "-l", run.parent, "-n", run.name]
+    line += ["--resume", "auto", "--set", "split.train=0", "train.batch_size=2", "train.crop=0.1"]
+    accuracy.rangeseg(
+        "train", *line, "train.max_epochs=1", "train.epoch_steps=20", "train.workers=0"
+    )
+    wide = ["--set", "dataset.sensor.img_prop.width=2048"]
+    file = exported(run, flags.output / "res-int8.onnx", "--int8", "--max-loss", 100, *wide)
+    sides = {"plain baseline, fp32": (CHECKOUT, BASELINE)}
+    for runtime in ("onnxruntime", "openvino"):
+        sides[f"int8, {runtime}"] = (CHECKOUT, segmenter(file, runtime=runtime))
+    report(in_turns(sides, sorted(root.glob("sequences/00/velodyne/*")), burst=1), {})
+
+
+def report(times: dict[str, float], scores: dict[str, float]) -> None:
+    first = next(iter(times.values()))
+    rows = [
+        (name, f"{ms:,.1f}", f"{first / ms:.2f}", f"{scores[name]:.4f}" if name in scores else "")
+        for name, ms in times.items()
+    ]
+    print(table(("", "ms", "times as fast", "mIoU-11"), rows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("case", choices=("small", "res"))
+    parser.add_argument("model", nargs="?", type=Path, help="for small: one trained on kitti-90")
+    parser.add_argument("--data", type=Path, default=accuracy.DATA, help="holds the data sets")
+    parser.add_argument("-o", "--output", type=Path, default=Path("logs/robot"))
+    flags = parser.parse_args()
+    flags.data, flags.output = flags.data.resolve(), flags.output.resolve()
+    flags.output.mkdir(parents=True, exist_ok=True)
+    if flags.case == "res":
+        res(flags)
+    elif flags.model:
+        flags.model = flags.model.resolve()
+        small(flags)
+    else:
+        parser.error("small needs a model")
+
+
+if __name__ == "__main__":
+    main()

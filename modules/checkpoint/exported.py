@@ -1,0 +1,132 @@
+"""What an ONNX file says of its model, which is enough to use it in a checkpoint's place."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rangeseg.common.errors import UserError, reading, require
+from rangeseg.config.load import Config, restore_config
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.cloud import Cloud
+from rangeseg.dataset.features import input_columns
+from rangeseg.dataset.scan import INTENSITY_FIELDS, Scan
+
+FORMAT = 1
+# The column after x, y, z and the intensity, if rows do not follow from the angle.
+RING_COLUMN = 4
+IMAGE_ROW = "image row"
+
+
+def graph_columns(sensor: Sensor) -> list[str]:
+    """What the point form takes of each point. It cannot unfold, so its caller gives the row."""
+    columns = input_columns(sensor)
+    if sensor.rows == "unfold":
+        columns.insert(RING_COLUMN, IMAGE_ROW)
+    return columns
+
+
+def graph_input(scan: Scan, cloud: Cloud | None, sensor: Sensor) -> np.ndarray:
+    """The files' own values (N, columns). Without a `cloud`, the scan's ring is the image row."""
+    columns = [*scan.xyz.T, 0 if scan.intensity is None else scan.intensity]
+    if sensor.rows_are_given:
+        columns.append(np.asarray(cloud.rows) if cloud and sensor.rows == "unfold" else scan.ring)
+    columns += [scan.fields[name] for name in graph_columns(sensor)[len(columns) :]]
+    points = np.empty((len(scan), len(columns)), np.float32)
+    for index, values in enumerate(columns):
+        points[:, index] = values
+    return points
+
+
+def _field_names(sensor: Sensor) -> list[list[str]]:
+    """For each column, the fields that may hold it. None for one that the model does not read."""
+    names = [[column] for column in graph_columns(sensor)]
+    if sensor.intensity_field.lower() == "auto":
+        names[3] = list(INTENSITY_FIELDS)
+    if not sensor.has_intensity:
+        names[3] = []
+    return names
+
+
+def metadata_of(
+    config: Config, form: str, profile: dict[str, float], trained_on: list[str]
+) -> dict[str, Any]:
+    """docs/robots.md describes the keys."""
+    classes, plain = ClassMap(config.data), config.plain()
+    return {
+        "form": form,
+        "precision": "fp32",
+        "columns": graph_columns(config.sensor),
+        "fields": _field_names(config.sensor),
+        "sensor": plain["arch"]["dataset"]["sensor"],
+        "post": plain["arch"]["post"],
+        "class_names": classes.names,
+        "class_ids": classes.ids[:-1].tolist(),
+        "class_colors_rgb": classes.colours[:-1].tolist(),
+        "ignored_classes": np.flatnonzero(classes.ignored).tolist(),
+        "rangeseg": {
+            "format": FORMAT,
+            "config": plain,
+            "profile": profile,
+            "trained_on": trained_on,
+        },
+    }
+
+
+@dataclass(frozen=True)
+class PointForm:
+    """An ONNX file that takes points and gives their labels."""
+
+    content: bytes
+    config: Config
+    precision: str
+    has_confidence: bool
+    profile: dict[str, float]
+    trained_on: list[str]
+
+
+def is_onnx(path: Path, content: bytes) -> bool:
+    """By its name, or by its start, which is its IR version and then the exporter's name."""
+    return path.suffix.lower() == ".onnx" or content[2:11] == b"\x12\x07pytorch"
+
+
+def read_point_form(content: bytes, path: Path) -> PointForm:
+    onnx = require("onnx", "onnx")
+    with reading(path):
+        model = onnx.load_from_string(content)
+        stored = {entry.key: entry.value for entry in model.metadata_props}
+        if "class_ids" not in stored:
+            raise UserError(f"{path} is no whole file of `rangeseg export`.")
+        if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
+            raise UserError(f"{path} has its weights in other files. Export the model again.")
+        if json.loads(stored["form"]) != "points":
+            raise UserError(f"{path} is the image form. Export the model with --points.")
+        own = json.loads(stored["rangeseg"]) if "rangeseg" in stored else _of_first_release(stored)
+        if own["format"] > FORMAT:
+            raise UserError(f"{path} is of a later rangeseg. Upgrade this one.")
+        return PointForm(
+            content,
+            restore_config(own["config"], str(path)),
+            precision=json.loads(stored.get("precision", '"fp32"')),
+            has_confidence=len(model.graph.output) > 2,
+            profile=own["profile"],
+            trained_on=own["trained_on"],
+        )
+
+
+def _of_first_release(stored: dict[str, str]) -> dict[str, Any]:
+    """Those files have the sensor and the classes, but do not say where the scans are."""
+    keys = ("sensor", "post", "class_names", "class_ids", "class_colors_rgb", "ignored_classes")
+    sensor, post, names, ids, colours, ignored = (json.loads(stored[key]) for key in keys)
+    classes = [
+        {"name": name, "ids": [raw_id], "color": colour, "ignore": index in ignored}
+        for index, (name, raw_id, colour) in enumerate(zip(names, ids, colours, strict=True))
+    ]
+    config = {
+        "arch": {"dataset": {"sensor": sensor}, "post": post},
+        "data": {"classes": classes, "split": {}},
+    }
+    return {"format": FORMAT, "config": config, "profile": {}, "trained_on": []}

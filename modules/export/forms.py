@@ -1,0 +1,149 @@
+"""The image form and the point form: how each is traced, fed, and compared with PyTorch."""
+
+import logging
+import warnings
+from abc import ABC, abstractmethod
+from copy import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rangeseg.common.errors import RunError
+from rangeseg.dataset.projection import project, split_columns
+from rangeseg.dataset.scan import MAX_POINTS
+from rangeseg.modules.checkpoint.exported import read_point_form
+from rangeseg.modules.export.graphs import ImageGraph, PointGraph
+from rangeseg.modules.export.rewrites import at_opset_17, speed_up
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.loaded_graph import LoadedGraph
+from rangeseg.modules.inference.loaded_model import LoadedModel
+from rangeseg.modules.inference.pipeline import PointPipeline
+from rangeseg.modules.inference.runtimes import Session
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+OPSET = 18  # the first whose scatter can take a minimum, and the oldest that torch exports
+SAME_CONFIDENCE = 0.01
+
+
+class Form(ABC):
+    """A graph with one input, which has the form's name."""
+
+    name: str
+    outputs: list[str]
+    module: nn.Module
+    dynamic_axes: dict[int, Any]
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded = loaded
+
+    @abstractmethod
+    def input_of(self, points: np.ndarray) -> np.ndarray:
+        """For a scan's `graph_input`."""
+
+    @abstractmethod
+    def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+        """The share of points or pixels on which two sets of outputs agree."""
+
+    @abstractmethod
+    def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
+        """One whose answers are those of `graph`."""
+
+    @torch.no_grad()
+    def in_torch(self, given: np.ndarray) -> list[np.ndarray]:
+        return [tensor.numpy() for tensor in self.module(torch.from_numpy(given))]
+
+    @torch.no_grad()
+    def traced(self, given: np.ndarray) -> "ModelProto":
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            program = torch.onnx.export(
+                self.module.eval(),
+                (torch.from_numpy(given),),
+                input_names=[self.name],
+                output_names=self.outputs,
+                dynamic_shapes=[self.dynamic_axes],
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+        assert program
+        model = program.model_proto
+        for node in model.graph.node:
+            del node.metadata_props[:]  # stack traces, with this machine's paths
+        if (opset := next(o.version for o in model.opset_import if not o.domain)) != OPSET:
+            raise RunError(f"the exporter wrote opset {opset} instead of {OPSET}.")
+        speed_up(model)
+        return model
+
+
+class PointsForm(Form):
+    """Points (N, columns) -> labels, pixels and perhaps confidences, each (N,)."""
+
+    name = "points"
+
+    def __init__(self, loaded: LoadedModel, confidence: bool) -> None:
+        super().__init__(loaded)
+        self.outputs = ["labels", "pixels", "confidence"] if confidence else ["labels", "pixels"]
+        self.module = PointGraph(loaded.pipeline, confidence)
+        self.dynamic_axes = {0: torch.export.Dim("N", max=MAX_POINTS)}  # torch 2.6 needs a bound
+
+    def input_of(self, points: np.ndarray) -> np.ndarray:
+        return points
+
+    def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+        pairs = zip(found, expected, strict=True)
+        return min(float(np.mean(abs(a - b) <= SAME_CONFIDENCE)) for a, b in pairs)
+
+    def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
+        model = self.loaded.model
+        exported = read_point_form(graph.SerializeToString(), model.path)
+        return LoadedGraph(
+            replace(model, exported=exported), exported.config, runtime, self.loaded.warn
+        )
+
+
+class ImageForm(Form):
+    """Images (K, channels, H, W) -> logits (K, C, H, W)."""
+
+    name = "image"
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        super().__init__(loaded)
+        self.outputs, self.dynamic_axes = ["logits"], {}
+        self.module = ImageGraph(loaded.pipeline)
+
+    def input_of(self, points: np.ndarray) -> np.ndarray:
+        pipeline = self.loaded.pipeline
+        cloud = PointGraph(pipeline).cloud(torch.from_numpy(points))
+        features = project(cloud, pipeline.sensor).features
+        return split_columns(features, pipeline.post.interleave).contiguous().numpy()
+
+    def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+        return float(np.mean(found[0].argmax(1) == expected[0].argmax(1)))
+
+    def traced(self, given: np.ndarray) -> "ModelProto":
+        return at_opset_17(super().traced(given))
+
+    def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
+        loaded = copy(self.loaded)
+        network = _SessionAsNetwork(runtime(graph.SerializeToString()))
+        loaded.pipeline = PointPipeline(nn.Identity(), loaded.config, loaded.compute)
+        loaded.pipeline.network = network
+        return loaded
+
+
+class _SessionAsNetwork(nn.Module):
+    """Lets the image form take the network's place between projection and post-processing."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        return [torch.from_numpy(self.session(image.contiguous().numpy())[0])]

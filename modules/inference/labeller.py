@@ -1,0 +1,98 @@
+"""What a loaded checkpoint and a loaded ONNX file have in common."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from rangeseg.config.load import Config
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.cloud import Cloud
+from rangeseg.dataset.scan import Scan
+from rangeseg.modules.checkpoint.saved_model import SavedModel
+from rangeseg.modules.drift import Finding, Profile, drift, profile_of
+
+# What an odd place could explain is warned of only if half of this many scans show it.
+RECENT_SCANS = 15
+
+
+class PointLabels(Protocol):
+    """The answer for a scan of N points."""
+
+    @property
+    def classes(self) -> Tensor:
+        """(N,)."""
+
+    @property
+    def placed(self) -> Tensor:
+        """(N,): the points that are in the image."""
+
+    def confidence(self) -> Tensor:
+        """(N,): the probability of each point's class at its pixel; 0 for a no-return."""
+
+
+def mean_confidence(labels: PointLabels) -> float:
+    """Over the points that are in the image. 1 if there are none, as nothing is in doubt."""
+    return float(labels.confidence()[labels.placed].mean()) if labels.placed.any() else 1.0
+
+
+class Labeller(ABC):
+    """Labels scans, and warns once of each way in which they are unlike the training data.
+
+    Threads may share it. As text, it says where and in which precision it computes.
+    """
+
+    precision: str
+
+    def __init__(self, model: SavedModel, config: Config, warn: Callable[[str], None]) -> None:
+        self.model, self.config, self.warn = model, config, warn
+        self.classes = ClassMap(config.data)
+        self._recent: deque[set[str]] = deque(maxlen=RECENT_SCANS)
+        self._warned: set[str] = set()
+        self._latest: Profile = {}
+        self._drift_lock = threading.Lock()
+
+    def label(self, scan: Scan, cloud: Cloud, source: object) -> PointLabels:
+        """`cloud` is that of `scan`."""
+        if notes := self._new_drift(cloud):
+            self.warn(f"{source} is unlike the training data: {'; '.join(notes)}")
+        return self.answer(scan, cloud)
+
+    @abstractmethod
+    def answer(self, scan: Scan, cloud: Cloud) -> PointLabels:
+        """Without any check of the scan."""
+
+    def need_confidence(self) -> None:  # noqa: B027
+        """Refuse now, if the answers will have none."""
+
+    def _new_drift(self, cloud: Cloud) -> list[str]:
+        """What this scan's own figures show, if some of it has not been warned of."""
+        sensor = self.config.sensor
+        # Against the view that the model has learnt, which no override changes.
+        learnt = (self.model.config or self.config).sensor
+        view = {"fov_up": learnt.fov_up, "fov_down": learnt.fov_down}
+        profile = profile_of(cloud, sensor.model_copy(update=view), self._latest)
+        self._latest = profile
+        findings = drift(profile, self.model.profile, sensor)
+        with self._drift_lock:
+            if profile:
+                self._recent.append({finding.kind for finding in findings})
+            due = [finding for finding in findings if finding.certain or self._is_usual(finding)]
+            if all(finding.kind in self._warned for finding in due):
+                return []
+            self._warned.update(finding.kind for finding in findings)
+        return [finding.text for finding in findings]
+
+    def _is_usual(self, finding: Finding) -> bool:
+        return 2 * sum(finding.kind in kinds for kinds in self._recent) >= len(self._recent)
+
+    def settings(self) -> dict[str, Any]:
+        """What a score depends on, apart from the weights."""
+        return {
+            "width": self.config.sensor.img_prop.width,
+            "precision": self.precision,
+            "post_processing": str(self.config.arch.post),
+        }

@@ -1,0 +1,123 @@
+"""`bench MODEL`: how long each stage takes to label a scan, usually and at worst."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rangeseg.common.errors import UserError, require
+from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
+from rangeseg.common.sampling import spread
+from rangeseg.common.streams import progress
+from rangeseg.common.text import counted, say, table, warn
+from rangeseg.config.load import Config
+from rangeseg.dataset.cloud import Cloud, to_cloud
+from rangeseg.dataset.layouts import find_scans, loose_scans
+from rangeseg.dataset.projection import project
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import Scan
+from rangeseg.modules.checkpoint.exported import graph_input
+from rangeseg.modules.checkpoint.saved_model import open_model
+from rangeseg.modules.inference.loaded_graph import LoadedGraph
+from rangeseg.modules.inference.loaded_model import LoadedModel
+from rangeseg.modules.inference.loading import Running
+from rangeseg.modules.inference.onnx_graph import STAGES, stages
+
+MAX_SCANS, WARM_UP = 10, 2
+WHOLE = "points to labels"
+
+Timer = Callable[[str], AbstractContextManager[None]]
+Stages = Callable[[Scan, Cloud, Timer], None]
+
+
+def latency(
+    model: Path,
+    inputs: Sequence[Path],
+    root: Path | None,
+    topic: str | None,
+    running: Running,
+    count: int,
+) -> None:
+    saved = open_model(model, or_exported=True)
+    config = saved.configured(running.overrides, root)
+    scans = _scans(config, inputs, topic)
+    times: dict[str, list[float]] = defaultdict(list)
+    with advising_on_memory(LESS_IN_LABELLING):
+        loaded = running.load(saved, config, warn)
+        assert isinstance(loaded, LoadedModel | LoadedGraph)
+        in_stages = _of_checkpoint(loaded) if isinstance(loaded, LoadedModel) else _of_graph(loaded)
+
+        @contextmanager
+        def timed(stage: str) -> Iterator[None]:
+            began = time.perf_counter()
+            yield
+            if isinstance(loaded, LoadedModel):
+                loaded.compute.synchronize()
+            times[stage].append(1000 * (time.perf_counter() - began))
+
+        turns = WARM_UP + count
+        for source, scan in progress(islice(cycle(scans.items()), turns), turns, "timing"):
+            with timed("checking the scan"):
+                cloud = to_cloud(scan, config.sensor, source)
+            in_stages(scan, cloud, timed)
+            with timed(WHOLE):
+                loaded.label(scan, to_cloud(scan, config.sensor, source), source).classes.cpu()
+
+    quantiles = {stage: np.quantile(own[WARM_UP:], (0.5, 0.99)) for stage, own in times.items()}
+    rows = [(stage, f"{usual:.1f}", f"{worst:.1f}") for stage, (usual, worst) in quantiles.items()]
+    say(table(("ms", "median", "99th percentile"), rows))
+    points = round(np.mean([len(scan) for scan in scans.values()]))
+    say(
+        f"{counted(count, 'scan')} of {points:,} points; {loaded}, "
+        f"{counted(torch.get_num_threads(), 'thread')}; {1000 / quantiles[WHOLE][0]:.1f} scans/s"
+    )
+
+
+def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[str, Scan]:
+    """A few, held in memory, so that the disk takes no part."""
+    if inputs:
+        refs = loose_scans(inputs, topic)
+    else:
+        try:
+            refs = find_scans(config.data, "valid")
+        except UserError as error:
+            raise UserError(f"name some scans to time the model on, or its own: {error}") from error
+    return {ref.source: Reader(config).scan(ref) for ref in spread(refs, MAX_SCANS)}
+
+
+def _of_checkpoint(loaded: LoadedModel) -> Stages:
+    pipeline = loaded.pipeline
+
+    @torch.no_grad()
+    def run(_scan: Scan, cloud: Cloud, timed: Timer) -> None:
+        with timed(STAGES[0]):
+            image = project(cloud.to(loaded.compute.device), pipeline.sensor)
+            features = image.features
+        with timed(STAGES[1]):
+            way_back = pipeline.look(image, features)
+        with timed(STAGES[2]):
+            way_back().classes.cpu()
+
+    return run
+
+
+def _of_graph(loaded: LoadedGraph) -> Stages:
+    """The parts run as graphs of their own, so their sum is a little more than the whole."""
+    model = require("onnx", "onnx").load_from_string(loaded.form.content)
+    parts = stages(model)
+    runtime = type(loaded.session)
+    sessions = {stage: runtime(part.SerializeToString()) for stage, part in parts.items()}
+
+    def run(scan: Scan, cloud: Cloud, timed: Timer) -> None:
+        tensors = {"points": graph_input(scan, cloud, loaded.config.sensor)}
+        for stage, part in parts.items():
+            with timed(stage):
+                outputs = sessions[stage](*(tensors[entry.name] for entry in part.graph.input))
+            tensors.update(zip((entry.name for entry in part.graph.output), outputs, strict=True))
+
+    return run

@@ -1,0 +1,72 @@
+"""The examples for a robot give the labels of `predict`, without torch and without rangeseg."""
+
+import importlib
+import subprocess
+import sys
+import time
+import venv
+from importlib import metadata
+
+import numpy as np
+import pytest
+
+from benchmarks.node import EXAMPLES, points_of, read_scan, ros, running_node
+from rangeseg import Segmenter
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training data")
+
+
+def environment_with(folder, *packages):
+    """The Python of a new environment, into which only these installed packages are linked."""
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    for package in map(metadata.distribution, packages):
+        for name in {file.parts[0] for file in package.files} - {".."}:
+            (site / name).symlink_to(package.locate_file(name))
+    return folder / "bin/python"
+
+
+def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_path):
+    python = environment_with(tmp_path / "robot", "numpy", "onnxruntime")
+    assert subprocess.run([python, "-I", "-c", "import torch"], capture_output=True).returncode
+    subprocess.run(
+        [python, "-B", EXAMPLES / "label_scan.py", exported, scan, "own.label"], check=True
+    )
+    cli("predict", exported, scan, "-o", "out", "--runtime", "onnxruntime")
+    assert (tmp_path / "own.label").read_bytes() == next(
+        tmp_path.glob("out/**/*.label")
+    ).read_bytes()
+
+
+def test_the_node(exported, scan):
+    pytest.importorskip("rclpy", reason="needs ROS 2's rclpy and sensor_msgs")
+    segmenter, points = Segmenter.load(exported, runtime="onnxruntime"), read_scan(scan)
+    organised = points[:, : points.size // 4 * 4].reshape(4, -1)
+    with ros() as sensor, running_node(exported):
+        sensor.ask(points, 1)
+        sensor.publish(points[["x", "y", "z"]], 2)  # it lacks the intensity, and the node goes on
+        sensor.listen_until(time.monotonic() + 0.2)
+        sensor.ask(organised, 3)
+    assert sorted(sensor.answers) == [1, 3]
+
+    for number, given in ((1, points), (3, organised)):
+        cloud = sensor.answers[number][0]
+        found, (labels, confidence) = points_of(cloud), segmenter(given, confidence=True)
+        assert (cloud.height, cloud.width) == given.shape
+        assert found[list(given.dtype.names)].tolist() == given.ravel().tolist()
+        np.testing.assert_array_equal(found["label"], labels)
+        np.testing.assert_array_equal(found["confidence"], confidence)
+        assert set(found["rgb"].view("<u4")[labels == 10]) == {0x6496F5}  # SemanticKITTI's car
+
+
+def test_the_node_drops_the_scans_that_came_while_it_was_busy(exported, scan, monkeypatch):
+    pytest.importorskip("rclpy", reason="needs ROS 2's rclpy and sensor_msgs")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    with ros("-p", f"model:={exported}") as sensor:
+        sensor.executor.add_node(importlib.import_module("ros2_node").Labeller())
+        sensor.ask(read_scan(scan), 0)
+        for number in range(1, 6):  # nothing spins meanwhile
+            sensor.publish(read_scan(scan), number)
+        sensor.ask(read_scan(scan), 5)
+    assert sorted(sensor.answers) == [0, 5]
