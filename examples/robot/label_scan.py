@@ -17,9 +17,8 @@ about = {key: json.loads(text) for key, text in session.get_modelmeta().custom_m
 sensor = about["sensor"]
 usual = ["x", "y", "z", "intensity", *(["ring"] if scan.endswith(".pcd.bin") else [])]
 names = [name.lower() for name in sensor["columns"]] or usual
-fields = dict(
-    zip(names, np.fromfile(scan, sensor["value_type"]).reshape(-1, len(names)).T, strict=True)
-)
+values = np.fromfile(scan, sensor["value_type"]).reshape(-1, len(names))
+fields = dict(zip(names, values.T, strict=True))
 if "image row" in about["columns"]:
     fields["image row"] = kitti_rows(fields, sensor)
 
@@ -27,4 +26,5 @@ if "image row" in about["columns"]:
 chosen = [next(name for name in own or ["x"] if name in fields) for own in about["fields"]]
 points = np.column_stack([fields[name] for name in chosen]).astype(np.float32)
 labels = session.run(["labels"], {"points": points})[0]
-labels.astype("<u4").tofile(output)
+with open(output, "xb") as file:  # true labels may have this name
+    labels.astype("<u4").tofile(file)
