@@ -122,7 +122,7 @@ def res(flags: argparse.Namespace) -> None:
     line = ["-c", "res", "-d", "semantic-kitti", "--root", root, "-l", run.parent, "-n", run.name]
     line += ["--resume", "auto", "--set", "split.train=0", "train.batch_size=2", "train.crop=0.1"]
     accuracy.rangeseg(
-        "train", *line, "train.max_epochs=1", "train.epoch_steps=20", "train.workers=0"
+        "train", *line, "train.max_epochs=1", "train.epoch_steps=60", "train.workers=0"
     )
     wide = ["--set", "dataset.sensor.img_prop.width=2048"]
     file = exported(run, flags.output / "res-int8.onnx", "--int8", "--max-loss", 100, *wide)

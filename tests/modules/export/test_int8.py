@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from rangeseg import evaluate
-from rangeseg.modules.export import quantiser
+from rangeseg.modules.export import int8, quantiser
 from rangeseg.modules.inference.onnx_graph import Graph
 from rangeseg.modules.inference.runtimes import RUNTIMES
 
@@ -55,16 +55,13 @@ def test_a_sensitive_layer_stays_in_fp32_and_a_lasting_loss_is_refused(
     plain = quantiser._quantised_weights
 
     def ruin(node, input_step, graph):
-        if ruins(node, graph):
+        if node is graph.convolutions[3]:
             weights = graph.value(node.input[1])
             node.input[1] = graph.constant(f"{node.output[0]} ruined", -30 * weights)
         return plain(node, input_step, graph)
 
     monkeypatch.setattr(quantiser, "_quantised_weights", ruin)
     line = ["export", small, "--int8", "--max-loss", 3, "--runtime", "onnxruntime", "-o"]
-
-    def ruins(node, graph):
-        return node is graph.convolutions[3]
 
     before, first_try, second_try = printed_scores(cli(*line, "kept.onnx"))
     assert first_try < before - 0.1 and second_try >= before - 0.03
@@ -75,9 +72,7 @@ def test_a_sensitive_layer_stays_in_fp32_and_a_lasting_loss_is_refused(
         False,
     ]
 
-    def ruins(node, graph):  # noqa: F811
-        return True
-
+    monkeypatch.setattr(int8, "_choices", lambda quantiser, *_: [quantiser.layers])
     assert "nothing is written" in cli(*line, "lost.onnx", code=1)
     assert not list(tmp_path.glob("lost*"))
 

@@ -13,7 +13,7 @@ from rangeseg import Segmenter, UserError
 from rangeseg.common import device, spinning
 from rangeseg.dataset.projection import project
 from rangeseg.dataset.simulate.streets import street_scan
-from rangeseg.modules.inference import loaded_model
+from rangeseg.modules.inference import labeller
 from rangeseg.modules.statistics import Statistics
 from tests.helpers import cloud_of, kitti, stored
 
@@ -60,13 +60,13 @@ def test_a_retroreflector_is_not_wild_and_a_glitch_is_not_measured(points):
 
 
 def test_two_threads_draw_one_warning(trained, points, monkeypatch):
-    segmenter, drift = Segmenter.load(trained), loaded_model.drift
+    segmenter, drift = Segmenter.load(trained), labeller.drift
 
     def slow(*arguments):
         time.sleep(0.05)  # lets the other thread in
         return drift(*arguments)
 
-    monkeypatch.setattr(loaded_model, "drift", slow)
+    monkeypatch.setattr(labeller, "drift", slow)
     with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(2) as pool:
         warnings.simplefilter("always")
         one, other = pool.map(segmenter, [points * [1, 1, 1, 255]] * 2)
