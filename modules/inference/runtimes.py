@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from abc import ABC, abstractmethod
+from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -35,6 +36,16 @@ def import_openvino() -> ModuleType:
         return require("openvino", "openvino")
     finally:
         del sys.modules[hidden]
+
+
+@cache
+def _openvino_core() -> Any:
+    """One for the whole process.
+
+    Each core gives the process a stack for its signal handlers. If two are dropped in the order in
+    which they were made, a freed stack stays in use, and the next Ctrl-C is a segmentation fault.
+    """
+    return import_openvino().Core()
 
 
 class Session(ABC):
@@ -77,7 +88,7 @@ class OpenVino(Session):
     name = "openvino"
 
     def __init__(self, content: bytes) -> None:
-        core = import_openvino().Core()
+        core = _openvino_core()
         settings = {
             # Left to itself it takes bf16 where it can, which moves points into other pixels.
             "INFERENCE_PRECISION_HINT": "f32",

@@ -126,6 +126,23 @@ def test_no_telemetry_starts(exported, tmp_path, runtime):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+def test_a_program_that_has_dropped_its_models_survives_a_signal(exported):
+    script = """if True:
+        import gc, signal, sys, rangeseg
+        models = [rangeseg.Segmenter.load(sys.argv[1], runtime="openvino") for _ in range(2)]
+        while models:
+            models.pop(0)
+            gc.collect()
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    line = [sys.executable, "-c", script, exported]
+    assert subprocess.check_output(line, cwd=CHECKOUT, text=True) == "interrupted\n"
+
+
 def test_the_stages_together_are_the_graph(exported):
     model, sample = onnx.load(exported), np.load(exported.with_suffix(".sample.npz"))
     tensors, kinds = {"points": sample["points"]}, []
