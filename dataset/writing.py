@@ -5,7 +5,7 @@ Each writer takes a structured array (height, width), and an open file.
 
 import re
 from collections.abc import Callable, Mapping
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -46,8 +46,30 @@ def _kinds(points: np.ndarray) -> dict[str, np.dtype]:
     return {name: _plain(points.dtype[name]) for name in points.dtype.names or ()}
 
 
+def _in_stretches(points: np.ndarray) -> np.ndarray:
+    """A view with one field for each stretch of adjoining ones, which is much quicker to copy."""
+    starts: list[int] = []
+    sizes: list[int] = []
+    for kind, offset, *_ in (points.dtype.fields or {}).values():
+        if starts and offset == starts[-1] + sizes[-1]:
+            sizes[-1] += kind.itemsize
+        else:
+            starts.append(offset)
+            sizes.append(kind.itemsize)
+    stretches: Any = {
+        "names": [f"stretch {number}" for number in range(len(starts))],
+        "formats": [f"V{size}" for size in sizes],
+        "offsets": starts,
+        "itemsize": points.itemsize,
+    }
+    return points.view(stretches)
+
+
 def _write_records(file: BinaryIO, points: np.ndarray, kinds: dict[str, np.dtype]) -> None:
     """Without any padding, which not every reader can skip."""
+    if all(points.dtype[name] == kind for name, kind in kinds.items()):
+        points = _in_stretches(points)
+        kinds = {name: points.dtype[name] for name in points.dtype.names or ()}
     records = points.astype(list(kinds.items()), order="C", copy=False)
     file.write(records.reshape(-1).view(np.uint8).data)
 
