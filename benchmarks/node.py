@@ -22,7 +22,7 @@ EXAMPLES = CHECKOUT / "examples/robot"
 ONLY_THIS_MACHINE = {
     "ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST",
     "ROS_STATIC_PEERS": "",
-    "ROS_DOMAIN_ID": "87",
+    "ROS_DOMAIN_ID": str(50 + os.getpid() % 50),  # tests run side by side, and must not hear others
 }
 
 
@@ -75,6 +75,7 @@ class Sensor:
 @contextmanager
 def ros(*arguments: str) -> Iterator[Sensor]:
     os.environ.update(ONLY_THIS_MACHINE)
+    os.environ["FASTDDS_DEFAULT_PROFILES_FILE"] = str(EXAMPLES / "large_clouds.xml")
     import rclpy
 
     with tempfile.TemporaryDirectory() as logs:

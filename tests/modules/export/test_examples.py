@@ -41,7 +41,7 @@ def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_pat
 def test_the_node(exported, scan):
     pytest.importorskip("rclpy", reason="needs ROS 2's rclpy and sensor_msgs")
     segmenter, points = Segmenter.load(exported, runtime="onnxruntime"), read_scan(scan)
-    organised = points[:, : points.size // 4 * 4].reshape(4, -1)
+    organised = points.repeat(16).reshape(16, -1)  # 2 MB, which Fast DDS loses without the profile
     with ros() as sensor, running_node(exported):
         sensor.ask(points, 1)
         sensor.publish(points[["x", "y", "z"]], 2)  # it lacks the intensity, and the node goes on
