@@ -18,7 +18,7 @@ REPORTING_SHARE = 0.1
 # Before the last one. Fewer scans are validated if that makes room for so many validations.
 WANTED_VALIDATIONS, MAX_VALIDATIONS = 4, 19
 MIN_VALIDATION_SCANS = 4
-MIN_STEPS = 10
+MIN_STEPS = 5
 # The time that a refusal names must still be enough when the machine is a little slower.
 MARGIN = 1.3
 
@@ -97,14 +97,13 @@ def fit_budget(minutes: float, timings: Timings, config: Config, valid_scans: in
         )
 
     spare = REPORTING_SHARE * seconds - last_report
-    validations, scans = _earlier_validations(spare, timings, valid_scans)
+    # An epoch has a limit on its steps, so a very long run cannot do with fewer.
+    fewest = int((seconds - last_report) / min(timings.step.values())) // MAX_EPOCH_STEPS
+    validations, scans = _earlier_validations(spare, timings, valid_scans, fewest)
     shortest_epoch = MIN_STEPS * slowest_step + timings.report(scans)
-    validations = min(validations, int((seconds - least) / shortest_epoch))
+    validations = max(fewest, min(validations, int((seconds - least) / shortest_epoch)))
     training = seconds - timings.start - last_report - validations * timings.report(scans)
-    # A very long run has more epochs than that, and next to its length they cost little.
-    epochs = max(
-        1 + validations, math.ceil(training / min(timings.step.values()) / MAX_EPOCH_STEPS)
-    )
+    epochs = 1 + validations
 
     arch = Budget(epochs, 1).applied_to(config).arch
     step = fmean(timings.step[arch.width_at(epoch)] for epoch in range(epochs))
@@ -112,9 +111,12 @@ def fit_budget(minutes: float, timings: Timings, config: Config, valid_scans: in
     return Budget(epochs, round(training / step / epochs), subset)
 
 
-def _earlier_validations(seconds: float, timings: Timings, valid_scans: int) -> tuple[int, int]:
+def _earlier_validations(
+    seconds: float, timings: Timings, valid_scans: int, fewest: int
+) -> tuple[int, int]:
     """How many fit into that time, and the scans of each."""
-    affordable = (seconds / WANTED_VALIDATIONS - timings.epoch_end) / timings.validated_scan
+    wanted = max(WANTED_VALIDATIONS, fewest)
+    affordable = (seconds / wanted - timings.epoch_end) / timings.validated_scan
     scans = min(valid_scans, max(MIN_VALIDATION_SCANS, int(affordable)))
     count = int(seconds / timings.report(scans))
     return min(max(count, 0), MAX_VALIDATIONS), scans

@@ -6,10 +6,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rangeseg import UserError, evaluate, train
+from rangeseg.config.arch import MAX_EPOCH_STEPS
 from rangeseg.config.load import restore_config
 from rangeseg.dataset.epoch_plan import EpochPlan
 from rangeseg.modules.training import rehearsal
@@ -45,6 +46,7 @@ def rehearsals(monkeypatch):
     epoch_end=st.floats(0.01, 5),
     valid_scans=st.integers(1, 5000),
 )
+@example(minutes=1592, step=0.125, scan=7, epoch_end=1, valid_scans=228)
 def test_the_parts_add_up_to_the_time(minutes, step, scan, epoch_end, valid_scans):
     timings = Timings(8, {512: step}, scan, epoch_end)
     try:
@@ -58,8 +60,12 @@ def test_the_parts_add_up_to_the_time(minutes, step, scan, epoch_end, valid_scan
     )
     last = epoch_end + valid_scans * scan
     steps = budget.max_epochs * budget.epoch_steps
-    assert 8 + steps * step + earlier + last == pytest.approx(60 * minutes, rel=0.04)
-    assert earlier + last <= max(0.1 * 60 * minutes, last) + 0.02 * 60 * minutes
+    rounding = budget.max_epochs * step / 2  # an epoch has a whole number of steps
+    total = 8 + steps * step + earlier + last
+    assert total == pytest.approx(60 * minutes, abs=rounding + 1e-6)
+    # An epoch cannot be longer than the limit, and each ends with at least four scans.
+    unavoidable = 60 * minutes / step // MAX_EPOCH_STEPS * (epoch_end + 4 * scan)
+    assert earlier + last <= max(0.1 * 60 * minutes, last + unavoidable) + 1e-6
     assert steps >= MIN_STEPS
 
 
@@ -147,7 +153,7 @@ def test_seeds_share_one_timing(cli, streets, tmp_path, rehearsals):
         (["--minutes", 1e9], "up to 43,200"),
         (["--minutes", "3m"], "invalid float"),
         (["--minutes", 3, "--set", "train.max_epochs=2"], "chooses train.max_epochs itself"),
-        (["--minutes", 0.3], "too short here: the start takes 5 s.* at least --minutes 0.5"),
+        (["--minutes", 0.2], "too short here: the start takes 5 s.* at least --minutes 0.3"),
     ],
 )
 def test_refusals_write_nothing(cli, streets, tmp_path, rehearsals, flags, message):
