@@ -18,6 +18,7 @@ from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.export.forms import Form, ImageForm, PointsForm
 from rangeseg.modules.export.graphs import simulated_scan, spell_out_norms
 from rangeseg.modules.export.int8 import Int8, Int8Job
+from rangeseg.modules.export.res_head import shorten_head
 from rangeseg.modules.inference.loaded_model import LoadedModel
 from rangeseg.modules.inference.onnx_graph import set_metadata
 from rangeseg.modules.inference.runtimes import (
@@ -68,9 +69,11 @@ def export(
     spell_out_norms(loaded.pipeline.network)
     form: Form = PointsForm(loaded, confidence) if points else ImageForm(loaded)
     given = form.input_of(sample_points)
+    outputs = form.in_torch(given)
+    if points:  # the image form stays plain, for GPUs and their compilers
+        shorten_head(loaded.pipeline.network)
     graph = form.traced(given)
     set_metadata(graph, metadata_of(config, form.name, saved.profile, saved.trained_on))
-    outputs = form.in_torch(given)
     agreement = form.agreement(Onnxruntime(graph.SerializeToString())(given), outputs)
     if not agreement >= AGREEMENT:
         raise RunError(

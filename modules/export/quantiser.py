@@ -117,8 +117,8 @@ def _wrapped_in_int8(node: "NodeProto", whole: str, grid: Grid, graph: Graph) ->
         graph.node("Concat", parts, f"{name} wrapped", **graph.attributes(joined)),
     ]
 
-    pads = next((entry.ints for entry in node.attribute if entry.name == "pads"), None)
-    if pads and grid[1]:  # or OpenVINO would convolve this layer in fp32
+    pads: list[int] = next((entry.ints for entry in node.attribute if entry.name == "pads"), [])
+    if any(pads) and grid[1]:  # or OpenVINO would convolve this layer in fp32
         widths = graph.constant(f"{name} pads", np.array([0, 0, *pads[:2], 0, 0, *pads[2:]]))
         nodes.append(graph.node("Pad", [f"{name} wrapped", widths, zero], f"{name} padded"))
         pads[:] = [0] * len(pads)

@@ -4,6 +4,9 @@ A ResNet-34 of constant width encodes the range image. There is no decoder with 
 each stage's map is upsampled to the full size, and a small head classifies them all together.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor, nn
 
 from rangeseg.config.arch import Train
@@ -70,6 +73,7 @@ class ResNet(nn.Module):
         self.layer4 = residual_stage(width, width, config.blocks[3], act, stride=2)
 
         head_width = config.head_channels or 2 * width
+        self.join: Callable[..., Any] = upsample_and_join  # `export` merges it into conv_1
         self.conv_1 = ConvNormAct(5 * width, head_width, 3, act)
         self.conv_2 = ConvNormAct(head_width, width, 3, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
@@ -87,7 +91,7 @@ class ResNet(nn.Module):
         stage3 = self.layer3(stage2)  # H/4 x W/4
         stage4 = self.layer4(stage3)  # H/8 x W/8
 
-        mixed = self.conv_1(upsample_and_join([stem, stage1, stage2, stage3, stage4]))
+        mixed = self.conv_1(self.join([stem, stage1, stage2, stage3, stage4]))
         logits = self.semantic_output(self.conv_2(mixed))
         if not self.has_aux_heads:
             return [logits]
