@@ -1,7 +1,7 @@
 """How good each preset's model is on places that it has not seen, after minutes on one thread.
 
-Without --folds, this makes the manual's table. With it, the test places stay unseen: each seed
-trains on five of kitti-90's seven training places and scores two others, for choosing a recipe.
+Without --presets, this makes the manual's table. With --folds, the test places stay unseen: each
+seed trains on five of kitti-90's seven training places and scores two others, to choose a recipe.
 A run that is finished is not repeated, so the same command continues after an interruption.
 """
 
@@ -32,6 +32,15 @@ ELEVEN_CLASSES = (
     *("vegetation", "trunk", "terrain", "pole", "traffic-sign"),
 )
 SCORES = {"kitti-90": "mIoU-11", "nuscenes-thin": "mIoU of present"}
+# The manual's rows: a data set, a preset, and its steps unless it runs for --minutes.
+TABLE = (
+    ("kitti-90", "small", None),
+    ("kitti-90", "realtime", None),
+    ("kitti-90", "large", 1700),
+    ("nuscenes-thin", "small", None),
+    ("nuscenes-thin", "realtime", None),
+    ("nuscenes-thin", "res", None),
+)
 
 
 @dataclass(frozen=True)
@@ -99,17 +108,19 @@ def summary(values: list[float], digits: int) -> str:
     return f"{fmean(values):.{digits}f}{spread}"
 
 
-def measure(data_set: str, preset: str, flags: argparse.Namespace) -> list[Result]:
+def measure(
+    data_set: str, preset: str, steps: int | None, flags: argparse.Namespace
+) -> list[Result]:
     length: list[object] = ["--minutes", flags.minutes]
-    if flags.steps:
-        length = ["--set", "train.max_epochs=1", f"train.epoch_steps={flags.steps}"]
+    if steps:
+        length = ["--set", "train.max_epochs=1", f"train.epoch_steps={steps}"]
     jobs = []
     for seed in flags.seeds:
         settings = ["--set", *SETTINGS, f"train.seed={seed}", *flags.set]
         arguments = [*data_flags(data_set, preset, seed, flags), *length, *settings]
         jobs.append((f"{data_set}-{Path(preset).stem}-seed{seed}", arguments))
     # A timed run must have the machine to itself.
-    with ThreadPoolExecutor(cores() if flags.steps else 1) as pool:
+    with ThreadPoolExecutor(cores() if steps else 1) as pool:
         return list(pool.map(lambda job: run(data_set, *job, flags.output), jobs))
 
 
@@ -121,7 +132,7 @@ def main() -> None:
     add("--data", type=Path, default=DATA, help="holds the data sets")
     add("-o", "--output", type=Path, default=Path("logs/accuracy"))
     add("--sets", nargs="+", choices=SCORES, default=list(SCORES))
-    add("--presets", nargs="+", default=["small", "large", "realtime", "res"])
+    add("--presets", nargs="+", help="names or files; each runs on each data set")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--minutes", type=float, default=3)
     add("--steps", type=int, help="in the place of --minutes; such runs go side by side")
@@ -133,18 +144,21 @@ def main() -> None:
     if missing := [name for name in data_sets if not (flags.data / name).is_dir()]:
         parser.error(f"{flags.data} has no {missing[0]}. Name its folder with --data.")
 
+    cases = [case for case in TABLE if case[0] in data_sets]
+    if flags.presets:
+        cases = [(data_set, preset, None) for data_set in data_sets for preset in flags.presets]
+
     rows = []
-    for data_set in data_sets:
-        for preset in flags.presets:
-            results = measure(data_set, preset, flags)
-            rows.append(
-                (
-                    f"{data_set}, {SCORES[data_set]}, {preset}",
-                    summary([result.score for result in results], 3),
-                    summary([result.steps for result in results], 0),
-                    summary([result.seconds for result in results], 0),
-                )
+    for data_set, preset, steps in cases:
+        results = measure(data_set, preset, flags.steps or steps, flags)
+        rows.append(
+            (
+                f"{data_set}, {SCORES[data_set]}, {preset}",
+                summary([result.score for result in results], 3),
+                summary([result.steps for result in results], 0),
+                summary([result.seconds for result in results], 0),
             )
+        )
     print(table(("data, score, preset", "score", "steps", "seconds"), rows))
 
 
