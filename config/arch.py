@@ -358,6 +358,11 @@ class Arch(Section):
         return self.train.widths[max(begun)] if begun else self.dataset.sensor.img_prop.width
 
     @property
+    def whole_stride(self) -> int:
+        """`column_stride`, in columns of the image that holds all interleaved ones."""
+        return self.column_stride * self.post.interleave
+
+    @property
     def column_stride(self) -> int:
         """`train.column_stride` without its 0. With `train.widths`, the last width decides."""
         sensor, widths = self.dataset.sensor, self.train.widths

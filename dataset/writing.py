@@ -69,7 +69,7 @@ def _write_records(file: BinaryIO, points: np.ndarray, kinds: dict[str, np.dtype
     """Without any padding, which not every reader can skip."""
     if all(points.dtype[name] == kind for name, kind in kinds.items()):
         points = _in_stretches(points)
-        kinds = {name: points.dtype[name] for name in points.dtype.names or ()}
+        kinds = _kinds(points)
     records = points.astype(list(kinds.items()), order="C", copy=False)
     file.write(records.reshape(-1).view(np.uint8).data)
 

@@ -74,7 +74,7 @@ class PointPipeline(nn.Module):
         self.post, self.compute = config.arch.post, compute
         self.classes = ClassMap(config.data)
         self.sensor = config.whole_sensor
-        self.stride = config.arch.column_stride * self.post.interleave
+        self.stride = config.arch.whole_stride
         frozen = deployed(network, self.sensor.wraps, DTYPES[compute.precision])
         self.network = speed_up(frozen, config.arch.train, compute.device)
         # An ignored class is always a wrong answer, so it is never given.

@@ -69,8 +69,7 @@ def perfect_labels(cloud: Cloud, image: RangeImage, config: Config, classes: Cla
     assert cloud.classes is not None
     pixels = F.one_hot(image.paint(cloud.classes, 0).long(), classes.count + 1)
     arch = config.arch
-    stride = arch.column_stride * arch.post.interleave
-    return to_points(pixels[..., :-1].float(), image, arch.post, classes, stride)
+    return to_points(pixels[..., :-1].float(), image, arch.post, classes, arch.whole_stride)
 
 
 def cut_off(cloud: Cloud, kept: Tensor, classes: ClassMap) -> ConfusionMatrix:

@@ -87,7 +87,8 @@ def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[st
             refs = find_scans(config.data, "valid")
         except UserError as error:
             raise UserError(f"name some scans to time the model on, or its own: {error}") from error
-    return {ref.source: Reader(config).scan(ref) for ref in spread(refs, MAX_SCANS)}
+    reader = Reader(config)
+    return {ref.source: reader.scan(ref) for ref in spread(refs, MAX_SCANS)}
 
 
 def _of_checkpoint(loaded: LoadedModel) -> Stages:
