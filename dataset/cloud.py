@@ -148,7 +148,8 @@ def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
         assert scan.ring is not None
         check_rings(scan.ring, cloud.valid.numpy(), rings.numpy(), source)
     if sensor.rows == "unfold":
-        rows = unfold(points, cloud.valid.numpy(), sensor.img_prop.height, source)
+        assert cloud.returned is not None
+        rows = unfold(points, cloud.returned.numpy(), sensor.img_prop.height, source)
         return replace(cloud, rows=torch.from_numpy(rows.astype(np.float32)))
     return cloud
 

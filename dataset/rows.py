@@ -73,16 +73,19 @@ def beam_starts(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return crossings[np.diff(behind, prepend=0) > 0]
 
 
-def unfold(points: np.ndarray, valid: np.ndarray, height: int, source: object) -> np.ndarray:
-    """Rows from KITTI's order: top beam first, each turning left from straight ahead."""
-    x, y = points[0][valid], points[1][valid]
+def unfold(points: np.ndarray, returned: np.ndarray, height: int, source: object) -> np.ndarray:
+    """Rows from KITTI's order: top beam first, each turning left from straight ahead.
+
+    Returns beyond the range limits count too, or a beam that has only those would lose its row.
+    """
+    x, y = points[0][returned], points[1][returned]
     starts = beam_starts(x, y)
     if len(x) and not height * 0.75 <= len(starts) + 1 <= height + 1:
         raise UserError(
             f"{source}: the order of its points gives {len(starts) + 1} beams for {height} rows, "
             "so it is not KITTI's. Set dataset.sensor.rows to angle or ring."
         )
-    rows = np.zeros(len(valid), np.int64)
+    rows = np.zeros(len(returned), np.int64)
     lengths = np.diff(starts, prepend=0, append=len(x))
-    rows[valid] = np.arange(len(lengths)).clip(max=height - 1).repeat(lengths)
+    rows[returned] = np.arange(len(lengths)).clip(max=height - 1).repeat(lengths)
     return rows

@@ -73,6 +73,16 @@ def test_unfolding_finds_the_simulated_beams_and_refuses_another_order():
         to_cloud(Scan(np.random.default_rng(0).permutation(scan.xyz)), sensor, "x")
 
 
+@pytest.mark.parametrize("limit", ["max_range=6", "min_range=6"])
+def test_a_beam_beyond_the_range_limits_keeps_its_row(limit):
+    scan, unfolded = street_scan(1, columns=256), "dataset.sensor.rows=unfold"
+    whole = to_cloud(scan, kitti(unfolded).sensor, "x")
+    limited = to_cloud(scan, kitti(unfolded, f"dataset.sensor.{limit}").sensor, "x")
+    behind = limited.valid & (limited.points[0] < 0)
+    assert len(limited.rows[behind].unique()) < 64
+    np.testing.assert_array_equal(limited.rows, whole.rows)
+
+
 def test_unfolding_hides_fewer_real_points(shared, values):
     points = read_points(shared / "data/kitti/sequences/08/velodyne/000000.bin")
     sensor = kitti("dataset.sensor.rows=unfold").sensor.at_width(2048)

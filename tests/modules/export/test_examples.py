@@ -1,6 +1,8 @@
 """The examples for a robot give the labels of `predict`, without torch and without rangeseg."""
 
 import importlib
+import json
+import runpy
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ import pytest
 
 from benchmarks.node import EXAMPLES, points_of, read_scan, ros, running_node
 from rangeseg import Segmenter
+from tests.helpers import cloud_of, kitti, read_points
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training data")
 
@@ -36,6 +39,19 @@ def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_pat
     assert (tmp_path / "own.label").read_bytes() == next(
         tmp_path.glob("out/**/*.label")
     ).read_bytes()
+
+
+@pytest.mark.parametrize("keys", [{}, {"fillers": [[1, 0, 0]]}, {"filler_range": 200}])
+def test_the_examples_unfold_as_predict_does(scan, keys):
+    sensor = kitti(f"dataset.sensor={json.dumps({'rows': 'unfold', **keys})}").sensor
+    points = read_points(scan)
+    no_return = (keys.get("fillers") or [[keys.get("filler_range", np.nan), 0, 0]])[0]
+    points[5::20, :3] = no_return
+    cloud = cloud_of(points, sensor)
+    kitti_rows = runpy.run_path(EXAMPLES / "kitti_rows.py")["kitti_rows"]
+    rows = kitti_rows(dict(zip("xyz", points.T, strict=False)), sensor.model_dump())
+    assert not cloud.returned[5::20].any() and rows.max() == 63
+    np.testing.assert_array_equal(rows[cloud.returned], cloud.rows[cloud.returned])
 
 
 def test_the_node(exported, scan):
