@@ -14,7 +14,7 @@ ROOTS = 5
 
 
 def for_openvino(stage: "ModelProto") -> "ModelProto":
-    """`stage` is one of `stages`."""
+    """`stage` is a part of a `StagedGraph`."""
     model = deepcopy(stage)
     graph, nodes = Graph(model), []
     for node in graph.nodes:
@@ -85,9 +85,11 @@ def _outer_convolution(node: "NodeProto", step: _Steps, graph: Graph) -> None:
     OpenVINO convolves with the channels last, and is slow to reorder a map. A product does that on
     its way.
     """
-    weights, *bias = (graph.value(name) for name in node.input[1:])
+    if not all(name in graph.constants for name in node.input[1:]):
+        return
+    weights, *bias = (np.asarray(graph.value(name)) for name in node.input[1:])
     given, result = graph.shape(node.input[0]), graph.shape(node.output[0])
-    if weights is None or not given or not result or None in (*given, *result):
+    if not given or not result or None in (*given, *result):
         return
     if given != [1, weights.shape[1], *result[2:]] or weights.shape[2:] != (1, 1):
         return
@@ -95,11 +97,11 @@ def _outer_convolution(node: "NodeProto", step: _Steps, graph: Graph) -> None:
     if not graph.users[node.output[0]]:
         last = step("Transpose", node.input[0], perm=[0, 2, 3, 1])
         pixels = step("Reshape", last, np.array([-1, inputs]))
-        planes = step("Gemm", matrix, pixels, *(np.asarray(b)[:, None] for b in bias), transB=1)
+        planes = step("Gemm", matrix, pixels, *(b[:, None] for b in bias), transB=1)
         step("Reshape", planes, np.array(result))
     elif node.input[0] not in graph.maker:
         planes = step("Reshape", node.input[0], np.array([inputs, -1]))
-        pixels = step("Gemm", planes, matrix.T, *map(np.asarray, bias), transA=1)
+        pixels = step("Gemm", planes, matrix.T, *bias, transA=1)
         step(
             "Transpose", step("Reshape", pixels, np.array([1, *result[2:], -1])), perm=[0, 3, 1, 2]
         )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rangeseg.common.errors import UserError, reading
+from rangeseg.common.errors import UserError
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
@@ -48,8 +48,7 @@ class LoadedGraph(Labeller):
         assert model.exported
         self.form, self.precision = model.exported, model.exported.precision
         self._refuse_changes()
-        with reading(model.path):
-            self.session = runtime(self.form.content)
+        self.session = runtime.opened(self.form.content, model.path)
         ids = ClassMap(self.form.config.data).ids
         self._class_of_id = np.zeros(NO_LABEL + 1, np.int64)
         self._class_of_id[ids] = np.arange(len(ids))

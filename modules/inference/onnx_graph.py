@@ -1,4 +1,4 @@
-"""Finding one's way in an ONNX graph: who makes and uses a tensor, and where the network lies."""
+"""Finding one's way in an ONNX graph: who makes and who uses a tensor."""
 
 import json
 from collections import defaultdict
@@ -11,8 +11,6 @@ from rangeseg.common.errors import require
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
-
-STAGES = ("projection", "network", "back to points")
 
 
 def set_metadata(model: "ModelProto", values: dict[str, Any]) -> None:
@@ -93,33 +91,3 @@ class Graph:
             for index in reversed(range(len(entries))):
                 if entries[index].name not in needed:
                     del entries[index]
-
-
-def stages(model: "ModelProto") -> dict[str, "ModelProto"]:
-    """The graph cut before its first and after its last convolutions, by the names in `STAGES`.
-
-    Each part takes what it needs of the inputs and of the earlier parts' outputs, by name. One that
-    would be empty is left out.
-    """
-    graph = Graph(model)
-    convolved = [node.output[0] for node in graph.convolutions]
-    before, after = graph.upstream(convolved), graph.downstream(convolved)
-    varying = graph.downstream(entry.name for entry in model.graph.input)
-    stage_of = {entry.name: -1 for entry in model.graph.input}
-    for node in graph.nodes:
-        stage = 2 if before.isdisjoint(node.output) else 1 if node.output[0] in after else 0
-        stage_of |= dict.fromkeys(varying.intersection(node.output), stage)
-    if len(set(stage_of.values())) == 2:
-        return {STAGES[1] if convolved else "whole graph": model}
-
-    inputs: list[set[str]] = [set() for _ in STAGES]
-    for node in graph.nodes:
-        own = stage_of.get(node.output[0], -1)
-        inputs[own].update(name for name in node.input if stage_of.get(name, own) < own)
-    handed_on = set.union(*inputs, (entry.name for entry in model.graph.output))
-    extractor = graph.onnx.utils.Extractor(graph.onnx.shape_inference.infer_shapes(model))
-    return {
-        title: extractor.extract_model(sorted(inputs[stage]), outputs)
-        for stage, title in enumerate(STAGES)
-        if (outputs := sorted(name for name in handed_on if stage_of[name] == stage))
-    }

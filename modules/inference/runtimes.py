@@ -5,18 +5,22 @@ import os
 import sys
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from rangeseg.common.errors import require
+from rangeseg.common.errors import UserError, require
 from rangeseg.config.schema import choose
 from rangeseg.modules.inference.for_openvino import for_openvino
-from rangeseg.modules.inference.onnx_graph import stages
+from rangeseg.modules.inference.stages import Runner, StagedGraph
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 def import_onnxruntime() -> ModuleType:
@@ -60,6 +64,25 @@ class Session(ABC):
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         """Inputs and outputs are in the graph's order."""
 
+    @classmethod
+    def opened(cls, content: bytes, source: object) -> "Session":
+        """With a message for a graph that it cannot take. Each runtime has its own errors."""
+        try:
+            return cls(content)
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:
+            (other,) = set(RUNTIMES) - {cls.name}
+            raise UserError(
+                f"{cls.name} cannot run {source}: it lacks one of the network's operators, or the "
+                f"file is damaged. Try --runtime {other}; --debug prints the cause."
+            ) from error
+
+    @classmethod
+    def of_stage(cls, stage: "ModelProto") -> Runner:
+        """For a `StagedGraph`, which only one thread may run at a time."""
+        return cls(stage.SerializeToString())
+
 
 class Onnxruntime(Session):
     """Runs on any processor."""
@@ -88,6 +111,15 @@ class OpenVino(Session):
     name = "openvino"
 
     def __init__(self, content: bytes) -> None:
+        self._graph, self._lock = StagedGraph(content, self.of_stage), threading.Lock()
+
+    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        with self._lock:
+            return [output.copy() for output in self._graph(*inputs)]
+
+    @classmethod
+    def of_stage(cls, stage: "ModelProto") -> Runner:
+        """Its outputs are OpenVINO's own memory, which the next call overwrites."""
         core = _openvino_core()
         settings = {
             # Left to itself it takes bf16 where it can, which moves points into other pixels.
@@ -95,27 +127,13 @@ class OpenVino(Session):
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,
         }
-        model = require("onnx", "openvino").load_from_string(content)
-        self._inputs, self._outputs = _names(model)
-        self._stages, self._lock = [], threading.Lock()
-        for stage in stages(model).values():
-            graph = core.read_model(io.BytesIO(for_openvino(stage).SerializeToString()))
-            request = core.compile_model(graph, "CPU", settings).create_infer_request()
-            self._stages.append((request, *_names(stage)))
+        graph = core.read_model(io.BytesIO(for_openvino(stage).SerializeToString()))
+        request = core.compile_model(graph, "CPU", settings).create_infer_request()
 
-    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        tensors = dict(zip(self._inputs, inputs, strict=True))
-        with self._lock:
-            for request, taken, made in self._stages:
-                given = [tensors[name] for name in taken]
-                results = request.infer(given, share_inputs=True, share_outputs=True)
-                tensors.update(zip(made, results.values(), strict=True))
-            return [tensors[name].copy() for name in self._outputs]
+        def run(*inputs: np.ndarray) -> Sequence[np.ndarray]:
+            return request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple()
 
-
-def _names(model: Any) -> tuple[list[str], list[str]]:
-    """Of an ONNX model's inputs, and of its outputs."""
-    return [i.name for i in model.graph.input], [o.name for o in model.graph.output]
+        return run
 
 
 RUNTIMES: dict[str, type[Session]] = {"openvino": OpenVino, "onnxruntime": Onnxruntime}

@@ -3,14 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from rangeseg.common.errors import UserError, require
+from rangeseg.common.errors import UserError
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.sampling import spread
 from rangeseg.common.streams import progress
@@ -26,12 +26,11 @@ from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.inference.loaded_graph import LoadedGraph
 from rangeseg.modules.inference.loaded_model import LoadedModel
 from rangeseg.modules.inference.loading import Running
-from rangeseg.modules.inference.onnx_graph import STAGES, stages
+from rangeseg.modules.inference.stages import NETWORK, PROJECTION, WAY_BACK, StagedGraph, Timer
 
 MAX_SCANS, WARM_UP = 10, 2
 WHOLE = "points to labels"
 
-Timer = Callable[[str], AbstractContextManager[None]]
 Stages = Callable[[Scan, Cloud, Timer], None]
 
 
@@ -96,29 +95,22 @@ def _of_checkpoint(loaded: LoadedModel) -> Stages:
 
     @torch.no_grad()
     def run(_scan: Scan, cloud: Cloud, timed: Timer) -> None:
-        with timed(STAGES[0]):
+        with timed(PROJECTION):
             image = project(cloud.to(loaded.compute.device), pipeline.sensor)
             features = image.features
-        with timed(STAGES[1]):
+        with timed(NETWORK):
             way_back = pipeline.look(image, features)
-        with timed(STAGES[2]):
+        with timed(WAY_BACK):
             way_back().classes.cpu()
 
     return run
 
 
 def _of_graph(loaded: LoadedGraph) -> Stages:
-    """The parts run as graphs of their own, so their sum is a little more than the whole."""
-    model = require("onnx", "onnx").load_from_string(loaded.form.content)
-    parts = stages(model)
-    runtime = type(loaded.session)
-    sessions = {stage: runtime(part.SerializeToString()) for stage, part in parts.items()}
+    """The stages run as graphs of their own, so their sum may be a little more than the whole."""
+    graph = StagedGraph(loaded.form.content, loaded.session.of_stage)
 
     def run(scan: Scan, cloud: Cloud, timed: Timer) -> None:
-        tensors = {"points": graph_input(scan, cloud, loaded.config.sensor)}
-        for stage, part in parts.items():
-            with timed(stage):
-                outputs = sessions[stage](*(tensors[entry.name] for entry in part.graph.input))
-            tensors.update(zip((entry.name for entry in part.graph.output), outputs, strict=True))
+        graph(graph_input(scan, cloud, loaded.config.sensor), timed=timed)
 
     return run

@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 from rangeseg import Segmenter, UserError, evaluate
-from rangeseg.modules.inference.onnx_graph import stages
 from rangeseg.modules.inference.runtimes import RUNTIMES, Onnxruntime
+from rangeseg.modules.inference.stages import StagedGraph, cut
 from tests.helpers import CHECKOUT, read_points
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training data")
@@ -144,16 +144,13 @@ def test_a_program_that_has_dropped_its_models_survives_a_signal(exported):
 
 
 def test_the_stages_together_are_the_graph(exported):
-    model, sample = onnx.load(exported), np.load(exported.with_suffix(".sample.npz"))
-    tensors, kinds = {"points": sample["points"]}, []
-    for part in stages(model).values():
-        outputs = Onnxruntime(part.SerializeToString())(
-            *(tensors[i.name] for i in part.graph.input)
-        )
-        tensors.update(zip((entry.name for entry in part.graph.output), outputs, strict=True))
-        kinds.append({node.op_type for node in part.graph.node})
+    sample = np.load(exported.with_suffix(".sample.npz"))
+    labels = StagedGraph(exported.read_bytes(), Onnxruntime.of_stage)(sample["points"])[0]
+    assert (labels == sample["labels"]).mean() > 0.999
+    parts = cut(onnx.load(exported)).values()
+    kinds = [{node.op_type for node in part.graph.node} for part in parts]
     assert ["Conv" in own for own in kinds] == [False, True, False]
-    assert "ScatterElements" in kinds[0] and (tensors["labels"] == sample["labels"]).mean() > 0.999
+    assert "ScatterElements" in kinds[0]
 
 
 def test_bench_times_each_stage(small, exported, scan, cli):
