@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.errors import UserError
+from rangeseg.common.exporting import exporting
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NO_CUDA = (
@@ -30,6 +31,8 @@ class Compute:
     precision: str
 
     def autocast(self) -> AbstractContextManager[object]:
+        if exporting():  # always in fp32, and torch 2.6's tracing would swallow an error in there
+            return nullcontext()
         dtype = DTYPES[self.precision]
         return torch.autocast(self.device.type, dtype, enabled=self.precision != "fp32")
 

@@ -4,12 +4,28 @@ ONNX runtimes are quick at arithmetic on whole planes, at lookups in a flat tabl
 a matrix. They are slow at anything along a short last axis.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
+_exporting = False  # torch 2.6's own `is_in_onnx_export` stays false while its exporter traces
+
 
 def exporting() -> bool:
-    return torch.onnx.is_in_onnx_export()
+    return _exporting
+
+
+@contextmanager
+def as_in_a_graph() -> Iterator[None]:
+    """Within this, each operation takes the way that suits an exported graph."""
+    global _exporting
+    before, _exporting = _exporting, True
+    try:
+        yield
+    finally:
+        _exporting = before
 
 
 def finite(values: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def export(
     network: str | None,
     overwrite: bool,
 ) -> None:
-    files.check_outputs(output, overwrite=overwrite)
+    files.check_outputs(output, overwrite=overwrite)  # first, since `.` has no sample's name
     files.check_outputs(output, sample_path(output), overwrite=overwrite)
     import_onnxruntime()
     require("onnxscript", "onnx")

@@ -1,8 +1,11 @@
 """The image form and the point form: how each is traced, fed, and compared with PyTorch."""
 
+import io
 import logging
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rangeseg.common.errors import RunError
+from rangeseg.common.errors import RunError, describe
+from rangeseg.common.exporting import as_in_a_graph
 from rangeseg.dataset.projection import project, split_columns
 from rangeseg.dataset.scan import MAX_POINTS
 from rangeseg.modules.checkpoint.exported import read_point_form
@@ -28,6 +32,24 @@ if TYPE_CHECKING:
 
 OPSET = 18  # the first whose scatter can take a minimum, and the oldest that torch exports
 SAME_CONFIDENCE = 0.01
+
+
+@contextmanager
+def _exporter_in_one_line() -> Iterator[None]:
+    """It warns of its own insides. When it fails, it prints half a graph and buries the cause."""
+    for name in ("torch.onnx", "torch.fx.experimental"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        # torch 2.6 would go on, and write the branch that the sample takes for every scan.
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        try:
+            yield
+        except torch.onnx.OnnxExporterError as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise RunError(f"torch cannot export this network: {describe(cause)}") from error
 
 
 class Form(ABC):
@@ -59,9 +81,7 @@ class Form(ABC):
 
     @torch.no_grad()
     def traced(self, given: np.ndarray) -> "ModelProto":
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with as_in_a_graph(), _exporter_in_one_line():
             program = torch.onnx.export(
                 self.module.eval(),
                 (torch.from_numpy(given),),
@@ -70,6 +90,7 @@ class Form(ABC):
                 dynamic_shapes=[self.dynamic_axes],
                 opset_version=OPSET,
                 dynamo=True,
+                optimize=True,  # not yet torch 2.6's default
                 verbose=False,
             )
         assert program
@@ -132,7 +153,7 @@ class ImageForm(Form):
 
     def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
         loaded = copy(self.loaded)
-        network = _SessionAsNetwork(runtime(graph.SerializeToString()))
+        network = _SessionAsNetwork(runtime.opened(graph.SerializeToString(), loaded.model.path))
         loaded.pipeline = PointPipeline(nn.Identity(), loaded.config, loaded.compute)
         loaded.pipeline.network = network
         return loaded

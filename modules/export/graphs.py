@@ -81,11 +81,13 @@ class PointGraph(nn.Module):
         sensor, rows = self.sensor, None
         columns = [row[0] for row in points.T.split(1)]  # much faster than selecting each
         if sensor.rows_are_given:
-            given = finite(columns[RING_COLUMN])
+            given = columns[RING_COLUMN]
             if sensor.rows == "unfold":
-                rows = given.floor().clamp(0, sensor.img_prop.height - 1)
+                rows = finite(given).floor().clamp(0, sensor.img_prop.height - 1)
             else:
-                rows = look_up(self.rows, given.clamp(0, len(self.rows) - 1).long())
+                unknown = len(self.rows) - 1  # as are a negative ring and NaN
+                rings = given.clamp(max=unknown).where(given >= 0, unknown)
+                rows = look_up(self.rows, rings.long())
         names = graph_columns(sensor)
         fields = [columns[names.index(name)] for name in file_fields(sensor)]
         return calibrate(torch.stack([*columns[:4], *fields]), sensor, rows)

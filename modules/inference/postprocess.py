@@ -170,7 +170,7 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
         weights = 1 / (squares + (BLEND_SOFTENING * distance[:, None]).square() + 1e-6) ** 2
         if not exporting():  # sums without gathering (n, 25, C) first
             return F.embedding_bag(index, table, mode="sum", per_sample_weights=weights).argmax(1)
-        return (weights[:, None] @ table[index])[:, 0].argmax(1)
+        return weights[:, None].bmm(table[index])[:, 0].argmax(1)  # torch 2.6 cannot export `@`
 
     own = image.read(labels, classes.void)
     return _by_point(mix, image, own, lambda: _contested(labels, image, BLEND_WINDOW))

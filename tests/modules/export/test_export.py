@@ -8,7 +8,7 @@ from rangeseg import Segmenter
 from rangeseg.dataset.projection import project
 from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.export import graphs
-from rangeseg.modules.inference.runtimes import OpenVino
+from rangeseg.modules.inference.runtimes import RUNTIMES, OpenVino
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.user_code import load_network
 from tests.helpers import SHARED, TINY, cloud_of, read_points
@@ -92,8 +92,10 @@ def test_rings_and_a_mount_go_into_the_graph(trained, cli, tmp_path):
     ]
     cli("export", trained, "-o", "m.onnx", "--points", "--set", *settings)
     points = np.load(tmp_path / "m.sample.npz")["points"]
-    labels = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"points": points})[0]
-    assert (labels == Segmenter.load(trained, overrides=settings)(points)).mean() >= 0.999
+    points[::10, 4] = np.resize([-1, np.nan, 16, np.inf], len(points[::10]))  # unknown rings
+    wanted = Segmenter.load(trained, overrides=settings)(points)
+    for runtime in RUNTIMES:
+        assert (Segmenter.load("m.onnx", runtime=runtime)(points) == wanted).mean() >= 0.999
 
 
 def test_a_file_that_disagrees_is_not_kept(trained, cli, tmp_path, monkeypatch):
@@ -134,6 +136,41 @@ def test_the_other_networks(streets, cli, tmp_path, name):
     image = torch.randn(1, 5, 16, 64)
     logits = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": image.numpy()})
     np.testing.assert_allclose(logits[0], network(image)[0].detach(), atol=1e-4, rtol=1e-3)
+
+
+UNUSUAL = """
+import torch
+from torch import nn
+class Branching(nn.Conv2d):
+    def __init__(self, inputs, classes): super().__init__(inputs, classes, 1)
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+class WithDeterminant(Branching):
+    def forward(self, x):
+        return nn.Conv2d.forward(self, x + torch.linalg.det(x[:, :1, :2, :2])[..., None, None])
+"""
+
+
+def trained_with(name, streets, cli, tmp_path):
+    """The arguments that name a run of an `UNUSUAL` network."""
+    (tmp_path / "unusual_nets.py").write_text(UNUSUAL)
+    own = ["--network", f"unusual_nets.py:{name}"]
+    cli("train", "-c", "res", "-d", streets, "-n", "x", *own, "--set", *TINY)
+    return ["logs/x", *own]
+
+
+def test_a_network_that_torch_cannot_export(streets, cli, tmp_path):
+    run = trained_with("Branching", streets, cli, tmp_path)
+    for form in ([], ["--points"]):
+        (line,) = cli("export", *run, "-o", "m.onnx", *form, code=1).splitlines()
+        assert "cannot export this network" in line and "unusual_nets.py, line 7" in line
+
+
+def test_an_operator_that_openvino_lacks(streets, cli, tmp_path):
+    run = trained_with("WithDeterminant", streets, cli, tmp_path)
+    assert "--runtime onnxruntime" in cli("export", *run, "-o", "m.onnx", "--points")
+    assert "Try --runtime onnxruntime" in cli("evaluate", "m.onnx", code=2)
+    cli("evaluate", "m.onnx", "--runtime", "onnxruntime")
 
 
 def test_unfolded_rows_on_a_given_sample(trained, streets, cli, tmp_path):
