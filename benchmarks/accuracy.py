@@ -34,12 +34,8 @@ ELEVEN_CLASSES = (
 SCORES = {"kitti-90": "mIoU-11", "nuscenes-thin": "mIoU of present"}
 # The manual's rows: a data set, a preset, and its steps unless it runs for --minutes.
 TABLE = (
-    ("kitti-90", "small", None),
-    ("kitti-90", "realtime", None),
+    *((name, preset, None) for name in SCORES for preset in ("small", "large", "realtime", "res")),
     ("kitti-90", "large", 1700),
-    ("nuscenes-thin", "small", None),
-    ("nuscenes-thin", "realtime", None),
-    ("nuscenes-thin", "res", None),
 )
 
 
@@ -111,14 +107,16 @@ def summary(values: list[float], digits: int) -> str:
 def measure(
     data_set: str, preset: str, steps: int | None, flags: argparse.Namespace
 ) -> list[Result]:
+    name = f"{data_set}-{Path(preset).stem}"
     length: list[object] = ["--minutes", flags.minutes]
     if steps:
+        name += f"-{steps}-steps"
         length = ["--set", "train.max_epochs=1", f"train.epoch_steps={steps}"]
     jobs = []
     for seed in flags.seeds:
         settings = ["--set", *SETTINGS, f"train.seed={seed}", *flags.set]
         arguments = [*data_flags(data_set, preset, seed, flags), *length, *settings]
-        jobs.append((f"{data_set}-{Path(preset).stem}-seed{seed}", arguments))
+        jobs.append((f"{name}-seed{seed}", arguments))
     # A timed run must have the machine to itself.
     with ThreadPoolExecutor(cores() if steps else 1) as pool:
         return list(pool.map(lambda job: run(data_set, *job, flags.output), jobs))
