@@ -1,6 +1,6 @@
 """Exported models beside what they replace, from points to labels on one core.
 
-    small  a run of `small` as point forms, beside `realtime` in the `Segmenter` of release e948c0c
+    small  a run of `small` or `large` as point forms, beside `realtime` in release e948c0c
     res    `res` at 64 x 2048 in int8, beside the plain baseline in fp32
 
 Each side has a process of its own, and they take turns. Linux only, and in a git checkout.
