@@ -149,7 +149,8 @@ def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
         check_rings(scan.ring, cloud.valid.numpy(), rings.numpy(), source)
     if sensor.rows == "unfold":
         assert cloud.returned is not None
-        rows = unfold(points, cloud.returned.numpy(), sensor.img_prop.height, source)
+        valid, returned = cloud.valid.numpy(), cloud.returned.numpy()
+        rows = unfold(points, valid, returned, sensor.img_prop.height, source)
         return replace(cloud, rows=torch.from_numpy(rows.astype(np.float32)))
     return cloud
 

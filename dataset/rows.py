@@ -73,19 +73,23 @@ def beam_starts(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return crossings[np.diff(behind, prepend=0) > 0]
 
 
-def unfold(points: np.ndarray, returned: np.ndarray, height: int, source: object) -> np.ndarray:
-    """Rows from KITTI's order: top beam first, each turning left from straight ahead.
-
-    Returns beyond the range limits count too, or a beam that has only those would lose its row.
-    """
-    x, y = points[0][returned], points[1][returned]
-    starts = beam_starts(x, y)
+def unfold(
+    points: np.ndarray, valid: np.ndarray, returned: np.ndarray, height: int, source: object
+) -> np.ndarray:
+    """Rows from KITTI's order: top beam first, each turning left from straight ahead."""
+    # The range limits may be what keeps fillers out, so the valid points come first. But a beam
+    # that lies beyond the limits must keep its row, or all below it would move up.
+    for used in (valid, returned):
+        x, y = points[0][used], points[1][used]
+        starts = beam_starts(x, y)
+        if len(starts) + 1 >= height:
+            break
     if len(x) and not height * 0.75 <= len(starts) + 1 <= height + 1:
         raise UserError(
             f"{source}: the order of its points gives {len(starts) + 1} beams for {height} rows, "
             "so it is not KITTI's. Set dataset.sensor.rows to angle or ring."
         )
-    rows = np.zeros(len(returned), np.int64)
+    rows = np.zeros(len(used), np.int64)
     lengths = np.diff(starts, prepend=0, append=len(x))
-    rows[returned] = np.arange(len(lengths)).clip(max=height - 1).repeat(lengths)
+    rows[used] = np.arange(len(lengths)).clip(max=height - 1).repeat(lengths)
     return rows

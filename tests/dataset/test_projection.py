@@ -83,6 +83,15 @@ def test_a_beam_beyond_the_range_limits_keeps_its_row(limit):
     np.testing.assert_array_equal(limited.rows, whole.rows)
 
 
+def test_fillers_that_the_range_limits_keep_out_do_not_move_a_row():
+    xyz = street_scan(1, columns=256).xyz
+    sensor = kitti("dataset.sensor={rows: unfold, min_range: 0.5}").sensor
+    wanted = to_cloud(Scan(xyz), sensor, "x").rows
+    xyz[5::20] = 0.1, 0, 0
+    cloud = to_cloud(Scan(xyz), sensor, "x")
+    np.testing.assert_array_equal(cloud.rows[cloud.valid], wanted[cloud.valid])
+
+
 def test_unfolding_hides_fewer_real_points(shared, values):
     points = read_points(shared / "data/kitti/sequences/08/velodyne/000000.bin")
     sensor = kitti("dataset.sensor.rows=unfold").sensor.at_width(2048)
