@@ -56,7 +56,7 @@ class Quantiser:
             for node in graph.convolutions
             if node.input[0] in after_first
             and node.output[0] in before_last
-            and all(name in graph.constants for name in node.input[1:])
+            and graph.has_fixed_weights(node)
         }
         self.layers = list(self._maps)
         measured = dict.fromkeys(name for maps in self._maps.values() for name in maps)
@@ -170,7 +170,7 @@ def _quantised_weights(
     node: "NodeProto", input_step: np.float32, graph: Graph
 ) -> list["NodeProto"]:
     """Each output channel has a step of its own. The convolution gets these nodes as its inputs."""
-    weights, *biases = (np.asarray(graph.value(name)) for name in node.input[1:])
+    weights, *biases = graph.weights(node)
     steps = np.abs(weights).max((1, 2, 3)) / MAX_WEIGHT
     for bias in biases:  # a channel whose weights have decayed must still hold its bias
         steps = np.maximum(steps, np.abs(bias) / input_step / 2**30)

@@ -85,9 +85,9 @@ def _outer_convolution(node: "NodeProto", step: _Steps, graph: Graph) -> None:
     OpenVINO convolves with the channels last, and is slow to reorder a map. A product does that on
     its way.
     """
-    if not all(name in graph.constants for name in node.input[1:]):
+    if not graph.has_fixed_weights(node):
         return
-    weights, *bias = (np.asarray(graph.value(name)) for name in node.input[1:])
+    weights, *bias = graph.weights(node)
     given, result = graph.shape(node.input[0]), graph.shape(node.output[0])
     if not given or not result or None in (*given, *result):
         return

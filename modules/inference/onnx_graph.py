@@ -42,6 +42,13 @@ class Graph:
             return None
         return self.onnx.numpy_helper.to_array(self.constants[name])
 
+    def has_fixed_weights(self, convolution: "NodeProto") -> bool:
+        return all(name in self.constants for name in convolution.input[1:])
+
+    def weights(self, convolution: "NodeProto") -> list[np.ndarray]:
+        """The kernel, and the bias if there is one, of a convolution that `has_fixed_weights`."""
+        return [np.asarray(self.value(name)) for name in convolution.input[1:]]
+
     def shape(self, name: str) -> list[int | None] | None:
         """With None for a length that depends on the scan. None itself if nothing is known."""
         if name in self.constants:
