@@ -82,7 +82,7 @@ def unfold(
     for used in (valid, returned):
         x, y = points[0][used], points[1][used]
         starts = beam_starts(x, y)
-        if len(starts) + 1 >= height:
+        if len(starts) + 1 >= height or np.array_equal(used, returned):
             break
     if len(x) and not height * 0.75 <= len(starts) + 1 <= height + 1:
         raise UserError(
