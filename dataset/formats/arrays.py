@@ -1,13 +1,13 @@
 """Formats that are bare arrays: .bin, .npy and .npz."""
 
 import math
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.formats import npy
 from rangeseg.dataset.formats.records import with_grid
 from rangeseg.dataset.scan import Fields
 
@@ -103,7 +103,7 @@ def read_bin(path: Path, sensor: Sensor) -> Fields:
 
 
 def count_npy(path: Path, _sensor: Sensor) -> int:
-    points = np.load(path, mmap_mode="r", allow_pickle=False)
+    points = npy.mapped(path)
     if points.dtype.names:
         return points.size
     _check_table(points, path)
@@ -111,29 +111,12 @@ def count_npy(path: Path, _sensor: Sensor) -> int:
 
 
 def read_npy(path: Path, sensor: Sensor) -> Fields:
-    return fields_of(np.load(path, allow_pickle=False), sensor.columns, path)
-
-
-def _npz_shapes(path: Path) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-    """From the arrays' headers alone."""
-    shapes = {}
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            with archive.open(name) as file:
-                first_version = np.lib.format.read_magic(file) == (1, 0)
-                read = (
-                    np.lib.format.read_array_header_1_0
-                    if first_version
-                    else np.lib.format.read_array_header_2_0
-                )
-                shape, _, kind = read(file)
-            shapes[name.removesuffix(".npy")] = shape, kind
-    return shapes
+    return fields_of(npy.load(path), sensor.columns, path)
 
 
 def _npz_main(path: Path) -> tuple[str, int]:
     """The array that has the points' places, or at least their x, and the number of points."""
-    shapes = _npz_shapes(path)
+    shapes = npy.member_shapes(path)
     tables = [
         name
         for name, (shape, kind) in shapes.items()
@@ -157,15 +140,16 @@ def count_npz(path: Path, _sensor: Sensor) -> int:
 def read_npz(path: Path, sensor: Sensor) -> Fields:
     """Every other array with one value for each point is a field."""
     main, count = _npz_main(path)
-    with np.load(path, allow_pickle=False) as archive:
-        fields = {
-            name.lower(): archive[name].reshape(-1)
-            for name, (shape, kind) in _npz_shapes(path).items()
-            if math.prod(shape) == count and kind.kind in "fiub"
-        }
-        if main.lower() == "x":
-            return with_grid(fields, *archive[main].shape) if archive[main].ndim == 2 else fields
-        return fields_of(archive[main], sensor.columns, path) | fields
+    per_point = [
+        name
+        for name, (shape, kind) in npy.member_shapes(path).items()
+        if math.prod(shape) == count and kind.kind in "fiub"
+    ]
+    arrays = npy.load_members(path, [main, *per_point])
+    fields = {name.lower(): arrays[name].reshape(-1) for name in per_point}
+    if main.lower() == "x":
+        return with_grid(fields, *arrays[main].shape) if arrays[main].ndim == 2 else fields
+    return fields_of(arrays[main], sensor.columns, path) | fields
 
 
 def _check_table(points: np.ndarray, source: object) -> None:

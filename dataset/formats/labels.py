@@ -8,6 +8,7 @@ import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.data import NO_LABEL
+from rangeseg.dataset.formats import npy
 from rangeseg.dataset.scan import check_point_limit, whole_numbers
 
 LABEL_SUFFIXES = (".label", ".npy", ".txt")
@@ -25,7 +26,7 @@ def count_labels(path: Path, label_type: str = "uint32") -> int | None:
     """From the size or the header. None for text, whose size only bounds the count."""
     kind, size = _raw_type(path, label_type), path.stat().st_size
     if path.suffix.lower() == ".npy":
-        return check_point_limit(np.load(path, mmap_mode="r", allow_pickle=False).size, path)
+        return check_point_limit(npy.mapped(path).size, path)
     if kind == "text":
         check_point_limit(size // MAX_LABEL_CHARACTERS, f"{path}, by size,")
         return None
@@ -37,7 +38,7 @@ def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
     count_labels(path, label_type)
     kind = _raw_type(path, label_type)
     if path.suffix.lower() == ".npy":
-        return whole_numbers(np.load(path, allow_pickle=False), path)
+        return whole_numbers(npy.load(path), path)
     content = path.read_bytes()
     if kind == "text":
         return whole_numbers(_numbers_in(content, path), path)

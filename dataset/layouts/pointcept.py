@@ -12,6 +12,7 @@ from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import natural
 from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.formats import npy
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.folder import RANGE, Folder, entry_files, split_of_files
 from rangeseg.dataset.scan import Fields, ScanRef
@@ -28,7 +29,7 @@ class FolderScan(FileScan):
         for path in sorted(self.scan.parent.glob("[!.]*.npy")):
             if path.name not in (POINTS, LABELS):
                 with reading(path):
-                    values = np.load(path, mmap_mode="r", allow_pickle=False)
+                    values = npy.mapped(path)
                 if values.size == len(fields["x"]):
                     fields[path.stem.lower()] = np.array(values).reshape(-1)
                 elif path.stem == "strength":
