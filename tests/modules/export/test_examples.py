@@ -41,17 +41,35 @@ def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_pat
     ).read_bytes()
 
 
-@pytest.mark.parametrize("keys", [{}, {"fillers": [[1, 0, 0]]}, {"filler_range": 200}])
-def test_the_examples_unfold_as_predict_does(scan, keys):
+@pytest.mark.parametrize(
+    ("keys", "no_return"),
+    [
+        ({}, [np.nan, 0, 0]),
+        ({"fillers": [[1, 0, 0]]}, [1, 0, 0]),
+        ({"filler_range": 200}, [200, 0, 0]),
+        ({"min_range": 0.5}, [0.1, 0, 0]),
+        ({"max_range": 150}, [-200, 0, 0]),
+        ({"max_range": 170, "xyz_scale": 2}, [100, 0, 0]),
+        ({"max_range": 6}, [0, 0, 0]),  # whole beams lie beyond it
+        # The mount takes this filler to the sensor's origin.
+        (
+            {
+                "min_range": 0.01,
+                "mount": {"rotation": [20, -30, 150], "translation": [0.4, 0, 0.3]},
+            },
+            [0.15, 0.04, -0.475],
+        ),
+    ],
+)
+def test_the_examples_unfold_as_predict_does(scan, keys, no_return):
     sensor = kitti(f"dataset.sensor={json.dumps({'rows': 'unfold', **keys})}").sensor
     points = read_points(scan)
-    no_return = (keys.get("fillers") or [[keys.get("filler_range", np.nan), 0, 0]])[0]
     points[5::20, :3] = no_return
     cloud = cloud_of(points, sensor)
     kitti_rows = runpy.run_path(EXAMPLES / "kitti_rows.py")["kitti_rows"]
     rows = kitti_rows(dict(zip("xyz", points.T, strict=False)), sensor.model_dump())
-    assert not cloud.returned[5::20].any() and rows.max() == 63
-    np.testing.assert_array_equal(rows[cloud.returned], cloud.rows[cloud.returned])
+    assert not cloud.valid[5::20].any() and rows.max() == 63
+    np.testing.assert_array_equal(rows[cloud.valid], cloud.rows[cloud.valid])
 
 
 def test_the_node(exported, scan):
