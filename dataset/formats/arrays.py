@@ -114,9 +114,8 @@ def read_npy(path: Path, sensor: Sensor) -> Fields:
     return fields_of(npy.load(path), sensor.columns, path)
 
 
-def _npz_main(path: Path) -> tuple[str, int]:
+def _npz_main(shapes: npy.Shapes, path: Path) -> tuple[str, int]:
     """The array that has the points' places, or at least their x, and the number of points."""
-    shapes = npy.member_shapes(path)
     tables = [
         name
         for name, (shape, kind) in shapes.items()
@@ -134,15 +133,16 @@ def _npz_main(path: Path) -> tuple[str, int]:
 
 
 def count_npz(path: Path, _sensor: Sensor) -> int:
-    return _npz_main(path)[1]
+    return _npz_main(npy.member_shapes(path), path)[1]
 
 
 def read_npz(path: Path, sensor: Sensor) -> Fields:
     """Every other array with one value for each point is a field."""
-    main, count = _npz_main(path)
+    shapes = npy.member_shapes(path)
+    main, count = _npz_main(shapes, path)
     per_point = [
         name
-        for name, (shape, kind) in npy.member_shapes(path).items()
+        for name, (shape, kind) in shapes.items()
         if math.prod(shape) == count and kind.kind in "fiub"
     ]
     arrays = npy.load_members(path, [main, *per_point])

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+# The shape and type of each array in an .npz file, by its name.
+Shapes = dict[str, tuple[tuple[int, ...], np.dtype]]
+
 
 def _parsing_lock() -> AbstractContextManager[object]:
     """numpy parses each header with `ast`, which threads cannot share in Python 3.11.0 to 3.11.7.
@@ -46,8 +49,8 @@ def load_members(path: Path, names: list[str]) -> dict[str, np.ndarray]:
         return {name: archive[name] for name in dict.fromkeys(names)}
 
 
-def member_shapes(path: Path) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
-    """The shape and type of each array in an .npz file, from the headers alone."""
+def member_shapes(path: Path) -> Shapes:
+    """From the arrays' headers alone."""
     shapes = {}
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
