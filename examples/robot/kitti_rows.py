@@ -12,7 +12,7 @@ def kitti_rows(fields: dict[str, np.ndarray], sensor: dict) -> np.ndarray:
 
     # The range limits may be what keeps fillers out. But a beam beyond them must keep its row.
     starts = beam_starts(xyz, valid)
-    if len(starts) + 1 < height:
+    if len(starts) + 1 < height and not np.array_equal(valid, returned):
         starts = beam_starts(xyz, returned)
     if returned.any() and not height * 0.75 <= len(starts) + 1 <= height + 1:
         raise ValueError("the model has rows: unfold, and these points are not in KITTI's order")
