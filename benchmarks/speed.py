@@ -26,11 +26,11 @@ from rangeseg.common.memory import peak_memory
 from rangeseg.common.ranks import Ranks
 from rangeseg.common.text import table
 from rangeseg.config.load import load_config
-from rangeseg.dataset.batches import TrainingSamples
 from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.epoch_plan import MicroBatch
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.projection import project
+from rangeseg.dataset.samples import TrainingSamples
 from rangeseg.modules.inference import postprocess
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.losses import Criterion
@@ -117,7 +117,7 @@ class Cases:
                 ref = self.refs[turn % len(self.refs)]
                 assert ref.label
                 if self.product:
-                    self.samples.sample(turn % len(self.refs), 0, turn)
+                    self.samples.batch(MicroBatch(0, (turn,), (turn % len(self.refs),), 1, 1.0))
                 else:
                     baseline.load_sample(ref.scan, ref.label, lookup, 512, rng)
 

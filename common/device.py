@@ -1,17 +1,23 @@
-"""Choosing the device and the precision."""
+"""Choosing the device and the precision, and getting tensors onto that device."""
 
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from copy import copy
+from dataclasses import dataclass, is_dataclass, replace
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.exporting import exporting
 
+P = ParamSpec("P")
+T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NO_CUDA = (
     "This build of torch is for CPUs only. For an NVIDIA GPU, install its cu128 build "
@@ -125,6 +131,66 @@ def choose_compute(precision: str = "auto", device: str | torch.device | None = 
     return Compute(chosen, precision)
 
 
+def kept_on_device(make: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Decorate a function of hashable arguments, so that its tensor is made once and then shared.
+
+    The callers must not change that tensor. A compiler sees the function itself.
+    """
+    # A tensor that was made in inference mode could never take part in training.
+    cached = lru_cache(256)(torch.inference_mode(False)(make))
+
+    @wraps(make)
+    def kept(*arguments: P.args, **keywords: P.kwargs) -> Tensor:
+        function: Any = make if torch.compiler.is_compiling() else cached
+        return function(*arguments, **keywords)
+
+    return kept
+
+
 def constant(values: Any, like: Tensor) -> Tensor:
-    """`like.new_tensor(values)`, without waiting for a GPU's queue."""
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
+    """Return `like.new_tensor(values)`, to be read only. A GPU gets each table just once."""
+    if like.is_cpu or torch.compiler.is_compiling():
+        return torch.as_tensor(values, dtype=like.dtype, device=like.device)
+    table = np.asarray(values)
+    return _table_on(like.device, like.dtype, table.shape, tuple(table.ravel().tolist()))
+
+
+@kept_on_device
+def _table_on(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], values: tuple[float, ...]
+) -> Tensor:
+    return torch.tensor(values, dtype=dtype).view(shape).to(device, non_blocking=True)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: T) -> T:
+    """Apply `function` to each tensor in nested dicts, lists, tuples and dataclasses."""
+
+    def mapped(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            return function(node)
+        if isinstance(node, dict):
+            result = copy(node)  # a state dict has attributes beside its entries
+            result.update({key: mapped(child) for key, child in node.items()})
+            return result
+        if isinstance(node, tuple) and hasattr(node, "_fields"):
+            return type(node)(*map(mapped, node))
+        if isinstance(node, list | tuple):
+            return type(node)(map(mapped, node))
+        if is_dataclass(node) and not isinstance(node, type):
+            return replace(node, **mapped(vars(node)))
+        return node
+
+    return mapped(tree)
+
+
+def to_device(tree: T, device: torch.device) -> T:
+    """Move each tensor of `tree` from the CPU to `device`, without waiting for it."""
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), tree)
+
+
+def takes_cpu_kernels(tensor: Tensor) -> bool:
+    """Tell whether to take the route that is tuned for a CPU: shapes follow the data there.
+
+    A GPU and a compiler need fixed shapes and few operations instead.
+    """
+    return tensor.is_cpu and not torch.compiler.is_compiling()

@@ -40,6 +40,11 @@ def look_up(table: Tensor, index: Tensor) -> Tensor:
     return table.flatten().index_select(0, index.flatten()).view_as(index)
 
 
+def look_up_by_scan(table: Tensor, index: Tensor) -> Tensor:
+    """Return `table[index]` for one scan's (M,) and (N,), or for each row of (B, M) and (B, N)."""
+    return table.index_select(0, index) if index.dim() == 1 else table.gather(1, index)
+
+
 def least(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """`values.min(dim)` of finite values, for the first or the last dimension."""
     if not exporting():

@@ -12,7 +12,7 @@ from rangeseg.common.errors import RunError
 
 LESS_IN_TRAINING = (
     "Raise train.accumulate, which keeps the batch and works on resume, "
-    "or lower train.batch_size, train.crop or dataset.sensor.img_prop.width."
+    "or lower train.batch_size, train.sectors, train.crop or dataset.sensor.img_prop.width."
 )
 LESS_IN_LABELLING = (
     "Lower post.interleave or dataset.sensor.img_prop.width, or choose another --device."

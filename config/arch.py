@@ -1,5 +1,6 @@
 """The architecture file. A key that is absent keeps CENet's behaviour."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -67,7 +68,7 @@ class OneCycle(Section):
 
 
 class Augment(Section):
-    """Random changes to the training scans. They happen in 3-D, before features are derived."""
+    """Random changes to the training scans. Each key means the same, whatever the crop."""
 
     probability: Chance = 0.5
     """The share of the scans that get the changes from `drop` to `beam_drop`."""
@@ -93,13 +94,22 @@ class Augment(Section):
     beam_drop: Fraction = 0
     """Up to this share of the image's rows is dropped."""
     polar_swap: Chance = 0
-    """The chance that half of the view comes from another training scan (PolarMix)."""
+    """The chance that about half of a crop's columns come from another scan (PolarMix)."""
     polar_paste: Chance = 0
-    """The chance that three turned copies of another scan's `paste_classes` are added."""
+    """The chance that a crop gets another scan's `paste_classes`, where they are in front."""
     paste_classes: list[str] = Field(default_factory=list)
     """The names of the classes to paste. If empty, they are those under 2% of the points."""
     laser_mix: Chance = 0
     """The chance that every second band of rows comes from another scan (LaserMix)."""
+
+    @property
+    def moves_points(self) -> bool:
+        """Whether a point can get into another pixel by more than mirroring."""
+        return self.probability > 0 and any((self.shift, self.rotate, self.jitter))
+
+    @property
+    def mixes(self) -> bool:
+        return any((self.polar_swap, self.polar_paste, self.laser_mix))
 
 
 class Train(Section):
@@ -179,9 +189,9 @@ class Train(Section):
     augment: Augment = Augment()
     crop: Annotated[float, Field(gt=0, le=1)] = 1
     """Training sees this share of the image's width, at a random azimuth."""
-    sectors: bool = False
-    """Whether the crop is cut out first, and only that is projected, augmented and mixed. This is
-    several times faster, and no point leaves its pixel."""
+    sectors: Count = 1
+    """The number of crops that a step takes from each of its scans, evenly spaced. It takes no more
+    than fit side by side."""
     widths: dict[Count, Width] = Field(default_factory=dict)
     """The image's width from a given epoch on, as in `{1: 512, 41: 1024}`. A checkpoint predicts
     at the width of its epoch."""
@@ -243,6 +253,11 @@ class Train(Section):
         if self.loss_pixels and self.losses.get("boundary"):
             raise ValueError("the boundary loss needs whole images. Set loss_pixels to 0.")
         return self
+
+    @property
+    def sectors_a_scan(self) -> int:
+        """The number of crops that a step really takes from each scan."""
+        return min(self.sectors, math.floor(1 / self.crop + 1e-6))
 
     @property
     def uses_aux_heads(self) -> bool:
@@ -356,6 +371,10 @@ class Arch(Section):
         """The image width in `epoch`, counted from 0. `train.widths` counts from 1, as logs do."""
         begun = [first for first in self.train.widths if first <= epoch + 1]
         return self.train.widths[max(begun)] if begun else self.dataset.sensor.img_prop.width
+
+    def crop_width(self, width: int) -> int:
+        """Return the number of columns that training cuts out of an image of that width."""
+        return max(16, round(width * self.train.crop))
 
     @property
     def whole_stride(self) -> int:

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from rangeseg.common.errors import UserError, refuse, suggest
 from rangeseg.common.files import expand
-from rangeseg.config import class_table, yaml_io
+from rangeseg.config import class_table, migrate, yaml_io
 from rangeseg.config.arch import CENET_LOSSES, Arch
 from rangeseg.config.data import Data
 from rangeseg.config.presets import PRESETS, preset_names
@@ -174,7 +174,8 @@ class _Assembly:
             kind = next((k for k in (Arch, Data) if match(first, k.model_fields)), None)
             kind = Data if match(first, [class_table.KEY]) else kind
             if kind:
-                self.add(kind, {first: value}, "--set", blank_clears=True)
+                keys = migrate.lift_arch_keys({first: value})
+                self.add(kind, keys, "--set", blank_clears=True)
             else:
                 known = [*all_keys(Arch), *all_keys(Data)]
                 whole = [name for name in known if name.endswith(f".{key}")]
@@ -293,12 +294,16 @@ def load_config(
     overrides: Overrides = (),
     root: Path | None = None,
     choices: Choices | None = None,
+    preset_format: int = migrate.FORMAT,
 ) -> Config:
-    """Later layers win: the data file's defaults for the arch, both files, `overrides`, `root`."""
+    """Later layers win: the data file's defaults for the arch, both files, `overrides`, `root`.
+
+    A preset's name means that preset as it was in `preset_format`.
+    """
     data_path = locate(data, "data")
-    raw = yaml_io.read_mapping(data_path)
+    raw = migrate.lift_data_file(yaml_io.read_mapping(data_path), data)
     for_all, by_network = (_popped(raw, key) for key in ("arch_defaults", "network_defaults"))
-    own = {} if arch is None else {str(arch): yaml_io.read_mapping(locate(arch, "arch"))}
+    own = {} if arch is None else {str(arch): _read_arch(arch, preset_format)}
 
     def assemble(defaults: list[tuple[str, Any]]) -> Config:
         assembly = _Assembly()
@@ -322,6 +327,14 @@ def load_config(
         if name := match(config.arch.train.pipeline, map(str, table)):
             further.append((f"network_defaults.{name}", table[name]))
     return assemble(defaults + further) if further else config
+
+
+def _read_arch(name: str | Path, preset_format: int) -> Tree:
+    path = locate(name, "arch")
+    content = migrate.lift_arch_file(yaml_io.read_mapping(path), name)
+    if path.parent == PRESETS / "arch":
+        return migrate.former_preset(path.stem, content, preset_format)
+    return content
 
 
 def _popped(raw: Tree, name: str) -> list[Any]:

@@ -1,82 +1,124 @@
-"""From a planned micro-batch to the tensors that the network trains on."""
+"""The one route from a batch of scans to what the network trains on.
 
-from collections.abc import Sequence
-from dataclasses import replace
+`build_batch` moves the points, projects them, cuts out the sectors and changes their pixels, and
+derives the features and mixes them. It works on all scans at once and on any device, and no shape
+in it depends on a value. All that is random has been drawn by then; see samples.py.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from rangeseg.config.load import Config
-from rangeseg.dataset.augment import augment, crop_columns
-from rangeseg.dataset.cloud import Cloud
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.augment import Changes, change_pixels, move_points
+from rangeseg.dataset.cloud import Cloud, norm
+from rangeseg.dataset.crops import Crops
 from rangeseg.dataset.epoch_plan import MicroBatch
-from rangeseg.dataset.mixing import mix, pasted_classes
-from rangeseg.dataset.projection import project
-from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef
-from rangeseg.dataset.sectors import SectorSamples
+from rangeseg.dataset.features import Pixels
+from rangeseg.dataset.mixing import Mixing, mix
+from rangeseg.dataset.projection import FAR, nearest_in_pixels, pixels_of
 
 
-class Batch(NamedTuple):
-    """The tensors of one micro-batch."""
+class ScanBatch(NamedTuple):
+    """The B scans of one pass as they were read, with all that was drawn for them."""
 
-    images: Tensor  # (B, channels, H, W), channels-last
-    targets: Tensor  # (B, H, W), int16; `ClassMap.void` where empty
+    cloud: Cloud
+    changes: Changes
+    crops: Crops
+    mixing: Mixing | None
     micro_batch: MicroBatch
 
 
-class TrainingSamples:
-    """Reads, mixes, augments, projects and crops the training scans."""
+class Sectors(NamedTuple):
+    """The pixels of V sectors, before they have features."""
 
-    def __init__(self, config: Config, refs: Sequence[ScanRef], *, labelled: bool = True) -> None:
-        self.labelled = labelled  # false only to look at scans that have no labels yet
-        self.arch, self.refs = config.arch, refs
-        self.reader = Reader(config)
-        self.rare = pasted_classes(config.arch.train.augment, self.reader.classes)
-        self._sectors: SectorSamples | None = None  # made by the process that first needs them
+    values: Tensor  # (5 + F, V, H, w), as in `Pixels`
+    occupied: Tensor  # (V, H, w)
+    classes: Tensor  # (V, H, w)
 
-    def sample(self, scan: int, epoch: int, position: int) -> tuple[Tensor, Tensor]:
-        """Image (channels, H, W) and target (H, W), which depend on the seed and the arguments."""
-        config = self.arch.train
-        images = self.arch.post.interleave
-        rng = np.random.default_rng([config.seed, epoch, position, 1])
-        width = self.arch.width_at(epoch)
-        if config.sectors:
-            return self._sectors_at(width).sample(scan, rng)
-        sensor = self.arch.dataset.sensor.at_width(width * images)
 
-        def another() -> Cloud:
-            return self._cloud(int(rng.integers(len(self.refs))))
+class Batch(NamedTuple):
+    """The S crops of one pass, scan by scan."""
 
-        cloud = self._cloud(scan)
-        cloud = mix(cloud, another, config.augment, self.rare, sensor, rng)
-        cloud = augment(cloud, config.augment, sensor, rng)
-        assert cloud.classes is not None
-        image = project(cloud, sensor)
-        features, target = image.features, image.paint(cloud.classes, self.reader.classes.void)
-        if config.crop == 1 and images == 1:
-            return features, target
-        columns = torch.from_numpy(crop_columns(self.arch, width, rng))
-        return features[..., columns], target[..., columns]
+    images: Tensor  # (S, channels, H, w), channels-last
+    targets: Tensor  # (S, H, w), int16; `ClassMap.void` where empty
+    micro_batch: MicroBatch
 
-    def _sectors_at(self, width: int) -> SectorSamples:
-        if self._sectors is None or self._sectors.width != width:
-            classes, scans = self.reader.classes, len(self.refs)
-            self._sectors = SectorSamples(self.arch, width, classes, self._cloud, scans)
-        return self._sectors
+    @property
+    def crops_a_scan(self) -> int:
+        return len(self.images) // len(self.micro_batch.scans)
 
-    def _cloud(self, scan: int) -> Cloud:
-        if self.labelled:
-            return self.reader.cloud(self.refs[scan])
-        cloud = self.reader.cloud(self.refs[scan], labelled=False)
-        return replace(cloud, classes=torch.full(cloud.valid.shape, self.reader.classes.void))
+    @property
+    def real(self) -> int:
+        """The number of crops that enter the loss. They come first."""
+        return self.micro_batch.real * self.crops_a_scan
 
-    def batch(self, micro_batch: MicroBatch) -> Batch:
-        pairs = zip(micro_batch.scans, micro_batch.positions, strict=True)
-        images, targets = zip(
-            *(self.sample(s, micro_batch.epoch, p) for s, p in pairs), strict=True
-        )
-        pixels = torch.stack([image.permute(1, 2, 0) for image in images])
-        return Batch(pixels.permute(0, 3, 1, 2), torch.stack(targets), micro_batch)
+
+def network_inputs(
+    sectors: Sectors, sensor: Sensor, crops: Crops, mixing: Mixing | None
+) -> tuple[Tensor, Tensor]:
+    """Return the images and targets of a `Batch`. Their shapes are fixed, so this can be compiled.
+
+    A mixed pixel keeps the features that it has in its own scan. Deriving them from the mixed
+    image would put a false edge along every cut, which costs accuracy.
+    """
+    pixels = Pixels(sectors.values, sectors.occupied, sensor)
+    blocks: Iterable[Tensor] = pixels.feature_blocks()
+    targets = sectors.classes
+    if mixing is not None and crops.partners is not None:
+        blocks, targets = mix(blocks, targets, pixels.range, crops.partners, mixing)
+    images = torch.cat(list(blocks), 1)
+    if crops.shown is not None:
+        images = images.take_along_dim(crops.shown[:, None, None], 3)
+        targets = targets.take_along_dim(crops.shown[:, None], 2)
+    return images.contiguous(memory_format=torch.channels_last), targets
+
+
+def build_batch(
+    scans: ScanBatch,
+    sensor: Sensor,
+    void: int,
+    inputs_of: Callable[..., tuple[Tensor, Tensor]] = network_inputs,
+) -> Batch:
+    """Take the scans through the whole route. `inputs_of` may be a compiled `network_inputs`."""
+    cloud = move_points(scans.cloud, scans.changes)
+    winner = _winners(cloud, scans.crops.columns, sensor)
+    sectors = _cut(cloud, winner, scans.changes, void)
+    if (order := scans.crops.order) is not None:
+        sectors = Sectors(*(part.index_select(-3, order) for part in sectors))
+    images, targets = inputs_of(sectors, sensor, scans.crops, scans.mixing)
+    return Batch(images, targets, scans.micro_batch)
+
+
+def _winners(cloud: Cloud, columns: Tensor, sensor: Sensor) -> Tensor:
+    """Project the scans, and return the point (B, V / B, H, w) in each pixel of their sectors.
+
+    It is N for an empty pixel.
+    """
+    height, width = sensor.img_prop.height, sensor.img_prop.width
+    distance = norm(cloud.points).clamp_(max=FAR)
+    _, winner = nearest_in_pixels(pixels_of(cloud, distance, sensor), distance, height * width)
+    row_starts = torch.arange(0, height * width, width, device=columns.device)
+    wanted = row_starts[:, None] + columns[:, :, None]
+    return winner.gather(1, wanted.flatten(1)).view_as(wanted)
+
+
+def _cut(cloud: Cloud, winner: Tensor, changes: Changes, void: int) -> Sectors:
+    """Gather the points that have won the sectors' pixels, and change them."""
+    assert cloud.classes is not None
+    count = cloud.valid.shape[1]
+    if changes.kept_rows is not None:
+        winner = winner.where(changes.kept_rows[:, None, :, None], count)
+    shape, winner = (-1, *winner.shape[2:]), winner.flatten(1)
+    occupied = winner < count
+    filled = occupied.float()
+
+    index = winner.clamp(max=count - 1).expand(len(cloud.points), -1, -1)
+    points = change_pixels(cloud.points.gather(2, index), changes).mul_(filled)
+    ranges = norm(points).add_(1 - filled, alpha=FAR)
+    values = torch.cat([ranges[None], points])
+    classes = F.pad(cloud.classes, (0, 1), value=void).gather(1, winner)
+    return Sectors(values.view(len(values), *shape), occupied.view(shape), classes.view(shape))

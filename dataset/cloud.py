@@ -1,14 +1,16 @@
 """A scan in the network's frame and units, with its no-return points marked."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from rangeseg.common.device import constant
+from rangeseg.common.device import constant, map_tensors, to_device
 from rangeseg.common.errors import UserError
 from rangeseg.common.exporting import exporting, finite
 from rangeseg.config.sensor import Sensor
@@ -28,31 +30,46 @@ WILD = 100
 
 @dataclass(frozen=True)
 class Cloud:
-    """A scan's N points as tensors, ready to be augmented and projected."""
+    """A scan's N points as tensors. In a batch of B scans, each (N,) is (B, N); see `stacked`."""
 
     points: Tensor  # (4 + F, N): x, y, z, intensity, then the F `file_fields`; all finite
     valid: Tensor  # (N,): the returns within the range limits
     rows: Tensor | None = None  # (N,): the image row, where it does not follow from the angle
     classes: Tensor | None = None  # (N,)
     returned: Tensor | None = None  # (N,): false for a slot without a return, which is no point
+    columns: Tensor | None = None  # (N,): the image column, once `with_places` has found it
 
     def to(self, device: torch.device) -> Self:
-        moved = {k: v.to(device, non_blocking=True) for k, v in vars(self).items() if v is not None}
-        return replace(self, **moved)
+        return to_device(self, device)
 
-    def select(self, mask: Tensor) -> Self:
-        index = mask.nonzero()[:, 0]
-        kept = {k: v.index_select(-1, index) for k, v in vars(self).items() if v is not None}
-        return replace(self, **kept)
+    def pin_memory(self) -> Self:
+        """torch's loader calls this, so that the copy to a GPU can run in the background."""
+        return map_tensors(Tensor.pin_memory, self)
 
-    def join(self, *others: Self) -> Self:
-        names = [name for name, value in vars(self).items() if value is not None]
-        parts = (self, *others)
-        return replace(self, **{n: torch.cat([getattr(p, n) for p in parts], -1) for n in names})
+
+def stacked(clouds: Sequence[Cloud], void: int) -> Cloud:
+    """Return one cloud with a batch axis before the points' axis, and without `returned`.
+
+    The shorter scans are padded with points that are not valid and have the class `void`.
+    """
+    longest = max(1, *(len(cloud.valid) for cloud in clouds))
+
+    def stack(name: str, padding: int = 0) -> Any:
+        parts = [getattr(cloud, name) for cloud in clouds]
+        if parts[0] is None:
+            return None
+        batch = parts[0].new_empty(*parts[0].shape[:-1], len(parts), longest)
+        for row, part in zip(batch.unbind(-2), parts, strict=True):
+            row[..., : part.shape[-1]] = part
+            row[..., part.shape[-1] :] = padding
+        return batch
+
+    parts = {name: stack(name) for name in ("points", "valid", "rows", "columns")}
+    return Cloud(**parts, classes=stack("classes", void))
 
 
 def norm(xyz: Tensor) -> Tensor:
-    """(3 or more, N) -> (N,)."""
+    """Return the ranges (...) of points (3 or more, ...)."""
     return (xyz[0] * xyz[0]).add_(xyz[1] * xyz[1]).add_(xyz[2] * xyz[2]).sqrt_()
 
 

@@ -3,15 +3,13 @@
 A name is looked up in the table `FEATURES`. Any other name is a field of the scans' files.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from rangeseg.common.device import constant
-from rangeseg.common.exporting import finite
 from rangeseg.config.sensor import BASIC_FEATURES, Sensor
 from rangeseg.dataset.surroundings import Surroundings
 
@@ -24,12 +22,15 @@ MAX_FIELD_STDS = 64
 class Pixels:
     """The point in each pixel, in the sensor's frame and before any normalisation.
 
-    An empty pixel has a range of 1e15, and 0 for all else.
+    An empty pixel has a range of 1e15, and 0 for all else. In a batch of B images, each (H, W)
+    below is (B, H, W).
     """
 
     values: Tensor  # (5 + F, H, W): range, x, y, z, intensity, then the F `file_fields`
     occupied: Tensor  # (H, W)
     sensor: Sensor
+    # Filled on first use. `cached_property` takes a lock, which a compiler cannot trace.
+    _surroundings: list[Surroundings] = field(default_factory=list, init=False, repr=False)
 
     @property
     def range(self) -> Tensor:
@@ -51,9 +52,11 @@ class Pixels:
         """Whether the first and the last column are neighbours."""
         return self.sensor.wraps
 
-    @cached_property
+    @property
     def surroundings(self) -> Surroundings:
-        return Surroundings(self.xyz, self.occupied, self.sensor)
+        if not self._surroundings:
+            self._surroundings.append(Surroundings(self.xyz, self.occupied, self.sensor))
+        return self._surroundings[0]
 
     def feature(self, name: str) -> Tensor:
         """One channel (H, W), not yet normalised."""
@@ -63,26 +66,37 @@ class Pixels:
 
     @property
     def features(self) -> Tensor:
-        """The network's input (channels, H, W): normalised, and 0 where a pixel is empty."""
-        sensor = self.sensor
-        means, stds = constant([sensor.img_means, sensor.img_stds], self.values)
-        occupied = self.occupied.float()
-        # One by one, since a wide image's channels do not fit into the processor's cache together.
-        channels = []
-        for index, name in enumerate(sensor.features):
-            channel = (self._without_glitches(name) - means[index]).div_(stds[index])
-            if name in FEATURES and name not in ALWAYS_FINITE:
-                channel = finite(channel)  # a channel of the user's may be undefined in places
-            channels.append(channel.mul_(occupied))
-        return torch.stack(channels)
+        """The network's input (channels, H, W), or (B, channels, H, W) for a batch.
+
+        It is normalised, and 0 where a pixel is empty.
+        """
+        return torch.cat(list(self.feature_blocks()), -3)
+
+    def feature_blocks(self) -> Iterator[Tensor]:
+        """Yield `features` in blocks of some channels.
+
+        A CPU takes one channel at a time, since they do not fit into its cache together. A GPU
+        takes all at once, which saves launches.
+        """
+        names = self.sensor.features
+        statistics = constant([self.sensor.img_means, self.sensor.img_stds], self.values)
+        means, stds = statistics[..., None, None]
+        occupied = self.occupied.float().unsqueeze(-3)
+        raw = (self._without_glitches(name).unsqueeze(-3) for name in names)
+        if not self.values.is_cpu:
+            yield torch.cat(list(raw), -3).sub_(means).div_(stds).mul_(occupied)
+            return
+        for index, channel in enumerate(raw):
+            yield (channel - means[index]).div_(stds[index]).mul_(occupied)
 
     def _without_glitches(self, name: str) -> Tensor:
-        """The channel (H, W), with its mean in the place of a field's wild values."""
+        """Return the channel (H, W), with its mean in the place of wild and undefined values."""
         values, mean = self.feature(name), self.sensor.means[name]
         if name == "intensity" and not self.sensor.has_intensity:
             return torch.full_like(values, mean)
         if name != "intensity" and name in FEATURES:
-            return values
+            # A channel of the user's may be undefined in places.
+            return values if name in ALWAYS_FINITE else values.where(values.abs() < torch.inf, mean)
         return values.where((values - mean).abs() <= MAX_FIELD_STDS * self.sensor.stds[name], mean)
 
 
@@ -116,7 +130,14 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "slope_down": lambda pixels: pixels.surroundings.slope("down"),
     "roughness": lambda pixels: pixels.surroundings.roughness(),
 }
-ALWAYS_FINITE = frozenset(FEATURES)
+# These are finite at every pixel, and are spared the check that any other entry gets.
+ALWAYS_FINITE = frozenset(
+    (
+        *("range", "x", "y", "z", "log_range", "elevation", "height_above_ground", "roughness"),
+        *("reach_step_up", "reach_step_down", "reach_step_left", "reach_step_right"),
+        *("z_step_up", "z_step_down", "slope_up", "slope_down"),
+    )
+)
 
 
 def file_fields(sensor: Sensor) -> list[str]:

@@ -1,6 +1,7 @@
 """Telling scans apart without reading them whole, also after their folder has moved."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable
 
 from rangeseg.dataset.scan import ScanRef
@@ -20,28 +21,33 @@ def scan_key(ref: ScanRef) -> str:
 
 
 class KnownScans:
-    """The scans behind stored keys. A checkpoint may hold short keys, which match by size alone."""
+    """The scans behind stored keys. A stored digest stands for every digest that begins with it."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self._keys = set(keys)
-        self._short = {self._shorten(key) for key in self._keys}
-        self.ids = {key.rpartition(":")[0] for key in self._short}
-        self._sizes = {key.rpartition(":")[2] for key in self._short}
-        self._contents = {tuple(key.rsplit(":", 2)[1:]) for key in self._keys}
-
-    @staticmethod
-    def _shorten(key: str) -> str:
-        rest, _, last = key.rpartition(":")
-        return rest if last.startswith("#") else key
+        self.ids: set[str] = set()
+        self._digests: dict[tuple[str, str], list[str]] = defaultdict(list)  # by id and size
+        self._contents: dict[str, set[str]] = defaultdict(set)  # the digests, by size
+        for name, size, digest in map(_parts, keys):
+            self.ids.add(name)
+            self._digests[name, size].append(digest)
+            self._contents[size].add(digest)
 
     def holds(self, key: str) -> bool:
-        return key in self._keys or self._shorten(key) in self._keys
+        name, size, digest = _parts(key)
+        return digest.startswith(tuple(self._digests.get((name, size), ())))
 
     def __contains__(self, ref: ScanRef) -> bool:
-        return short_key(ref) in self._short and self.holds(scan_key(ref))
+        return (ref.id, str(ref.size())) in self._digests and self.holds(scan_key(ref))
 
     def has_copy_of(self, ref: ScanRef) -> bool:
         """Like `in`, but under any name."""
-        if str(ref.size()) not in self._sizes:
+        digests = self._contents.get(str(ref.size()))
+        if not digests:
             return False
-        return ref in self or tuple(scan_key(ref).rsplit(":", 2)[1:]) in self._contents
+        key = scan_key(ref)
+        return self.holds(key) or _parts(key)[2] in digests
+
+
+def _parts(key: str) -> list[str]:
+    """Return the id, the size and the digest. Only the id may hold a colon."""
+    return key.rsplit(":", 2)

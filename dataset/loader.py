@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from rangeseg.common.device import map_tensors
 from rangeseg.common.errors import RunError, UserError, describe, first_line
 from rangeseg.common.signals import keeping_handler
 from rangeseg.common.text import warn
 
 Job = TypeVar("Job")
-Result = TypeVar("Result", bound=tuple[Any, ...])
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Copied:
 class _Work(Dataset[Any]):
     """The workers' side: does a job, and makes sure that some answer arrives."""
 
-    def __init__(self, work: Callable[[Any], tuple[Any, ...]]) -> None:
+    def __init__(self, work: Callable[[Any], Any]) -> None:
         self.work = work
         self._packed: Tensor | None = None
 
@@ -57,9 +58,7 @@ class _Work(Dataset[Any]):
         # Left to the queue, this would happen in a thread that drops the result if it fails, and
         # the trainer would wait for good.
         try:
-            for part in result:
-                if isinstance(part, Tensor):
-                    part.share_memory_()
+            map_tensors(Tensor.share_memory_, result)
         except RuntimeError as error:
             return _Copied(pickle.dumps(result), first_line(error))
         return result

@@ -1,95 +1,88 @@
-"""One cloud from two: PolarMix (Xiao et al. 2022) and LaserMix (Kong et al. 2023)."""
+"""One crop from two scans: PolarMix (Xiao et al. 2022) and LaserMix (Kong et al. 2023).
 
-import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
+A crop takes some of its pixels from the same columns of another scan of the batch, its partner.
+Both look the same way, so that a street runs on where they meet.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rangeseg.common.errors import UserError, suggest
 from rangeseg.config.arch import Augment
-from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.cloud import Cloud, norm, rotation, transform
-from rangeseg.dataset.projection import azimuth, pixels_of
 
 # Without `paste_classes`, a class is rare below this share of the points.
 RARE = 0.02
 
 
-def pasted_classes(config: Augment, classes: ClassMap) -> Tensor:
-    """A mask (C,) of the classes that `polar_paste` copies."""
+class Swap(NamedTuple):
+    """What one crop takes from its partner. Where a row meets a column, it keeps its own."""
+
+    rows: np.ndarray  # (H,)
+    columns: np.ndarray  # (w,)
+    pastes: bool
+
+
+class Mixing(NamedTuple):
+    """The swaps of S crops as tensors."""
+
+    rows: Tensor  # (S, H, 1)
+    columns: Tensor  # (S, 1, w)
+    pasted: Tensor | None  # (S, C + 1): the classes that each crop takes where they are in front
+
+
+def pasted_classes(config: Augment, classes: ClassMap) -> np.ndarray:
+    """Return a mask (C + 1,) of the classes that `polar_paste` copies. The last is no class."""
     for name in config.paste_classes:
         if name not in classes.names:
             hint = suggest(name, classes.names)
             raise UserError(f"train.augment.paste_classes: '{name}' is no class. {hint}")
     if config.paste_classes:
-        return torch.from_numpy(np.isin(classes.names, config.paste_classes))
-    return torch.from_numpy(~classes.ignored & (classes.shares < RARE))
+        return np.append(np.isin(classes.names, config.paste_classes), False)
+    return np.append(~classes.ignored & (classes.shares < RARE), False)
 
 
-def _swap(cloud: Cloud, other: Cloud, region: Callable[[Cloud], Tensor]) -> Cloud:
-    return cloud.select(~region(cloud)).join(other.select(region(other)))
+def draw_swap(height: int, width: int, config: Augment, rng: np.random.Generator) -> Swap:
+    """Draw the swap of one crop of that size."""
+    rows, columns = np.zeros(height, bool), np.zeros(width, bool)
+    if rng.random() < config.polar_swap:
+        columns[round(rng.uniform(0.25, 0.75) * width) :] = True
+    if rng.random() < config.laser_mix:
+        bands, parity = rng.integers(3, 7), rng.integers(2)
+        rows = np.arange(height) * bands // height % 2 == parity
+    return Swap(rows, columns, rng.random() < config.polar_paste)
 
 
-def swap_sector(cloud: Cloud, other: Cloud, sensor: Sensor, rng: np.random.Generator) -> Cloud:
-    """Half of the view, starting anywhere, comes from `other`."""
-    span = math.radians(sensor.span)
-    start = rng.uniform(0, span)
-
-    def sector(part: Cloud) -> Tensor:
-        turned = (math.radians(sensor.fov_left) - azimuth(*part.points[:2])) % math.tau
-        return (turned - start) % span < span / 2
-
-    return _swap(cloud, other, sector)
-
-
-def band_mask(height: int, rng: np.random.Generator) -> Tensor:
-    """The rows (H + 1,) in every second of three to six bands. The last serves unplaced points."""
-    bands, parity = int(rng.integers(3, 7)), int(rng.integers(2))
-    return torch.arange(height + 1) * bands // height % 2 == parity
-
-
-def swap_bands(cloud: Cloud, other: Cloud, sensor: Sensor, rng: np.random.Generator) -> Cloud:
-    """Every second band of inclination comes from `other`."""
-    size = sensor.img_prop
-    swapped = band_mask(size.height, rng)
-
-    def alternate(part: Cloud) -> Tensor:
-        return swapped[pixels_of(part, norm(part.points), sensor) // size.width]
-
-    return _swap(cloud, other, alternate)
-
-
-def paste(
-    cloud: Cloud, other: Cloud, rare: Tensor, sensor: Sensor, rng: np.random.Generator
-) -> Cloud:
-    """Add the rare classes of `other` in three copies, turned about the sensor."""
-    assert other.classes is not None
-    objects = other.select(F.pad(rare, (0, 1))[other.classes.long()] & other.valid)
-    angles = (np.arange(3) + rng.random(3) - 1.5) * sensor.span / 3
-    turned = [transform(objects.points, rotation(0, 0, angle), np.zeros(3)) for angle in angles]
-    return cloud.join(*(replace(objects, points=points) for points in turned))
+def as_mixing(swaps: Sequence[Swap], pasted: np.ndarray | None) -> Mixing:
+    """Gather the swaps of a batch. `pasted` are the `pasted_classes`, or None to paste nothing."""
+    rows, columns, pastes = (torch.from_numpy(np.stack(part)) for part in zip(*swaps, strict=True))
+    return Mixing(
+        rows=rows[:, :, None],
+        columns=columns[:, None],
+        pasted=None if pasted is None else pastes[:, None] & torch.from_numpy(pasted),
+    )
 
 
 def mix(
-    cloud: Cloud,
-    draw: Callable[[], Cloud],
-    config: Augment,
-    rare: Tensor,
-    sensor: Sensor,
-    rng: np.random.Generator,
-) -> Cloud:
-    """`draw` gives another training scan; it is called once at most."""
-    other = cache(draw)
-    if rng.random() < config.polar_swap:
-        cloud = swap_sector(cloud, other(), sensor, rng)
-    if rng.random() < config.laser_mix:
-        cloud = swap_bands(cloud, other(), sensor, rng)
-    if rng.random() < config.polar_paste:
-        cloud = paste(cloud, other(), rare, sensor, rng)
-    return cloud
+    blocks: Iterable[Tensor], classes: Tensor, ranges: Tensor, partners: Tensor, mixing: Mixing
+) -> tuple[list[Tensor], Tensor]:
+    """Return the features and classes of the first S of V sectors, mixed with their `partners`.
+
+    `blocks` of features are (V, channels, H, w), `classes` and `ranges` (V, H, w), and
+    `partners` (S,).
+    """
+    count = len(partners)
+    other_classes = classes.index_select(0, partners)
+    swapped = mixing.rows ^ mixing.columns
+    if mixing.pasted is not None:
+        is_pasted = mixing.pasted.gather(1, other_classes.flatten(1).long()).view_as(swapped)
+        in_front = ranges.index_select(0, partners) < ranges[:count]
+        swapped = swapped | (is_pasted & in_front)
+    # With weights of 0 and 1 this is exact, and on a CPU several times faster than `where`.
+    kept = (~swapped)[:, None].float()
+    mixed = [block.index_select(0, partners).lerp_(block[:count], kept) for block in blocks]
+    return mixed, other_classes.where(swapped, classes[:count])

@@ -4,14 +4,13 @@ These say what a surface is like and not where it lies, so a network that has se
 use them in others. They are in metres and along `dataset.sensor.up`, whatever the sensor.
 """
 
-from functools import cached_property
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rangeseg.common.device import constant
+from rangeseg.common.exporting import look_up_by_scan
 from rangeseg.config.sensor import Sensor
 
 # Lengths count in proportion up to about this many metres, and by their logarithm beyond.
@@ -37,13 +36,16 @@ def levelling_matrix(sensor: Sensor) -> np.ndarray:
 
 
 class Surroundings:
-    """Of the pixels of one image. All results are (H, W), and hold anything where it is empty."""
+    """Derives channels (H, W) from one image's pixels, or (B, H, W) from a batch of images.
+
+    Their values at an empty pixel mean nothing.
+    """
 
     def __init__(self, xyz: Tensor, occupied: Tensor, sensor: Sensor) -> None:
         """`xyz` (3, H, W) is in the sensor's frame."""
         if any(sensor.up[:2]):
             turn = constant(levelling_matrix(sensor), xyz)
-            xyz = (turn[..., None, None] * xyz).sum(1)
+            xyz = (turn.view(3, 3, *[1] * occupied.dim()) * xyz).sum(1)
         self.x, self.y, self.z = xyz[0], xyz[1], xyz[2]
         self.occupied, self.wraps = occupied, sensor.wraps
         self.reach = (self.x * self.x + self.y * self.y).sqrt()  # the distance along the ground
@@ -56,22 +58,24 @@ class Surroundings:
             "right": (0, across),
         }
         self._border = (2, across + 1)
+        self._bordered: dict[str, Tensor] = {}
         self._steps: dict[tuple[str, int, int], Tensor] = {}
 
-    @cached_property
-    def _bordered(self) -> dict[str, Tensor]:
-        """The reach and z with a border all round. Both are 0 where there is no point."""
-        occupied, (top, side) = self.occupied.float(), self._border
-        maps = {"reach": self.reach.clamp(min=LEAST_REACH) * occupied, "z": self.z * occupied}
-        if not self.wraps:
-            return {name: F.pad(own, (side, side, top, top)) for name, own in maps.items()}
-        wrapped = {n: torch.cat([own[:, -side:], own, own[:, :side]], 1) for n, own in maps.items()}
-        return {name: F.pad(own, (0, 0, top, top)) for name, own in wrapped.items()}
+    def _with_border(self, name: str) -> Tensor:
+        """Return the reach or z with a border all round. Both are 0 where there is no point."""
+        if name not in self._bordered:
+            top, side = self._border
+            own = self.reach.clamp(min=LEAST_REACH) if name == "reach" else self.z
+            own = own * self.occupied.float()
+            if self.wraps:
+                own, side = torch.cat([own[..., -side:], own, own[..., :side]], -1), 0
+            self._bordered[name] = F.pad(own, (side, side, top, top))
+        return self._bordered[name]
 
     def _shifted(self, name: str, rows: int, columns: int) -> Tensor:
-        height, width = self.occupied.shape
+        height, width = self.occupied.shape[-2:]
         top, left = self._border[0] + rows, self._border[1] + columns
-        return self._bordered[name][top : top + height, left : left + width]
+        return self._with_border(name)[..., top : top + height, left : left + width]
 
     def _step(self, name: str, rows: int, columns: int) -> Tensor:
         """The change in the reach or in z on the way to that pixel, in metres.
@@ -81,7 +85,7 @@ class Surroundings:
         """
         if (name, rows, columns) not in self._steps:
             wanted = (rows, columns)
-            beyond = (rows + int(np.sign(rows)), columns + int(np.sign(columns)))
+            beyond = (rows + _sign(rows), columns + _sign(columns))
             near, far = (self._shifted("reach", *place).sign() for place in (wanted, beyond))
             neighbour = self._shifted(name, *wanted).addcmul(self._shifted(name, *beyond), 1 - near)
             change = neighbour.sub_(self.reach if name == "reach" else self.z)
@@ -111,15 +115,20 @@ class Surroundings:
         row, column = (
             (axis * shrink + middle).floor().clamp(0, GROUND_CELLS - 1) for axis in (self.x, self.y)
         )
-        cell = (row * GROUND_CELLS + column).long().flatten()
-        z = (self.z + (~self.occupied).float() * NOTHING).flatten()
-        lowest = z.new_full((GROUND_CELLS**2,), NOTHING).scatter_reduce(0, cell, z, "amin")
-        ground = _lowest_neighbour(lowest.view(GROUND_CELLS, GROUND_CELLS)).flatten()
-        return softened(self.z - ground.index_select(0, cell).view_as(self.z), FINE_HEIGHT)
+        cell = (row * GROUND_CELLS + column).long().flatten(-2)
+        z = (self.z + (~self.occupied).float() * NOTHING).flatten(-2)
+        lowest = z.new_full((*z.shape[:-1], GROUND_CELLS**2), NOTHING)
+        lowest = lowest.scatter_reduce(-1, cell, z, "amin")
+        ground = _lowest_neighbour(lowest.unflatten(-1, (GROUND_CELLS, GROUND_CELLS))).flatten(-2)
+        return softened(self.z - look_up_by_scan(ground, cell).view_as(self.z), FINE_HEIGHT)
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)
 
 
 def _lowest_neighbour(grid: Tensor) -> Tensor:
     """The 3 x 3 minimum, as two minima of three. That is many times faster than pooling."""
     padded = F.pad(grid, (1, 1, 1, 1), value=NOTHING)
-    rows = padded[:-2].minimum(padded[1:-1]).minimum(padded[2:])
-    return rows[:, :-2].minimum(rows[:, 1:-1]).minimum(rows[:, 2:])
+    rows = padded[..., :-2, :].minimum(padded[..., 1:-1, :]).minimum(padded[..., 2:, :])
+    return rows[..., :-2].minimum(rows[..., 1:-1]).minimum(rows[..., 2:])

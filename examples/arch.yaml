@@ -1,5 +1,6 @@
 # An architecture file: the network, its training, and how scans become images.
 # Every key may be left out, and then has its default.
+format: 2                 # of this file's keys
 train:
   pipeline: res           # the network
   channels: 16            # its width: 16 to 32 suit a CPU, and the paper has 128

@@ -16,12 +16,16 @@ FEW_POINTS = 1000
 
 
 def count_pairs(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
-    """Counts (C + 1, C + 1), truth by row. Unlike `bincount`, this does not wait for a GPU."""
+    """Return counts (C + 1, C + 1) of two tensors of one size, truth by row."""
+    return count_pairs_by_scan(predicted.flatten()[None], truth.flatten()[None], classes)[0]
+
+
+def count_pairs_by_scan(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
+    """Return counts (B, C + 1, C + 1) of classes (B, N). `bincount` would wait for a GPU."""
     size = classes + 1
-    pairs = truth.flatten().long() * size + predicted.flatten()
-    return (
-        pairs.new_zeros(size * size).scatter_add_(0, pairs, torch.ones_like(pairs)).view(size, size)
-    )
+    pairs = truth.long() * size + predicted
+    counts = pairs.new_zeros(len(pairs), size * size).scatter_add_(1, pairs, torch.ones_like(pairs))
+    return counts.view(-1, size, size)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rangeseg.modules.inference.segmenter import Segmenter
     from rangeseg.modules.training.api import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Segmenter", "UserError", "evaluate", "train"]
 
 # In a checkout, common, config, dataset and modules are links to the folders beside this one.

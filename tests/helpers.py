@@ -13,6 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import to_cloud
+from rangeseg.dataset.epoch_plan import MicroBatch
+from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.samples import TrainingSamples
 from rangeseg.dataset.scan import Scan
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -49,6 +52,13 @@ def kitti_classes():
 def cloud_of(points, sensor):
     points = np.asarray(points, np.float32).reshape(-1, 4)
     return to_cloud(Scan(points[:, :3], points[:, 3]), sensor, "test")
+
+
+def batch_of(config, scans=(0, 1), first=0, refs=None):
+    """The training batch of those scans, which stand in the epoch's plan from `first` on."""
+    samples = TrainingSamples(config, refs or find_scans(config.data, "train"))
+    positions = tuple(range(first, first + len(scans)))
+    return samples.batch(MicroBatch(0, positions, scans, len(scans), 1))
 
 
 def read_points(path):

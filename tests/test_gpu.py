@@ -1,22 +1,45 @@
-"""What only a GPU can show."""
+"""What only a GPU can show. CI runs these tests on the stand-in device of tests/stand_in."""
 
+import signal
 import subprocess
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from rangeseg import Segmenter, train
-from rangeseg.common.device import choose_compute
+from benchmarks.counts import count_step, count_validation, trainer_for
+from benchmarks.kills import kill_tree
+from rangeseg import Segmenter, evaluate, train
+from rangeseg.common.device import choose_compute, map_tensors
+from rangeseg.common.errors import RunError
 from rangeseg.common.ranks import Ranks
 from rangeseg.config.load import load_config
-from rangeseg.dataset.batches import Batch
+from rangeseg.dataset.batches import ScanBatch
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.epoch_plan import MicroBatch
+from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.samples import TrainingSamples
+from rangeseg.modules.checkpoint.saved_model import open_model
+from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.losses import TERMS, Criterion
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.networks.resize import upsample_and_join
-from rangeseg.modules.training.step import TrainStep
-from tests.helpers import TINY, command, history, kitti, kitti_classes, read_points, stored
+from rangeseg.modules.networks.unet import doubled
+from rangeseg.modules.training.subnormals import flush_tiny
+from rangeseg.modules.training.validation import Validator, validation_reader
+from tests.helpers import (
+    TINY,
+    command,
+    history,
+    kitti,
+    kitti_classes,
+    logged_steps,
+    read_points,
+    stored,
+    wait_for,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -32,36 +55,140 @@ def test_training_and_resuming(streets, tmp_path, precision):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_small_trains_for_its_minutes_and_labels_as_the_cpu_does(streets, tmp_path, precision):
-    settings = [f"train.precision={precision}", "dataset.sensor.img_prop.width=128"]
-    result = train("small", streets, logs=tmp_path, overrides=settings, minutes=0.7)
+@pytest.mark.parametrize("preset", ["small", "large"])
+def test_a_unet_learns_and_labels_as_the_cpu_does(streets, tmp_path, preset, precision):
+    settings = [f"train.precision={precision}", "dataset.sensor.img_prop={width: 128, height: 16}"]
+    settings += ["train={max_epochs: 1, epoch_steps: 60, channels: 8, batch_size: 2, workers: 1}"]
+    result = train(preset, streets, logs=tmp_path, overrides=[*settings, "train.blocks=[1,1,1,1]"])
     assert result.history[-1]["valid_acc"] > 0.8
     points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
-    cpu, gpu = (Segmenter.load(result.folder, device=d)(points) for d in ("cpu", "cuda"))
-    assert np.mean(cpu == gpu) > 0.99
+    cpu, gpu = (Segmenter.load(result.folder, device=d) for d in ("cpu", "cuda"))
+    assert np.mean(cpu(points) == gpu(points)) > 0.99
+    assert np.array_equal(gpu(torch.from_numpy(points).cuda()), gpu(points))
+
+    devices = set()
+    map_tensors(lambda tensor: devices.add(tensor.device.type), stored(result.folder))
+    assert devices == {"cpu"}
 
 
-@pytest.mark.parametrize("preset", ["res", "small"])
-@pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_step_does_not_wait_for_the_gpu(preset, precision):
-    config = load_config(preset, "semantic-kitti", TINY)
-    channels = len(config.sensor.features)
-    train_step = TrainStep(
-        build_network(config),
-        config.arch.train,
-        kitti_classes(),
-        choose_compute(precision),
-        Ranks(),
+def test_a_run_is_timed_for_its_minutes(streets, tmp_path):
+    settings = [s for s in TINY if "max_epochs" not in s and "precision" not in s]
+    result = train("small", streets, logs=tmp_path, overrides=settings, minutes=0.4)
+    assert result.finished and "for --minutes 0.4" in (result.folder / "log.txt").read_text()
+
+
+def test_the_scalers_own_skips_blame_no_scan_and_end_no_run(streets, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "GradScaler", partial(torch.GradScaler, init_scale=2.0**40))
+    settings = [*TINY, "train.precision=fp16", "train.max_skipped=2"]
+    result = train("res", streets, logs=tmp_path, overrides=settings)
+    log = (result.folder / "log.txt").read_text()
+    assert result.history[0]["skipped_steps"] == log.count("the loss scale lowered") == 5
+    assert "non-finite" not in log
+
+    monkeypatch.setattr(
+        Criterion, "_terms_of", lambda _, head, __: head.sum() * torch.nan * head.new_ones(3)
     )
-    tensors = torch.randn(2, channels, 16, 256), torch.randint(20, (2, 16, 256))
-    batch = Batch(*(tensor.pin_memory() for tensor in tensors), MicroBatch(0, (0, 1), (0, 1), 2, 1))
-    train_step.step([batch], 0.01, 0)
+    with pytest.raises(RunError, match="2 steps in a row were not finite, the last on 00/"):
+        train("res", streets, logs=tmp_path, name="unsound", overrides=settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [],
+        ["train.sectors=1", "post.interleave=2", "dataset.sensor.up=[0.1, 0.2, 1]"],
+        ["train.augment={shift: 1, rotate: 1, jitter: 0.02, beam_drop: 0.3, polar_paste: 1}"],
+    ],
+)
+def test_the_gpu_builds_the_cpus_batch(streets, settings):
+    config = load_config("large", streets, [*TINY, *settings]).with_statistics([0] * 12, [1] * 12)
+    refs, micro_batch = find_scans(config.data, "train"), MicroBatch(0, (0, 1, 2), (4, 5, 6), 3, 1)
+    samples = TrainingSamples(config, refs, torch.device("cuda"))
+    loaded = samples.load(micro_batch)
+    assert isinstance(loaded, ScanBatch)  # the worker has only read
+    found, wanted = samples.finish(loaded), TrainingSamples(config, refs).load(micro_batch)
+    # Another rounding may move a point across the border of its pixel.
+    assert (found.targets.cpu() == wanted.targets).float().mean() > 0.995
+    assert ((found.images.cpu() - wanted.images).abs() < 1e-2).float().mean() > 0.99
+
+
+def trainer_of(preset, streets, *settings):
+    """The preset's own depth and batch on small images, since launches do not depend on sizes."""
+    small = ["train.channels=4", "dataset.sensor.img_prop={width: 128, height: 16}"]
+    small += ["train.workers=1", "train.epoch_steps=3", "train.column_stride=4"]
+    return trainer_for(preset, streets, None, [*small, *settings], torch.device("cuda:0"))
+
+
+@pytest.mark.parametrize("preset", ["res", "small", "large"])
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_step_does_not_wait_for_the_gpu(streets, preset, precision):
+    trainer = trainer_of(preset, streets, f"train.precision={precision}", "train.ema=0.9")
+    steps = trainer.remaining_steps()
+    trainer.step(next(steps))
+    loaded = next(steps)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        outcome = train_step.step([batch], 0.01, 1)
+        trainer.step(loaded)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert outcome.loss.isfinite()
+    trainer.scores.read_back(trainer.state)
+    assert trainer.state.step == 2 and np.isfinite(trainer.state.loss_sum)
+
+
+@pytest.mark.skipif("stand_in_device" not in sys.modules, reason="the stand-in GPU counts the work")
+@pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 1050), ("res", 1100)])
+def test_the_budget_of_launches(streets, preset, budget):
+    """A step of `large` at full size has 613 GFLOP, so its budget is under 2 launches for each."""
+    trainer = trainer_of(preset, streets, "split.valid=[0, 1]", "allow_overlap=true")
+    step, validation = count_step(trainer), count_validation(trainer)
+    assert budget / 2 < step["launches"] <= budget, step["operators"]
+    assert step["waits"] == step["pageable"] == 0
+    assert validation["launches"] <= 120 * validation["scans"], validation["operators"]
+
+
+@pytest.mark.parametrize("settings", [[], ["post.interleave=2"], ["train.losses.dice=1"]])
+def test_validation_equals_the_cpus(trained, settings):
+    model, results = open_model(trained), []
+    config = model.configured(settings)
+    for device in ("cpu", "cuda"):
+        compute, network = choose_compute("fp32", device), build_network(config)
+        network.load_state_dict(model.weights)
+        criterion = Criterion(config.arch.train, ClassMap(config.data), compute.device)
+        read = validation_reader(config, compute, workers=1)
+        validator = Validator(
+            config, find_scans(config.data, "valid"), read, criterion, compute, Ranks()
+        )
+        results.append(validator(network.to(device), 64))
+    cpu, gpu = results
+    assert gpu.terms == pytest.approx(cpu.terms, rel=2e-3)
+    assert abs(gpu.points.scored - cpu.points.scored).sum() < 0.005 * cpu.points.scored.sum()
+
+
+def test_predict_and_evaluate_take_batches_and_give_the_cpus_labels(
+    trained, cli, tmp_path, monkeypatch
+):
+    sizes, plain = [], PointPipeline.label
+    monkeypatch.setattr(
+        PointPipeline,
+        "label",
+        lambda own, cloud: sizes.append(cloud.valid.shape[:-1]) or plain(own, cloud),
+    )
+    for device in ("cpu", "cuda"):
+        cli("predict", trained, "-o", device, "--device", device, "--confidence")
+    cpu, gpu = (evaluate(trained, device=device)["miou"] for device in ("cpu", "cuda"))
+    assert sizes == ([()] * 7 + [(7,)]) * 2 and gpu == pytest.approx(cpu, abs=0.005)
+    for pattern, read in (("*.label", partial(np.fromfile, dtype="<u4")), ("*.npy", np.load)):
+        cpu, gpu = (
+            np.concatenate(list(map(read, sorted((tmp_path / device).rglob(pattern)))))
+            for device in ("cpu", "cuda")
+        )
+        assert np.isclose(cpu, gpu, atol=0.01).mean() > 0.995
+
+
+def test_tiny_numbers_are_flushed_as_on_the_cpu():
+    values = torch.tensor([1, -1e-14, 1e-16, -1e-39, 0, -3e38], device="cuda")
+    flush_tiny([values])
+    assert torch.equal(values.cpu(), torch.tensor([1, -1e-14, 0, 0, 0, -3e38]))
 
 
 @pytest.mark.parametrize("term", TERMS)
@@ -71,13 +198,13 @@ def test_the_loss_equals_the_cpus(term):
     results = []
     for device in ("cpu", "cuda"):
         loss = Criterion(config.arch.train, kitti_classes(), device)(
-            [logits.to(device)], targets.to(device)
+            [logits.to(device), logits.to(device)[..., ::2, ::2]], targets.to(device)
         ).total
         results.append((loss.cpu(), torch.autograd.grad(loss, logits)[0]))
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("method", ["knn", "nearest", "blend"])
+@pytest.mark.parametrize("method", ["knn", "nearest", "blend", "smooth"])
 def test_labels_equal_the_cpus(trained, streets, method):
     points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
     cpu, gpu = (
@@ -100,10 +227,10 @@ def test_wrapped_gradients_equal_the_cpus(name, monkeypatch):
     assert (grads[0] - grads[1]).norm() < 0.01 * grads[0].norm()
 
 
-def test_the_join_has_16_bits():
+def test_upsampled_activations_have_16_bits():
     maps = [torch.randn(1, 8, size, size, device="cuda").half() for size in (16, 4)]
     with torch.autocast("cuda", torch.float16):
-        assert upsample_and_join(maps).dtype == torch.float16
+        assert upsample_and_join(maps).dtype == doubled(maps[1], maps[0]).dtype == torch.float16
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -113,3 +240,31 @@ def test_two_gpus_with_and_without_synchronised_norms(streets, tmp_path, batch):
     subprocess.run(command(*flags, "--set", *TINY, f"train.batch_size={batch}"), check=True)
     assert ("SyncBatchNorm" in (tmp_path / "run/model.txt").read_text()) == (batch == 3)
     assert np.isfinite(history(tmp_path / "run")[0]["valid_loss"])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_large_on_two_gpus_is_stopped_resumes_and_predicts_on_a_cpu(streets, tmp_path, precision):
+    run = tmp_path / "run"
+    # Of 10 scans, the last batch leaves one GPU without any.
+    settings = [f"train.precision={precision}", "train.batch_size=3", "train.workers=1"]
+    settings += ["train.max_epochs=10", "train.report_epoch=5", "train.report_batch=1"]
+    flags = ["-c", "large", "-d", streets, "-l", tmp_path, "-n", "run", "--resume", "auto"]
+    line = command(*flags, "--devices", 2, "--set", *TINY, *settings)
+    process = subprocess.Popen(line)
+    try:
+        wait_for(lambda: logged_steps(run) or process.poll() is not None)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 75
+    finally:
+        if process.poll() is None:
+            kill_tree(process)
+    assert 0 < stored(run)["state"]["step"] < 40
+
+    subprocess.run(line, check=True)
+    rows = history(run)
+    assert (
+        logged_steps(run) == list(range(1, 41)) and rows[-1]["train_loss"] < rows[3]["train_loss"]
+    )
+    best = max(row["valid_iou"] or 0 for row in rows)
+    assert evaluate(run / "best.pt", device="cpu")["miou"] == pytest.approx(best, abs=0.02)

@@ -18,7 +18,7 @@ from rangeseg.config.load import all_keys, load_config
 from rangeseg.dataset.classes import ClassMap
 from tests.helpers import CHECKOUT, TINY, history, stored
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 SOURCE = ("rangeseg", "common", "config", "dataset", "modules", "examples")
 
 

@@ -1,4 +1,8 @@
-"""What a released version has stored must open in this one. Never regenerate these files."""
+"""What a released version has stored must open in this one. Never regenerate these files.
+
+Commit e948c0c wrote stored/format1, and commit c332879 the folder of its name, on the same scans.
+All labels in them but the scans' own are model-labelled. Each figure is what that commit gives.
+"""
 
 import os
 import shutil
@@ -6,9 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from rangeseg import Segmenter, train
-from tests.helpers import history, read_points
+from rangeseg import Segmenter, UserError, evaluate, train
+from rangeseg.config.load import load_config
+from rangeseg.config.migrate import FORMAT, lift_checkpoint
+from tests.helpers import history, read_points, stored
 
 STORED = Path(__file__).parent / "stored"
 
@@ -36,3 +43,118 @@ def test_format_1_stopped_in_mid_epoch_with_the_predictions_that_it_made(cli, tm
     # Format 1's own code ends the unbroken run with these.
     row = history(tmp_path / "stopped")[-1]
     assert (row["train_loss"], row["valid_loss"]) == pytest.approx((16.88645, 16.90614), rel=1e-4)
+
+
+@pytest.fixture
+def both(tmp_path, monkeypatch):
+    """A copy of both releases' files, as the working folder."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    for scan in tmp_path.rglob("*.bin"):
+        os.utime(scan, (1e9, 1e9))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("model", "miou"),
+    [
+        ("format1/run", 0.0167),
+        ("format1/model.onnx", 0.0167),
+        ("c332879/stopped", 0.3134),
+        ("c332879/model.onnx", 0.3134),
+    ],
+)
+def test_models_give_their_labels_and_scores(both, model, miou):
+    labels = Segmenter.load(model)(read_points("format1/scans/sequences/01/velodyne/000000.bin"))
+    assert np.array_equal(labels, np.load(Path(model).with_name("model-labelled.npy")))
+    data = "format1/scans/data.yaml" if model == "format1/model.onnx" else None  # it has no split
+    assert evaluate(model, data=data, root="format1/scans")["miou"] == pytest.approx(miou, abs=5e-5)
+
+
+@pytest.mark.parametrize(("model", "miou"), [("format1/run", 0.0184), ("c332879/stopped", 0.2935)])
+def test_a_run_scores_slots_without_a_return_as_its_release_did(both, model, miou):
+    path = both / "format1/scans/sequences/01/velodyne/000000.bin"
+    points = read_points(path)
+    points[::4, :3] = 0
+    points.tofile(path)
+    assert evaluate(model, root="format1/scans")["miou"] == pytest.approx(miou, abs=5e-5)
+
+
+def test_predictions_of_c332879_are_done_and_keep_their_score(both, cli):
+    flags = ["--root", "format1/scans", "--split", "train"]
+    model, folder = "c332879/stopped/last.pt", "c332879/predictions"
+    assert "2 were done already" in cli("predict", model, *flags, "-o", folder)
+    assert "mIoU 0.2738" in (text := cli("evaluate", folder, *flags)) and "SEEN DATA" in text
+
+
+@pytest.mark.parametrize("command", ["run", "its own files", "its first command"])
+def test_a_stopped_run_of_c332879_resumes_with_its_own_preset(both, cli, command):
+    """It began with `large`, which then meant one sector of each scan and 100 epochs."""
+    flags = ["--resume", "c332879/stopped"]
+    if command == "its own files":
+        flags += ["-c", "c332879/stopped/arch.yaml", "-d", "c332879/stopped/data.yaml"]
+        flags += ["--root", "format1/scans"]
+    if command == "its first command":
+        flags = ["-c", "large", "-d", "format1/scans/data.yaml", "-l", "c332879", "-n", "stopped"]
+        flags += ["--resume", "auto", "--set", "dataset.sensor.img_prop={width: 64, height: 16}"]
+        flags += ["train={channels: 2, blocks: [1, 1, 1, 1], batch_size: 1, workers: 0}"]
+        flags += ["train={precision: fp32, save_scans: false, report_epoch: 50}"]
+    assert "after step 191" in cli("train", *flags)
+    run = both / "c332879/stopped"
+    assert history(run)[-1]["step"] == 200 and history(run)[-1]["valid_iou"] > 0.3
+    assert stored(run)["rangeseg_format"] == FORMAT
+    assert "finished" in cli("train", *flags)  # the same command still fits the new checkpoint
+
+
+def test_compare_takes_the_runs_of_both_releases(both, cli):
+    text = cli("compare", "format1/run", "c332879/stopped")
+    assert "train.pipeline" in text and "train.sectors" not in text
+
+
+@pytest.mark.parametrize("run", ["format1/run", "c332879/stopped"])
+def test_a_lifted_checkpoint_has_every_key_and_relies_on_no_default(trained, run):
+    def keys(tree, prefix=""):
+        inner = (keys(v, f"{prefix}{k}.") for k, v in tree.items() if isinstance(v, dict))
+        return {prefix + key for key in tree if isinstance(key, str)}.union(*inner)
+
+    lifted, today = lift_checkpoint(stored(STORED / run), run), stored(trained)
+    assert lifted.keys() == today.keys() and lifted["state"].keys() == today["state"].keys()
+    assert keys(today["config"]) - keys(lifted["config"]) <= {"arch.train.losses.boundary"}
+    assert lift_checkpoint(today, "today") is today
+
+
+def test_the_files_of_an_earlier_init_train(both):
+    settings = ["train.max_epochs=1", "train.epoch_steps=2", "train.workers=0"]
+    run = train("c332879/own/arch.yaml", "c332879/own/data.yaml", overrides=settings).folder
+    assert stored(run)["config"]["arch"]["train"]["sectors"] == 1
+    for name in ("arch.yaml", "data.yaml"):
+        assert (run / name).read_text().startswith(f"format: {FORMAT}\n")
+
+
+@pytest.mark.parametrize("switch", ["true", "False", "yes", "off"])
+def test_the_former_switch_for_sectors_means_one_sector(tmp_path, switch):
+    (tmp_path / "arch.yaml").write_text(f"Train: {{crop: 0.25, Sectors: {switch}}}")
+    (tmp_path / "data.yaml").write_text(
+        f"arch_defaults: {{train: {{sectors: {switch}}}}}\n"
+        "split: {}\nclasses: [{name: road, ids: [1]}]"
+    )
+    configs = [
+        load_config(tmp_path / "arch.yaml", "nuscenes"),
+        load_config(None, tmp_path / "data.yaml"),
+        load_config("large", "nuscenes", [f"train.sectors={switch}"]),
+    ]
+    assert [config.arch.train.sectors for config in configs] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("stated", "advice"), [(FORMAT + 1, "Upgrade"), ("new", "from 1 to")])
+def test_a_later_format_is_refused_before_its_keys_are_read(trained, tmp_path, stated, advice):
+    file = tmp_path / "later.yaml"
+    file.write_text(f"unknown: 1\nFormat: {stated}")
+    torch.save(stored(trained) | {"rangeseg_format": stated}, tmp_path / "later.pt")
+    for load in (
+        lambda: load_config(file, "nuscenes"),
+        lambda: load_config("res", file),
+        lambda: Segmenter.load(tmp_path / "later.pt"),
+    ):
+        with pytest.raises(UserError, match=f"later.*{advice}"):
+            load()

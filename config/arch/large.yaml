@@ -1,4 +1,5 @@
 # `small` at three times the width, for a GPU. The sensor comes from the data file's defaults.
+format: 2
 train:
   pipeline: unet
   channels: 48
@@ -12,10 +13,10 @@ train:
   w_decay: 0.1
   scheduler: one_cycle
   one_cycle: {max_lr: 0.01, warmup: 0.1}
-  max_epochs: 100
+  max_epochs: 25  # each shows the network all four quarters of every scan
   batch_size: 8
   crop: 0.25
-  sectors: true
+  sectors: 4
   augment:
     probability: 1
     drop: 0.1

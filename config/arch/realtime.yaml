@@ -1,4 +1,5 @@
 # The recommended recipe with a small network and a small kNN window, for robots without a GPU.
+format: 2
 train:
   channels: 16
   blocks: [1, 2, 2, 2]

@@ -1,5 +1,6 @@
 # CENet's network with the options that helped at equal training time; see docs/benchmarks.md.
 # The sensor comes from the data file's arch_defaults.
+format: 2
 train:
   aux_loss: false
   optimizer: adamw

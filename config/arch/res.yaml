@@ -1,4 +1,5 @@
 # CENet's recipe with the res network. The sensor comes from the data file's arch_defaults.
+format: 2
 train:
   pipeline: res
   act: Hardswish

@@ -1,4 +1,5 @@
 # For a few labelled scans, a CPU and a robot. The sensor comes from the data file's defaults.
+format: 2
 train:
   pipeline: unet
   channels: 16
@@ -17,7 +18,6 @@ train:
   batch_size: 2
   workers: 1
   crop: 0.25
-  sectors: true
   augment:
     probability: 1
     drop: 0.1

@@ -1,6 +1,7 @@
 # nuScenes-lidarseg (Caesar et al. 2020, Fong et al. 2021). The root holds samples/ and lidarseg/.
 # A split lists scenes by number, or a table folder for all of its scenes that no split names.
 # For the mini release: --set split.train=v1.0-mini split.valid=103,916
+format: 2
 name: nuscenes
 layout: nuscenes
 score_no_returns: true

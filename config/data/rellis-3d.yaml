@@ -1,4 +1,5 @@
 # RELLIS-3D (Jiang et al. 2021), Ouster OS1-64. The root holds 00000/ to 00004/ and the lists.
+format: 2
 name: rellis-3d
 layout: rellis
 score_no_returns: true

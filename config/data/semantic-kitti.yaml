@@ -1,4 +1,5 @@
 # SemanticKITTI (Behley et al. 2019). The root is the folder that holds sequences/.
+format: 2
 name: semantic-kitti
 layout: semantic-kitti
 score_no_returns: true

@@ -9,6 +9,7 @@ from rangeseg.common import files
 from rangeseg.common.streams import progress
 from rangeseg.config import yaml_io
 from rangeseg.config.load import load_config
+from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.scan import Scan
 from rangeseg.dataset.simulate.rays import Solid, Vector, cast
 
@@ -160,6 +161,7 @@ def write_streets(
     kitti = load_config(None, "semantic-kitti").data
     names = {0: "unlabeled"} | ({i: kitti.labels[i] for i in HARD} if hard else EASY)
     data: dict[str, Any] = {
+        "format": FORMAT,
         "name": "simulated-streets",
         "root": ".",
         "split": {"train": [0], "valid": [1]},

@@ -1,16 +1,17 @@
 """What a checkpoint holds. Only this file knows the keys under which it is stored."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from rangeseg.common.device import map_tensors
 from rangeseg.common.errors import UserError
+from rangeseg.config.migrate import FORMAT, lift_checkpoint
 from rangeseg.modules.checkpoint import tensor_file
 from rangeseg.modules.checkpoint.state import TrainState
 
-FORMAT = 1
 Weights = dict[str, Tensor]
 
 
@@ -28,18 +29,19 @@ class CodeRecord:
 
 @dataclass(frozen=True)
 class RunFacts:
-    """What every checkpoint of a run repeats. A file may lack the fields with a default."""
+    """What every checkpoint of a run repeats."""
 
     config: dict[str, Any]  # see `Config.plain`
     profile: dict[str, float]  # of the training scans; see `drift`
     trained_on: list[str]  # see `scan_key`
-    relative_root: str = "."  # the way from the run folder to the scans
-    fingerprint: str = ""  # of both splits' scans, in order
-    validated_on: list[str] | None = None
-    user_code: list[CodeRecord] = field(default_factory=list)
-    parameters: int | None = None
-    pretrained: str | None = None  # the SHA-256 of the checkpoint that the run began with
-    minutes: float | None = None  # from which its length was chosen
+    relative_root: str  # the way from the run folder to the scans
+    fingerprint: str  # of both splits' scans, in order
+    validated_on: list[str]  # likewise; empty if they are not known
+    user_code: list[CodeRecord]
+    parameters: int
+    pretrained: str | None  # the SHA-256 of the checkpoint that the run began with
+    minutes: float | None  # from which its length was chosen
+    preset_format: int  # the format in which the run began, and whose presets its command means
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class Checkpoint:
             "state": asdict(self.state),
             "width": self.width,
         }
-        tensor_file.save(content, path, backup)
+        # Or a plain `torch.load` would fail on a machine without a GPU.
+        tensor_file.save(map_tensors(Tensor.cpu, content), path, backup)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -82,20 +85,16 @@ class Checkpoint:
 
     @classmethod
     def of(cls, content: dict[str, Any], path: Path) -> "Checkpoint":
-        if content["rangeseg_format"] != FORMAT:
-            raise UserError(
-                f"{path} has format {content['rangeseg_format']}, and this rangeseg reads up to "
-                f"{FORMAT}. Upgrade rangeseg."
-            )
         try:
+            content = lift_checkpoint(content, path)
             facts = _entries_for(RunFacts, content)
-            facts["user_code"] = [CodeRecord(**entry) for entry in facts.get("user_code", [])]
+            facts["user_code"] = [CodeRecord(**entry) for entry in facts["user_code"]]
             state = optimizer = None
             if "state" in content and "optimizer" in content:
                 state = TrainState(**content["state"])
                 optimizer = OptimizerState(**_entries_for(OptimizerState, content))
             return cls(RunFacts(**facts), content["state_dict"], content["width"], state, optimizer)
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise UserError(
                 f"{path} was edited, or written by a later rangeseg ({error})."
             ) from error
@@ -107,4 +106,4 @@ def is_own(content: dict[str, Any]) -> bool:
 
 
 def _entries_for(record: type, content: dict[str, Any]) -> dict[str, Any]:
-    return {entry.name: content[entry.name] for entry in fields(record) if entry.name in content}
+    return {entry.name: content[entry.name] for entry in fields(record)}

@@ -9,13 +9,18 @@ import numpy as np
 
 from rangeseg.common.errors import UserError, reading, require
 from rangeseg.config.load import Config, restore_config
+from rangeseg.config.migrate import FORMAT, lift_export
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.features import input_columns
 from rangeseg.dataset.scan import INTENSITY_FIELDS, Scan
 
-FORMAT = 1
+# The entries that rangeseg reads, which hold JSON. Other tools may have added their own.
+METADATA_KEYS = (
+    *("form", "precision", "sensor", "post", "rangeseg"),
+    *("class_names", "class_ids", "class_colors_rgb", "ignored_classes"),
+)
 # The column after x, y, z and the intensity, if rows do not follow from the angle.
 RING_COLUMN = 4
 IMAGE_ROW = "image row"
@@ -102,31 +107,16 @@ def read_point_form(content: bytes, path: Path) -> PointForm:
             raise UserError(f"{path} is no whole file of `rangeseg export`.")
         if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
             raise UserError(f"{path} has its weights in other files. Export the model again.")
-        if json.loads(stored["form"]) != "points":
+        known = {key: json.loads(text) for key, text in stored.items() if key in METADATA_KEYS}
+        metadata = lift_export(known, path)
+        if metadata["form"] != "points":
             raise UserError(f"{path} is the image form. Export the model with --points.")
-        own = json.loads(stored["rangeseg"]) if "rangeseg" in stored else _of_first_release(stored)
-        if own["format"] > FORMAT:
-            raise UserError(f"{path} is of a later rangeseg. Upgrade this one.")
+        own = metadata["rangeseg"]
         return PointForm(
             content,
             restore_config(own["config"], str(path)),
-            precision=json.loads(stored.get("precision", '"fp32"')),
+            precision=metadata["precision"],
             has_confidence=len(model.graph.output) > 2,
             profile=own["profile"],
             trained_on=own["trained_on"],
         )
-
-
-def _of_first_release(stored: dict[str, str]) -> dict[str, Any]:
-    """Those files have the sensor and the classes, but do not say where the scans are."""
-    keys = ("sensor", "post", "class_names", "class_ids", "class_colors_rgb", "ignored_classes")
-    sensor, post, names, ids, colours, ignored = (json.loads(stored[key]) for key in keys)
-    classes = [
-        {"name": name, "ids": [raw_id], "color": colour, "ignore": index in ignored}
-        for index, (name, raw_id, colour) in enumerate(zip(names, ids, colours, strict=True))
-    ]
-    config = {
-        "arch": {"dataset": {"sensor": sensor}, "post": post},
-        "data": {"classes": classes, "split": {}},
-    }
-    return {"format": FORMAT, "config": config, "profile": {}, "trained_on": []}

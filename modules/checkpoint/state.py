@@ -18,7 +18,7 @@ class TrainState:
     loss_sum: float = 0
     samples: int = 0
     term_sums: dict[str, float] = field(default_factory=dict)
-    term_samples: int = 0  # fewer than `samples` if the epoch began in a checkpoint without terms
+    term_samples: int = 0  # the samples that `term_sums` covers
     counts: list[list[int]] | None = None
     skipped: int = 0
     seconds: float = 0

@@ -26,9 +26,8 @@ class Gallery:
 
     def page(self, refs: Sequence[ScanRef]) -> str:
         earlier = [ref for ref in refs if ref.prediction not in self.confidence]
-        for ref in progress(earlier, len(earlier), "ranking"):
-            scan, cloud = self.reader.scan_and_cloud(ref, labelled=False)
-            self.note(ref, self.loaded.label(scan, cloud, ref.source))
+        for done in progress(self.loaded.label_all(earlier, self.reader), len(earlier), "ranking"):
+            self.note(done.ref, done.labels)
         order = sorted(refs, key=lambda ref: self.confidence[ref.prediction])
         scans = [(ref.id, self.confidence[ref.prediction]) for ref in order[:MAX_LISTED]]
 

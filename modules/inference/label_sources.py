@@ -1,6 +1,6 @@
 """What `evaluate` can score: a model, or a folder of predictions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.errors import UserError, refuse
+from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config, combined, load_config, restore_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, layout_of
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import Scan, ScanRef
+from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.checkpoint.saved_model import find_checkpoint, open_model
 from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.inference.other_classes import LeftOut, match_classes
@@ -61,7 +62,8 @@ class LabelSource:
 
     config: Config
     refs: list[ScanRef]
-    label: Callable[[ScanRef, Scan, Cloud], Tensor]  # gives classes (N,), on the CPU
+    # For some of `refs`: each one's cloud with its true classes, and the predicted ones (N,).
+    label: Callable[[Sequence[ScanRef]], Iterator[tuple[Cloud, Tensor]]]
     facts: Facts
     left_out: LeftOut = field(default_factory=LeftOut)
 
@@ -96,9 +98,10 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
     Reader(config).preflight(refs)
     loaded = query.running.load(model, of_network, warn)
 
-    def label(ref: ScanRef, scan: Scan, cloud: Cloud) -> Tensor:
-        classes = loaded.label(scan, cloud, ref.source).classes.cpu()
-        return match.table[classes] if match else classes
+    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for done in loaded.label_all(wanted, Reader(config), labelled=True):
+            classes = done.labels.classes.cpu()
+            yield done.cloud, match.table[classes] if match else classes
 
     trained = KnownScans(model.trained_on)
     seen = any(ref in trained for ref in refs)
@@ -127,9 +130,10 @@ def _of_folder(query: Query) -> LabelSource:
     Reader(config).preflight(refs)
     layout, classes = layout_of(config.data, split), ClassMap(config.data)
 
-    def label(ref: ScanRef, scan: Scan, cloud: Cloud) -> Tensor:
-        predicted = layout.decode(folder / ref.prediction, len(cloud.valid), classes)
-        return torch.from_numpy(predicted).long()
+    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for ref, cloud in zip(wanted, in_threads(Reader(config).cloud, wanted), strict=True):
+            predicted = layout.decode(folder / ref.prediction, len(cloud.valid), classes)
+            yield cloud, torch.from_numpy(predicted).long()
 
     facts = Facts(str(folder), config.data.name, split, len(refs), seen_data=False)
     if record:

@@ -3,15 +3,18 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud
-from rangeseg.dataset.scan import Scan
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.drift import Finding, Profile, drift, profile_of
 
@@ -34,6 +37,15 @@ class PointLabels(Protocol):
         """(N,): the probability of each point's class at its pixel; 0 for a no-return."""
 
 
+class LabelledScan(NamedTuple):
+    """A scan that has been read and labelled."""
+
+    ref: ScanRef
+    scan: Scan
+    cloud: Cloud
+    labels: PointLabels
+
+
 def mean_confidence(labels: PointLabels) -> float:
     """Over the points that are in the image. 1 if there are none, as nothing is in doubt."""
     return float(labels.confidence()[labels.placed].mean()) if labels.placed.any() else 1.0
@@ -46,6 +58,7 @@ class Labeller(ABC):
     """
 
     precision: str
+    batch_size = 1  # the number of scans that `answers` should get at once
 
     def __init__(self, model: SavedModel, config: Config, warn: Callable[[str], None]) -> None:
         self.model, self.config, self.warn = model, config, warn
@@ -56,14 +69,37 @@ class Labeller(ABC):
         self._drift_lock = threading.Lock()
 
     def label(self, scan: Scan, cloud: Cloud, source: object) -> PointLabels:
-        """`cloud` is that of `scan`."""
-        if notes := self._new_drift(cloud):
-            self.warn(f"{source} is unlike the training data: {'; '.join(notes)}")
+        """Label one scan. `cloud` is that of `scan`."""
+        self._warn_of_drift(cloud, source)
         return self.answer(scan, cloud)
+
+    def label_all(
+        self, refs: Iterable[ScanRef], reader: Reader, *, labelled: bool = False
+    ) -> Iterator[LabelledScan]:
+        """Read the scans ahead, with their true labels if `labelled`, and label them in batches."""
+
+        def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud]:
+            return ref, *reader.scan_and_cloud(ref, labelled=labelled)
+
+        size = self.batch_size
+        ready = in_threads(read, refs, threads=max(2, size // 2), ahead=2 * size)
+        while batch := list(islice(ready, size)):
+            own_refs, scans, clouds = zip(*batch, strict=True)
+            for ref, cloud in zip(own_refs, clouds, strict=True):
+                self._warn_of_drift(cloud, ref.source)
+            yield from map(LabelledScan, own_refs, scans, clouds, self.answers(scans, clouds))
 
     @abstractmethod
     def answer(self, scan: Scan, cloud: Cloud) -> PointLabels:
         """Without any check of the scan."""
+
+    def answers(self, scans: Sequence[Scan], clouds: Sequence[Cloud]) -> Sequence[PointLabels]:
+        """Return the `answer` for each scan."""
+        return list(map(self.answer, scans, clouds))
+
+    def _warn_of_drift(self, cloud: Cloud, source: object) -> None:
+        if notes := self._new_drift(cloud):
+            self.warn(f"{source} is unlike the training data: {'; '.join(notes)}")
 
     def need_confidence(self) -> None:  # noqa: B027
         """Refuse now, if the answers will have none."""

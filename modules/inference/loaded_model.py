@@ -1,10 +1,12 @@
 """A checkpoint, loaded onto a device and ready to label scans."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rangeseg.common.device import (
     Compute,
@@ -16,11 +18,11 @@ from rangeseg.common.device import (
 from rangeseg.common.errors import UserError
 from rangeseg.common.spinning import adapt_spinning
 from rangeseg.config.load import Config, Overrides, sets
-from rangeseg.dataset.cloud import Cloud
-from rangeseg.dataset.scan import Scan
+from rangeseg.dataset.cloud import Cloud, stacked
+from rangeseg.dataset.scan import MAX_POINTS, Scan
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.labeller import Labeller, PointLabels
-from rangeseg.modules.inference.pipeline import PointPipeline
+from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
 from rangeseg.modules.networks import build_network
 from rangeseg.modules.user_code import Given, UserCode, load_network
 
@@ -81,6 +83,26 @@ def labelling_compute(
     return choose_compute(precision, chosen)
 
 
+@dataclass(frozen=True)
+class _ScanOfBatch:
+    """One scan's part of a batch's answers. Each is fetched from the device once for all scans."""
+
+    fetch: Callable[[str], Tensor]  # gives (B, N) by the name of a part of `PointLabels`
+    row: int
+    points: int
+
+    @property
+    def classes(self) -> Tensor:
+        return self.fetch("classes")[self.row, : self.points]
+
+    @property
+    def placed(self) -> Tensor:
+        return self.fetch("placed")[self.row, : self.points]
+
+    def confidence(self) -> Tensor:
+        return self.fetch("confidence")[self.row, : self.points]
+
+
 class LoadedModel(Labeller):
     """A checkpoint's network, with the way from points to it and back."""
 
@@ -94,6 +116,8 @@ class LoadedModel(Labeller):
     ) -> None:
         super().__init__(model, config, warn)
         self.compute, self.precision = compute, compute.precision
+        if compute.on_gpu:
+            self.batch_size = scans_per_batch(config, compute)
         own = load_network(network)
         self.pipeline = PointPipeline(restore_network(model, config, own), config, compute)
         if edited := _edited_network(model, own):
@@ -103,6 +127,18 @@ class LoadedModel(Labeller):
     def answer(self, scan: Scan, cloud: Cloud) -> PointLabels:
         adapt_spinning()
         return self.pipeline.label(cloud.to(self.compute.device))
+
+    @torch.no_grad()
+    def answers(self, scans: Sequence[Scan], clouds: Sequence[Cloud]) -> Sequence[PointLabels]:
+        if len(clouds) == 1 or len(clouds) * max(map(len, scans)) > MAX_POINTS:
+            return super().answers(scans, clouds)
+        result = self.pipeline.label(stacked(clouds, self.classes.void).to(self.compute.device))
+
+        @cache
+        def fetch(part: str) -> Tensor:
+            return (result.confidence() if part == "confidence" else getattr(result, part)).cpu()
+
+        return [_ScanOfBatch(fetch, row, len(scan)) for row, scan in enumerate(scans)]
 
     def __str__(self) -> str:
         return str(self.compute)

@@ -1,6 +1,9 @@
-"""From a cloud to a class for each point: the one route of validation, prediction and export."""
+"""From a cloud to a class for each point: the one route of validation, prediction and export.
 
-from collections.abc import Callable, Sequence
+The shapes are given for one scan. For a batch of B scans, (N,) is (B, N) and (H, W) is (B, H, W).
+"""
+
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rangeseg.common.device import DTYPES, Compute, constant
+from rangeseg.common.exporting import look_up_by_scan
+from rangeseg.common.memory import total_memory
 from rangeseg.config.load import Config
 from rangeseg.dataset.augment import mirror_matrix
 from rangeseg.dataset.classes import ClassMap
@@ -22,14 +27,35 @@ from rangeseg.modules.networks.columns import ColumnGroups
 from rangeseg.modules.networks.cpu import speed_up
 from rangeseg.modules.networks.unet import UNet
 
+# In one batch on a GPU: enough that it has work between the launches.
+MAX_BATCH_SCANS = 16
+GPU_MEMORY_SHARE = 0.25
+# At most so many activations of `channels` channels, and fp32 maps of all classes, exist at once.
+ACTIVATIONS, CLASS_MAPS = 24, 6
+BACK_PROJECTION_BYTES = 1024  # for each pixel
+# A CPU is fastest on no more pixels than its cache holds.
+CPU_PIXELS = 2**16
+
+
+def scans_per_batch(config: Config, compute: Compute) -> int:
+    """Return how many scans the pipeline should take at once on that device."""
+    pixels = CPU_PIXELS
+    if compute.on_gpu:
+        pixel_bytes = ACTIVATIONS * config.arch.train.channels * DTYPES[compute.precision].itemsize
+        pixel_bytes += CLASS_MAPS * len(config.data.learning_map_inv) * 4 + BACK_PROJECTION_BYTES
+        pixels = int(GPU_MEMORY_SHARE * (total_memory(compute.device) or 0) / pixel_bytes)
+    size = config.whole_sensor.img_prop
+    return max(1, min(pixels // (size.height * size.width), MAX_BATCH_SCANS))
+
 
 class Labelled(NamedTuple):
     """With K interleaved images, `image` and `probabilities` are K times as wide as the heads."""
 
     classes: Tensor  # (N,)
     image: RangeImage
+    features: Tensor  # (channels, H, W * K), or (B, channels, H, W * K)
     probabilities: Tensor  # (H, W * K, C); 0 for ignored classes
-    heads: list[Tensor]  # logits, (K, C, h, w) each
+    heads: list[Tensor]  # logits, (K, C, h, w) each, or (B * K, C, h, w)
 
     @property
     def placed(self) -> Tensor:
@@ -53,15 +79,19 @@ class LabelledByGroups(NamedTuple):
         return self.image.placed
 
     def confidence(self) -> Tensor:
-        group = self.image.read(self.groups.sources()[0], self.logits[0].numel())
-        return _looked_up(self.logits.permute(1, 2, 0).softmax(-1), group, self.classes)
+        height, width = self.logits.shape[-2:]
+        sources = self.groups.sources().view_as(self.image.occupied)
+        if sources.dim() == 3:
+            sources = sources % (height * width)  # they are counted through the batch
+        group = self.image.read(sources, height * width)
+        return _looked_up(self.logits.movedim(0, -1).softmax(-1), group, self.classes)
 
 
 def _looked_up(probabilities: Tensor, pixel: Tensor, classes: Tensor) -> Tensor:
     """Of (H, W, C), at points (N,). 0 for one that is in no pixel, which may have no class."""
-    table, count = probabilities.flatten(), probabilities.shape[2]
-    place = (pixel * count + classes).clamp(max=len(table))
-    return F.pad(table, (0, 1)).index_select(0, place)
+    table, count = probabilities.flatten(-3), probabilities.shape[-1]
+    place = (pixel * count + classes).clamp(max=table.shape[-1])
+    return look_up_by_scan(F.pad(table, (0, 1)), place)
 
 
 class PointPipeline(nn.Module):
@@ -82,19 +112,10 @@ class PointPipeline(nn.Module):
         self.to(compute.device).eval()
 
     def forward(self, cloud: Cloud) -> Labelled:
-        return self.batch([cloud])[0]
-
-    def batch(self, clouds: Sequence[Cloud]) -> list[Labelled]:
-        """The network sees all clouds at once; each result is that of its cloud alone."""
-        images = [project(cloud, self.sensor) for cloud in clouds]
-        probabilities, heads = self._look_at_all_views(images, [i.features for i in images])
-        count = self.post.interleave
-        return [
-            self._by_pixels(
-                image, probabilities[i], [h[i * count : (i + 1) * count] for h in heads]
-            )
-            for i, image in enumerate(images)
-        ]
+        """Label one scan or a batch. Each scan's result is what it would be alone."""
+        image = project(cloud, self.sensor)
+        features = image.features
+        return self._by_pixels(image, features, *self._look_at_all_views(image, features))
 
     def label(self, cloud: Cloud) -> Labelled | LabelledByGroups:
         """Only what concerns the points, which may be quicker."""
@@ -108,62 +129,65 @@ class PointPipeline(nn.Module):
         post = self.post
         one_view = (post.interleave, post.rotations, post.mirror) == (1, 1, False)
         if not (one_view and post.chosen == "smooth" and type(self.network) is UNet):
-            probabilities, heads = self._look_at_all_views([image], [features])
-            return partial(self._by_pixels, image, probabilities[0], heads)
+            looked = self._look_at_all_views(image, features)
+            return partial(self._by_pixels, image, features, *looked)
         # `smooth` needs no answer for each pixel, which would cost as much as the network.
-        groups = ColumnGroups(
-            features[None].contiguous(memory_format=torch.channels_last), self.stride
-        )
+        images = features if features.dim() == 4 else features[None]
+        groups = ColumnGroups(images.contiguous(memory_format=torch.channels_last), self.stride)
         with self.compute.autocast():
-            logits = self.network.of_groups(groups)[0][0]
+            logits = self.network.of_groups(groups)[0]
+        logits = logits.transpose(0, 1) if features.dim() == 4 else logits[0]
         return partial(self._by_groups, image, logits, groups)
 
-    def _by_pixels(self, image: RangeImage, probabilities: Tensor, heads: list[Tensor]) -> Labelled:
+    def _by_pixels(
+        self, image: RangeImage, features: Tensor, probabilities: Tensor, heads: list[Tensor]
+    ) -> Labelled:
         classes = to_points(probabilities, image, self.post, self.classes, self.stride)
-        return Labelled(classes, image, probabilities, heads)
+        return Labelled(classes, image, features, probabilities, heads)
 
     def _by_groups(
         self, image: RangeImage, logits: Tensor, groups: ColumnGroups
     ) -> LabelledByGroups:
-        logits = logits.float().contiguous() + self.barred[:, None, None]
+        logits = logits.float().contiguous() + self.barred.view(-1, *[1] * (logits.dim() - 1))
         classes = smooth(logits, image.narrowed(self.stride)[0], self.classes)
         return LabelledByGroups(classes, image, logits, groups)
 
     def _look_at_all_views(
-        self, images: list[RangeImage], features: list[Tensor]
+        self, image: RangeImage, features: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """As `_look`, with the probabilities' mean over the mirrored and the turned views."""
         probabilities, heads = self._look(features)
         mirrors = (False, True) if self.post.mirror else (False,)
         views = [(m, turn) for m in mirrors for turn in range(self.post.rotations)]
         if len(views) > 1:
-            others = (self._look_moved(images, *view) for view in views[1:])
+            others = (self._look_moved(image, *view) for view in views[1:])
             probabilities = sum(others, probabilities) / len(views)
         return probabilities, heads
 
-    def _look(self, features: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """B inputs (channels, H, W * K) -> probabilities (B, H, W * K, C), and the heads."""
+    def _look(self, features: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the probabilities (H, W * K, C) and the heads for `Labelled.features`."""
         count = self.post.interleave
-        images = torch.cat([split_columns(image, count) for image in features])
+        images = split_columns(features, count).movedim(0, -4).flatten(0, -4)
         with self.compute.autocast():
             heads = self.network(images.contiguous(memory_format=torch.channels_last))
-        by_image = heads[0].float().unflatten(0, (-1, count)).transpose(0, 1)
-        logits = merge_columns(by_image).permute(0, 2, 3, 1)
+        by_image = heads[0].float().unflatten(0, (*features.shape[:-3], count)).movedim(-4, 0)
+        logits = merge_columns(by_image).movedim(-3, -1)
         return (logits + self.barred).softmax(-1), heads
 
-    def _look_moved(self, images: list[RangeImage], mirrored: bool, turn: int) -> Tensor:
+    def _look_moved(self, image: RangeImage, mirrored: bool, turn: int) -> Tensor:
         """Turning by whole columns and mirroring only move pixels, so both are undone exactly."""
         columns = self.sensor.img_prop.width * turn // self.post.rotations
-        moved = [self._moved(image, mirrored, columns) for image in images]
-        probabilities = self._look(moved)[0].roll(-columns, 2)
-        return probabilities.flip(2) if mirrored else probabilities
+        probabilities = self._look(self._moved(image, mirrored, columns))[0]
+        axis = probabilities.dim() - 2
+        probabilities = probabilities.roll(-columns, axis)
+        return probabilities.flip(axis) if mirrored else probabilities
 
     def _moved(self, image: RangeImage, mirrored: bool, columns: int) -> Tensor:
         """The features (channels, H, W * K) of the cloud, were it mirrored and then turned."""
         sensor = self.sensor
         matrix = rotation(0, 0, -360 * columns / sensor.img_prop.width)
         matrix = matrix @ (mirror_matrix(sensor) if mirrored else np.eye(3))
-        xyz = torch.einsum("ij,jhw->ihw", constant(matrix, image.values), image.xyz)
+        xyz = constant(matrix, image.values).mm(image.xyz.flatten(1)).view_as(image.xyz)
         values = torch.cat([image.values[:1], xyz, image.values[4:]])
 
         def placed(maps: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 On the CPU and in a graph, the methods skip the points whose answer is known. A GPU does better
 with fixed shapes, and works through all points for the same result.
+
+The shapes are given for one scan. For a batch of B scans, (N,) is (B, N) and (H, W) is (B, H, W).
 """
 
 from collections.abc import Callable
@@ -20,8 +22,8 @@ from rangeseg.dataset.projection import FAR, RangeImage
 
 # Points at a time on the CPU: their windows stay in the cache.
 CHUNK = 8192
-# On a GPU: an ordinary scan is one chunk, and a huge one needs no more memory than this many.
-GPU_CHUNK = 2**18
+# On a GPU: an ordinary batch is one chunk, and a huge one needs no more memory than this many.
+GPU_CHUNK = 2**20
 # Distances beyond this are all alike, where there is no cutoff.
 NO_CUTOFF = 200.0
 BLEND_WINDOW = (5, 5)
@@ -43,9 +45,9 @@ def pad(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> Tens
 
 
 def windows(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> Tensor:
-    """Each pixel's neighbours, row by row. (H, W) -> (H * W, window area)."""
+    """Each pixel's neighbours, row by row. (H, W) -> (all pixels, window area)."""
     padded = pad(x, window, wraps, outside)
-    return padded.unfold(0, window[0], 1).unfold(1, window[1], 1).flatten(2).flatten(0, 1)
+    return padded.unfold(-2, window[0], 1).unfold(-2, window[1], 1).flatten(-2).flatten(0, -2)
 
 
 def _smallest(gaps: Tensor, labels: Tensor, base: int, count: int) -> tuple[Tensor, Tensor]:
@@ -65,19 +67,23 @@ def _by_point(
     own: Tensor,
     unsure: Callable[[], Tensor],
 ) -> Tensor:
-    """Replace `own` (N,) by `answer(pixel, distance, xyz)`, at least for the `unsure` points."""
+    """Replace `own` (N,) by `answer(pixel, distance, xyz)`, at least for the `unsure` points.
+
+    `answer` takes some points of any scans, with their pixels counted through the whole batch.
+    """
     if exporting():  # a graph takes any number of points, so has no loop
         index = unsure().nonzero().flatten()
         # One more point, since an empty tensor would crash the TopK of onnxruntime 1.23.
         values = (image.pixel, image.distance, *(image.points[axis] for axis in range(3)))
-        pixel, distance, *xyz = (F.pad(look_up(row, index), (0, 1)) for row in values)
-        return own.scatter(0, index, answer(pixel, distance, torch.stack(xyz))[:-1])
+        pixel, distance, *axes = (F.pad(look_up(row, index), (0, 1)) for row in values)
+        return own.scatter(0, index, answer(pixel, distance, torch.stack(axes))[:-1])
+    pixel, distance = image.pixel_in_batch().flatten(), image.distance.flatten()
+    xyz = image.points.flatten(1)
     if not _eager_cpu(own):
-        pixel = image.pixel.clamp(max=image.occupied.numel() - 1)
-        chunks = (values.split(GPU_CHUNK, -1) for values in (pixel, image.distance, image.points))
-        return torch.where(image.placed, torch.cat(list(map(answer, *chunks))), own)
-    for index in unsure().nonzero()[:, 0].split(CHUNK):
-        own[index] = answer(image.pixel[index], image.distance[index], image.points[:, index])
+        chunks = (values.split(GPU_CHUNK, -1) for values in (pixel, distance, xyz))
+        return torch.where(image.placed, torch.cat(list(map(answer, *chunks))).view_as(own), own)
+    for index in unsure().flatten().nonzero()[:, 0].split(CHUNK):
+        own.view(-1)[index] = answer(pixel[index], distance[index], xyz[:, index])
     return own
 
 
@@ -90,8 +96,8 @@ def _contested(labels: Tensor, image: RangeImage, window: tuple[int, int]) -> Te
     signed = torch.stack([labels, -labels]).float()
     signed = signed - (~image.occupied).float() * FAR  # an empty pixel is never a maximum
     padded = pad(signed, window, image.wraps, -FAR)
-    height, width = labels.shape
-    over_rows = reduce(torch.maximum, (padded[:, i : i + height] for i in range(window[0])))
+    height, width = labels.shape[-2:]
+    over_rows = reduce(torch.maximum, (padded[..., i : i + height, :] for i in range(window[0])))
     both = reduce(torch.maximum, (over_rows[..., i : i + width] for i in range(window[1])))
     return image.read((both[0] + both[1]).clamp(0, 1), 0)
 
@@ -142,12 +148,16 @@ def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -
         pad(labels, window, image.wraps, 0),
     )
     # The steps from a pixel to its window's, in the padded image and with the middle first.
-    width, steps = labels.shape[1], np.arange(search**2)
-    steps = steps // search * ranges.shape[1] + steps % search
+    (height, width), steps = labels.shape[-2:], np.arange(search**2)
+    steps = steps // search * ranges.shape[-1] + steps % search
     offsets = constant([steps[search**2 // 2], *np.delete(steps, search**2 // 2)], labels)
 
     def closest(pixel: Tensor, distance: Tensor, _xyz: Tensor) -> Tensor:
-        corner = pixel + (pixel.float() / width).long() * (search - 1)
+        # Floats are exact for one image, and a graph divides them much faster.
+        row = pixel // width if labels.dim() == 3 else (pixel.float() / width).long()
+        corner = pixel + row * (search - 1)
+        if labels.dim() == 3:  # each earlier image has its own border above and below
+            corner = corner + row // height * ((search - 1) * ranges.shape[-1])
         _, place = least((look_up(ranges, corner + offsets[:, None]) - distance).abs(), 0)
         return look_up(near_labels, corner + look_up(offsets, place))
 
@@ -157,10 +167,10 @@ def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -
 
 def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
     """Average the window's probabilities (H, W, C) by how close their points are in 3-D."""
-    height, width, count = probabilities.shape
-    places = torch.arange(height * width, device=labels.device).view(height, width)
+    count = probabilities.shape[-1]
+    places = torch.arange(labels.numel(), device=labels.device).view_as(labels)
     # The place after the last pixel is empty, and stands for all that is outside the image.
-    near = windows(places, BLEND_WINDOW, image.wraps, height * width)
+    near = windows(places, BLEND_WINDOW, image.wraps, labels.numel())
     xyz = F.pad((image.xyz + (~image.occupied).float() * FAR).flatten(1), (0, 1), value=FAR)
     table = F.pad(probabilities.reshape(-1, count), (0, 0, 0, 1))
 
@@ -207,8 +217,9 @@ def to_points(
     """
     if post.chosen == "smooth":
         narrow, columns = image.narrowed(stride)
-        chosen = probabilities.gather(1, columns[..., None].expand(-1, -1, probabilities.shape[2]))
-        return smooth(chosen.clamp(min=1e-30).log().permute(2, 0, 1), narrow, classes)
+        columns = columns[..., None].expand(*columns.shape, probabilities.shape[-1])
+        chosen = probabilities.gather(-2, columns)
+        return smooth(chosen.clamp(min=1e-30).log().movedim(-1, 0), narrow, classes)
     labels = probabilities.max(-1).indices
     match post.chosen:
         case "knn":

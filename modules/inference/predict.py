@@ -13,7 +13,6 @@ from rangeseg.common.errors import UserError, require
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say, warn
-from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.identity import KnownScans, short_key
 from rangeseg.dataset.layouts import LAYOUTS, find_scans, layout_of, loose_scans
 from rangeseg.dataset.layouts.base import About, Layout
@@ -152,12 +151,8 @@ class PredictJob:
         self._refuse_to_replace_scans(refs)
         todo = self._claim(refs, split, overwrite)
 
-        def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud]:
-            return ref, *reader.scan_and_cloud(ref, labelled=False)
-
         def answers() -> Iterator[Answer]:
-            for ref, scan, cloud in in_threads(read, todo):
-                result = self.loaded.label(scan, cloud, ref.source)
+            for ref, scan, _, result in self.loaded.label_all(todo, reader):
                 if self.gallery:
                     self.gallery.note(ref, result)
                 asked = self.wanted.confidence or self.wanted.clouds

@@ -8,11 +8,11 @@ from typing import Any
 from typing_extensions import Self
 
 from rangeseg.common import files
-from rangeseg.common.errors import UserError, reading
+from rangeseg.common.errors import reading
 from rangeseg.config.load import restore_config
+from rangeseg.config.migrate import FORMAT, lift_prediction_record
 
 RECORD = "rangeseg.json"
-FORMAT = 1
 LABEL_FILES = "label"  # the value of --format that gives no clouds
 
 
@@ -34,19 +34,14 @@ class Record:
             return None
         with reading(folder / RECORD):
             stored = json.loads((folder / RECORD).read_bytes())
-            if stored.get("format", FORMAT) > FORMAT:
-                raise UserError(
-                    f"{folder / RECORD} has format {stored['format']}, and this rangeseg reads up "
-                    f"to {FORMAT}. Upgrade rangeseg."
-                )
-            return cls(**stored)
+            return cls(**lift_prediction_record(stored, folder / RECORD))
 
     def write(self, folder: Path) -> None:
         files.write(folder / RECORD, json.dumps(asdict(self), indent=1))
 
     @property
     def file_format(self) -> str:
-        return self.settings.get("format", LABEL_FILES)
+        return self.settings["format"]
 
     def path(self, folder: Path, prediction: str) -> Path:
         """The file that holds that prediction."""
@@ -60,7 +55,6 @@ class Record:
         return [name for name in own if own[name] != theirs[name]]
 
     def _labelling(self) -> dict[str, Any]:
-        # Through the schema, so that a key which a stored record lacks has its default.
         config = restore_config(self.config, RECORD)
         return {
             "weights": self.weights,

@@ -12,11 +12,10 @@ from rangeseg.modules.inference.scoring import Evaluation
 
 def _pictures(ref: ScanRef, source: LabelSource, reader: Reader) -> dict[str, tuple[str, str]]:
     """Range view and bird's-eye view, by what they show."""
-    scan, cloud = reader.scan_and_cloud(ref)
+    [(cloud, labels)] = source.label([ref])
     classes = reader.classes
     assert cloud.classes is not None
-    truth = cloud.classes.numpy()
-    predicted = source.label(ref, scan, cloud).numpy()
+    truth, predicted = cloud.classes.numpy(), labels.numpy()
     colourings = {
         "truth": classes.colours[truth],
         "prediction": classes.colours[predicted],

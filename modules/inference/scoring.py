@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from rangeseg.common.streams import in_threads, progress
+from rangeseg.common.streams import progress
 from rangeseg.common.text import table
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import norm
-from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.inference.interval import MAX_RUNS, Interval, interval, run_of
 from rangeseg.modules.inference.label_sources import Facts, LabelSource
@@ -100,14 +100,12 @@ class Evaluation:
 
 
 def score(source: LabelSource) -> Evaluation:
-    reader, refs = Reader(source.config), source.refs
-    classes = reader.classes
+    classes, refs = ClassMap(source.config.data), source.refs
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
     runs = [ConfusionMatrix.empty(classes) for _ in range(MAX_RUNS)]
     worst: list[tuple[float, int]] = []
-    scans = progress(in_threads(reader.scan_and_cloud, refs), len(refs), "scoring")
-    for index, (scan, cloud) in enumerate(scans):
-        predicted, truth = source.label(refs[index], scan, cloud), cloud.classes
+    for index, (cloud, predicted) in enumerate(progress(source.label(refs), len(refs), "scoring")):
+        truth = cloud.classes
         assert truth is not None
         band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
         masks = (band == i for i in range(len(BANDS)))

@@ -6,6 +6,7 @@ from typing import Literal, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
@@ -18,6 +19,8 @@ from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.user_code import Given
+
+Points = np.ndarray | Tensor
 
 
 def _warn(text: str) -> None:
@@ -54,22 +57,23 @@ class Segmenter:
         return dict(zip(classes.ids.tolist(), [*classes.names, "no label"], strict=True))
 
     @overload
-    def __call__(self, points: np.ndarray, *, confidence: Literal[False] = False) -> np.ndarray: ...
+    def __call__(self, points: Points, *, confidence: Literal[False] = False) -> np.ndarray: ...
 
     @overload
     def __call__(
-        self, points: np.ndarray, *, confidence: Literal[True]
+        self, points: Points, *, confidence: Literal[True]
     ) -> tuple[np.ndarray, np.ndarray]: ...
 
     def __call__(
-        self, points: np.ndarray, *, confidence: bool = False
+        self, points: Points, *, confidence: bool = False
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """Points (N, columns) or a structured array -> ids (N,), and confidences (N,)."""
         if confidence:
             self._loaded.need_confidence()
         sensor = self._loaded.config.sensor
         source = "the input"
-        points = np.asarray(points)
+        # The checks of a scan run on the host, wherever a tensor lies.
+        points = points.numpy(force=True) if isinstance(points, Tensor) else np.asarray(points)
         scan = scan_from(fields_of(points, self._columns(points), source), sensor, source)
         result = self._loaded.label(scan, to_cloud(scan, sensor, source), source)
         labels = self._loaded.classes.ids[result.classes.cpu().numpy()]

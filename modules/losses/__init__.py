@@ -40,6 +40,12 @@ TERMS: dict[str, Term] = {
     "dice": dice.dice,
 }
 
+# `torch.vmap` can take these over several heads or scans. Any other term takes one at a time.
+VMAPPABLE = {
+    *(pixelwise.cross_entropy, pixelwise.focal, pixelwise.label_smoothing),
+    *(lovasz.lovasz, boundary.boundary, dice.dice),
+}
+
 
 class Loss(NamedTuple):
     """The loss of one batch."""
@@ -74,10 +80,33 @@ class Criterion:
         size = targets.shape[1:]
         targets = self.counted(targets[:, None], size)[:, 0].long().contiguous()
         targets = targets.masked_fill(targets == self.no_class, NO_CLASS)
-        main, *auxiliary = (self._terms_of(self.counted(head, size), targets) for head in heads)
+        # The terms take logits in fp32 and at the size of the targets.
+        logits = (upsample(self.counted(head, size).float(), targets.shape[1:]) for head in heads)
+        if self._takes_stacks(targets):
+            by_head = torch.vmap(self._terms_of, (0, None))(torch.stack(list(logits)), targets)
+            main, *auxiliary = by_head.unbind()
+        else:
+            main, *auxiliary = (self._terms_of(head, targets) for head in logits)
         terms = main + self.aux_weight * sum(auxiliary)
         weights = constant(list(self.weights.values()), terms)
         return Loss((weights * terms).sum(), terms.detach())
+
+    def by_scan(self, heads: Sequence[Tensor], targets: Tensor) -> Loss:
+        """Return the losses (B,) and terms (B, T) that B scans have each by itself.
+
+        A scan has K images. The logits are (B * K, C, h, w), and the classes (B, K, H, W).
+        """
+        own_heads = [head.unflatten(0, targets.shape[:2]) for head in heads]
+        if self._takes_stacks(targets):
+            return torch.vmap(self)(own_heads, targets)
+        losses = [self(own, target) for *own, target in zip(*own_heads, targets, strict=True)]
+        return Loss(*map(torch.stack, zip(*losses, strict=True)))
+
+    def _takes_stacks(self, targets: Tensor) -> bool:
+        """Tell whether to take all heads or scans in one call, which saves a GPU many launches."""
+        if targets.is_cpu or torch.compiler.is_compiling():
+            return False
+        return VMAPPABLE.issuperset(self.terms.values())
 
     def counted(self, maps: Tensor, size: Sequence[int]) -> Tensor:
         """Maps (B, C, h, w) of an image of `size`, at the pixels that the loss looks at."""
@@ -88,7 +117,7 @@ class Criterion:
     def _terms_of(self, head: Tensor, targets: Tensor) -> Tensor:
         """Each term's value (T,) for one head."""
         # Not channels-last: the terms work on one class's map at a time.
-        logits = upsample(head.float(), targets.shape[1:]).contiguous()
+        logits = head.contiguous()
         offered = {"class_weights": self.class_weights, "probabilities": logits.softmax(1)}
         values = []
         for name, term in self.terms.items():

@@ -1,7 +1,8 @@
 """The boundary loss (Bokhovkin and Burnaev 2019): 1 - F1 of the classes' outlines.
 
 A map's boundary is how far each pixel stands above its lowest neighbour. `plain_boundary` is the
-paper's formula. Training takes `boundary`, which gives the same value and gradient faster.
+paper's formula, and suits a GPU, since it has few operations. A CPU takes `boundary_scores`, which
+gives the same value and gradient faster.
 """
 
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from rangeseg.common.device import takes_cpu_kernels
 
 EPSILON = 1e-7
 # The 3 x 3 minimum as four minima of pairs, which are faster than `max_pool2d`. Each is
@@ -33,6 +36,8 @@ def _f1_score(overlap: Tensor, predicted_length: Tensor, true_length: Tensor) ->
 
 
 def boundary(logits: Tensor, targets: Tensor, probabilities: Tensor) -> Tensor:
+    if not takes_cpu_kernels(logits):
+        return plain_boundary(probabilities, targets)
     scores = boundary_scores(probabilities, targets)
     return 1 - scores.mean(0).sum() / logits.shape[1]
 
@@ -44,10 +49,9 @@ def boundary_scores(probabilities: Tensor, targets: Tensor) -> Tensor:
     edge = ((lowest + negated_highest < 0) & (targets >= 0)).flatten(1).float()
 
     own_class = targets.clamp(min=0).flatten(1)
-    if targets.is_cpu:  # finding the classes that are present would make a GPU wait
-        is_present = own_class.flatten().bincount() > 0
-        probabilities = probabilities.index_select(1, is_present.nonzero()[:, 0])
-        own_class = (is_present.cumsum(0) - 1).take(own_class)
+    is_present = own_class.flatten().bincount() > 0
+    probabilities = probabilities.index_select(1, is_present.nonzero()[:, 0])
+    own_class = (is_present.cumsum(0) - 1).take(own_class)
 
     overlap, predicted_length = _BoundarySums.apply(probabilities, own_class, edge)
     true_length = torch.zeros_like(overlap).scatter_add_(1, own_class, edge)

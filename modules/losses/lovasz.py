@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rangeseg.common.device import takes_cpu_kernels
 from rangeseg.modules.losses.targets import pixel_weights
 
 UNSCORED = -1
@@ -30,8 +31,8 @@ UNSCORED = -1
 def lovasz(logits: Tensor, targets: Tensor, class_weights: Tensor, probabilities: Tensor) -> Tensor:
     """The mean over the classes that the batch has. The weights only say which are ignored."""
     labels = targets.masked_fill(pixel_weights(targets, class_weights) == 0, UNSCORED)
-    kernel = LovaszByClass if logits.is_cpu else LovaszAtOnce
-    return kernel.apply(probabilities, labels)
+    kernel = LovaszByClass.apply if takes_cpu_kernels(logits) else lovasz_at_once
+    return kernel(probabilities, labels)
 
 
 def plain_lovasz(probabilities: Tensor, labels: Tensor) -> Tensor:
@@ -48,34 +49,24 @@ def plain_lovasz(probabilities: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(losses).mean()
 
 
-class LovaszAtOnce(torch.autograd.Function):
+def lovasz_at_once(probabilities: Tensor, labels: Tensor) -> Tensor:
     """For a GPU: one sort of fixed shape, so that the device never waits for the host."""
+    labels = labels.flatten()
+    own = labels == torch.arange(probabilities.shape[1], device=labels.device)[:, None]
+    excess = probabilities.transpose(0, 1).flatten(1) - own.float()
+    # Pixels that do not count come after every own pixel, where all weights are zero.
+    errors = excess.detach().abs().masked_fill(labels == UNSCORED, -1)
+    order = errors.argsort(dim=1, descending=True)
+    own = own.gather(1, order)
 
-    @staticmethod
-    def forward(ctx: Any, probabilities: Tensor, labels: Tensor) -> Tensor:
-        by_class = probabilities.transpose(0, 1)
-        labels = labels.flatten()
-        own = labels == torch.arange(len(by_class), device=labels.device)[:, None]
-        errors = (own.float() - by_class.flatten(1)).abs()
-        # Pixels that do not count come after every own pixel, where all weights are zero.
-        errors, order = errors.masked_fill(labels == UNSCORED, -1).sort(dim=1, descending=True)
-        own = own.gather(1, order)
-
-        passed = own.cumsum(1, dtype=torch.float32)
-        missing = passed[:, -1:] - passed
-        union = missing + torch.arange(1, len(labels) + 1, device=labels.device)
-        # An own pixel's error falls as its probability rises, hence the sign.
-        grad = torch.where(own, -1 / union, missing / (union * (union - 1)).clamp(min=1))
-        grad /= (passed[:, -1] > 0).sum().clamp(min=1)  # the classes that are present
-
-        ctx.shape = by_class.shape
-        ctx.save_for_backward(torch.empty_like(grad).scatter_(1, order, grad))
-        return (errors * grad.abs()).sum()
-
-    @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, None]:
-        (grad,) = ctx.saved_tensors
-        return (grad * grad_loss).view(ctx.shape).transpose(0, 1), None
+    passed = own.cumsum(1, dtype=torch.float32)
+    missing = passed[:, -1:] - passed
+    union = missing + torch.arange(1, len(labels) + 1, device=labels.device)
+    # An own pixel's error falls as its probability rises, hence the sign.
+    weights = torch.where(own, -1 / union, missing / (union * (union - 1)).clamp(min=1))
+    present = (passed[:, -1] > 0).sum().clamp(min=1)
+    # For a given order the loss is linear, so the backward pass needs no sort.
+    return (weights.scatter(1, order, weights) * excess).sum() / present
 
 
 class LovaszByClass(torch.autograd.Function):
@@ -91,8 +82,9 @@ class LovaszByClass(torch.autograd.Function):
         def rank(index: int) -> _Ranking:
             return _rank_errors(table[:, index].flatten(), flat == index, unscored)
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            ctx.rankings = dict(zip(present, pool.map(rank, present), strict=True))
+        with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+            rankings = pool.map(rank, present) if threads > 1 else map(rank, present)
+            ctx.rankings = dict(zip(present, rankings, strict=True))
         ctx.shape = probabilities.shape
         total = sum(ranking.loss for ranking in ctx.rankings.values())
         return probabilities.new_tensor(total / max(1, len(present)))

@@ -1,12 +1,13 @@
 """What the terms need to know about their targets."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from rangeseg.common.device import kept_on_device
 
 # torch's own `ignore_index`, so that its losses leave such a pixel out by themselves.
 NO_CLASS = -100
@@ -24,15 +25,23 @@ def scattered_pixels(maps: Tensor, size: Sequence[int], most: int) -> Tensor:
 
     Maps that are smaller than the image give the value of the cell in which a pixel lies.
     """
-    height, width = size
-    # A step that shares no factor with the width meets every column equally often.
-    steps = itertools.count(math.ceil(height * width / most))
-    step = next(step for step in steps if math.gcd(step, width) == 1)
-    pixels = torch.arange(0, height * width, step, device=maps.device)
-    rows = pixels // width * maps.shape[2] // height
-    columns = pixels % width * maps.shape[3] // width
+    cells = _scattered_cells(size[0], size[1], maps.shape[2], maps.shape[3], most, maps.device)
     by_pixel = maps.permute(0, 2, 3, 1).flatten(1, 2)  # no copy, since maps are channels-last
-    return by_pixel.index_select(1, rows * maps.shape[3] + columns).mT[:, :, None]
+    return by_pixel.index_select(1, cells).mT[:, :, None]
+
+
+@kept_on_device
+def _scattered_cells(
+    height: int, width: int, map_height: int, map_width: int, most: int, device: torch.device
+) -> Tensor:
+    """Return the places (n,) in a map of up to `most` evenly scattered pixels of its image."""
+    # A step that shares no factor with the width meets every column equally often.
+    step = math.ceil(height * width / most)
+    while math.gcd(step, width) > 1:
+        step += 1
+    pixels = torch.arange(0, height * width, step, device=device)
+    rows, columns = pixels // width * map_height // height, pixels % width * map_width // width
+    return rows * map_width + columns
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from rangeseg.modules.networks.seam import across_seam, wrap_columns
+from rangeseg.common.device import takes_cpu_kernels
+from rangeseg.modules.networks.seam import across_seam, wrap_by_copy
 
 Activation = Callable[[], nn.Module]
 ACTIVATIONS: dict[str, Activation] = {
@@ -16,11 +17,6 @@ ACTIVATIONS: dict[str, Activation] = {
     "SiLU": nn.SiLU,
     "ReLU": nn.ReLU,
 }
-
-
-def _by_copy() -> bool:
-    """A compiler fuses the copy of `wrap_columns` away, and an exported graph is plainer for it."""
-    return torch.compiler.is_compiling()
 
 
 def autocasting(x: Tensor) -> bool:
@@ -49,8 +45,8 @@ class Conv(nn.Conv2d):
 
     def _wrapped(self, x: Tensor) -> Tensor:
         reach = self.kernel_size[0] // 2
-        if _by_copy() or reach > 1 or x.shape[-1] == 1:
-            return F.conv2d(wrap_columns(x, reach), self.weight, self.bias, self.stride, (reach, 0))
+        if not takes_cpu_kernels(x) or reach > 1 or x.shape[-1] == 1:
+            return F.conv2d(wrap_by_copy(x, reach), self.weight, self.bias, self.stride, (reach, 0))
         stride = self.stride[0]
         return across_seam(
             x,
@@ -79,8 +75,8 @@ class Pool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.wraps:
             return F.avg_pool2d(x, 3, 2, 1)
-        if _by_copy():
-            return F.avg_pool2d(wrap_columns(x), 3, 2, (1, 0))
+        if not takes_cpu_kernels(x):
+            return F.avg_pool2d(wrap_by_copy(x), 3, 2, (1, 0))
         return across_seam(
             x,
             2,

@@ -3,6 +3,9 @@
 Padding with the opposite columns copies the whole input, and three times more in the backward
 pass. But the windows are linear. So they run with zero padding, and what the zeros have left out
 is added to the two outer columns afterwards.
+
+That takes a dozen small operations, each of which costs a GPU a launch. There, `wrap_by_copy` pads
+instead, and spares only the copies of the backward pass.
 """
 
 from collections.abc import Callable
@@ -23,6 +26,27 @@ def wrap_columns(x: Tensor, count: int = 1) -> Tensor:
 def _outer(x: Tensor, count: int = 2) -> Tensor:
     """A view of the first column and, if `count` is 2, the last."""
     return x[..., :: x.shape[-1] - 1] if count == 2 else x[..., :1]
+
+
+class _WrapByCopy(torch.autograd.Function):
+    """`wrap_columns` by one column, whose gradient is a view of the padded one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return wrap_columns(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        inner = grad[..., 1:-1]
+        _outer(inner).add_(_outer(grad).flip(-1))  # in place: the one user has just made it
+        return inner
+
+
+def wrap_by_copy(x: Tensor, count: int = 1) -> Tensor:
+    """Return `wrap_columns(x, count)` for a single convolution or pooling to read."""
+    if count > 1 or x.shape[-1] == 1 or torch.compiler.is_compiling():
+        return wrap_columns(x, count)  # a compiler fuses the copies away by itself
+    return _WrapByCopy.apply(x)
 
 
 class _TakeOuter(torch.autograd.Function):

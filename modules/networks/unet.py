@@ -8,6 +8,8 @@ So the network also looks at its own maps from above, on a polar grid, where wha
 street is close in the map (as in GFNet, Qiu et al. 2022).
 """
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,7 +18,14 @@ from torch.nn.utils import fuse_conv_bn_eval
 from rangeseg.common.exporting import exporting, swapped_axes
 from rangeseg.config.arch import Train
 from rangeseg.modules.networks.columns import ColumnGroups
-from rangeseg.modules.networks.layers import ACTIVATIONS, Activation, Conv, InputConv, fold_norm
+from rangeseg.modules.networks.layers import (
+    ACTIVATIONS,
+    Activation,
+    Conv,
+    InputConv,
+    autocasting,
+    fold_norm,
+)
 from rangeseg.modules.networks.resnet import BasicBlock
 
 # The view from above has this many rings, evenly spaced in the image's first feature. That is the
@@ -68,7 +77,9 @@ def stage(inputs: int, width: int, depth: int, act: Activation) -> nn.Module:
 
 def doubled(x: Tensor, like: Tensor) -> Tensor:
     """Undoes a stride of 2, whatever the size. So a crop and a whole image are treated alike."""
-    return F.interpolate(x, scale_factor=2)[..., : like.shape[2], : like.shape[3]]
+    # A GPU's autocast would widen the result, and all that it is added to, to 32 bits.
+    with torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext():
+        return F.interpolate(x, scale_factor=2)[..., : like.shape[2], : like.shape[3]]
 
 
 def mixed_rows(weights: Tensor, maps: Tensor) -> Tensor:

@@ -15,16 +15,16 @@ from rangeseg.common.ranks import Ranks
 from rangeseg.common.streams import cores
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
-from rangeseg.dataset.batches import Batch, TrainingSamples
 from rangeseg.dataset.epoch_plan import EpochPlan
 from rangeseg.dataset.loader import Loader
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.samples import Loaded, TrainingSamples
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.losses.user_terms import with_user_terms
 from rangeseg.modules.training.build import build_train_step
 from rangeseg.modules.training.limits import check_accumulation, check_memory
 from rangeseg.modules.training.run_data import RunData, find_run_data
-from rangeseg.modules.training.validation import Validator, scans_per_batch
+from rangeseg.modules.training.validation import Validator, validation_reader
 from rangeseg.modules.user_code import UserCode
 
 
@@ -56,7 +56,8 @@ def verdict(speeds: Speeds, run_data: RunData, compute: Compute) -> str:
     limit = "the device limits training"
     if speeds.loader < speeds.device:
         limit = "the loader limits training: raise train.workers, or use a faster disk"
-    training = len(run_data.train) / min(speeds.loader, speeds.device)
+    plan = EpochPlan(len(run_data.train), run_data.config.arch.train)
+    training = plan.samples / min(speeds.loader, speeds.device)
     validation = len(run_data.valid) * speeds.validation / run_data.config.arch.train.report_epoch
     epoch = timedelta(seconds=round(training + validation))
     memory = f"{speeds.memory / 2**20:,.0f} MiB" if speeds.memory else "unknown"
@@ -77,10 +78,14 @@ def measure_speeds(
     config = run_data.config
     train_step, _ = build_train_step(config, code, compute, Ranks())
     workers = min(config.arch.train.workers, cores())
-    batches, loading = _time_loader(run_data, compute, workers, steps)
+    samples = TrainingSamples(config, run_data.train, compute.device, workers)
+    loaded, loading = _time_loader(run_data, samples, workers, steps)
 
-    step = _median_seconds(lambda: train_step.step(batches, 1e-4, 0), compute, steps)
-    stepping = sum(batch.micro_batch.real for batch in batches) / step
+    def step() -> None:
+        train_step.step(list(map(samples.finish, loaded)), 1e-4, 0)
+
+    scans = sum(batch.micro_batch.real for batch in loaded)
+    stepping = scans / _median_seconds(step, compute, steps)
     memory = peak_memory(compute.device)
 
     network = train_step.eval_network
@@ -91,26 +96,27 @@ def measure_speeds(
             lambda: pipeline(cloud.to(compute.device)).classes.cpu(), compute, steps
         )
 
-    sample = run_data.valid[: 2 * scans_per_batch(config)]
-    validator = Validator(config, sample, train_step.criterion, compute, Ranks())
+    read = validation_reader(config, compute, workers)
+    validator = Validator(config, run_data.valid, read, train_step.criterion, compute, Ranks())
+    sample = validator.refs = run_data.valid[: 2 * validator.batch_size()]
     width = config.sensor.img_prop.width
     validation = _median_seconds(lambda: validator(network, width), compute, 1) / len(sample)
     return Speeds(workers, loading, stepping, memory, labelling, validation)
 
 
 def _time_loader(
-    run_data: RunData, compute: Compute, workers: int, steps: int
-) -> tuple[list[Batch], float]:
+    run_data: RunData, samples: TrainingSamples, workers: int, steps: int
+) -> tuple[list[Loaded], float]:
     """The first step's micro-batches, and the scans that the loader gives in a second."""
-    samples = TrainingSamples(run_data.config, run_data.train)
     plan = EpochPlan(len(run_data.train), run_data.config.arch.train, run_data.chances)
     all_steps = chain.from_iterable(plan.remaining(epoch, 0) for epoch in count())
     # Enough steps that what the workers fetch ahead is a small part.
     timed_steps = list(islice(all_steps, max(steps, 4 * workers)))
-    loader = Loader(samples.batch, workers, pin=compute.on_gpu)
+    loader = Loader(samples.load, workers, pin=samples.device.type == "cuda")
     first_step = list(loader(timed_steps[0]))
     start = time.perf_counter()
-    scans = sum(len(batch.images) for batch in loader(list(chain.from_iterable(timed_steps))))
+    loaded = loader(list(chain.from_iterable(timed_steps)))
+    scans = sum(len(batch.micro_batch.scans) for batch in loaded)
     return first_step, scans / (time.perf_counter() - start)
 
 

@@ -1,5 +1,7 @@
 """`preview`: pictures of what the loader feeds the network."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +9,10 @@ import numpy as np
 from rangeseg.common import files
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
-from rangeseg.dataset.batches import TrainingSamples
 from rangeseg.dataset.epoch_plan import EpochPlan
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.samples import TrainingSamples
 from rangeseg.modules.drawing import views
 from rangeseg.modules.statistics import with_measured_features
 from rangeseg.modules.training.run_data import find_run_data
@@ -41,10 +43,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
     # As pictures, x, y and z show little that the range does not.
     shown = [name for name in sensor.features if name not in ("x", "y", "z")] or sensor.features
 
-    for number, path in enumerate(paths):
-        epoch, position = divmod(number, plan.samples)
-        scan = plan.order(epoch)[position]
-        features, target = (part.numpy() for part in samples.sample(scan, epoch, position))
+    for path, (scan, features, target) in zip(paths, _crops(samples, plan), strict=False):
         parts: dict[str, np.ndarray] = {}
         for name in shown:
             title = name if parts else f"{name}: {config.data.name} {refs[scan].id}"
@@ -56,3 +55,15 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
     for note in notes:
         say(note)
     say(f"wrote the first {len(paths)} training samples into {folder}")
+
+
+def _crops(
+    samples: TrainingSamples, plan: EpochPlan
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yield the scan, the features and the target of each crop of a run, without an end."""
+    for epoch in itertools.count():
+        for micro_batch in itertools.chain.from_iterable(plan.remaining(epoch, 0)):
+            batch = samples.batch(micro_batch)
+            for crop in range(batch.real):
+                scan = micro_batch.scans[crop // batch.crops_a_scan]
+                yield scan, batch.images[crop].numpy(), batch.targets[crop].numpy()

@@ -9,10 +9,11 @@ from rangeseg.common.device import Compute, choose_compute, has_precision
 from rangeseg.common.ranks import Ranks
 from rangeseg.common.text import counted
 from rangeseg.config.load import Config
-from rangeseg.dataset.batches import Batch, TrainingSamples
+from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.epoch_plan import EpochPlan, MicroBatch
 from rangeseg.dataset.loader import Loader
+from rangeseg.dataset.samples import Loaded, TrainingSamples
 from rangeseg.modules.checkpoint import RunFacts
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.checkpoint.state import TrainState
@@ -26,7 +27,7 @@ from rangeseg.modules.training.resume import relative_root
 from rangeseg.modules.training.run_data import RunData
 from rangeseg.modules.training.saver import Saver
 from rangeseg.modules.training.step import TrainStep
-from rangeseg.modules.training.validation import Validator
+from rangeseg.modules.training.validation import Validator, validation_reader
 from rangeseg.modules.user_code import UserCode
 
 
@@ -38,7 +39,8 @@ class Parts:
     is_new: bool
     state: TrainState
     plan: EpochPlan
-    loader: Loader[MicroBatch, Batch]
+    loader: Loader[MicroBatch, Loaded]
+    samples: TrainingSamples
     train_step: TrainStep
     validator: Validator
     saver: Saver
@@ -62,15 +64,23 @@ def build(start: Start, code: Sequence[UserCode], job: Job) -> Parts:
     facts = _facts(start, train_step)
     workers = min(train.workers, ranks.cores)
     summary = _summary(run_data, train_step, facts, workers)
+    samples = TrainingSamples(config, run_data.train, compute.device, workers)
     return Parts(
         run_data=run_data,
         is_new=start.resumed is None,
         state=state,
         plan=EpochPlan(len(run_data.train), train, run_data.chances),
-        loader=Loader(TrainingSamples(config, run_data.train).batch, workers, pin=compute.on_gpu),
+        loader=Loader(samples.load, workers, pin=compute.on_gpu),
+        samples=samples,
         train_step=train_step,
         validator=Validator(
-            config, run_data.valid, train_step.criterion, compute, ranks, run_data.overlaps_training
+            config,
+            run_data.valid,
+            validation_reader(config, compute, workers),
+            train_step.criterion,
+            compute,
+            ranks,
+            run_data.overlaps_training,
         ),
         saver=Saver(start.folder, facts, config.arch, train_step, ranks, saved_step=state.step),
         notes=[*summary, *start.notes, *memory_notes, *weight_notes],
@@ -102,12 +112,13 @@ def _facts(start: Start, train_step: TrainStep) -> RunFacts:
     run_data = start.run_data
     trained_on, validated_on = run_data.train_keys, run_data.valid_keys
     pretrained = start.pretrained.digest if start.pretrained else None
+    preset_format = FORMAT
     if start.resumed:
         # A scan that has been removed since was still trained on.
         earlier = start.resumed.facts
         trained_on = [*earlier.trained_on, *trained_on]
-        validated_on = [*(earlier.validated_on or []), *validated_on]
-        pretrained = earlier.pretrained
+        validated_on = [*earlier.validated_on, *validated_on]
+        pretrained, preset_format = earlier.pretrained, earlier.preset_format
     return RunFacts(
         config=run_data.config.plain(),
         profile=run_data.profile,
@@ -119,6 +130,7 @@ def _facts(start: Start, train_step: TrainStep) -> RunFacts:
         parameters=sum(parameter.numel() for parameter in train_step.network.parameters()),
         pretrained=pretrained,
         minutes=start.minutes,
+        preset_format=preset_format,
     )
 
 
@@ -135,6 +147,8 @@ def _summary(run_data: RunData, train_step: TrainStep, facts: RunFacts, workers:
         f"scans: {len(run_data.train):,} to train, {len(run_data.valid):,} to validate",
         f"post-processing: {config.arch.post}",
     ]
+    if train.sectors_a_scan > 1:
+        lines.append(f"a step: {train.sectors_a_scan} sectors of each of {train.batch_size} scans")
     if train.epoch_steps:
         purpose = f", for --minutes {facts.minutes:g}" if facts.minutes else ""
         epochs = counted(train.max_epochs, "epoch")

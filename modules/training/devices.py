@@ -1,17 +1,25 @@
 """How many ranks the `train` command starts."""
 
+import math
 import os
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from rangeseg.common.cluster import launched_as
 from rangeseg.common.device import choose_device
 from rangeseg.common.errors import UserError
 from rangeseg.common.ranks import Ranks
 from rangeseg.common.text import report, warn
+from rangeseg.config.load import Config
+from rangeseg.modules.networks import CUSTOM, build_network
 from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.resolve import train_section
+from rangeseg.modules.training.resolve import planned_config
 from rangeseg.modules.training.step import MIN_SCANS_PER_GPU
+
+# A pass is about 1,000 launches, however few scans it has. With less arithmetic than this, a GPU
+# ends each before the host has sent the next, so sharing the batch out would shorten nothing.
+MIN_FLOPS_PER_GPU = 500e9
 
 
 def ranks_to_start(request: Request, devices: int | None) -> int:
@@ -36,14 +44,33 @@ def _rank_count(request: Request, devices: int | None) -> int:
         raise UserError(f"--devices {devices}: {limit}.")
     if devices or gpus == 1:
         return devices or 1
-    train = train_section(request)
-    count = max(1, min(gpus, train.batch_size // (MIN_SCANS_PER_GPU * train.accumulate)))
+    config = planned_config(request)
+    count = min(gpus, useful_gpus(config))
     if count < gpus:
         report(
-            f"using {count} of {gpus} GPUs, since train.batch_size {train.batch_size} would leave "
-            f"more of them under {MIN_SCANS_PER_GPU} scans a pass. Raise it, or pass --devices."
+            f"using {count} of {gpus} GPUs, since train.batch_size {config.arch.train.batch_size} "
+            "has too little work for more. Raise it, or pass --devices."
         )
     return count
+
+
+def useful_gpus(config: Config) -> int:
+    """Return the most GPUs that would each get enough scans and enough arithmetic in a pass."""
+    train = config.arch.train
+    scans = MIN_SCANS_PER_GPU
+    if train.pipeline != CUSTOM:  # a user's network is not imported before the ranks start
+        scans = max(scans, math.ceil(MIN_FLOPS_PER_GPU / _flops_a_scan(config)))
+    return max(1, train.batch_size // (scans * train.accumulate))
+
+
+def _flops_a_scan(config: Config) -> float:
+    """Count the network's arithmetic for one training scan, on tensors that hold no values."""
+    arch, sensor = config.arch, config.sensor
+    width = arch.crop_width(arch.width_at(arch.train.max_epochs - 1))
+    shape = (arch.train.sectors_a_scan, len(sensor.features), sensor.img_prop.height, width)
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        build_network(config).eval()(torch.empty(shape))
+    return 3 * counter.get_total_flops()  # the backward pass takes twice the forward pass's
 
 
 def _warn_of_unused_devices(request: Request, devices: int | None, place: Ranks) -> None:

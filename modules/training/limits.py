@@ -46,7 +46,7 @@ def check_memory(config: Config, scans: int, compute: Compute, ranks: int = 1) -
     size = config.sensor.img_prop
     always_full = train.epoch_steps or train.last_batch == "pad"
     batch = train.batch_size if always_full else min(train.batch_size, scans)
-    images = math.ceil(batch / (ranks * train.accumulate))
+    images = math.ceil(batch / (ranks * train.accumulate)) * train.sectors_a_scan
     width = round(max([size.width, *train.widths.values()]) * train.crop)
     # `unet` has no map of the image's size, and of a user's network nothing is known.
     channels = 0 if train.pipeline in ("unet", "custom") else train.channels

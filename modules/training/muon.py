@@ -5,7 +5,7 @@ run learns much more. The step is scaled to AdamW's usual size (Liu et al. 2025)
 learning rate and the weight decay carry over.
 """
 
-from collections import defaultdict
+from collections import Counter
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ ADAMW_STEP_SIZE = 0.2  # its usual root mean square, for a learning rate of 1
 
 
 def suits_muon(parameter: nn.Parameter) -> bool:
-    """The kernels that span rows and columns. First and last layers do better with AdamW."""
+    """The kernels that span rows and columns. The 1 x 1 ones do better with AdamW."""
     return parameter.dim() == 4 and min(parameter.shape[2:]) > 1
 
 
@@ -36,20 +36,19 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for the kernels that suit it, and AdamW for all other parameters."""
+    """Muon for the kernels that suit it, and AdamW for all other parameters.
+
+    `torch.optim.Muon` takes only matrices, one at a time, and cannot skip a step on the device.
+    """
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         gradients = {}
         for group in self.param_groups:
-            # Kernels of one shape go through the iteration together, which saves many small calls.
-            by_shape = defaultdict(list)
-            for kernel in filter(suits_muon, group["params"]):
-                if kernel.grad is not None:
-                    by_shape[kernel.shape].append(kernel)
-                    gradients[kernel] = kernel.grad
-            for kernels in by_shape.values():
-                self._move(kernels, group)
+            own = {k: k.grad for k in filter(suits_muon, group["params"]) if k.grad is not None}
+            if own:
+                self._move(sorted(own, key=lambda kernel: kernel.shape), group)
+            gradients.update(own)
 
         # AdamW passes over a parameter without a gradient.
         for kernel in gradients:
@@ -58,23 +57,42 @@ class Muon(torch.optim.AdamW):
         for kernel, gradient in gradients.items():
             kernel.grad = gradient
 
-    def _move(self, kernels: list[Tensor], group: dict[str, Any]) -> None:
+    def _move(self, kernels: list[Any], group: dict[str, Any]) -> None:
+        """Update kernels that are sorted by shape. No operation here takes just one of them."""
+        for kernel in kernels:
+            if not self.state[kernel]:
+                # AdamW expects a step in every state that it loads.
+                self.state[kernel].update(step=torch.zeros(()), momentum=torch.zeros_like(kernel))
+        momenta = [self.state[kernel]["momentum"] for kernel in kernels]
         # As for a fused optimiser, `found_inf` says on the device that the step is to be skipped.
         taken = 1 - getattr(self, "found_inf", kernels[0].new_zeros(())).clamp(max=1)
-        decay = group["betas"][0]
-        directions = []
-        for kernel in kernels:
-            assert kernel.grad is not None
-            state = self.state[kernel]
-            if not state:
-                # AdamW expects a step in every state that it loads.
-                state.update(step=torch.zeros(()), momentum=torch.zeros_like(kernel))
-            gradient = kernel.grad.nan_to_num(0, 0, 0) * taken
-            state["momentum"].lerp_(gradient, (1 - decay) * taken)
-            directions.append(gradient.lerp(state["momentum"], decay))  # Nesterov's look ahead
+        decay, lr = group["betas"][0], group["lr"]
 
-        steps = orthogonalised(torch.stack([direction.flatten(1) for direction in directions]))
-        steps *= ADAMW_STEP_SIZE * max(steps.shape[1:]) ** 0.5
-        for kernel, step in zip(kernels, steps, strict=True):
-            change = step.reshape(kernel.shape).add(kernel, alpha=group["weight_decay"])
-            kernel.addcmul_(change, taken, value=-group["lr"])
+        # One vector holds the gradients, then the directions, and at last the steps.
+        vector = torch.cat([kernel.grad.permute(0, 2, 3, 1).flatten() for kernel in kernels])
+        vector.nan_to_num_(0, 0, 0).mul_(taken)
+        parts = _shaped_like(kernels, vector)
+        torch._foreach_mul_(momenta, 1 - (1 - decay) * taken)
+        torch._foreach_add_(momenta, parts, alpha=1 - decay)
+        torch._foreach_lerp_(parts, momenta, decay)  # Nesterov's look ahead
+
+        # Kernels of one shape go through the iteration together.
+        counts = Counter(kernel.shape for kernel in kernels)
+        stacks = vector.split([count * shape.numel() for shape, count in counts.items()])
+        for stack, (shape, count) in zip(stacks, counts.items(), strict=True):
+            matrices = stack.view(count, shape[0], -1)
+            size = ADAMW_STEP_SIZE * max(matrices.shape[1:]) ** 0.5
+            torch.mul(orthogonalised(matrices), size, out=matrices)
+
+        torch._foreach_add_(parts, kernels, alpha=group["weight_decay"])
+        vector *= taken
+        torch._foreach_add_(kernels, parts, alpha=-lr)
+
+
+def _shaped_like(kernels: list[Tensor], vector: Tensor) -> list[Tensor]:
+    """Return views of consecutive parts of `vector`, each like a channels-last kernel."""
+    parts = vector.split([kernel.numel() for kernel in kernels])
+    return [
+        part.view(len(kernel), *kernel.shape[2:], -1).permute(0, 3, 1, 2)
+        for part, kernel in zip(parts, kernels, strict=True)
+    ]

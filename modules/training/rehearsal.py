@@ -19,7 +19,7 @@ from rangeseg.modules.training.resolve import Start
 from rangeseg.modules.training.run import build_trainer
 from rangeseg.modules.training.run_folder import RunFolder
 from rangeseg.modules.training.trainer import Trainer
-from rangeseg.modules.training.validation import ValidationResult, scans_per_batch
+from rangeseg.modules.training.validation import ValidationResult
 from rangeseg.modules.user_code import UserCode
 
 # In these, kernels are chosen or compiled, and the loader starts and fills its memory.
@@ -115,7 +115,7 @@ def _time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult
         result = some(trainer.train_step.eval_network, width)
         return result, (time.monotonic() - began) / len(some.refs)
 
-    batch = scans_per_batch(validator.config) * ranks.size
+    batch = validator.batch_size() * ranks.size
     result, each = validate(batch)
     batches = ranks.on_main(lambda: int(seconds / each / batch))
     # On a CPU, a batch that is so slow has spent next to nothing on warming up.

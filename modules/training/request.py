@@ -11,6 +11,7 @@ import torch
 from rangeseg.common.errors import UserError
 from rangeseg.common.files import expand
 from rangeseg.config.load import Config, Overrides
+from rangeseg.config.migrate import FORMAT
 from rangeseg.modules.configure import configure
 from rangeseg.modules.training.run_folder import RunFolder
 from rangeseg.modules.user_code import Given, UserCode
@@ -43,14 +44,20 @@ class Request:
         """`--resume RUN`, as opposed to `--resume auto`."""
         return bool(self.resume) and self.resume != "auto"
 
-    def given_config(self) -> Config | None:
+    def given_config(self, preset_format: int = FORMAT) -> Config | None:
         """That of -c and -d. None if the run to resume is to bring its own."""
         if self.arch is None and self.data is None and self.names_a_run:
             return None
         if self.arch is None or self.data is None:
             raise UserError("give both -c ARCH and -d DATA, or --resume RUN, or try --demo.")
-        custom = self.network is not None
-        config = configure(self.arch, self.data, self.overrides, self.root, custom_network=custom)
+        config = configure(
+            self.arch,
+            self.data,
+            self.overrides,
+            self.root,
+            custom_network=self.network is not None,
+            preset_format=preset_format,
+        )
         return config if self.seed is None else config.changed({"train.seed": self.seed})
 
     def run_name(self) -> str:

@@ -9,8 +9,8 @@ from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.files import locked
-from rangeseg.config.arch import Train
 from rangeseg.config.load import Config, restore_config, sets
+from rangeseg.config.migrate import FORMAT
 from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, RunFacts
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_model
 from rangeseg.modules.losses.user_terms import with_user_terms
@@ -45,9 +45,7 @@ class Start:
 def resolve(request: Request, code: Sequence[UserCode], held: ExitStack) -> Start:
     """A run that continues stays locked for as long as `held` is open."""
     _check_length(request)
-    given = request.given_config()
-    if given:
-        given = with_user_terms(given, [own for own in code if own.flag == "--loss"])
+    given = _given_config(request, code)
     folder = request.folder()
     if not (request.resume and folder.resumable):
         assert given
@@ -55,7 +53,14 @@ def resolve(request: Request, code: Sequence[UserCode], held: ExitStack) -> Star
     if request.pretrained and request.names_a_run:
         raise UserError("-p starts a new run and --resume continues one. Give one.")
     held.enter_context(locked(folder.path))
-    return _continuation(request, folder, given, code)
+    return _continuation(request, folder, code)
+
+
+def _given_config(
+    request: Request, code: Sequence[UserCode], preset_format: int = FORMAT
+) -> Config | None:
+    given = request.given_config(preset_format)
+    return given and with_user_terms(given, [own for own in code if own.flag == "--loss"])
 
 
 def _check_length(request: Request) -> None:
@@ -101,12 +106,12 @@ def _beginning(
     )
 
 
-def _continuation(
-    request: Request, folder: RunFolder, given: Config | None, code: Sequence[UserCode]
-) -> Start:
+def _continuation(request: Request, folder: RunFolder, code: Sequence[UserCode]) -> Start:
     path, checkpoint = folder.newest_whole()
     assert checkpoint.state
     facts, step = checkpoint.facts, checkpoint.state.step
+    # The command that began the run must continue it, even if its preset has changed since.
+    given = _given_config(request, code, facts.preset_format)
     records, notes = continued_records(facts.user_code, code, folder.path, step)
     if request.minutes:
         budget = _stored_budget(facts, folder.path, request.minutes)
@@ -124,11 +129,13 @@ def _continuation(
     return Start(folder, run_data, records, notes, resumed=checkpoint, minutes=facts.minutes)
 
 
-def train_section(request: Request) -> Train:
-    """The run's `train` keys, without touching its scans or changing its folder."""
-    if given := request.given_config():
-        return given.arch.train
+def planned_config(request: Request) -> Config:
+    """Return the run's configuration, without touching its scans or changing its folder."""
+    given = request.given_config()
+    if given and not (request.resume and request.folder().resumable):
+        return given
     folder = request.folder()
-    _, checkpoint = folder.newest_whole()
-    config = resumed_config(checkpoint.facts, folder.path, None, request.overrides, request.root)
-    return config.arch.train
+    facts = folder.newest_whole()[1].facts
+    if given := request.given_config(facts.preset_format):
+        return given
+    return resumed_config(facts, folder.path, None, request.overrides, request.root)

@@ -84,8 +84,10 @@ def compare_scans(facts: RunFacts, run_data: RunData, checkpoint: Path) -> list[
     changed = []
     for refs, keys, stored in (
         (run_data.train, run_data.train_keys, facts.trained_on),
-        (run_data.valid, run_data.valid_keys, facts.validated_on or run_data.valid_keys),
+        (run_data.valid, run_data.valid_keys, facts.validated_on),
     ):
+        if not stored:
+            continue  # then only the fingerprint can show a change
         known = KnownScans(stored)
         added = [ref.id for ref in refs if ref.id not in known.ids]
         same = {ref.id for ref, key in zip(refs, keys, strict=True) if known.holds(key)}

@@ -10,6 +10,7 @@ from rangeseg.common import files
 from rangeseg.common.device import idle_gpu_note
 from rangeseg.common.errors import add_note, describe
 from rangeseg.config import yaml_io
+from rangeseg.config.migrate import FORMAT
 from rangeseg.modules.training.build import Parts
 from rangeseg.modules.training.code_records import write_records
 from rangeseg.modules.training.job import Job
@@ -70,7 +71,7 @@ def _describe_and_watch(parts: Parts, code: Sequence[UserCode]) -> Observer:
     path, facts = parts.saver.folder.path, parts.saver.facts
     network = parts.train_step.network
     for kind, content in facts.config.items():
-        files.write(path / f"{kind}.yaml", yaml_io.dump(content))
+        files.write(path / f"{kind}.yaml", yaml_io.dump({"format": FORMAT, **content}))
     files.write(path / "model.txt", f"{network}\n")
     write_records(path, facts.user_code, code)
     return watch(path, parts.run_data.config, network, parts.state.step, parts.state.history)
@@ -93,6 +94,7 @@ def build_trainer(parts: Parts, observer: Observer, job: Job) -> Trainer:
         state=parts.state,
         plan=parts.plan,
         loader=parts.loader,
+        samples=parts.samples,
         train_step=train_step,
         validator=parts.validator,
         scores=scores,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rangeseg.common.errors import RunError
 from rangeseg.common.ranks import Ranks
@@ -57,19 +58,22 @@ class Scorekeeper:
         unread, self._unread = self._unread, []
         if not unread:
             return
-        own_losses = torch.stack([torch.cat([o.loss[None], o.terms]) for o in unread]).double()
-        losses = self.ranks.sum(own_losses).tolist()
-        counts = self.ranks.sum(torch.stack([outcome.counts for outcome in unread]).sum(0))
-        skips = torch.stack([outcome.skipped for outcome in unread]).tolist()
+
+        def by_step(part: str) -> Tensor:
+            return torch.stack([getattr(outcome, part) for outcome in unread])
+
+        columns = [by_step(part) for part in ("skipped", "unsound", "loss", "terms")]
+        rows = self.ranks.sum(torch.column_stack(columns).double()).tolist()
+        counts = self.ranks.sum(by_step("counts").sum(0))
 
         state.counts = (self._confusion(state).counts + counts.numpy()).tolist()
         now = time.monotonic()
         state.seconds += now - self._read_at
         self._read_at = now
         first = state.done - len(unread)
-        for index, ((loss, *terms), skipped) in enumerate(zip(losses, skips, strict=True), first):
+        for index, (skipped, unsound, loss, *terms) in enumerate(rows, first):
             if skipped:
-                self._enter_skip(state, index)
+                self._enter_skip(state, index, bool(unsound))
             else:
                 self._enter_loss(state, index, loss, terms)
 
@@ -84,10 +88,13 @@ class Scorekeeper:
         state.term_samples += scans
         state.skipped_in_a_row = 0
 
-    def _enter_skip(self, state: TrainState, index: int) -> None:
+    def _enter_skip(self, state: TrainState, index: int, unsound: bool) -> None:
         state.skipped += 1
-        state.skipped_in_a_row += 1
         step = state.step - state.done + index + 1
+        if not unsound:
+            self.note(f"step {step}: skipped, and the loss scale lowered, as is normal in fp16")
+            return
+        state.skipped_in_a_row += 1
         names = ", ".join(self.scan_names[i] for i in self.plan.scans_of(state.epoch, index))
         self.note(f"step {step}: skipped for a non-finite loss or gradient; scans {names}")
         if state.skipped_in_a_row >= self.arch.train.max_skipped:

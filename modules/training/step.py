@@ -1,7 +1,7 @@
 """One optimiser step, without waiting for the device."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -18,12 +18,13 @@ from rangeseg.config.arch import Train
 from rangeseg.dataset.batches import Batch
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.checkpoint import OptimizerState, Weights
-from rangeseg.modules.losses import Criterion, Term
+from rangeseg.modules.losses import Criterion, Loss, Term
 from rangeseg.modules.metrics import count_pairs
 from rangeseg.modules.networks import CUSTOM
 from rangeseg.modules.networks.cpu import speed_up
 from rangeseg.modules.networks.sync_norm import synchronise_norms
 from rangeseg.modules.training.optimizer import build_optimizer, freeze
+from rangeseg.modules.training.subnormals import flush_optimizer, flush_tiny
 
 # Fewer scans in a pass give batch norm poor statistics, and leave a GPU mostly waiting.
 MIN_SCANS_PER_GPU = 2
@@ -35,6 +36,7 @@ class Outcome(NamedTuple):
     loss: Tensor  # sums over the ranks to the step's loss
     terms: Tensor  # (T,): likewise for each term of the loss, before its weight
     skipped: Tensor  # the same on all ranks
+    unsound: Tensor  # whether a skip would be a fault, and not just fp16's scaler at work
     counts: Tensor  # pixels, (C + 1, C + 1)
     predicted: Tensor  # (H, W), of the first image; whole only for `train.show_scans`
 
@@ -98,11 +100,13 @@ class TrainStep:
         self.scaler = torch.GradScaler(device.type, enabled=compute.precision == "fp16")
 
         # `forward` is the network with all that makes it fast wrapped round it.
-        forward = network if config.compile else speed_up(network, config, device)
+        forward: Any = network if config.compile else speed_up(network, config, device)
+        self.loss_of: Callable[[Sequence[Tensor], Tensor], Loss] = self.criterion
+        if config.compile:
+            forward = torch.compile(forward, dynamic=False)
+            self.loss_of = torch.compile(self.criterion.__call__, dynamic=False)
         self.parallel = self._over_all_ranks(forward) if ranks.size > 1 else None
         self.forward: Any = self.parallel or forward
-        if config.compile:
-            self.forward = torch.compile(self.forward)
 
     def _over_all_ranks(self, network: nn.Module) -> DistributedDataParallel:
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first
@@ -124,18 +128,25 @@ class TrainStep:
         adapt_spinning()
         statistics_before = self.statistics.read()
         passes = self._run_passes(batches, statistics_before)
+        losses, terms, counts, predictions = zip(*passes, strict=True)
+        loss, statistics = torch.stack(losses).sum(), self.statistics.read()
+        # A scale above 1 may overflow with sound scans. Without a scaler, it is 1.
+        has_no_scale = self.scaler.scale(torch.ones_like(loss)) <= 1
+        unsound = has_no_scale | ~(loss + statistics.sum()).isfinite()
 
         self.sound = False
         skipped = self._update_weights(lr)
-        self.statistics.write(torch.where(skipped, statistics_before, self.statistics.read()))
+        statistics = torch.where(skipped, statistics_before, statistics)
+        flush_tiny([statistics])
+        self.statistics.write(statistics)
         self._update_average(step)
         self.sound = True
 
-        losses, terms, counts, predictions = zip(*passes, strict=True)
         return Outcome(
-            loss=torch.where(skipped, 0, torch.stack(losses).sum()),
+            loss=torch.where(skipped, 0, loss),
             terms=torch.where(skipped, 0, torch.stack(terms).sum(0)),
             skipped=skipped,
+            unsound=unsound,
             counts=torch.where(skipped, 0, torch.stack(counts).sum(0)),
             predicted=predictions[0],
         )
@@ -167,7 +178,7 @@ class TrainStep:
         """Gives the loss, its terms, the pixel counts and the first image's prediction."""
         images = batch.images.to(self.compute.device, non_blocking=True)
         targets = batch.targets.to(self.compute.device, non_blocking=True)
-        real, weight = batch.micro_batch.real, batch.micro_batch.weight
+        real, weight = batch.real, batch.micro_batch.weight
         for norm in self.synced_norms:
             norm.counted = not batch.micro_batch.filler
 
@@ -175,7 +186,7 @@ class TrainStep:
             heads = self.forward(images)
         # Without a real scan, the loss must still reach every head. Its weight is 0 then.
         scored = heads if real in (0, len(images)) else [head[:real] for head in heads]
-        loss = self.criterion(scored, targets[: len(scored[0])])
+        loss = self.loss_of(scored, targets[: len(scored[0])])
         share = loss.total * weight
         # Zero times a non-finite number is NaN. So a bad loss or statistic spoils the gradient,
         # which all ranks share, and they all skip.
@@ -209,6 +220,7 @@ class TrainStep:
             self.optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        flush_optimizer(self.optimizer)
         return skipped
 
     def _update_average(self, step: int) -> None:
@@ -216,7 +228,9 @@ class TrainStep:
             return
         # A short memory at first, or the random start would linger.
         decay = min(self.config.ema, (1 + step) / (10 + step))
-        get_ema_multi_avg_fn(decay)(_floats_of(self.average), _floats_of(self.network), step)
+        averages = _floats_of(self.average)
+        get_ema_multi_avg_fn(decay)(averages, _floats_of(self.network), step)
+        flush_tiny(averages)
 
     def optimizer_state(self) -> OptimizerState:
         return OptimizerState(

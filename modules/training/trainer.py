@@ -15,6 +15,7 @@ from rangeseg.config.arch import Arch
 from rangeseg.dataset.batches import Batch
 from rangeseg.dataset.epoch_plan import EpochPlan, MicroBatch
 from rangeseg.dataset.loader import Loader
+from rangeseg.dataset.samples import Loaded, TrainingSamples
 from rangeseg.modules.checkpoint.state import TrainState
 from rangeseg.modules.training.observers.records import EpochEnd, Observer
 from rangeseg.modules.training.saver import LAST, Saver
@@ -36,7 +37,8 @@ class Trainer:
     arch: Arch
     state: TrainState
     plan: EpochPlan  # which scans go into which step
-    loader: Loader[MicroBatch, Batch]  # turns them into images and targets
+    loader: Loader[MicroBatch, Loaded]  # reads them
+    samples: TrainingSamples  # turns them into images and targets
     train_step: TrainStep  # forward, loss, backward and update
     validator: Validator
     scores: Scorekeeper
@@ -68,7 +70,7 @@ class Trainer:
             self.step(batches)
         self.scores.read_back(self.state)
 
-    def remaining_steps(self) -> Iterator[list[Batch]]:
+    def remaining_steps(self) -> Iterator[list[Loaded]]:
         """This rank's micro-batches for each step."""
         state, ranks = self.state, self.ranks
         steps = self.plan.remaining(state.epoch, state.done, ranks.rank, ranks.size)
@@ -83,13 +85,14 @@ class Trainer:
                 batches = []
             yield batches
 
-    def step(self, batches: list[Batch]) -> None:
+    def step(self, loaded: list[Loaded]) -> None:
         state, train = self.state, self.arch.train
         lr = self.learning_rate(self.plan.position(state.epoch, state.done))
         # For a user's network with dropout: its random numbers follow from the step too.
         seeds = np.random.SeedSequence([train.seed, state.step, self.ranks.rank, 2])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
+        batches = list(map(self.samples.finish, loaded))
         outcome = self.train_step.step(batches, lr, state.step)
         state.step += 1
         state.done += 1

@@ -1,32 +1,36 @@
 """Scoring the validation split as the benchmark would, shared out over the ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import nn
 from typing_extensions import Self
 
-from rangeseg.common.device import Compute
+from rangeseg.common.device import Compute, constant
 from rangeseg.common.ranks import Ranks
 from rangeseg.common.sampling import spread
 from rangeseg.common.spinning import adapt_spinning
 from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.cloud import Cloud, stacked
+from rangeseg.dataset.loader import Loader
 from rangeseg.dataset.projection import split_columns
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.inference.pipeline import PointPipeline
+from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.metrics import ConfusionMatrix, count_pairs
+from rangeseg.modules.metrics import ConfusionMatrix, count_pairs, count_pairs_by_scan
 from rangeseg.modules.training.snapshot import Snapshot
 
 PICTURES = 4
-# In one batch: enough to fill a GPU, and little beside what training has needed.
-BATCH_PIXELS = 2**19
 NOT_VALIDATED = {"valid_loss": None, "valid_acc": None, "valid_iou": None}
+# From the scans of some batches to their clouds, in that order.
+BatchReader = Callable[[Sequence[Sequence[ScanRef]]], Iterator[Cloud]]
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,16 @@ class ValidationResult:
         }
 
 
-def scans_per_batch(config: Config) -> int:
-    train, size = config.arch.train, config.sensor.img_prop
-    fitting = BATCH_PIXELS // (size.height * size.width * config.arch.post.interleave)
-    return max(1, min(fitting, train.batch_size // train.accumulate))
+def validation_reader(config: Config, compute: Compute, workers: int) -> BatchReader:
+    """A GPU needs processes to read as fast as it scores. For a CPU, two threads are enough."""
+    read = partial(_read_batch, Reader(config))
+    if compute.on_gpu and workers:
+        return Loader(read, workers, pin=True)
+    return partial(in_threads, read)
+
+
+def _read_batch(reader: Reader, refs: Sequence[ScanRef]) -> Cloud:
+    return stacked(list(map(reader.cloud, refs)), reader.classes.void)
 
 
 @dataclass
@@ -69,10 +79,20 @@ class Validator:
 
     config: Config
     refs: Sequence[ScanRef]
+    read: BatchReader
     criterion: Criterion
     compute: Compute
     ranks: Ranks
     overlaps_training: bool = False
+
+    def batch_size(self) -> int:
+        """Return the scans in a batch, which `train.accumulate` lowers. All ranks call this."""
+        train = self.config.arch.train
+        widest = max([self.config.sensor.img_prop.width, *train.widths.values()])
+        config = self.config.changed({"dataset.sensor.img_prop.width": widest})
+        # The ranks must agree, though their GPUs may differ.
+        scans = self.ranks.on_main(lambda: scans_per_batch(config, self.compute))
+        return max(1, scans // train.accumulate)
 
     def on_subset(self) -> Self:
         """For the scans that `train.validation_scans` leaves."""
@@ -89,42 +109,50 @@ class Validator:
         """All ranks call `before_each_batch(scans done, scans)` equally often."""
         config = self.config.changed({"dataset.sensor.img_prop.width": width})
         device, ranks = self.compute.device, self.ranks
-        reader = Reader(config)
-        classes = reader.classes
+        classes = ClassMap(config.data)
         # Each rank has running statistics of its own; the checkpoint holds rank 0's.
         ranks.share([buffer for buffer in network.buffers() if buffer.is_floating_point()])
         pipeline = PointPipeline(network, config, self.compute)
 
-        size = scans_per_batch(config)
-        mine = self._own_scans(size)
-        shown = spread(mine, PICTURES) if ranks.is_main else []
-        scans = zip(mine, in_threads(reader.cloud, mine, ahead=2 * size), strict=True)
+        size = self.batch_size()
+        # The ranks take whole batches in turn, so their number changes no scan's neighbours.
+        batches = [self.refs[first : first + size] for first in range(0, len(self.refs), size)]
+        mine = batches[ranks.rank :: ranks.size]
+        shown = spread(list(chain.from_iterable(mine)), PICTURES) if ranks.is_main else []
+        subset = set(self.on_subset().refs)
+        loaded = zip(mine, self.read(mine), strict=True)
 
         point_counts = torch.zeros((classes.count + 1,) * 2, dtype=torch.long, device=device)
-        pixel_counts = torch.zeros_like(point_counts)
-        subset_counts, subset = torch.zeros_like(point_counts), set(self.on_subset().refs)
+        pixel_counts, subset_counts = torch.zeros_like(point_counts), torch.zeros_like(point_counts)
         loss_sum = torch.zeros((), dtype=torch.float64, device=device)
         term_sums = loss_sum.new_zeros(len(self.criterion.terms))
         snapshots = []
         for done in range(0, len(self.refs), size * ranks.size):
-            before_each_batch(done, len(self.refs))
-            batch = {ref: cloud.to(device) for ref, cloud in islice(scans, size)}
-            results = pipeline.batch(list(batch.values())) if batch else []
-            for (ref, cloud), result in zip(batch.items(), results, strict=True):
+            try:
+                own_batch = list(islice(loaded, 1))  # empty if this rank has none left
+            finally:  # a stop signal may have ended the loader's workers, and then comes first
+                before_each_batch(done, len(self.refs))
+            for refs, cloud in own_batch:
+                cloud = cloud.to(device)
                 assert cloud.classes is not None
+                result = pipeline(cloud)
+                counts = count_pairs_by_scan(result.classes, cloud.classes, classes.count)
+                point_counts += counts.sum(0)
+                in_subset = constant([ref in subset for ref in refs], counts)
+                subset_counts += (counts * in_subset[:, None, None]).sum(0)
+
                 target = result.image.paint(cloud.classes, classes.void)
                 predicted = result.probabilities.max(-1).indices
-                counts = count_pairs(result.classes, cloud.classes, classes.count)
-                point_counts += counts
-                if ref in subset:
-                    subset_counts += counts
                 pixel_counts += count_pairs(predicted, target, classes.count)
-                targets = split_columns(target, config.arch.post.interleave)
-                loss = self.criterion(result.heads, targets)
-                loss_sum += loss.total
-                term_sums += loss.terms
-                if ref in shown:
-                    snapshots.append(Snapshot.of(ref.id, result.image.features, predicted, target))
+                targets = split_columns(target, config.arch.post.interleave).transpose(0, 1)
+                loss = self.criterion.by_scan(result.heads, targets)
+                loss_sum += loss.total.double().sum()
+                term_sums += loss.terms.double().sum(0)
+                snapshots += [
+                    Snapshot.of(ref.id, result.features[i], predicted[i], target[i])
+                    for i, ref in enumerate(refs)
+                    if ref in shown
+                ]
             adapt_spinning()
 
         terms = ranks.sum(term_sums) / len(self.refs)
@@ -138,8 +166,3 @@ class Validator:
             overlaps_training=self.overlaps_training,
             snapshots=snapshots,
         )
-
-    def _own_scans(self, size: int) -> list[ScanRef]:
-        """The ranks take whole batches in turn, so their number changes no scan's neighbours."""
-        batches = [self.refs[first : first + size] for first in range(0, len(self.refs), size)]
-        return [ref for batch in batches[self.ranks.rank :: self.ranks.size] for ref in batch]

@@ -11,6 +11,8 @@ from rangeseg.common import cluster
 from rangeseg.common.cluster import Seat
 from rangeseg.common.device import choose_device
 from rangeseg.config.arch import Train
+from rangeseg.config.load import load_config
+from rangeseg.modules.training.devices import useful_gpus
 from rangeseg.modules.training.step import synchronises_norms
 from tests.helpers import TINY, kitti
 
@@ -59,6 +61,21 @@ def test_by_default_every_gpu_gets_two_scans_and_plain_norms(gpus, cli, monkeypa
     text = cli("train", "-c", "res", "-d", "nuscenes", "--set", f"train.batch_size={batch}")
     assert launched == [ranks] and ("of 8 GPUs" in text) == (ranks < 8)
     assert not synchronises_norms(Train(batch_size=batch), True, ranks)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ([], 1),
+        (["train.batch_size=32"], 4),
+        (["train.batch_size=32", "train.accumulate=2"], 2),
+        (["train.batch_size=32", "train.sectors=1"], 1),
+        (["train.pipeline=custom"], 4),
+    ],
+)
+def test_a_further_gpu_is_taken_only_for_enough_arithmetic(settings, ranks):
+    """One scan of `large` is 75 GFLOP, so a GPU needs seven for its 500."""
+    assert useful_gpus(load_config("large", "semantic-kitti", settings)) == ranks
 
 
 def test_sync_bn_follows_the_scans_on_each_gpu():

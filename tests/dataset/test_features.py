@@ -10,14 +10,13 @@ import yaml
 
 from rangeseg import Segmenter, UserError, evaluate, train
 from rangeseg.config.load import load_config
-from rangeseg.dataset.batches import TrainingSamples
 from rangeseg.dataset.features import FEATURES
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.training.trainer import Trainer
-from tests.helpers import TINY, cloud_of, history, kitti, same_weights, signal_at, stored
+from tests.helpers import TINY, batch_of, cloud_of, history, kitti, same_weights, signal_at, stored
 
 SIX = "dataset.sensor.features=[range, x, y, z, intensity, reflectivity]"
 FIELDS = ["x", "y", "z", "intensity", "Reflectivity", "stamp", "label"]
@@ -139,9 +138,9 @@ def test_a_field_stays_with_its_point_through_every_augmentation(painted):
     config = load_config(
         None, painted, [*TINY, *settings, "dataset.sensor.features=[reflectivity]"]
     )
-    samples = TrainingSamples(config.with_statistics([100], [50]), find_scans(config.data, "train"))
     for position in range(8):
-        (reflectivity,), target = samples.sample(0, 0, position)
+        images, targets, _ = batch_of(config.with_statistics([100], [50]), (0,), position)
+        (reflectivity,), target = images[0], targets[0]
         assert (reflectivity[target == 1] > 0.3).all() and (reflectivity[target == 0] < -0.3).all()
         assert (target == 1).sum() > 50
 
@@ -152,9 +151,7 @@ def test_a_derived_channel_follows_the_augmented_points(painted):
         "train.augment={probability: 1, scale: 0.5}",
     ]
     config = load_config(None, painted, [*TINY, *settings]).with_statistics([0, 0], [1, 1])
-    (metres, logarithm), target = TrainingSamples(config, find_scans(config.data, "train")).sample(
-        0, 0, 0
-    )
+    ((metres, logarithm),), (target,), _ = batch_of(config, (0,))
     torch.testing.assert_close(metres[target < 2].log(), logarithm[target < 2])
 
 

@@ -10,7 +10,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.files import expand, natural
 from rangeseg.common.text import warn
 from rangeseg.config.load import restore_config
-from rangeseg.modules.checkpoint import Checkpoint, RunFacts
+from rangeseg.modules.checkpoint import RunFacts
 from rangeseg.modules.training.run_folder import RunFolder
 
 # Keys that change where a run's files lie, what it logs or how fast it is, but not what it learns.
@@ -30,7 +30,6 @@ INCIDENTAL = (
     "train.save_*",
     "train.show_scans",
 )
-NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Run:
     # All that tells it from another run: keys of the config, and the flags that gave it code.
     settings: dict[str, Any]
     scans: str  # the fingerprint of both splits
-    validated_on: frozenset[str]  # empty if the checkpoint does not say
+    validated_on: frozenset[str]
     epochs: int
     finished: bool
     parameters: int
@@ -52,8 +51,9 @@ class Run:
     @property
     def best_miou(self) -> float:
         """Among the validations on as many scans as the last, since a subset scores otherwise."""
-        scans = self.validations[-1].get("valid_scans")
-        alike = [row for row in self.validations if row.get("valid_scans", scans) == scans]
+        alike = self.validations
+        if self.settings["train.validation_scans"]:
+            alike = [row for row in alike if row["valid_scans"] == alike[-1]["valid_scans"]]
         return max(row["valid_iou"] for row in alike)
 
 
@@ -90,7 +90,6 @@ def _read(folder: Path) -> Run:
     _, checkpoint = RunFolder(folder).newest_whole()
     facts, state = checkpoint.facts, checkpoint.state
     assert state
-    # Through the schema, so that a key which an older run lacks has its default.
     config = restore_config(facts.config, str(folder))
     train = config.arch.train
     settings = {
@@ -103,10 +102,10 @@ def _read(folder: Path) -> Run:
         seed=train.seed,
         settings=settings | _flags(facts),
         scans=facts.fingerprint,
-        validated_on=frozenset(facts.validated_on or ()),
+        validated_on=frozenset(facts.validated_on),
         epochs=state.epoch,
         finished=state.finished(train),
-        parameters=facts.parameters or _count_parameters(checkpoint),
+        parameters=facts.parameters,
         seconds=sum(row["train_seconds"] for row in state.history),
         validations=[row for row in state.history if row["valid_iou"] is not None],
     )
@@ -120,9 +119,3 @@ def _flags(facts: RunFacts) -> dict[str, str | None]:
         names = [f"{r.name}@{r.sha256[:8]}" if r.sha256 else r.name for r in used]
         flags[flag] = ", ".join(sorted(names)) or None
     return flags
-
-
-def _count_parameters(checkpoint: Checkpoint) -> int:
-    """For a checkpoint that does not say."""
-    weights = checkpoint.weights.items()
-    return sum(tensor.numel() for key, tensor in weights if not key.endswith(NORM_BUFFERS))

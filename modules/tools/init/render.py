@@ -7,9 +7,10 @@ from pathlib import Path
 from rangeseg.common.files import relative_path
 from rangeseg.config import class_table, yaml_io
 from rangeseg.config.load import Config
+from rangeseg.config.migrate import FORMAT
 from rangeseg.config.schema import Section
 
-HEAD = "# Written by `rangeseg init`. docs/keys.md lists all keys."
+HEAD = f"# Written by `rangeseg init`. docs/keys.md lists all keys.\nformat: {FORMAT}"
 # Written even where they have their default value, since users often change them.
 ALWAYS = {
     *("pipeline", "channels", "max_epochs", "batch_size", "workers"),

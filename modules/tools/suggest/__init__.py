@@ -14,7 +14,6 @@ from rangeseg.common.sampling import spread
 from rangeseg.common.streams import cores, in_threads, progress
 from rangeseg.common.text import as_cell, counted, say, warn
 from rangeseg.config.load import Config, Overrides, combined, load_config
-from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.reader import Reader
@@ -104,10 +103,9 @@ def _labelled_views(config: Config) -> list[View]:
 
 def _judged(refs: list[ScanRef], reader: Reader, loaded: Labeller) -> list[Candidate]:
     trained = KnownScans(loaded.model.trained_on)
-    scans = progress(in_threads(reader.scan, refs), len(refs), "labelling")
+    scans = progress(loaded.label_all(refs, reader), len(refs), "labelling")
     candidates = []
-    for index, (ref, scan) in enumerate(zip(refs, scans, strict=True)):
-        result = loaded.label(scan, to_cloud(scan, reader.sensor, ref.source), ref.source)
+    for index, (ref, scan, _, result) in enumerate(scans):
         status = Status.LABELLED if trained.has_copy_of(ref) else Status.NEXT
         candidates.append(Candidate(index, View.of(scan.xyz), 1 - mean_confidence(result), status))
     return candidates

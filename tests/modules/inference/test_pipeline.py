@@ -6,7 +6,9 @@ import torch
 
 from rangeseg.common.device import choose_compute
 from rangeseg.config.load import load_config
+from rangeseg.dataset.cloud import stacked
 from rangeseg.dataset.projection import project
+from rangeseg.modules.inference import postprocess
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.networks import build_network
 from tests.dataset.test_projection import SENSORS, SMALL, scene
@@ -81,3 +83,33 @@ def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width):
     assert type(quick) is not type(plain) and len(plain.classes.unique()) > 2
     assert torch.equal(quick.classes, plain.classes)
     torch.testing.assert_close(quick.confidence(), plain.confidence())
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+@pytest.mark.parametrize(
+    "post",
+    [
+        *(f"{{method: {method}}}" for method in ("none", "knn", "nearest", "blend", "smooth")),
+        "{method: smooth, interleave: 2, mirror: true, rotations: 2}",
+    ],
+)
+def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shapes, monkeypatch):
+    size = "dataset.sensor={rows: angle, img_prop: {width: 19, height: 6}, up: [0.1, 0, 1]}"
+    config = load_config("small", "semantic-kitti", [size, "train.column_stride=4", f"post={post}"])
+    config = config.with_statistics([1] * 12, [1] * 12)
+    torch.manual_seed(0)
+    network = build_network(config)
+    network.semantic_output.weight.data *= 100  # or its bias alone would choose the class
+    pipeline = PointPipeline(network, config, choose_compute("fp32", "cpu"))
+    scans = [scene(0)[0], scene(1)[0][:40], scene(2)[0][:0], scene(3)[0]]
+    clouds = [cloud_of(points, config.sensor) for points in scans]
+    alone = [pipeline.label(cloud) for cloud in clouds]
+    assert len(alone[0].classes.unique()) > 2
+
+    monkeypatch.setattr(postprocess, "_eager_cpu", lambda _: not fixed_shapes)
+    batch = pipeline.label(stacked(clouds, 0))
+    for row, wanted in enumerate(alone):
+        count = len(wanted.classes)
+        assert torch.equal(batch.classes[row, :count], wanted.classes)
+        assert not batch.placed[row, count:].any()
+        torch.testing.assert_close(batch.confidence()[row, :count], wanted.confidence())

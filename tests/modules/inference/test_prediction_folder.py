@@ -49,7 +49,7 @@ def test_a_second_job_cannot_write_meanwhile(trained, cli, monkeypatch):
 
 def test_a_newer_record_asks_for_an_upgrade(trained, cli, tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/rangeseg.json").write_text(json.dumps({"format": 2, "more": 1}))
+    (tmp_path / "out/rangeseg.json").write_text(json.dumps({"format": 3, "more": 1}))
     assert "Upgrade rangeseg" in cli("predict", trained, "-o", "out", code=2)
 
 
@@ -61,7 +61,7 @@ def test_scans_of_one_name_and_size_are_told_apart(tmp_path):
     moved = FileScan("drive:1/0", "", shutil.copy(refs[0].scan, tmp_path / "moved.bin"), None)
     known = KnownScans([scan_key(refs[0])])
     assert moved in known and refs[1] not in known and known.ids == {"drive:1/0"}
-    assert refs[0] in KnownScans([short_key(refs[0])])  # as the first checkpoints hold them
+    assert refs[0] in KnownScans([f"{short_key(refs[0])}:#"])  # without a known digest
 
 
 def test_poses_beside_the_labels_are_no_error(own_streets, cli):

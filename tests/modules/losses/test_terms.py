@@ -37,14 +37,14 @@ def assert_same(found, wanted, source):
     torch.testing.assert_close(*grads)
 
 
-@pytest.mark.parametrize("kernel", [lovasz.LovaszAtOnce, lovasz.LovaszByClass])
+@pytest.mark.parametrize("kernel", [lovasz.lovasz_at_once, lovasz.LovaszByClass.apply])
 @given(seeds, st.sampled_from([0, 2, 6]), st.integers(0, 3))
 def test_lovasz(kernel, seed, sharpness, ignored):
     logits, targets = random_problem(seed, sharpness)
     probabilities = logits.softmax(1)
     labels = targets.masked_fill(targets == ignored, lovasz.UNSCORED)
     plain = lovasz.plain_lovasz(probabilities, labels)
-    assert_same(kernel.apply(probabilities, labels), plain, probabilities)
+    assert_same(kernel(probabilities, labels), plain, probabilities)
     torch.testing.assert_close(plain, baseline.lovasz(probabilities, targets, ignored))
 
 

@@ -29,7 +29,7 @@ from rangeseg.modules.networks import (
     resize,
     set_wrapping,
 )
-from rangeseg.modules.training.validation import Validator
+from rangeseg.modules.training.validation import Validator, validation_reader
 from tests.helpers import TINY, kitti
 
 CPU = choose_compute("fp32", "cpu")
@@ -191,7 +191,14 @@ def test_validation_in_batches_scores_as_scan_by_scan(trained):
         settings = [f"train.batch_size={size}", "post={interleave: 2, mirror: true}"]
         config = model.configured(settings)
         criterion = Criterion(config.arch.train, ClassMap(config.data))
-        validator = Validator(config, find_scans(config.data, "valid"), criterion, CPU, Ranks())
+        validator = Validator(
+            config,
+            find_scans(config.data, "valid"),
+            validation_reader(config, CPU, 0),
+            criterion,
+            CPU,
+            Ranks(),
+        )
         results.append(validator(network, 64))
     batched, single = results
     assert passes == [8, 8, 6, 6] + [2] * 14

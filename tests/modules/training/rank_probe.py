@@ -18,7 +18,7 @@ from rangeseg.modules.inference.loaded_model import restore_network
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks.sync_norm import synchronise_norms
 from rangeseg.modules.training.step import TrainStep
-from rangeseg.modules.training.validation import Validator
+from rangeseg.modules.training.validation import Validator, validation_reader
 
 CPU = choose_compute("fp32", "cpu")
 
@@ -32,7 +32,10 @@ def confusions(run, ranks):
     )
     network.conv1.bn.running_mean += ranks.rank  # as after training, only rank 0's count
     criterion = Criterion(model.config.arch.train, ClassMap(model.config.data))
-    validators = [Validator(model.config, part, criterion, CPU, ranks) for part in (refs, refs[:1])]
+    read = validation_reader(model.config, CPU, 0)
+    validators = [
+        Validator(model.config, part, read, criterion, CPU, ranks) for part in (refs, refs[:1])
+    ]
     return np.stack([validate(network, 64).points.counts for validate in validators])
 
 

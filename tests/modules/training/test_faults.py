@@ -10,7 +10,7 @@ from rangeseg import UserError, train
 from rangeseg.common.device import Compute, choose_compute
 from rangeseg.common.ranks import Ranks
 from rangeseg.config.load import load_config
-from rangeseg.dataset.batches import Batch, TrainingSamples
+from rangeseg.dataset.batches import Batch
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.epoch_plan import EpochPlan, MicroBatch
 from rangeseg.dataset.layouts import find_scans
@@ -26,6 +26,7 @@ from rangeseg.modules.statistics import measure
 from rangeseg.modules.training.step import TrainStep
 from tests.helpers import (
     TINY,
+    batch_of,
     cloud_of,
     events,
     history,
@@ -51,10 +52,11 @@ def test_validation_never_enters_training_unasked(streets, cli, tmp_path):
 def test_mixing_reads_training_scans_only(streets, monkeypatch):
     mixing = [f"train.augment.{key}=1" for key in ("polar_swap", "polar_paste", "laser_mix")]
     config, read, plain = load_config("res", streets, [*TINY, *mixing]), [], Reader.cloud
-    monkeypatch.setattr(Reader, "cloud", lambda self, ref: read.append(ref.id) or plain(self, ref))
-    samples = TrainingSamples(config, find_scans(config.data, "train"))
+    monkeypatch.setattr(
+        Reader, "cloud", lambda own, ref, **_: read.append(ref.id) or plain(own, ref)
+    )
     for position in range(20):
-        samples.sample(0, 0, position)
+        batch_of(config, (0,), position)
     assert len(set(read)) > 5 and all(name.startswith("00/") for name in read)
 
 

@@ -12,7 +12,7 @@ from rangeseg import Segmenter, UserError, evaluate, train
 from rangeseg.common import device, files
 from rangeseg.common.errors import RunError
 from rangeseg.config.load import load_config
-from rangeseg.dataset.batches import TrainingSamples
+from rangeseg.dataset.samples import TrainingSamples
 from rangeseg.modules.training.observers.console import Console
 from rangeseg.modules.training.step import TrainStep
 from rangeseg.modules.training.trainer import Trainer
@@ -267,13 +267,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_a_non_finite_step_is_skipped_whole(run, monkeypatch, optimizer):
-    plain, bad = TrainingSamples.sample, {0}
+    plain, bad = TrainingSamples.batch, {0}
 
-    def poisoned(self, scan, epoch, position):
-        image, target = plain(self, scan, epoch, position)
-        return image * (np.nan if position in bad else 1), target
+    def poisoned(self, micro_batch):
+        batch = plain(self, micro_batch)
+        batch.images[[position in bad for position in micro_batch.positions]] *= np.nan
+        return batch
 
-    monkeypatch.setattr(TrainingSamples, "sample", poisoned)
+    monkeypatch.setattr(TrainingSamples, "batch", poisoned)
     folder = run(f"train.optimizer={optimizer}")
     assert history(folder)[0]["skipped_steps"] == 1 and np.isfinite(
         history(folder)[0]["train_loss"]
