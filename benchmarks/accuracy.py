@@ -31,6 +31,11 @@ ELEVEN_CLASSES = (
     *("car", "road", "parking", "sidewalk", "building", "fence"),
     *("vegetation", "trunk", "terrain", "pole", "traffic-sign"),
 )
+# Likewise for nuscenes-199.
+TEN_CLASSES = (
+    *("barrier", "car", "construction_vehicle", "pedestrian", "truck"),
+    *("driveable_surface", "sidewalk", "terrain", "manmade", "vegetation"),
+)
 SCORES = {"kitti-90": "mIoU-11", "nuscenes-thin": "mIoU of present"}
 # The manual's rows: a data set, a preset, and its steps unless it runs for --minutes.
 TABLE = (

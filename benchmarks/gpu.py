@@ -1,48 +1,105 @@
-"""The GPU tests, then training, validation and labelling beside the plain baseline.
+"""Times `large` and `res` on a GPU, runs the GPU tests, and writes one report as it goes.
 
-It needs only the working tree: the scans are simulated. Each side runs in a process of its own,
-with a share of the time that is left, so the whole takes under 8 minutes on any machine.
+It needs only the working tree, since the timed scans are simulated. The parts run in the order of
+their value, each in a process of its own and with a share of the time that is left. So the whole
+takes under 9 minutes on any machine, and one that is cut off has still reported what it found.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import torch
 
-from benchmarks.gpu_sides import CASES, Size
+from benchmarks.accuracy import TEN_CLASSES
+from benchmarks.gpu_sides import CASES, FULL, SMALL, write_scans
 from benchmarks.kills import kill_tree
+from rangeseg.common import files
 from rangeseg.common.device import choose_compute
 from rangeseg.common.errors import UserError
-from rangeseg.common.files import unused
+from rangeseg.common.streams import cores
 from rangeseg.common.text import table
-from rangeseg.dataset.simulate.streets import write_streets
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-SECONDS = 460
-# Each stage may take this share of the time that is left when it starts.
-TEST_SHARE = 0.3
-SIDES = {
-    ("product", False): 0.3,
-    ("baseline", False): 0.35,
-    ("product", True): 0.5,
-    ("baseline", True): 1.0,
+SECONDS = 520
+# In their order. Each part may take this share of the time that is left when it starts.
+PARTS = {
+    "large": 0.3,
+    "nuscenes": 0.25,
+    "res": 0.25,
+    "baseline": 0.3,
+    "tests": 0.5,
+    "large-compiled": 0.7,
+    "res-compiled": 0.8,
+    "baseline-compiled": 1.0,
 }
-GOALS = {"training": 2.5, "labelling": 3.0}
-BUSY_GOAL = 0.9
+RES_GOALS = {"training": 2.5, "labelling": 3.0}
+BUSY_GOAL, EPOCH_GOAL = 0.9, 20
+LOG_LINES = 40  # of a part that has failed
 
 
-def run(arguments: list[str], log: Path, seconds: float) -> str:
-    """Run a module of the checkout. Gives "passed", "failed" or "out of time"."""
-    with log.open("w") as file:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *arguments], cwd=CHECKOUT, stdout=file, stderr=file, text=True
+@dataclass
+class Report:
+    """All that the parts have found so far."""
+
+    heading: str
+    small: bool  # then the figures mean nothing, and are not held against the goals
+    timings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    findings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        rows = [
+            (part, *(f"{rates[case]:.1f}" if case in rates else "-" for case in CASES))
+            for part, rates in self.timings.items()
+        ]
+        sections = [self.heading, table(("scans/s", *CASES), rows)]
+        sections.append("\n".join([*([] if self.small else self.goals()), *self.findings]))
+        return "\n\n".join([*sections, *self.failures])
+
+    def goals(self) -> list[str]:
+        """Every ratio is to the baseline as it is usually run, without the compiler."""
+        lines, plain, size = [], self.timings.get("baseline", {}), FULL["large"]
+        for part, rates in self.timings.items():
+            if part.startswith("large") and "validation" in rates:
+                training = size.train_scans / rates["training"]
+                validation = size.valid_scans / rates["validation"]
+                lines.append(
+                    f"{part}: an epoch of SemanticKITTI's size takes {training:.1f} s and "
+                    f"{validation:.1f} s to validate (goal on an H100: {EPOCH_GOAL} s in all)"
+                )
+            if part.startswith("res"):
+                lines += [
+                    f"{part}: {case} is {rates[case] / plain[case]:.2f} times as fast as the "
+                    f"plain baseline (goal {goal})"
+                    for case, goal in RES_GOALS.items()
+                    if case in rates and case in plain
+                ]
+            if "busy" in rates:
+                lines.append(f"{part}: the GPU is busy {rates['busy']:.0%} (goal {BUSY_GOAL:.0%})")
+        return lines
+
+    def with_profiles(self) -> str:
+        profiles = (
+            f"The costliest operations of {part}:\n{rates['profile']}"
+            for part, rates in self.timings.items()
+            if "profile" in rates
         )
+        return "\n\n".join([str(self), *profiles]) + "\n"
+
+
+def run(arguments: list[object], log: Path, seconds: float) -> str:
+    """Run a module of the checkout. Gives "passed", "failed" or "out of time"."""
+    command = [sys.executable, "-m", *map(str, arguments)]
+    with log.open("w") as file:
+        process = subprocess.Popen(command, cwd=CHECKOUT, stdout=file, stderr=file, text=True)
         try:
             return "failed" if process.wait(max(seconds, 1)) else "passed"
         except subprocess.TimeoutExpired:
@@ -50,80 +107,96 @@ def run(arguments: list[str], log: Path, seconds: float) -> str:
             return "out of time"
 
 
-def write_scans(root: Path, size: Size) -> None:
-    """Simulating is slow, so a few scans are linked under many names."""
-    write_streets(root, size.streets, size.streets, hard=True, columns=size.columns)
-    for sequence, count in (("00", size.train_scans), ("01", size.valid_scans)):
-        for first in sorted(root.glob(f"sequences/{sequence}/*/*")):
-            for frame in range(int(first.stem) + size.streets, count, size.streets):
-                os.link(first, first.with_stem(f"{frame:06d}"))
+def arguments_of(part: str, scratch: Path, flags: argparse.Namespace) -> list[object]:
+    """Return the module and the flags that do that part."""
+    if part == "tests":
+        return ["pytest", "-q", "-p", "no:cacheprovider", "tests/test_gpu.py"]
+    if part == "nuscenes":
+        root = flags.data
+        if not (root / "sequences").is_dir():
+            subprocess.run([sys.executable, root / "unpack.py", scratch / "unpacked"], check=True)
+            root = scratch / "unpacked"
+        arguments = ["rangeseg", "train", "-c", "large", "-d", root / "data.yaml"]
+        arguments += ["-l", scratch, "-n", part, "--device", flags.device, "--devices", 1]
+        shortened = ["--set", *SMALL, "train.max_epochs=1", "train.epoch_steps=2"]
+        return arguments + (shortened if flags.small else [])
+    name, _, compiled = part.partition("-")
+    side = ["baseline", "res"] if name == "baseline" else ["product", name]
+    options = ["--compile"] * bool(compiled) + ["--small"] * flags.small
+    return [
+        "benchmarks.gpu_sides",
+        *side,
+        scratch,
+        flags.device,
+        scratch / f"{part}.json",
+        *options,
+    ]
 
 
-def summary(results: dict[tuple[str, bool], dict[str, float]], on_gpu: bool) -> str:
-    """Every ratio is to the baseline as it is usually run, without the compiler."""
-    rows = []
-    for case in CASES:
-        plain = results["baseline", False].get(case)
-        for compiled in (False, True):
-            theirs, ours = (results[side, compiled].get(case) for side in ("baseline", "product"))
-            rows.append(
-                (
-                    f"{case}, compiled" if compiled else case,
-                    *(f"{rate:.1f}" if rate else "-" for rate in (theirs, ours)),
-                    f"{ours / plain:.2f}" if ours and plain else "-",
-                    GOALS.get(case, "") if on_gpu else "",
-                )
-            )
-    lines = [table(("scans/s", "baseline", "rangeseg", "x plain baseline", "goal"), rows)]
-    if busy := results["product", False].get("busy"):
-        lines.append(f"the GPU is busy {busy:.0%} of a training epoch (goal {BUSY_GOAL:.0%})")
-    if not on_gpu:
-        lines.append("A small size on a CPU, traced but not compiled: this checks the code only.")
-    return "\n".join(lines)
+def do_part(
+    part: str, seconds: float, scratch: Path, flags: argparse.Namespace, report: Report
+) -> bool:
+    """Enter what the part finds into the report. Returns false if it has failed."""
+    log, timings = scratch / f"{part}.log", scratch / f"{part}.json"
+    arguments = arguments_of(part, scratch, flags)
+    began = time.monotonic()
+    end = run(arguments, log, seconds)
+    lines = log.read_text().strip().splitlines()
+    if timings.exists():
+        report.timings[part] = json.loads(timings.read_text())
+    if end != "passed":
+        report.failures.append("\n".join([f"{part}: {end}", *lines[-LOG_LINES:]]))
+    elif part == "tests":
+        report.findings.append(f"GPU tests: {lines[-1]}")
+    elif part == "nuscenes":
+        last = json.loads((scratch / part / "metrics.jsonl").read_text().splitlines()[-1])
+        score = fmean(last["valid_class_iou"][name] for name in TEN_CLASSES)
+        report.findings.append(
+            f"large on nuscenes-199: mIoU-10 {score:.3f} after {last['step']:,} steps and "
+            f"{time.monotonic() - began:.0f} s"
+        )
+    return end == "passed"
 
 
 def main() -> int:
     deadline = time.monotonic() + SECONDS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu for a small size")
-    parser.add_argument("-o", "--output", type=Path, help="default: a new logs/gpu-benchmark*")
+    add = parser.add_argument
+    add("--device", default="cuda", help="cuda, cuda:N, or cpu, which implies --small")
+    add("--data", type=Path, help="the folder nuscenes-199, packed or not, to train `large` on")
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--small", action="store_true", help="a tiny size, which only checks this script")
+    add("-o", "--output", type=Path, help="for report.txt; default: a new logs/gpu-benchmark*")
     flags = parser.parse_args()
     try:
         compute = choose_compute("auto", flags.device)
     except UserError as error:
         parser.error(str(error))
-    folder = (flags.output or unused(Path("logs/gpu-benchmark"))).resolve()
-    if any(folder.glob("*.*")):
-        parser.error(f"{folder} holds files already. Choose another -o.")
-    folder.mkdir(parents=True, exist_ok=True)
+    flags.small |= not compute.on_gpu
+    if flags.data:
+        places = (flags.data.resolve(), flags.data.resolve() / "nuscenes-199")
+        if not (found := [place for place in places if (place / "data.yaml").is_file()]):
+            parser.error(f"--data {flags.data} is not nuscenes-199: it holds no data.yaml.")
+        flags.data = found[0]
+    path = (flags.output or files.unused(Path("logs/gpu-benchmark"))) / "report.txt"
+    if path.exists():
+        parser.error(f"{path} exists already. Choose another -o.")
 
-    tests = ["pytest", "-q", "-p", "no:cacheprovider", "tests/test_gpu.py"]
-    share = TEST_SHARE * (deadline - time.monotonic())
-    stages = {"tests": run(tests, folder / "tests.log", share)}
-    results = {}
-    size = Size.of(compute)
-    with tempfile.TemporaryDirectory() as scans:
-        write_scans(Path(scans), size)
-        for (side, compiled), share in SIDES.items():
-            name = f"{side}-compiled" if compiled else side
-            print(f"timing {name}", flush=True)
-            found = folder / f"{name}.json"
-            arguments = ["benchmarks.gpu_sides", side, scans, flags.device, str(found)]
-            arguments += ["--compile"] if compiled else []
-            seconds = share * (deadline - time.monotonic())
-            stages[name] = run(arguments, folder / f"{name}.log", seconds)
-            results[side, compiled] = json.loads(found.read_text()) if found.exists() else {}
-
-    test_counts = (folder / "tests.log").read_text().strip().rpartition("\n")[2]
-    lines = [
-        f"{compute}, torch {torch.__version__}, simulated scans; {size}",
-        f"GPU tests: {test_counts}",
-        summary(results, compute.on_gpu),
-        *(f"{name}: {end}; see {name}.log" for name, end in stages.items() if end != "passed"),
-    ]
-    (folder / "table.txt").write_text("\n".join(lines) + "\n")
-    print(*lines, f"The table and the profile are in {folder}", sep="\n")
-    return int(set(stages.values()) != {"passed"})
+    heading = f"{compute}, {cores()} cores, torch {torch.__version__}\n"
+    heading += "Times are for simulated scans, which are read anew each time, from the page cache."
+    if flags.small:
+        heading += "\nA small size, traced but not compiled: this checks the code only."
+    report, passed = Report(heading, flags.small), True
+    with tempfile.TemporaryDirectory() as folder:
+        write_scans(Path(folder), flags.small)
+        for part, share in PARTS.items():
+            if part in flags.parts and (flags.data or part != "nuscenes"):
+                print(f"running {part}", flush=True)
+                seconds = share * (deadline - time.monotonic())
+                passed &= do_part(part, seconds, Path(folder), flags, report)
+                files.write(path, report.with_profiles())
+    print(f"{report}\n\nThis and the profiles are in {path}")
+    return int(not passed)
 
 
 if __name__ == "__main__":

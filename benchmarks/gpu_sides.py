@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import math
+import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,55 +20,62 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import baseline
+from benchmarks.counts import trainer_for
 from rangeseg.common import files
 from rangeseg.common.allocator import tune_allocator
 from rangeseg.common.device import Compute, choose_compute
-from rangeseg.common.ranks import Ranks
-from rangeseg.common.signals import StopRequest
 from rangeseg.common.streams import cores
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.scan import Scan, ScanRef
+from rangeseg.dataset.simulate.streets import write_streets
 from rangeseg.modules.inference.pipeline import PointPipeline
-from rangeseg.modules.training.build import build
-from rangeseg.modules.training.job import Job
-from rangeseg.modules.training.observers.records import Observer
-from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.resolve import resolve
-from rangeseg.modules.training.run import build_trainer
 
-CASES = ("training", "labelling", "validation")
+CASES = ("training", "validation", "labelling")
+STREETS = 12  # different simulated scans in each split
+SHORT_SHARE = 0.1  # of an epoch, for warming up and for the profile
 TIMED_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Size:
-    """The defaults are CENet's network, batch and images, on scans as dense as KITTI's."""
+    """How many scans a preset is timed on, and what differs from the preset."""
 
-    channels: int = 128
-    batch: int = 6
-    width: int = 512
+    train_scans: int
+    valid_scans: int
+    changes: tuple[str, ...] = ()
     labelling_width: int = 2048
-    workers: int = 12
-    columns: int = 2048  # of the simulated sensor
-    streets: int = 12
-    train_scans: int = 300
-    valid_scans: int = 48
 
     @classmethod
-    def of(cls, compute: Compute) -> "Size":
-        return cls() if compute.on_gpu else cls(4, 2, 32, 64, 1, 64, 2, 4, 4)
+    def of(cls, preset: str, small: bool) -> "Size":
+        return cls(4, 4, SMALL, 64) if small else FULL[preset]
 
     def settings(self) -> list[str]:
-        return [
-            f"train.channels={self.channels}",
-            f"train.batch_size={self.batch}",
-            f"train.workers={self.workers}",
-            f"dataset.sensor.img_prop.width={self.width}",
-            "split={train: [0], valid: [1]}",
-        ]
+        return [*self.changes, "split={train: [0], valid: [1]}"]
+
+
+# `large` gets the epoch of its goal: SemanticKITTI's 19,130 quarter scans and 4,071 to validate.
+FULL = {"large": Size(4783, 4071), "res": Size(600, 128)}
+SMALL = (
+    *("train.channels=4", "train.batch_size=2", "train.workers=1"),
+    "dataset.sensor.img_prop.width=64",
+)
+
+
+def write_scans(root: Path, small: bool) -> None:
+    """Write ROOT/PRESET. Simulating is slow, so a few scans are linked under many names."""
+    streets, columns = (2, 64) if small else (STREETS, 2048)
+    write_streets(root / "streets", streets, streets, hard=True, columns=columns)
+    for preset in FULL:
+        size = Size.of(preset, small)
+        for sequence, count in (("00", size.train_scans), ("01", size.valid_scans)):
+            for file in root.glob(f"streets/sequences/{sequence}/*/*"):
+                link = root / preset / file.relative_to(root / "streets")
+                link.parent.mkdir(parents=True, exist_ok=True)
+                for frame in range(int(file.stem), count, streets):
+                    os.link(file, link.with_stem(f"{frame:06d}"))
 
 
 def read_points(ref: ScanRef) -> np.ndarray:
@@ -74,38 +83,44 @@ def read_points(ref: ScanRef) -> np.ndarray:
 
 
 class Product:
-    """The trainer of `rangeseg train -c res`. Each job returns the number of its scans."""
+    """The trainer of `rangeseg train -c PRESET`. Each job returns the number of its scans."""
 
-    def __init__(self, root: Path, size: Size, compute: Compute, compiled: bool) -> None:
+    def __init__(
+        self, preset: str, root: Path, size: Size, compute: Compute, compiled: bool
+    ) -> None:
         tune_allocator()
         settings = [*size.settings(), f"train.compile={compiled}"]
-        request = Request("res", "semantic-kitti", root, root, "run", settings)
-        job = Job(Ranks(), compute.device, StopRequest())
-        start = resolve(request, [], ExitStack())
-        self.trainer = build_trainer(build(start, [], job), Observer(), job)
+        self.trainer = trainer_for(preset, "semantic-kitti", root, settings, compute.device)
         self.size, self.compute = size, compute
-        config = start.run_data.config.changed(
+        config = self.trainer.validator.config.changed(
             {"dataset.sensor.img_prop.width": size.labelling_width}
         )
         self.pipeline = PointPipeline(self.trainer.train_step.eval_network, config, compute)
         if compiled:
             self.pipeline.network = torch.compile(self.pipeline.network)
-        self.scans = [read_points(ref) for ref in start.run_data.valid[: size.streets]]
+        self.scans = [read_points(ref) for ref in self.trainer.validator.refs[:STREETS]]
 
-    def training(self) -> int:
+    def training(self, share: float = 1) -> int:
+        """Take that share of an epoch's steps, which are its last ones."""
+        plan, state = self.trainer.plan, self.trainer.state
+        skipped = state.done = int((1 - share) * plan.steps)
         self.trainer.train_epoch()
-        self.trainer.state.next_epoch()
-        return self.size.train_scans
+        state.next_epoch()
+        return plan.samples - skipped * plan.config.batch_size
 
-    def validation(self) -> int:
-        self.trainer.validator(self.trainer.train_step.eval_network, self.size.width)
-        return self.size.valid_scans
+    def validation(self, share: float = 1) -> int:
+        refs = self.trainer.validator.refs
+        # The last scans, so that a warm-up meets the short last batch too.
+        batch = self.trainer.validator.batch_size()
+        refs = refs[int((1 - share) * len(refs)) // batch * batch :]
+        network, width = self.trainer.train_step.eval_network, self.trainer.arch.width_at(0)
+        return replace(self.trainer.validator, refs=refs)(network, width).scans
 
     @torch.no_grad()
-    def labelling(self) -> int:
+    def labelling(self, share: float = 1) -> int:
         for points in self.scans:
             cloud = to_cloud(Scan(points[:, :3], points[:, 3]), self.pipeline.sensor, "scan")
-            self.pipeline(cloud.to(self.compute.device)).classes.cpu()
+            self.pipeline.label(cloud.to(self.compute.device)).classes.cpu()
         return len(self.scans)
 
 
@@ -137,11 +152,14 @@ def _validation_sample(classes: np.ndarray, width: int, ref: ScanRef) -> dict[st
 class Baseline:
     """The usual trainer, with as many loader workers. Its validation scores points, too."""
 
-    def __init__(self, root: Path, size: Size, compute: Compute, compiled: bool) -> None:
+    def __init__(
+        self, preset: str, root: Path, size: Size, compute: Compute, compiled: bool
+    ) -> None:
         torch.backends.cudnn.benchmark = True
-        data = load_config("res", "semantic-kitti", size.settings(), root).data
+        config = load_config(preset, "semantic-kitti", size.settings(), root)
+        data, keys, width = config.data, config.arch.train, config.sensor.img_prop.width
         self.size, self.device = size, compute.device
-        self.network: Any = baseline.Res(size.channels).to(self.device)
+        self.network: Any = baseline.Res(keys.channels).to(self.device)
         if compiled:
             self.network = torch.compile(self.network)
         self.optimizer = torch.optim.SGD(self.network.parameters(), 1e-3, 0.9, weight_decay=1e-4)
@@ -150,33 +168,35 @@ class Baseline:
         classes = np.zeros(65536, np.int64)
         classes[list(data.learning_map)] = list(data.learning_map.values())
         train, valid = find_scans(data, "train"), find_scans(data, "valid")
-        options = {"num_workers": min(size.workers, cores()), "persistent_workers": True}
+        options = {"num_workers": min(keys.workers, cores()), "persistent_workers": True}
         self.train_batches = DataLoader(
-            Items(train, partial(_training_sample, classes, size.width)),
-            size.batch,
+            Items(train, partial(_training_sample, classes, width)),
+            keys.batch_size,
             shuffle=True,
             pin_memory=compute.on_gpu,
             **options,
         )
         self.valid_batches = DataLoader(
-            Items(valid, partial(_validation_sample, classes, size.width)),
-            size.batch,
+            Items(valid, partial(_validation_sample, classes, width)),
+            keys.batch_size,
             collate_fn=list,
             **options,
         )
-        self.scans = [read_points(ref) for ref in valid[: size.streets]]
+        self.scans = [read_points(ref) for ref in valid[:STREETS]]
 
-    def training(self) -> int:
+    def training(self, share: float = 1) -> int:
         self.network.train()
-        for batch in self.train_batches:
+        scans = 0
+        for batch in islice(self.train_batches, math.ceil(share * len(self.train_batches))):
             images, targets = (tensor.to(self.device) for tensor in batch)
             baseline.train_step(
                 self.network, self.optimizer, self.scaler, images, targets, self.weights
             )
-        return self.size.train_scans
+            scans += len(images)
+        return scans
 
     @torch.no_grad()
-    def validation(self) -> int:
+    def validation(self, share: float = 1) -> int:
         self.network.eval()
         for views in self.valid_batches:
             images, targets = (
@@ -191,16 +211,16 @@ class Baseline:
                 (truth * 20 + baseline.knn(view, labels)[0]).bincount(minlength=400)
         return self.size.valid_scans
 
-    def labelling(self) -> int:
+    def labelling(self, share: float = 1) -> int:
         self.network.eval()
         for points in self.scans:
             baseline.label_scan(self.network, points, self.size.labelling_width)
         return len(self.scans)
 
 
-def rate(job: Callable[[], int], compute: Compute) -> float:
-    """Scans a second, after one round in which kernels are chosen or compiled."""
-    job()
+def rate(job: Callable[..., int], compute: Compute) -> float:
+    """Return scans a second, after a short round in which kernels are chosen or compiled."""
+    job(SHORT_SHARE)
     compute.synchronize()
     scans, start = 0, time.perf_counter()
     while not scans or (compute.on_gpu and time.perf_counter() - start < TIMED_SECONDS):
@@ -218,46 +238,46 @@ def covered(spans: list[tuple[float, float]]) -> float:
     return total
 
 
-def profile_epoch(job: Callable[[], int], compute: Compute, path: Path) -> float:
-    """Write the costliest operations. Gives the share of the time in which the GPU worked."""
+def profile_epoch(side: Product, compute: Compute) -> dict[str, Any]:
+    """Return the costliest operations of a shortened epoch, and how much of it the GPU worked."""
     # On a GPU the host is left untraced, since that would slow it and so starve the device.
     activity = ProfilerActivity.CUDA if compute.on_gpu else ProfilerActivity.CPU
     with profile(activities=[activity]) as profiler:
         start = time.perf_counter()
-        job()
+        side.training(SHORT_SHARE)
+        side.validation(SHORT_SHARE)
         compute.synchronize()
         microseconds = 1e6 * (time.perf_counter() - start)
     order = "self_device_time_total" if compute.on_gpu else "self_cpu_time_total"
-    costs = profiler.key_averages().table(sort_by=order, row_limit=50, max_name_column_width=110)
-    files.write(path, costs)
+    costs = profiler.key_averages().table(sort_by=order, row_limit=30, max_name_column_width=110)
     kernels = [e.time_range for e in profiler.events() if e.device_type == DeviceType.CUDA]
-    return covered([(span.start, span.end) for span in kernels]) / microseconds
+    busy = covered([(span.start, span.end) for span in kernels]) / microseconds
+    return {"profile": costs, "busy": busy}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=["product", "baseline"])
+    parser.add_argument("preset", choices=FULL)
     parser.add_argument("scans", type=Path)
     parser.add_argument("device")
     parser.add_argument("output", type=Path)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--small", action="store_true")
     flags = parser.parse_args()
     compute = choose_compute("auto", flags.device)
-    if not compute.on_gpu:
+    if flags.small:
         # Tracing shows whether the code compiles. Generating C++ would take many minutes more.
         torch.compile = partial(torch.compile, backend="eager")
     kind = Product if flags.side == "product" else Baseline
-    side = kind(flags.scans, Size.of(compute), compute, flags.compile)
-    results = {}
+    size = Size.of(flags.preset, flags.small)
+    side = kind(flags.preset, flags.scans / flags.preset, size, compute, flags.compile)
+    results: dict[str, Any] = {}
     for case in CASES:
-        if kind is Product and flags.compile and case == "validation":
-            continue  # it runs on a new frozen copy each time, which is never compiled
         results[case] = rate(getattr(side, case), compute)
         files.write(flags.output, json.dumps(results))  # now, in case the time runs out
-    if kind is Product and not flags.compile:
-        path = flags.output.with_name("profile.txt")
-        results["busy"] = profile_epoch(side.training, compute, path)
-        files.write(flags.output, json.dumps(results))
+    if isinstance(side, Product):
+        files.write(flags.output, json.dumps(results | profile_epoch(side, compute)))
 
 
 if __name__ == "__main__":

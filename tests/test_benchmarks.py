@@ -1,22 +1,44 @@
 """The GPU benchmark must still work on the rare day that a GPU is at hand."""
 
-import json
+import re
 import subprocess
 import sys
 
+from benchmarks.gpu import Report
 from benchmarks.gpu_sides import covered
 from tests.helpers import CHECKOUT
 
 
-def test_the_gpu_benchmark_runs_small_on_a_cpu(tmp_path):
-    line = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "-o", tmp_path]
+def report_of(folder, *flags):
+    line = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "-o", folder, *flags]
     status = subprocess.run(line, cwd=CHECKOUT).returncode
-    assert status == 0, [log.read_text() for log in tmp_path.glob("*.log")]
-    for side in ("product", "baseline", "product-compiled", "baseline-compiled"):
-        rates = json.loads((tmp_path / f"{side}.json").read_text())
-        assert rates["training"] > 0 and rates["labelling"] > 0
-    assert "validation" in (tmp_path / "table.txt").read_text()
-    assert "convolution" in (tmp_path / "profile.txt").read_text()
+    (report,) = folder.iterdir()
+    assert status == 0, report.read_text()
+    return report.read_text()
+
+
+def test_the_gpu_benchmark_runs_small_on_a_cpu(tmp_path):
+    parts = ["large", "res", "baseline", "res-compiled", "baseline-compiled"]
+    report = report_of(tmp_path, "--parts", "tests", *parts)
+    for part in parts:
+        assert re.search(rf"^{part}( +\d+\.\d){{3}}$", report, re.M)
+    assert "GPU tests: " in report and "convolution" in report and "goal" not in report
+
+
+def test_the_gpu_benchmark_scores_large_on_real_scans(shared, tmp_path):
+    report = report_of(tmp_path, "--parts", "nuscenes", "--data", shared / "data")
+    assert re.search(r"mIoU-10 0\.\d+ after 2 steps", report)
+
+
+def test_the_report_holds_what_was_measured_against_the_goals():
+    timings = {
+        "large": {"training": 478.3, "validation": 814.2, "busy": 0.5},
+        "res": {"training": 300},
+        "baseline": {"training": 100, "labelling": 20},
+    }
+    text = str(Report("", False, timings))
+    assert "10.0 s and 5.0 s to validate" in text and "busy 50%" in text
+    assert "training is 3.00 times" in text and "labelling is" not in text
 
 
 def test_overlapping_kernels_count_once():
