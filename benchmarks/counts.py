@@ -7,46 +7,22 @@ measures no time. The loader's CPU time is real, so keep the machine idle.
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-import tempfile
 from collections import Counter
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, trainer_for
 from rangeseg.common.allocator import tune_allocator
-from rangeseg.common.ranks import Ranks
-from rangeseg.common.signals import StopRequest
 from rangeseg.common.text import table
-from rangeseg.modules.training.build import build
-from rangeseg.modules.training.job import Job
-from rangeseg.modules.training.observers.records import Observer
-from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.resolve import resolve
-from rangeseg.modules.training.run import build_trainer
 from rangeseg.modules.training.trainer import Trainer
 
-CHECKOUT = Path(__file__).resolve().parent.parent
 STAND_IN = CHECKOUT / "tests/stand_in/stand_in_device.py"
-SPLIT = "split={train: [0, 1, 2, 3, 4, 5, 7], valid: [8, 10]}"
 PRESETS = ("large", "res", "small")
 LOADED_STEPS = 40
 QUARTER = 64 * 512  # the pixels in a quarter of a 64-beam scan
-
-
-def trainer_for(
-    preset: str, data: Path | str, root: Path | None, settings: list[str], device: torch.device
-) -> Trainer:
-    """Return the trainer that `train` would run on that device, without a run folder."""
-    with tempfile.TemporaryDirectory() as logs:
-        start = resolve(Request(preset, data, root, logs, "run", settings), [], ExitStack())
-    job = Job(Ranks(), device, StopRequest())
-    return build_trainer(build(start, [], job), Observer(), job)
 
 
 def totals(launches: list[Any]) -> dict[str, Any]:
@@ -107,9 +83,9 @@ def measure_loader(trainer: Trainer) -> dict[str, float]:
 
 
 def count_here(preset: str, flags: argparse.Namespace) -> dict[str, Any]:
-    """Runs on the stand-in device, with the rangeseg of the working folder."""
+    """Return all counts of a preset. This process must have the stand-in device."""
     tune_allocator()
-    settings = [SPLIT, f"train.epoch_steps={LOADED_STEPS}", *flags.set]
+    settings = [KITTI_90_SPLIT, f"train.epoch_steps={LOADED_STEPS}", *flags.set]
     trainer = trainer_for(preset, "semantic-kitti", flags.scans, settings, torch.device("cuda:0"))
     return {
         "loader": measure_loader(trainer),
@@ -119,13 +95,8 @@ def count_here(preset: str, flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def count_in(checkout: Path, preset: str, flags: argparse.Namespace) -> dict[str, Any]:
-    command = [sys.executable, STAND_IN, __file__, flags.scans, "--inside", preset]
-    command += ["--set", *flags.set] if flags.set else []
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    done = subprocess.run(
-        command, cwd=checkout, env=environment, stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(done.stdout.splitlines()[-1])
+    arguments = [STAND_IN, "-m", "benchmarks.counts", flags.scans, "--inside", preset]
+    return answer_of(checkout, arguments + (["--set", *flags.set] if flags.set else []))
 
 
 def figures(counts: dict[str, Any]) -> dict[str, str]:

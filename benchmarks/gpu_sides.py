@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import baseline
-from benchmarks.counts import trainer_for
+from benchmarks.checkouts import trainer_for
 from rangeseg.common import files
 from rangeseg.common.allocator import tune_allocator
 from rangeseg.common.device import Compute, choose_compute

@@ -6,15 +6,13 @@ turns, each in a process of its own, and the figures are the medians of the turn
 
 import argparse
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from benchmarks.counts import CHECKOUT, SPLIT, trainer_for
+from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, trainer_for
 from rangeseg.common.allocator import tune_allocator
 from rangeseg.common.text import table
 
@@ -22,10 +20,10 @@ WARM_UP_STEPS, TIMED_STEPS = 50, 150
 
 
 def steps_a_second(flags: argparse.Namespace) -> float:
-    """Runs with the rangeseg of the working folder. The loader's workers share the one core."""
+    """Time the preset in this process. The loader's workers share the one core."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     tune_allocator()
-    settings = [SPLIT, f"train.epoch_steps={WARM_UP_STEPS + TIMED_STEPS}", *flags.set]
+    settings = [KITTI_90_SPLIT, f"train.epoch_steps={WARM_UP_STEPS + TIMED_STEPS}", *flags.set]
     trainer = trainer_for(
         flags.preset, "semantic-kitti", flags.scans, settings, torch.device("cpu")
     )
@@ -49,13 +47,12 @@ def main() -> None:
     if flags.inside:
         print(steps_a_second(flags))
         return
-    command = [sys.executable, __file__, flags.scans, "--inside", "--preset", flags.preset]
+    command = ["-m", "benchmarks.steps", flags.scans, "--inside", "--preset", flags.preset]
     command += ["--set", *flags.set] if flags.set else []
     rates: dict[Path, list[float]] = {path.resolve(): [] for path in [*flags.checkout, CHECKOUT]}
     for _ in range(flags.turns):
         for checkout, own in rates.items():
-            environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
-            own.append(float(subprocess.check_output(command, cwd=checkout, env=environment)))
+            own.append(answer_of(checkout, command))
     rows = [
         (path.name, f"{median(own):.2f}", f"{min(own):.2f} to {max(own):.2f}")
         for path, own in rates.items()

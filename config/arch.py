@@ -189,7 +189,7 @@ class Train(Section):
     augment: Augment = Augment()
     crop: Annotated[float, Field(gt=0, le=1)] = 1
     """Training sees this share of the image's width, at a random azimuth."""
-    sectors: Count = 1
+    sectors: Annotated[int, Field(ge=1, le=64)] = 1
     """The number of crops that a step takes from each of its scans, evenly spaced. It takes no more
     than fit side by side."""
     widths: dict[Count, Width] = Field(default_factory=dict)

@@ -51,7 +51,18 @@ _ADDED_IN_FORMAT_1: Tree = {
     },
 }
 # For each format, the `train` keys in which its presets differ from today's.
-_FORMER_PRESETS: dict[int, dict[str, Tree]] = {1: {"large": {"max_epochs": 100, "sectors": 1}}}
+_FORMER_PRESETS: dict[int, dict[str, Tree]] = {
+    1: {
+        "large": {
+            "max_epochs": 100,
+            "batch_size": 8,
+            "sectors": 1,
+            "momentum": 0.9,
+            "w_decay": 0.1,
+            "one_cycle": {"max_lr": 0.01, "warmup": 0.1},
+        }
+    }
+}
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 

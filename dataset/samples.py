@@ -23,7 +23,7 @@ from rangeseg.dataset.scan import ScanRef
 
 CPU = torch.device("cpu")
 # On a CPU, a set that fits into this is kept in memory. The loader's workers share the amount.
-KEPT_BYTES = 2**30
+KEPT_BYTES = 1.5e9
 # The last number in the seed of a planned scan's generator, and in that of a spare one's.
 PLANNED, SPARE = 1, 3
 # What a loader's worker hands to the trainer.

@@ -19,12 +19,16 @@ FINE_ROUGHNESS, FINE_STEP, FINE_HEIGHT = 0.005, 0.025, 0.1
 # with the distance, as the gaps between the points do, so that the square holds any range.
 GROUND_CELLS = 128
 NOTHING = 1e9
-LEAST_REACH = 1e-20  # of a point straight above the sensor, since 0 marks an empty pixel
 
 
 def softened(metres: Tensor, fine: float) -> Tensor:
     """A kerb and a house both get values that a network can tell apart."""
-    return metres.abs().mul_(1 / fine).add_(1).log_().mul_(metres.sign())
+    return softened_length(metres, fine).mul_(metres.sign())
+
+
+def softened_length(metres: Tensor, fine: float) -> Tensor:
+    """Return the magnitude of `softened`."""
+    return metres.abs().mul_(1 / fine).add_(1).log_()
 
 
 def levelling_matrix(sensor: Sensor) -> np.ndarray:
@@ -47,7 +51,7 @@ class Surroundings:
             turn = constant(levelling_matrix(sensor), xyz)
             xyz = (turn.view(3, 3, *[1] * occupied.dim()) * xyz).sum(1)
         self.x, self.y, self.z = xyz[0], xyz[1], xyz[2]
-        self.occupied, self.wraps = occupied, sensor.wraps
+        self.filled, self.wraps = occupied.float(), sensor.wraps
         self.reach = (self.x * self.x + self.y * self.y).sqrt()  # the distance along the ground
         across = sensor.coarse_columns
         # In rows and columns.
@@ -62,18 +66,23 @@ class Surroundings:
         self._steps: dict[tuple[str, int, int], Tensor] = {}
 
     def _with_border(self, name: str) -> Tensor:
-        """Return the reach or z with a border all round. Both are 0 where there is no point."""
+        """Return a map with a border all round, in which the pixels are empty.
+
+        "filled" is 1 at a point and "empty" is 1 elsewhere. "reach" and "z" are 0 where empty.
+        """
         if name not in self._bordered:
+            if name == "empty":
+                self._bordered[name] = 1 - self._with_border("filled")
+                return self._bordered[name]
             top, side = self._border
-            own = self.reach.clamp(min=LEAST_REACH) if name == "reach" else self.z
-            own = own * self.occupied.float()
+            own = self.filled if name == "filled" else getattr(self, name) * self.filled
             if self.wraps:
                 own, side = torch.cat([own[..., -side:], own, own[..., :side]], -1), 0
             self._bordered[name] = F.pad(own, (side, side, top, top))
         return self._bordered[name]
 
     def _shifted(self, name: str, rows: int, columns: int) -> Tensor:
-        height, width = self.occupied.shape[-2:]
+        height, width = self.filled.shape[-2:]
         top, left = self._border[0] + rows, self._border[1] + columns
         return self._with_border(name)[..., top : top + height, left : left + width]
 
@@ -86,9 +95,10 @@ class Surroundings:
         if (name, rows, columns) not in self._steps:
             wanted = (rows, columns)
             beyond = (rows + _sign(rows), columns + _sign(columns))
-            near, far = (self._shifted("reach", *place).sign() for place in (wanted, beyond))
-            neighbour = self._shifted(name, *wanted).addcmul(self._shifted(name, *beyond), 1 - near)
-            change = neighbour.sub_(self.reach if name == "reach" else self.z)
+            is_hole = self._shifted("empty", *wanted)
+            neighbour = self._shifted(name, *wanted).addcmul(self._shifted(name, *beyond), is_hole)
+            change = neighbour.sub_(getattr(self, name))
+            near, far = (self._shifted("filled", *place) for place in (wanted, beyond))
             self._steps[name, rows, columns] = change.mul_(near.maximum(far))
         return self._steps[name, rows, columns]
 
@@ -106,7 +116,7 @@ class Surroundings:
     def roughness(self) -> Tensor:
         """Softened: how far the row bends here. A wall is smooth at any angle, and a bush never."""
         bend = self._step("reach", 0, -1) + self._step("reach", 0, 1)
-        return softened(bend.abs(), FINE_ROUGHNESS)
+        return softened_length(bend, FINE_ROUGHNESS)
 
     def height_above_ground(self) -> Tensor:
         """Softened, and above the lowest point in the 3 x 3 cells of ground round the point's."""
@@ -116,7 +126,7 @@ class Surroundings:
             (axis * shrink + middle).floor().clamp(0, GROUND_CELLS - 1) for axis in (self.x, self.y)
         )
         cell = (row * GROUND_CELLS + column).long().flatten(-2)
-        z = (self.z + (~self.occupied).float() * NOTHING).flatten(-2)
+        z = self.z.add(1 - self.filled, alpha=NOTHING).flatten(-2)
         lowest = z.new_full((*z.shape[:-1], GROUND_CELLS**2), NOTHING)
         lowest = lowest.scatter_reduce(-1, cell, z, "amin")
         ground = _lowest_neighbour(lowest.unflatten(-1, (GROUND_CELLS, GROUND_CELLS))).flatten(-2)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.counts import count_step, count_validation, trainer_for
+from benchmarks.checkouts import trainer_for
+from benchmarks.counts import count_step, count_validation
 from benchmarks.kills import kill_tree
 from rangeseg import Segmenter, evaluate, train
 from rangeseg.common.device import choose_compute, map_tensors
@@ -116,6 +117,7 @@ def trainer_of(preset, streets, *settings):
     """The preset's own depth and batch on small images, since launches do not depend on sizes."""
     small = ["train.channels=4", "dataset.sensor.img_prop={width: 128, height: 16}"]
     small += ["train.workers=1", "train.epoch_steps=3", "train.column_stride=4"]
+    small += ["train.loss_pixels=256"] if preset != "res" else []
     return trainer_for(preset, streets, None, [*small, *settings], torch.device("cuda:0"))
 
 
@@ -136,9 +138,9 @@ def test_a_step_does_not_wait_for_the_gpu(streets, preset, precision):
 
 
 @pytest.mark.skipif("stand_in_device" not in sys.modules, reason="the stand-in GPU counts the work")
-@pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 1050), ("res", 1100)])
+@pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 924), ("res", 1100)])
 def test_the_budget_of_launches(streets, preset, budget):
-    """A step of `large` at full size has 613 GFLOP, so its budget is under 2 launches for each."""
+    """A step of `large` at full size has 462 GFLOP, so its budget is 2 launches for each."""
     trainer = trainer_of(preset, streets, "split.valid=[0, 1]", "allow_overlap=true")
     step, validation = count_step(trainer), count_validation(trainer)
     assert budget / 2 < step["launches"] <= budget, step["operators"]

@@ -10,11 +10,12 @@ train:
   loss_pixels: 8192
   epsilon_w: 0.1
   optimizer: muon
-  w_decay: 0.1
+  momentum: 0.8  # a step of 24 sectors needs little averaging
+  w_decay: 0.05
   scheduler: one_cycle
-  one_cycle: {max_lr: 0.01, warmup: 0.1}
+  one_cycle: {max_lr: 0.02, warmup: 0.1}
   max_epochs: 25  # each shows the network all four quarters of every scan
-  batch_size: 8
+  batch_size: 6
   crop: 0.25
   sectors: 4
   augment:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -128,15 +129,13 @@ class TrainStep:
         adapt_spinning()
         statistics_before = self.statistics.read()
         passes = self._run_passes(batches, statistics_before)
-        losses, terms, counts, predictions = zip(*passes, strict=True)
-        loss, statistics = torch.stack(losses).sum(), self.statistics.read()
-        # A scale above 1 may overflow with sound scans. Without a scaler, it is 1.
-        has_no_scale = self.scaler.scale(torch.ones_like(loss)) <= 1
-        unsound = has_no_scale | ~(loss + statistics.sum()).isfinite()
+        *summed, predictions = zip(*passes, strict=True)
+        loss, terms, counts = (reduce(torch.add, parts) for parts in summed)
+        unsound = self._is_unsound(loss)
 
         self.sound = False
         skipped = self._update_weights(lr)
-        statistics = torch.where(skipped, statistics_before, statistics)
+        statistics = torch.where(skipped, statistics_before, self.statistics.read())
         flush_tiny([statistics])
         self.statistics.write(statistics)
         self._update_average(step)
@@ -144,12 +143,18 @@ class TrainStep:
 
         return Outcome(
             loss=torch.where(skipped, 0, loss),
-            terms=torch.where(skipped, 0, torch.stack(terms).sum(0)),
+            terms=torch.where(skipped, 0, terms),
             skipped=skipped,
             unsound=unsound,
-            counts=torch.where(skipped, 0, torch.stack(counts).sum(0)),
+            counts=torch.where(skipped, 0, counts),
             predicted=predictions[0],
         )
+
+    def _is_unsound(self, loss: Tensor) -> Tensor:
+        """Tell whether a skip would be a fault. A loss scale above 1 overflows on sound scans too."""
+        if not self.scaler.is_enabled():
+            return torch.ones_like(loss, dtype=torch.bool)
+        return loss.isnan() | (self.scaler.scale(torch.ones_like(loss)) <= 1)
 
     def _run_passes(
         self, batches: Sequence[Batch], statistics_before: Tensor
@@ -190,9 +195,9 @@ class TrainStep:
         share = loss.total * weight
         # Zero times a non-finite number is NaN. So a bad loss or statistic spoils the gradient,
         # which all ranks share, and they all skip.
-        spoil = 1 + 0 * (share.detach() + self.statistics.read().sum())
+        share = share * (1 + 0 * (share.detach() + self.statistics.read().sum()))
         # DDP takes the ranks' mean, and the weights are shares of a sum.
-        self.scaler.scale(share * spoil * self.ranks.size).backward()
+        self.scaler.scale(share * self.ranks.size).backward()
 
         logits, size = heads[0].detach(), targets.shape[1:]
         predicted = self._classes_of(self.criterion.counted(logits, size))
@@ -214,7 +219,7 @@ class TrainStep:
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.config.clip_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_norm, norm)
-        skipped = ~norm.isfinite()
+        skipped = ~(norm < torch.inf)  # `isfinite` takes four launches
         if not self.scaler.is_enabled():
             # This is how a scaler, if there is one, tells a fused optimiser to skip.
             self.optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]

@@ -16,9 +16,7 @@ TINY = 1e-15
 @torch.no_grad()
 def flush_tiny(tensors: list[Tensor], limit: float = TINY) -> None:
     """Set every entry whose magnitude is at most `limit` to zero, in place."""
-    if not tensors:
-        return
-    if tensors[0].is_cpu:
+    if len(tensors) < 2 or tensors[0].is_cpu:
         for tensor in tensors:
             torch.hardshrink(tensor, limit, out=tensor)
         return

@@ -182,14 +182,14 @@ def test_wrapping_has_no_seam_and_folding_changes_nothing(name, wraps):
     torch.testing.assert_close(folded(images), heads, atol=1e-4, rtol=1e-4)
 
 
-def test_validation_in_batches_scores_as_scan_by_scan(trained):
+def test_validation_in_batches_scores_as_scan_by_scan(trained, monkeypatch):
     model = open_model(trained)
     network, passes = restore_network(model, model.config, None), []
     network.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     results = []
     for size in (4, 1):
-        settings = [f"train.batch_size={size}", "post={interleave: 2, mirror: true}"]
-        config = model.configured(settings)
+        monkeypatch.setattr("rangeseg.modules.inference.pipeline.MAX_BATCH_SCANS", size)
+        config = model.configured(["post={interleave: 2, mirror: true}"])
         criterion = Criterion(config.arch.train, ClassMap(config.data))
         validator = Validator(
             config,

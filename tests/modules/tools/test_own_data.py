@@ -171,3 +171,6 @@ def test_bench_names_the_limit(streets, cli, monkeypatch, loader, device, verdic
     monkeypatch.setattr(bench, "measure_speeds", fixed)
     text = cli("bench", "-c", "res", "-d", streets, "--steps", 1, "--set", *TINY)
     assert verdict in text and "about 0:02:01" in text  # 10 scans / 0.1 + 7 scans * 3
+    settings = [*TINY, "train.epoch_steps=20"]
+    text = cli("bench", "-c", "res", "-d", streets, "--steps", 1, "--set", *settings)
+    assert "about 0:07:01" in text  # 20 steps * 2 scans / 0.1 + 7 scans * 3
