@@ -37,11 +37,8 @@ TEN_CLASSES = (
     *("driveable_surface", "sidewalk", "terrain", "manmade", "vegetation"),
 )
 SCORES = {"kitti-90": "mIoU-11", "nuscenes-thin": "mIoU of present"}
-# The manual's rows: a data set, a preset, and its steps unless it runs for --minutes.
-TABLE = (
-    *((name, preset, None) for name in SCORES for preset in ("small", "large", "realtime", "res")),
-    ("kitti-90", "large", 1700),
-)
+# The manual's rows: a data set and a preset.
+TABLE = [(name, preset) for name in SCORES for preset in ("small", "realtime", "res")]
 
 
 @dataclass(frozen=True)
@@ -149,11 +146,11 @@ def main() -> None:
 
     cases = [case for case in TABLE if case[0] in data_sets]
     if flags.presets:
-        cases = [(data_set, preset, None) for data_set in data_sets for preset in flags.presets]
+        cases = [(data_set, preset) for data_set in data_sets for preset in flags.presets]
 
     rows = []
-    for data_set, preset, steps in cases:
-        results = measure(data_set, preset, flags.steps or steps, flags)
+    for data_set, preset in cases:
+        results = measure(data_set, preset, flags.steps, flags)
         rows.append(
             (
                 f"{data_set}, {SCORES[data_set]}, {preset}",

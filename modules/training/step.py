@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from rangeseg.common.device import Compute
+from rangeseg.common.device import Compute, constant
 from rangeseg.common.ranks import Ranks
 from rangeseg.common.spinning import adapt_spinning
 from rangeseg.config.arch import Train
@@ -142,19 +142,19 @@ class TrainStep:
         self.sound = True
 
         return Outcome(
-            loss=torch.where(skipped, 0, loss),
-            terms=torch.where(skipped, 0, terms),
+            loss=torch.where(skipped, constant(0, loss), loss),
+            terms=torch.where(skipped, constant(0, terms), terms),
             skipped=skipped,
             unsound=unsound,
-            counts=torch.where(skipped, 0, counts),
+            counts=torch.where(skipped, constant(0, counts), counts),
             predicted=predictions[0],
         )
 
     def _is_unsound(self, loss: Tensor) -> Tensor:
-        """Tell whether a skip would be a fault. A loss scale above 1 overflows on sound scans too."""
+        """Tell whether a skip would be a fault. A loss scale above 1 may overflow on any scan."""
         if not self.scaler.is_enabled():
             return torch.ones_like(loss, dtype=torch.bool)
-        return loss.isnan() | (self.scaler.scale(torch.ones_like(loss)) <= 1)
+        return loss.isnan() | (self.scaler.scale(constant(1, loss)) <= 1)
 
     def _run_passes(
         self, batches: Sequence[Batch], statistics_before: Tensor
