@@ -150,7 +150,7 @@ def kept_on_device(make: Callable[P, Tensor]) -> Callable[P, Tensor]:
 def constant(values: Any, like: Tensor) -> Tensor:
     """Return `like.new_tensor(values)`, to be read only. A GPU gets each table just once."""
     if like.is_cpu or torch.compiler.is_compiling():
-        return torch.tensor(values, dtype=like.dtype, device=like.device)
+        return torch.as_tensor(values, dtype=like.dtype, device=like.device)
     table = np.asarray(values)
     return _table_on(like.device, like.dtype, table.shape, tuple(table.ravel().tolist()))
 

@@ -5,7 +5,7 @@ pass. But the windows are linear. So they run with zero padding, and what the ze
 is added to the two outer columns afterwards.
 
 That takes a dozen small operations, each of which costs a GPU a launch. There, `wrap_by_copy` pads
-instead, and spares only the copies of the backward pass.
+instead, and spares only the copies of the backward pass. `res` then moves an eighth more data.
 """
 
 from collections.abc import Callable

@@ -96,7 +96,7 @@ def test_api_files_confidence_and_ply_agree(trained, scan, cli, tmp_path):
 
 
 def test_an_interrupted_predict_continues(trained, cli, tmp_path, monkeypatch):
-    plain, calls = LoadedModel.label, []
+    plain, calls = LoadedModel.answer, []
 
     def label(*arguments):
         calls.append(None)
@@ -104,7 +104,7 @@ def test_an_interrupted_predict_continues(trained, cli, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return plain(*arguments)
 
-    monkeypatch.setattr(LoadedModel, "label", label)
+    monkeypatch.setattr(LoadedModel, "answer", label)
     cli("predict", trained, "-o", "out", code=130)
     assert len(os.listdir(tmp_path / "out/sequences/01/predictions")) == 3
     assert "000003.label is missing" in cli("evaluate", "out", code=2)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rangeseg.common.device import choose_compute
+from rangeseg.common.device import choose_compute, map_tensors
 from rangeseg.common.ranks import Ranks
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.layouts import find_scans
@@ -89,7 +89,11 @@ def test_gradients_across_the_seam_in_bf16(channels, stride):
 
 
 @pytest.mark.parametrize("name", ["res", "hardnet"])
-def test_wrapping_adds_little_traffic(name):
+@pytest.mark.parametrize(("on_cpu", "most"), [(True, 1.04), (False, 1.2)])
+def test_wrapping_adds_little_traffic(name, on_cpu, most, monkeypatch):
+    """A GPU copies each padded input once, which spares it nine launches for each layer."""
+    monkeypatch.setattr(layers, "takes_cpu_kernels", lambda _: on_cpu)
+
     def traffic(wraps):
         network = build_network(kitti(f"train.pipeline={name}")).to("meta")
         set_wrapping(network, wraps)
@@ -99,7 +103,7 @@ def test_wrapping_adds_little_traffic(name):
             ).backward()
         return sum(t.numel() for _, tensors in operations.seen for t in tensors)
 
-    assert traffic(True) < 1.04 * traffic(False)
+    assert traffic(True) < most * traffic(False)
 
 
 def test_upsampling_stays_narrow_and_its_gradient_exact():
@@ -203,7 +207,8 @@ def test_validation_in_batches_scores_as_scan_by_scan(trained, monkeypatch):
     batched, single = results
     assert passes == [8, 8, 6, 6] + [2] * 14
     assert batched.loss == pytest.approx(single.loss, rel=1e-5)
-    assert abs(batched.points.counts - single.points.counts).sum() <= 10
+    scored = batched.points.classes.scored  # the other rows count a batch's padding too
+    assert abs(batched.points.counts - single.points.counts)[scored].sum() <= 10
 
 
 @pytest.mark.parametrize("method", ["knn", "nearest", "blend"])
@@ -212,7 +217,7 @@ def test_a_gpus_post_processing_needs_memory_for_one_chunk(trained, monkeypatch,
     config = model.configured([f"post.method={method}"])
     pipeline = PointPipeline(restore_network(model, config, None), config, CPU)
     cloud = Reader(config).cloud(find_scans(config.data, "valid")[0])
-    cloud = cloud.join(*[cloud] * 7)
+    cloud = map_tensors(lambda part: torch.cat([part] * 8, -1), cloud)
     wanted = pipeline(cloud).classes
     monkeypatch.setattr(postprocess, "_eager_cpu", lambda _: False)
     monkeypatch.setattr(postprocess, "GPU_CHUNK", 2048)
