@@ -405,9 +405,9 @@ def test_a_compiled_run_learns_the_same_and_stores_plain_keys(run, monkeypatch):
         graphs.append(graph)
         return graph.forward
 
-    monkeypatch.setattr(torch, "compile", lambda network: compile_with(network, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda f, **k: compile_with(f, backend=backend, **k))
     plain, compiled = (run(f"train.compile={on}", name=str(on)) for on in (False, True))
-    assert len(graphs) == 1  # the whole network, without a break
+    assert len(graphs) == 3  # the features, the network and the loss, each without a break
     torch.testing.assert_close(
         stored(compiled)["state_dict"], stored(plain)["state_dict"], atol=1e-3, rtol=1e-3
     )
