@@ -104,6 +104,10 @@ def running_node(model: Path, *prefix: str) -> Iterator[None]:
             yield
         finally:
             process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
 
 
 def points_of(cloud) -> np.ndarray:
@@ -119,7 +123,7 @@ def read_scan(path: Path) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="exported with --points --confidence")
+    parser.add_argument("model", type=Path, help="an exported point form")
     parser.add_argument("scans", type=Path, help="a folder of .bin files")
     parser.add_argument("--rate", type=float, default=10)
     parser.add_argument("--seconds", type=float, default=60)

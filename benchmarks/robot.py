@@ -79,7 +79,7 @@ def eleven(model: Path, root: Path, output: Path, *flags: str) -> float:
 
 def exported(model: Path, file: Path, *flags: object) -> Path:
     if not file.exists():
-        accuracy.rangeseg("export", model, "-o", file, "--points", *flags)
+        accuracy.rangeseg("export", model, "-o", file, *flags)
     return file
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def atomic(path: Path, *, durable: bool = False, backup: Path | None = None) -> 
     `durable` also survives a power cut. The file that is replaced moves to `backup`.
     """
     temporary = path.with_name(f".{path.name}{PARTIAL}")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
@@ -38,6 +38,13 @@ def atomic(path: Path, *, durable: bool = False, backup: Path | None = None) -> 
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file if the disk is full, or fails otherwise."""
+    try:
+        yield
     except OSError as error:
         raise RunError(
             f"cannot write {path}: {error.strerror or error}. What was written before is whole."
@@ -52,8 +59,11 @@ def write(
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create `folder`, and keep other jobs out of it. The lock ends with the process."""
+def locked(folder: Path, *, tidy: bool = False) -> Iterator[None]:
+    """Create `folder`, and keep other jobs out of it. The lock ends with the process.
+
+    With `tidy`, the lock's file is removed at the end, for a folder that should hold only scans.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / LOCK).acquire(LOCK_WAIT_SECONDS)
@@ -62,7 +72,12 @@ def locked(folder: Path) -> Iterator[None]:
             f"another job is writing into {folder}. Wait for it, or stop it first."
         ) from error
     with held:
-        yield
+        try:
+            yield
+        finally:
+            if tidy:
+                with suppress(OSError):  # Windows removes no file that is open
+                    (folder / LOCK).unlink()
 
 
 def expand(path: str | Path) -> Path:

@@ -49,6 +49,7 @@ class SpinControl:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._looked_at = 0.0
+        self._allowed = False
         self._times: dict[str, tuple[int, int]] = {}
         self._release: threading.Event | None = None
 
@@ -56,10 +57,14 @@ class SpinControl:
     def spinning(self) -> bool:
         return self._release is None
 
+    def allow(self) -> None:
+        """Let `adapt` act. Only the commands do, since a host program owns its threads."""
+        self._allowed = True
+
     def adapt(self) -> None:
         """Call before each piece of work on the CPU. It returns at once most of the time."""
         with self._lock:
-            if time.monotonic() - self._looked_at < LOOK_SECONDS:
+            if not self._allowed or time.monotonic() - self._looked_at < LOOK_SECONDS:
                 return
             self._looked_at = time.monotonic()
             if not (TASKS.is_dir() and hasattr(ctypes.CDLL(None), "GOMP_parallel")):
@@ -86,4 +91,5 @@ class SpinControl:
         return waited / max(ran, 1)
 
 
-adapt_spinning = SpinControl().adapt
+_control = SpinControl()
+allow_spin_control, adapt_spinning = _control.allow, _control.adapt

@@ -128,7 +128,8 @@ class Train(Section):
     """`unet` takes this many columns together, and parts them again at its end. 0 means as many as
     make up 0.7 degrees, which are 4 of a full turn's 2,048."""
     head_channels: Annotated[int, Field(ge=0, le=4096)] = 0
-    """The width of the head's first layer. 0 means twice `channels`, or four times for `fid`."""
+    """The width of the head's first layer. 0 means twice `channels`, or four times for `fid`.
+    `unet` has no such layer."""
     freeze: list[str] = Field(default_factory=list)
     """The parts that do not learn, by their names in the run's `model.txt`. `*` is a wildcard."""
 

@@ -17,6 +17,8 @@ LabelType = Literal[
     "uint32", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64", "text"
 ]
 SPLITS = ("train", "valid", "test")
+# No benchmark has these layouts, so no benchmark's score applies to them.
+OWN_LAYOUTS = ("folder", "pointcept", "bag")
 
 
 class Split(Section):
@@ -25,7 +27,7 @@ class Split(Section):
     ranges such as `first.pcd .. last.pcd` (`folder`)."""
 
     train: list[str] = Field(default_factory=list)
-    """The scans to train on. Keep neighbouring frames in one split, or validation flatters."""
+    """The scans to train on."""
     valid: list[str] = Field(default_factory=list)
     """The scans to score on."""
     test: list[str] = Field(default_factory=list)
@@ -58,8 +60,10 @@ class Data(Section):
     """Whether training and scoring pass over a scan without labels, instead of refusing it."""
     score_no_returns: bool = False
     """Whether a labelled slot without a return counts as a miss, as on the public benchmarks."""
-    scoring: Literal["all", "seen"] = "all"
-    """The mIoU is the mean over all classes, or over those seen in the truth or the prediction."""
+    scoring: Literal["all", "seen", "present"] = "all"
+    """The mIoU is the mean over all classes, over those seen in the truth or the prediction, or
+    over those present in the truth. For `folder`, `pointcept` and `bag` it is `present` unless it
+    is set."""
     allow_overlap: bool = False
     """Whether validation scans may be trained on. Their scores are then marked as seen data."""
     split: Split
@@ -91,9 +95,19 @@ class Data(Section):
             )
         return raw
 
+    @model_validator(mode="before")
+    @classmethod
+    def _own_data_scores_the_classes_present(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and str(raw.get("layout")).lower() in OWN_LAYOUTS:
+            return {"scoring": "present"} | raw
+        return raw
+
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         classes, inverse = set(self.learning_map_inv), self.learning_map_inv
+        # Such a class is never predicted, so its id is never written.
+        unused = {c for c, ignored in self.learning_ignore.items() if ignored}
+        unused -= set(self.learning_map.values())
         strays = {
             "learning_map_inv must number the classes from 0, but lacks": (
                 set(range(len(classes))) - classes
@@ -109,7 +123,7 @@ class Data(Section):
                 {i for i, share in self.content.items() if share} - set(self.learning_map)
             ),
             "learning_map does not undo learning_map_inv for the classes": (
-                {c for c, i in inverse.items() if self.learning_map.get(i) != c}
+                {c for c, i in inverse.items() if self.learning_map.get(i) != c} - unused
             ),
         }
         problems = [f"{rule} {sorted(found)}." for rule, found in strays.items() if found]

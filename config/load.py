@@ -24,6 +24,8 @@ Tree = dict[str, Any]
 # For a key whose values are the entries of a table in the code, those entries.
 Choices = Mapping[str, Collection[str]]
 S = TypeVar("S", bound=Section)
+# The key by which an architecture file names the preset that its keys are laid over.
+PRESET = "preset"
 
 
 @dataclass(frozen=True)
@@ -302,8 +304,10 @@ def load_config(
     """
     data_path = locate(data, "data")
     raw = migrate.lift_data_file(yaml_io.read_mapping(data_path), data)
+    if data_path.parent == PRESETS / "data":
+        raw = migrate.former_data_preset(data_path.stem, raw, preset_format)
     for_all, by_network = (_popped(raw, key) for key in ("arch_defaults", "network_defaults"))
-    own = {} if arch is None else {str(arch): _read_arch(arch, preset_format)}
+    own = {} if arch is None else _read_arch(arch, preset_format)
 
     def assemble(defaults: list[tuple[str, Any]]) -> Config:
         assembly = _Assembly()
@@ -329,12 +333,34 @@ def load_config(
     return assemble(defaults + further) if further else config
 
 
-def _read_arch(name: str | Path, preset_format: int) -> Tree:
+def load_arch(name: str | Path) -> Arch:
+    """Return an architecture by itself, without the defaults that a data file may give it."""
+    assembly = _Assembly()
+    for source, layer in _read_arch(name, migrate.FORMAT).items():
+        assembly.add(Arch, layer, source)
+    arch = assembly.validate(Arch)
+    refuse(assembly.problems)
+    assert arch
+    return arch
+
+
+def preset_of(name: str | Path) -> str | None:
+    """Return the architecture preset that `name` is, or that the file `name` is laid over."""
+    path = locate(next(iter(_read_arch(name, migrate.FORMAT))), "arch")
+    return path.stem if path.parent == PRESETS / "arch" else None
+
+
+def _read_arch(name: str | Path, preset_format: int) -> dict[str, Tree]:
+    """Return a file's keys by their source, after those of the preset that it names."""
     path = locate(name, "arch")
     content = migrate.lift_arch_file(yaml_io.read_mapping(path), name)
     if path.parent == PRESETS / "arch":
-        return migrate.former_preset(path.stem, content, preset_format)
-    return content
+        return {str(name): migrate.former_preset(path.stem, content, preset_format)}
+    layers: dict[str, Tree] = {}
+    for preset in filter(None, _popped(content, PRESET)):
+        known = choose(str(preset), preset_names("arch"), f"{name}: {PRESET}")
+        layers |= _read_arch(PRESETS / "arch" / f"{known}.yaml", preset_format)
+    return layers | {str(name): content}
 
 
 def _popped(raw: Tree, name: str) -> list[Any]:

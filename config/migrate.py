@@ -17,6 +17,8 @@ from rangeseg.config.schema import match
 
 FORMAT = 2
 Tree = dict[str, Any]
+# In a prediction folder's record, this begins a source that is not known by its content.
+BY_TIME = "time:"
 
 # The keys that were added during format 1, with the values that describe the runs before them.
 _ADDED_IN_FORMAT_1: Tree = {
@@ -50,6 +52,8 @@ _ADDED_IN_FORMAT_1: Tree = {
         "score_no_returns": True,
     },
 }
+# The keys that the first checkpoints of format 2 lack, with the values for "not known".
+_ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
 # For each format, the `train` keys in which its presets differ from today's.
 _FORMER_PRESETS: dict[int, dict[str, Tree]] = {
     1: {
@@ -63,6 +67,8 @@ _FORMER_PRESETS: dict[int, dict[str, Tree]] = {
         }
     }
 }
+# For each format, the data presets that had no `network_defaults` yet.
+_WITHOUT_NETWORK_DEFAULTS = {1: ("nuscenes", "rellis-3d")}
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -112,10 +118,19 @@ def former_preset(name: str, content: Tree, version: int) -> Tree:
     return content | {"train": content["train"] | changed}
 
 
+def former_data_preset(name: str, content: Tree, version: int) -> Tree:
+    """Return today's `content` of a data preset as it was in the format `version`."""
+    if name in _WITHOUT_NETWORK_DEFAULTS.get(version, ()):
+        return content | {"network_defaults": None}
+    return content
+
+
 def lift_checkpoint(content: Tree, source: object) -> Tree:
     """Return a checkpoint's dict in today's form."""
     if _readable(content["rangeseg_format"], source) == FORMAT:
-        return content
+        return (
+            content if content.keys() >= _ADDED_IN_FORMAT_2.keys() else _ADDED_IN_FORMAT_2 | content
+        )
     weights = content["state_dict"].items()
     parameters = sum(w.numel() for name, w in weights if not name.endswith(_NORM_BUFFERS))
     added: Tree = {
@@ -127,6 +142,7 @@ def lift_checkpoint(content: Tree, source: object) -> Tree:
         "pretrained": None,
         "minutes": None,
         "preset_format": 1,
+        **_ADDED_IN_FORMAT_2,
     }
     lifted = added | content
     lifted["rangeseg_format"] = FORMAT
@@ -140,18 +156,24 @@ def lift_checkpoint(content: Tree, source: object) -> Tree:
 
 def lift_prediction_record(content: Tree, source: object) -> Tree:
     """Return the record of a prediction folder in today's form."""
-    if _readable(content.get("format", 1), source) == FORMAT:
+    if _readable(content.get("format", 1), source) == FORMAT and "digests" in content:
         return content
     settings = {"format": "label"} | content["settings"]
-    config = _lift_config(content["config"])
-    return content | {"format": FORMAT, "config": config, "settings": settings}
+    config = (
+        content["config"] if content.get("format") == FORMAT else _lift_config(content["config"])
+    )
+    # A scan was known by its name, size and time, and the written files had no digests.
+    sources = {name: f"{BY_TIME}{source}" for name, source in content["sources"].items()}
+    lifted = {"config": config, "settings": settings, "sources": sources}
+    return content | lifted | {"format": FORMAT, "digests": {}, "marks": {}}
 
 
 def lift_export(metadata: Tree, source: object) -> Tree:
     """Return the metadata of an ONNX file in today's form."""
-    own = metadata["rangeseg"] if "rangeseg" in metadata else _from_public_metadata(metadata)
+    own: Tree = metadata["rangeseg"] if "rangeseg" in metadata else _from_public_metadata(metadata)
+    own = {"pretrained": False} | own
     if _readable(own["format"], source) == FORMAT:
-        return metadata
+        return metadata | {"rangeseg": own}
     config, trained_on = _lift_config(own["config"]), _lift_scan_keys(own["trained_on"])
     own = own | {"format": FORMAT, "config": config, "trained_on": trained_on}
     return {"precision": "fp32"} | metadata | {"rangeseg": own}

@@ -62,9 +62,11 @@ class Sensor(Section):
     """The standard deviation of each feature, which is measured likewise."""
     rows: Literal["angle", "beams", "ring", "unfold"] = "angle"
     """A point's row follows from its elevation in even steps, from the nearest of `beams`, from
-    its ring, or from its place in KITTI's point order."""
+    its ring, or from its place in KITTI's point order. The last two are held against the
+    elevation."""
     beams: list[Elevation] = Field(default_factory=list)
-    """The elevation of each beam in degrees, in any order."""
+    """The elevation of each beam in degrees, in any order. For `ring` and `unfold`, `train`
+    measures them if the list is empty."""
     rings: list[Annotated[int, Field(ge=0, le=65535)]] = Field(default_factory=list)
     """The ring ids from the top beam down. If empty, they are 0, 1 and so on."""
     wrap: bool = False
@@ -167,6 +169,11 @@ class Sensor(Section):
     def rows_are_given(self) -> bool:
         """Whether a point's row comes with the scan, and not from the point's place."""
         return self.rows in ("ring", "unfold")
+
+    @property
+    def knows_beams(self) -> bool:
+        """Whether `beams` has the elevation of each row."""
+        return len(self.beams) == self.img_prop.height
 
     @property
     def has_intensity(self) -> bool:

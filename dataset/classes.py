@@ -2,7 +2,7 @@
 
 import colorsys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from rangeseg.config.data import NO_LABEL, Data
 from rangeseg.dataset.layouts import layout_of
 
 IGNORED_COLOUR = (70, 70, 70)
+ON_NEW_IDS = "Add them to the data file, as `rangeseg init --update` does."
+
+
+def on_unknown_ids(source: object, ids: Iterable[int], advice: str = ON_NEW_IDS) -> str:
+    return f"{source} holds the label ids {sorted(ids)[:10]}, which learning_map lacks. {advice}"
 
 
 def default_colour(index: int) -> tuple[int, int, int]:
@@ -38,6 +43,7 @@ class ClassMap:
         self.names = [n if uses[n] == 1 else f"{n} ({i})" for n, i in zip(names, ids, strict=True)]
         self.ignored = np.array([data.learning_ignore.get(c, False) for c in range(self.count)])
         self.scored = np.flatnonzero(~self.ignored)
+        self.ignored_ids = {i for i, c in data.learning_map.items() if self.ignored[c]}
         self.ids = np.array([*ids, NO_LABEL], np.uint32)
 
         colours = [
@@ -56,7 +62,7 @@ class ClassMap:
             self.shares /= self.shares.sum()
 
         # The training target of an empty pixel, and the answer for a no-return point.
-        self.void = int(self.ignored.argmax()) if self.ignored.any() else self.count
+        self.void = min((data.learning_map[i] for i in self.ignored_ids), default=self.count)
         # For each class, what a benchmark's server is told. Where it takes no ignored class,
         # the commonest one stands in. Scores count the same, to equal the server's.
         self.submitted = np.arange(self.count + 1)
@@ -71,16 +77,14 @@ class ClassMap:
         classes = self._classes.take(ids, mode="clip")
         classes[ids == NO_LABEL] = self.count if predicted else self.void
         if len(ids) and (classes.min() < 0 or ids.min() < 0):
-            unknown = np.unique(ids[(classes < 0) | (ids < 0)])[:10].tolist()
-            advice = "Add them to the data file, as `rangeseg init --update` does."
+            unknown = np.unique(ids[(classes < 0) | (ids < 0)]).tolist()
+            advice = ON_NEW_IDS
             if predicted and ids.min() >= 0 and ids.max() < self.count:
                 advice = (
                     f"Its values look like the classes 0 to {self.count - 1}, and a prediction "
                     "holds ids: map them through learning_map_inv."
                 )
-            raise UserError(
-                f"{source} holds the label ids {unknown}, which learning_map lacks. {advice}"
-            )
+            raise UserError(on_unknown_ids(source, unknown, advice))
         return classes
 
     def counts(self, classes: np.ndarray) -> np.ndarray:

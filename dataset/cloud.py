@@ -13,9 +13,9 @@ from typing_extensions import Self
 from rangeseg.common.device import constant, map_tensors, to_device
 from rangeseg.common.errors import UserError
 from rangeseg.common.exporting import exporting, finite
-from rangeseg.config.sensor import Sensor
+from rangeseg.config.sensor import Mount, Sensor
 from rangeseg.dataset.features import file_fields
-from rangeseg.dataset.rows import check_rings, rows_by_angle, rows_of_beams, rows_of_rings, unfold
+from rangeseg.dataset.rows import given_rows, rows_by_angle, rows_of_beams
 from rangeseg.dataset.scan import Scan, check_point_limit
 
 # No spinning LiDAR has half of its returns further away than this.
@@ -38,6 +38,7 @@ class Cloud:
     classes: Tensor | None = None  # (N,)
     returned: Tensor | None = None  # (N,): false for a slot without a return, which is no point
     columns: Tensor | None = None  # (N,): the image column, once `with_places` has found it
+    rows_were_wrong: bool = False  # the scan's rings or order contradict its points' elevation
 
     def to(self, device: torch.device) -> Self:
         return to_device(self, device)
@@ -138,10 +139,16 @@ def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Clo
 
     if sensor.rows == "beams":
         rows = rows_of_beams(points[2], distance.float(), sensor)
-    elif rows is not None and sensor.rows == "ring" and (exporting() or (rows < 0).any()):
-        by_angle = rows_by_angle(points[2], norm(points), sensor)
-        rows = torch.where(rows < 0, by_angle, rows)
+    elif rows is not None and sensor.rows == "ring":
+        rows = _with_unknown_rings(rows, points, sensor)
     return Cloud(points, valid, rows, returned=returned)
+
+
+def _with_unknown_rings(rows: Tensor, points: Tensor, sensor: Sensor) -> Tensor:
+    """Return `rows` (N,), in which the elevation stands in for each -1."""
+    if not (exporting() or (rows < 0).any()):
+        return rows
+    return torch.where(rows < 0, rows_by_angle(points[2], norm(points), sensor), rows)
 
 
 def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
@@ -155,21 +162,18 @@ def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
     for row, name in enumerate(fields, 4):
         points[row] = scan.fields[name]
 
-    rings = None
-    if sensor.rows == "ring":
-        assert scan.ring is not None
-        rings = torch.from_numpy(rows_of_rings(scan.ring, sensor))
-    cloud = calibrate(torch.from_numpy(points), sensor, rings)
+    cloud = calibrate(torch.from_numpy(points), sensor)
     _refuse_far_points(cloud, sensor, source)
-    if rings is not None:
-        assert scan.ring is not None
-        check_rings(scan.ring, cloud.valid.numpy(), rings.numpy(), source)
-    if sensor.rows == "unfold":
-        assert cloud.returned is not None
-        valid, returned = cloud.valid.numpy(), cloud.returned.numpy()
-        rows = unfold(points, valid, returned, sensor.img_prop.height, source)
-        return replace(cloud, rows=torch.from_numpy(rows.astype(np.float32)))
-    return cloud
+    if not sensor.rows_are_given:
+        return cloud
+    frames = [cloud.points[:3].numpy()]
+    if sensor.mount != Mount() and rotation(*sensor.mount.rotation)[2, 2] > 0:
+        frames.append(points[:3] * sensor.xyz_scale)
+    masks = cloud.valid.numpy(), np.asarray(cloud.returned)
+    ring = scan.ring if sensor.rows == "ring" else None
+    rows, were_wrong = given_rows(frames, *masks, ring, sensor, source)
+    placed = _with_unknown_rings(torch.from_numpy(rows), cloud.points, sensor)
+    return replace(cloud, rows=placed, rows_were_wrong=were_wrong)
 
 
 def _refuse_far_points(cloud: Cloud, sensor: Sensor, source: object) -> None:

@@ -2,11 +2,20 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 
-from rangeseg.dataset.scan import ScanRef
+import numpy as np
+
+from rangeseg.common.streams import in_threads
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef, returns_of
 
 SAMPLE_BYTES = 16384
+# In the files' unit. LAS rounds a coordinate by less, and two real scans differ by far more.
+ROUNDING = 1.5e-4
+# Of a larger set of scans, only those from an editor are read for their `point_key`.
+MAX_READ_BYTES = 2 * 10**9
 
 
 def short_key(ref: ScanRef) -> str:
@@ -20,6 +29,25 @@ def scan_key(ref: ScanRef) -> str:
     return f"{short_key(ref)}:#{digest[:12]}"
 
 
+def point_key(xyz: np.ndarray) -> str:
+    """Return :RETURNS:@SUMS for points (N, 3), which stays the same when an editor saves them."""
+    returns = xyz[returns_of(xyz)].astype(float)
+    sums = [*returns.sum(0), *np.abs(returns).sum(0)]
+    return f":{len(returns)}:@{','.join(f'{value:.3f}' for value in sums)}"
+
+
+def point_keys(reader: Reader, refs: Sequence[ScanRef]) -> list[str]:
+    """Return the `point_key` of each scan, as far as that is quick."""
+    if sum(ref.size() for ref in refs) > MAX_READ_BYTES:
+        refs = [ref for ref in refs if ref.is_edited()]
+    return list(in_threads(lambda ref: point_key(reader.scan(ref).xyz), refs, 8))
+
+
+def without_names(keys: Iterable[str]) -> list[str]:
+    """Return the keys that tell a scan by its content alone, without their ids."""
+    return [f":{size}:{digest}" for _, size, digest in map(_parts, keys) if digest != "#"]
+
+
 class KnownScans:
     """The scans behind stored keys. A stored digest stands for every digest that begins with it."""
 
@@ -27,25 +55,42 @@ class KnownScans:
         self.ids: set[str] = set()
         self._digests: dict[tuple[str, str], list[str]] = defaultdict(list)  # by id and size
         self._contents: dict[str, set[str]] = defaultdict(set)  # the digests, by size
+        self._sums: dict[str, list[list[float]]] = defaultdict(list)  # by the number of returns
         for name, size, digest in map(_parts, keys):
+            if digest.startswith("@"):
+                self._sums[size].append([float(value) for value in digest[1:].split(",")])
+                continue
             self.ids.add(name)
             self._digests[name, size].append(digest)
             self._contents[size].add(digest)
 
     def holds(self, key: str) -> bool:
+        """Return whether one of the scans has this `scan_key`, or this `point_key`."""
         name, size, digest = _parts(key)
-        return digest.startswith(tuple(self._digests.get((name, size), ())))
-
-    def __contains__(self, ref: ScanRef) -> bool:
-        return (ref.id, str(ref.size())) in self._digests and self.holds(scan_key(ref))
-
-    def has_copy_of(self, ref: ScanRef) -> bool:
-        """Like `in`, but under any name."""
-        digests = self._contents.get(str(ref.size()))
-        if not digests:
+        if not digest.startswith("@"):
+            return digest.startswith(tuple(self._digests.get((name, size), ())))
+        if size == "0" or size not in self._sums:
             return False
-        key = scan_key(ref)
-        return self.holds(key) or _parts(key)[2] in digests
+        gaps = np.abs(np.array(self._sums[size]) - np.array(digest[1:].split(","), float))
+        return bool((gaps <= 0.001 + ROUNDING * int(size) ** 0.5).all(1).any())
+
+    def has_copy_of(self, ref: ScanRef, points: Callable[[], np.ndarray]) -> bool:
+        """Return whether it is one of the scans, under any name and in any format.
+
+        `points` gives its points (N, 3), and is called only if its bytes do not tell.
+        """
+        if digests := self._contents.get(str(ref.size())):
+            key = scan_key(ref)
+            if self.holds(key) or _parts(key)[2] in digests:
+                return True
+        return bool(self._sums) and self.holds(point_key(points()))
+
+
+def copies_among(refs: Sequence[ScanRef], keys: Iterable[str], reader: Reader) -> list[ScanRef]:
+    """Return those of `refs` that are among the scans behind `keys`."""
+    known = KnownScans(keys)
+    found = in_threads(lambda ref: known.has_copy_of(ref, lambda: reader.scan(ref).xyz), refs, 8)
+    return list(compress(refs, found))
 
 
 def _parts(key: str) -> list[str]:

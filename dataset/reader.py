@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud, to_cloud
 from rangeseg.dataset.features import file_fields
+from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.scan import Scan, ScanRef
 
 PROBED_SCANS = 8
@@ -54,30 +54,15 @@ class Reader:
                 raise error from None
 
     def has_labels(self, ref: ScanRef) -> bool:
+        """Return whether it has a source of labels. `Truth` says what they are worth."""
         if not self.label_field:
             return ref.has_labels()
-        if ref.is_edited():
+        if isinstance(ref, FileScan) and ref.has_labels():
             return True
         try:
             return self.label_field.lower() in ref.read_fields(self.sensor)
         except UserError:
             return self._without_label_column is None  # then reading it names its fault
-
-    def taken(self, refs: list[ScanRef]) -> list[ScanRef]:
-        """The scans that training and scoring take: with `skip_unlabelled`, the labelled ones."""
-        if not self.data.skip_unlabelled:
-            return refs
-        return list(compress(refs, in_threads(self.has_labels, refs, 8)))
-
-    def usable(self, refs: list[ScanRef], split: str) -> list[ScanRef]:
-        """Those that are `taken`. A split whose scans are all skipped is refused."""
-        labelled = self.taken(refs)
-        if not labelled:
-            raise UserError(
-                f"no scan of split.{split} has labels: there is no {refs[0].label_source}. Label "
-                "some and run `rangeseg init --update`, or set label_root or label_field."
-            )
-        return labelled
 
     def cloud(self, ref: ScanRef, *, labelled: bool = True) -> Cloud:
         return self.scan_and_cloud(ref, labelled=labelled)[1]
@@ -95,7 +80,9 @@ class Reader:
         return scan, replace(cloud, classes=torch.from_numpy(classes))
 
     def label_source(self, ref: ScanRef) -> str:
-        return ref.source if self.label_field and not ref.is_edited() else ref.label_source
+        if not self.label_field:
+            return ref.label_source
+        return str(next(iter(ref.label_paths()), ref.source))
 
     def raw_labels(self, ref: ScanRef) -> np.ndarray:
         """Ids (N,), without reading the points where the labels have a file."""
@@ -123,20 +110,15 @@ class Reader:
         count = of_all_slots if only_returns else of_returns
         return np.array(list(progress(in_threads(count, refs, 8), len(refs), "counting labels")))
 
-    def preflight(self, refs: Sequence[ScanRef], *, labelled: bool = True) -> None:
-        """Refuse, before any long work, all that names and sizes can tell."""
+    def preflight(self, refs: Sequence[ScanRef]) -> None:
+        """Refuse, before any long work, all that the scans' sizes and headers can tell."""
 
         def problem(ref: ScanRef) -> str | None:
             try:
-                apart = labelled and (not self.label_field or ref.is_edited())
-                ref.check(self.sensor, labelled=apart)
+                ref.check(self.sensor, labelled=False)
             except UserError as error:
-                if labelled or self._without_label_column is None:
+                if self._without_label_column is None:
                     return str(error)
             return None
 
-        problems = [found for found in in_batches(problem, refs, 8) if found]
-        advice = "Run `rangeseg check` to list every damaged file." if labelled else ""
-        if labelled and not self.label_field and problems and not all(r.has_labels() for r in refs):
-            advice = ON_MISSING_LABELS
-        refuse(problems, advice, most=5)
+        refuse([found for found in in_batches(problem, refs, 8) if found], most=5)

@@ -10,10 +10,14 @@ from rangeseg.common.device import constant
 from rangeseg.common.errors import UserError
 from rangeseg.common.exporting import exporting, finite
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.beam_rows import MAX_UNKNOWN_RINGS, checked_rows
 
-# A beam that was silent when the config was written may speak up. More than this share of unknown
-# rings means another sensor.
-MAX_UNKNOWN_RINGS = 0.2
+# The share of a scan's points that its rings or its order must sort into beams.
+MIN_IN_BEAMS = 0.6
+ON_WRONG_RINGS = (
+    "the ring field '{}' does not fit the points' elevations. Check dataset.sensor.ring_field, "
+    "and list the rings from the top beam down in dataset.sensor.rings"
+)
 
 
 def rows_by_angle(z: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
@@ -55,41 +59,42 @@ def rows_of_rings(ring: np.ndarray, sensor: Sensor) -> np.ndarray:
     return table[ring.astype(np.int64).clip(-1, len(table) - 1)]
 
 
-def check_rings(ring: np.ndarray, valid: np.ndarray, rows: np.ndarray, source: object) -> None:
-    unknown = valid & (rows < 0)
-    if unknown.sum() > MAX_UNKNOWN_RINGS * valid.sum():
+def given_rows(
+    frames: list[np.ndarray],
+    valid: np.ndarray,
+    returned: np.ndarray,
+    ring: np.ndarray | None,
+    sensor: Sensor,
+    source: object,
+) -> tuple[np.ndarray, bool]:
+    """Return the rows (N,) for `rows: ring` or `unfold`, and whether the scan's own were wrong.
+
+    `beam_rows.checked_rows` describes the arguments. Without the beams' angles, a scan in which
+    no beams can be told apart is refused.
+    """
+    height = sensor.img_prop.height
+    beams = np.linspace(sensor.fov_up, sensor.fov_down, 2 * height + 1)[1::2]
+    if sensor.knows_beams:
+        beams = np.sort(sensor.beams)[::-1]
+    ring_rows = None if ring is None else rows_of_rings(ring, sensor)
+    rows, in_beams = checked_rows(
+        frames, valid, returned, ring_rows, beams, measured=sensor.knows_beams
+    )
+    if in_beams is None or sensor.knows_beams:
+        return rows, in_beams is not None
+    if ring_rows is None:
+        if in_beams < MIN_IN_BEAMS:
+            raise UserError(
+                f"{source}: its points are not in KITTI's order, one beam after the other. "
+                "Set dataset.sensor.rows to angle or ring."
+            )
+    elif in_beams < MIN_IN_BEAMS or np.mean(ring_rows[valid] < 0) > MAX_UNKNOWN_RINGS:
         raise UserError(
-            f"{source} has the ring {ring[unknown][0]:g} and others that have no image row. "
-            "Check dataset.sensor.rings and img_prop.height, or run `rangeseg init` on it."
+            f"{source}: the values of its field '{sensor.ring_field}' are not one beam for each "
+            "image row. Check dataset.sensor.ring_field, rings and img_prop.height, or run "
+            "`rangeseg init` on it."
         )
-
-
-def beam_starts(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The index at which each beam after the first begins, if the points are in KITTI's order."""
-    # A beam ends where the turn passes straight ahead. It may jitter across that line, so a
-    # crossing counts only if the beam has been behind the sensor since the last one.
-    crossings = np.flatnonzero((y[:-1] < 0) & (y[1:] >= 0) & (x[:-1] + x[1:] > 0)) + 1
-    behind = np.searchsorted(np.flatnonzero(x < 0), crossings, "right")
-    return crossings[np.diff(behind, prepend=0) > 0]
-
-
-def unfold(
-    points: np.ndarray, valid: np.ndarray, returned: np.ndarray, height: int, source: object
-) -> np.ndarray:
-    """Rows from KITTI's order: top beam first, each turning left from straight ahead."""
-    # The range limits may be what keeps fillers out, so the valid points come first. But a beam
-    # that lies beyond the limits must keep its row, or all below it would move up.
-    for used in (valid, returned):
-        x, y = points[0][used], points[1][used]
-        starts = beam_starts(x, y)
-        if len(starts) + 1 >= height or np.array_equal(used, returned):
-            break
-    if len(x) and not height * 0.75 <= len(starts) + 1 <= height + 1:
-        raise UserError(
-            f"{source}: the order of its points gives {len(starts) + 1} beams for {height} rows, "
-            "so it is not KITTI's. Set dataset.sensor.rows to angle or ring."
-        )
-    rows = np.zeros(len(used), np.int64)
-    lengths = np.diff(starts, prepend=0, append=len(x))
-    rows[used] = np.arange(len(lengths)).clip(max=height - 1).repeat(lengths)
-    return rows
+    elif not sensor.rings:
+        # Nothing says which way up these rings were in training, and the weights may rely on it.
+        return ring_rows, True
+    return rows, True

@@ -127,7 +127,7 @@ class TrainingSamples:
             return cloud
         if not self.arch.train.augment.moves_points:
             cloud = with_places(cloud, norm(cloud.points), sensor)
-        size = sum(part.nbytes for part in vars(cloud).values() if part is not None)
+        size = sum(part.nbytes for part in vars(cloud).values() if isinstance(part, Tensor))
         if size < self._room_a_scan:
             self._kept[scan] = sensor.img_prop.width, cloud
         return cloud

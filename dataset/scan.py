@@ -1,14 +1,17 @@
 """A scan as its source holds it, and the reference by which it is read."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
 from rangeseg.common.errors import UserError, suggest
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.class_fields import has_editors_labels
 from rangeseg.dataset.features import FEATURES, file_fields
 
 # A value (N,) for each point, by the field's name in lower case.
@@ -27,15 +30,6 @@ INTENSITY_FIELDS = (
 ON_DROPPED_FIELDS = (
     "If an editor has dropped it, put the original scan here, and this file into a folder "
     "'labels' beside it."
-)
-LABEL_FIELDS = (
-    "label",
-    "labels",
-    "semantic",
-    "semantic_label",
-    "class",
-    "segment",
-    "classification",
 )
 
 
@@ -98,8 +92,25 @@ class ScanRef(ABC):
         return True
 
     def is_edited(self) -> bool:
-        """Whether its labels are in a cloud from an editor. Only `labels_of` gives those."""
+        """Whether only `labels_of` can give its labels, as when they are in an editor's cloud."""
         return False
+
+    def label_paths(self) -> list[Path]:
+        """Return the files from which its labels come."""
+        return []
+
+    def missing_labels(self, label_field: str | None) -> str:
+        """Return a sentence on where its labels should be."""
+        if label_field:
+            return f"{self.source} has no field '{label_field}' (label_field)."
+        return f"{self.label_source} is missing: scan {self.id} has no labels."
+
+    def content_key(self, scan: Scan) -> str:
+        """Return a digest of all that `scan`, which has been read from here, holds."""
+        total = hashlib.sha256()
+        for values in scan.fields.values():
+            total.update(values.tobytes())
+        return total.hexdigest()[:24]
 
     def modified(self, *, labels: bool = False) -> float:
         """When the scan, or with `labels` either it or they, last changed. 0 if unknown."""
@@ -131,19 +142,15 @@ class ScanRef(ABC):
             self.check_labels(len(labels), len(scan))
             return labels
         if label_field.lower() not in scan.fields:
-            raise UserError(
-                f"{self.source} has no field '{label_field}' (label_field). "
-                f"{suggest(label_field, scan.fields)}"
-            )
+            advice = suggest(label_field, scan.fields)
+            raise UserError(f"{self.missing_labels(label_field)} {advice}")
         return whole_numbers(scan.fields[label_field.lower()], self.source)
 
 
-def has_editors_labels(names: Collection[str]) -> bool:
-    """Whether these are the fields of `predict --format`, or those that Hitachi's editor saves.
-
-    A `label` by itself need not be one: drivers and filters have such a field too.
-    """
-    return "label" in names and ("confidence" in names or "object" in names)
+def returns_of(xyz: np.ndarray) -> np.ndarray:
+    """Return the indices of the points (N, 3) that are neither NaN, infinite nor the origin."""
+    x, y, z = xyz.T
+    return np.flatnonzero(np.isfinite(x + y + z) & ((x != 0) | (y != 0) | (z != 0)))
 
 
 def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:
@@ -186,6 +193,8 @@ def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
         raise UserError(f"{source}: labels must be one whole number for each point.")
     ids = values.astype(np.int64)
     ids[ids == -1] = NO_LABEL
+    if values.dtype == np.uint32:
+        ids &= NO_LABEL  # as in SemanticKITTI, the upper half is the instance
     return ids
 
 

@@ -3,23 +3,24 @@
 Each writer takes a structured array (height, width), and an open file.
 """
 
+import io
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from rangeseg.common.errors import require
+from rangeseg.dataset.class_fields import LABEL_FIELDS, PROPOSED, is_blank
 
-PLY_TYPES = {
-    **{"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort"},
-    **{"i4": "int", "u4": "uint", "f4": "float", "f8": "double"},
-}
+# Open3D skips a field of any other type.
+PLY_TYPES = {"u1": "uchar", "i4": "int", "f4": "float", "f8": "double"}
 # CloudCompare reads these from a PLY file by their names, and any other only with `SCALAR`.
 PLY_OWN_NAMES = ("x", "y", "z", "red", "green", "blue", "nx", "ny", "nz")
 SCALAR = "scalar_"
 # In metres. LAS holds whole multiples of it, which then reach 200 km from the file's offset.
 LAS_STEP = 1e-4
+LAS_NAME_LETTERS = 32
 
 
 def as_points(fields: Mapping[str, np.ndarray], height: int = 1) -> np.ndarray:
@@ -30,9 +31,57 @@ def as_points(fields: Mapping[str, np.ndarray], height: int = 1) -> np.ndarray:
     return points.reshape(height, len(points) // height)
 
 
-def _word(name: str) -> str:
-    """A header parts its names by spaces."""
-    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+def named_columns(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+    """A field with several values (N, count) for each point, as that many fields."""
+    if values.shape[1] == 1:
+        return {name: values[:, 0]}
+    return {f"{name}__{index:04d}": column for index, column in enumerate(values.T)}
+
+
+def fields_of_points(points: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the values (N,) of a structured array, by their names in lower case."""
+    fields: dict[str, np.ndarray] = {}
+    for name in points.dtype.names or ():
+        kind = points.dtype[name]
+        values = points[name].astype(kind.base.newbyteorder("="))
+        count = kind.itemsize // kind.base.itemsize
+        fields |= named_columns(name.lower(), values.reshape(points.size, count))
+    return fields
+
+
+def for_labelling(
+    fields: Mapping[str, np.ndarray],
+    height: int,
+    file_format: str,
+    ids: np.ndarray | None = None,
+    confidence: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return a scan's points with a field `label`, which is empty unless there are `ids` (N,)."""
+    if ids is None:
+        # Hitachi's editor, which takes PCD, cannot show -1. Its own empty label is 0.
+        ids = np.full(len(fields["x"]), 0 if file_format == "pcd" else -1, np.int32)
+    added = {"label": ids, "confidence": confidence, PROPOSED: ids}
+    own = {}
+    for name, values in fields.items():
+        if name == PROPOSED or (name == "label" and PROPOSED in fields and is_blank(values)):
+            continue
+        # Only `label` may hold classes, so that any other such field is the editor's work.
+        in_the_way = name in added or (name in LABEL_FIELDS and not is_blank(values))
+        own[f"input_{name}" if in_the_way else name] = values
+    return as_points(own | {name: v for name, v in added.items() if v is not None}, height)
+
+
+def _words(names: Collection[str], longest: int = 1000) -> dict[str, str]:
+    """Return a distinct word for each name, since a header parts its names by spaces."""
+    words: dict[str, str] = {}
+    for name in names:
+        word = stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:longest]
+        number = 1
+        # A name of only underscores would be taken for padding.
+        while word != name and (word in names or word in words.values() or not word.strip("_")):
+            word, number = f"{stem.strip('_')[: longest - 4] or 'field'}_{number}", number + 1
+        words[name] = word
+    return words
 
 
 def _plain(kind: np.dtype) -> np.dtype:
@@ -74,18 +123,18 @@ def _write_records(file: BinaryIO, points: np.ndarray, kinds: dict[str, np.dtype
     file.write(records.reshape(-1).view(np.uint8).data)
 
 
-def write_pcd(points: np.ndarray, file: BinaryIO) -> None:
+def write_pcd(points: np.ndarray, file: BinaryIO, viewpoint: list[str] | None = None) -> None:
     kinds = _kinds(points)
     height, width = points.shape
     header = {
         "VERSION": ["0.7"],
-        "FIELDS": map(_word, kinds),
+        "FIELDS": _words(kinds).values(),
         "SIZE": (kind.base.itemsize for kind in kinds.values()),
         "TYPE": (kind.base.kind.upper() for kind in kinds.values()),
         "COUNT": (kind.itemsize // kind.base.itemsize for kind in kinds.values()),
         "WIDTH": [width],
         "HEIGHT": [height],
-        "VIEWPOINT": [0, 0, 0, 1, 0, 0, 0],
+        "VIEWPOINT": viewpoint or ["0 0 0 1 0 0 0"],
         "POINTS": [points.size],
         "DATA": ["binary"],
     }
@@ -95,14 +144,13 @@ def write_pcd(points: np.ndarray, file: BinaryIO) -> None:
 
 
 def write_ply(points: np.ndarray, file: BinaryIO, prefix: str = SCALAR) -> None:
-    # PLY has no integers of 64 bits.
-    kinds = {
-        name: kind if kind.str[1:] in PLY_TYPES else np.dtype("<f8")
-        for name, kind in _kinds(points).items()
-    }
+    kinds, words = _kinds(points), _words(_kinds(points))
+    for name, kind in kinds.items():
+        if kind.str[1:] not in PLY_TYPES:
+            kinds[name] = np.dtype("<i4" if _fits(points[name], -(2**31), 2**31 - 1) else "<f8")
     lines = ["ply", "format binary_little_endian 1.0", f"element vertex {points.size}"]
     for name, kind in kinds.items():
-        shown = name if name in PLY_OWN_NAMES else prefix + _word(name)
+        shown = name if name in PLY_OWN_NAMES else prefix + words[name]
         lines.append(f"property {PLY_TYPES[kind.str[1:]]} {shown}")
     file.write("\n".join([*lines, "end_header\n"]).encode())
     _write_records(file, points, kinds)
@@ -113,6 +161,7 @@ def write_las(points: np.ndarray, file: BinaryIO) -> None:
     laspy = require("laspy", "formats")
     points, kinds = points.reshape(-1), _kinds(points)
     header = laspy.LasHeader(point_format=7 if "red" in kinds else 6, version="1.4")
+    header.global_encoding.wkt = True  # these point formats require it
     xyz = np.stack([points[axis] for axis in "xyz"], 1).astype(float)
     # LAS has no NaN. The origin stands for a slot without a return as well.
     returned = np.isfinite(xyz).all(1)
@@ -122,9 +171,9 @@ def write_las(points: np.ndarray, file: BinaryIO) -> None:
     xyz[~returned] = header.offsets
 
     own = {dimension.name: dimension for dimension in header.point_format.dimensions}
-    places = {}
+    places, words = {}, _words(kinds, LAS_NAME_LETTERS)
     for name in [name for name in kinds if name not in ("x", "y", "z")]:
-        places[name] = name if name in own else _word(name)
+        places[name] = name if name in own else words[name]
         if name in own and _fits(points[name], own[name].min, own[name].max):
             continue
         if name in own:
@@ -133,6 +182,7 @@ def write_las(points: np.ndarray, file: BinaryIO) -> None:
 
     cloud = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(len(points), header=header))
     cloud.x, cloud.y, cloud.z = xyz.T
+    cloud.return_number = cloud.number_of_returns = np.ones(len(points), np.uint8)
     for name, place in places.items():
         cloud[place] = points[name].astype(np.asarray(cloud[place]).dtype)
     cloud.write(file)
@@ -143,8 +193,17 @@ def _fits(values: np.ndarray, least: float, most: float) -> bool:
     return bool(whole and (values >= least).all() and (values <= most).all())
 
 
-WRITERS: dict[str, Callable[[np.ndarray, BinaryIO], None]] = {
-    "pcd": write_pcd,
-    "ply": write_ply,
-    "las": write_las,
-}
+def check_format(file_format: str | None) -> None:
+    """Refuse, before the work, a format whose library is missing."""
+    if file_format == "las":
+        require("laspy", "formats")
+
+
+def as_file(points: np.ndarray, file_format: str, viewpoint: list[str] | None = None) -> bytes:
+    """Return the content of a pcd, ply or las file. Only the first can hold a `viewpoint`."""
+    file = io.BytesIO()
+    if file_format == "pcd":
+        write_pcd(points, file, viewpoint)
+    else:
+        {"ply": write_ply, "las": write_las}[file_format](points, file)
+    return file.getvalue()

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from rangeseg.common.device import choose_compute
+from rangeseg.config.sensor import BASIC_FEATURES
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_model
@@ -26,22 +27,19 @@ def draw(run: str) -> Figure:
     pixel_classes = result.probabilities.argmax(-1).numpy()
 
     figure = Figure((12, 3.3), dpi=90, layout="constrained")
-    layout = [["points", "range", "labelled"], ["points", "z", "labelled"]]
-    layout += [["points", "intensity", "labelled"], ["points", "classes", "labelled"]]
+    layout = [["points", "first", "labelled"], ["points", "second", "labelled"]]
+    layout += [["points", "third", "labelled"], ["points", "classes", "labelled"]]
     axes = figure.subplot_mosaic(layout, width_ratios=[1, 1.75, 1])
     grey = np.full((xyz.shape[1], 3), 200, np.uint8)
     colours = loaded.classes.colours[result.classes.numpy()]
+    own = config.sensor.features
+    names = own[:3] if own != BASIC_FEATURES else ("range", "z", "intensity")
+    images = [views.feature_view(features, name, config.sensor) for name in names]
     panels = {
         "points": ("1. A scan, seen from above", views.birds_eye(xyz, grey, REACH)),
-        "range": (
-            "2. Its range image: the range,",
-            views.feature_view(features, "range", config.sensor),
-        ),
-        "z": ("x, y and z (here z),", views.feature_view(features, "z", config.sensor)),
-        "intensity": (
-            "and the intensity",
-            views.feature_view(features, "intensity", config.sensor),
-        ),
+        "first": (f"2. Its range image: {names[0]},", images[0]),
+        "second": (f"{names[1]},", images[1]),
+        "third": (f"and {names[2]}", images[2]),
         "classes": (
             "3. The network's class for each pixel",
             views.class_view(pixel_classes, features, loaded.classes),

@@ -79,7 +79,9 @@ class ConfusionMatrix:
 
     @property
     def averaged(self) -> np.ndarray:
-        """(S,): the classes of the benchmark's mean: all, or those in truth or prediction."""
+        """(S,): the classes of the mean, which the data file's `scoring` chooses."""
+        if self.classes.scoring == "present":
+            return self.support > 0
         return (self.union > 0) | (self.classes.scoring == "all")
 
     @property
@@ -114,10 +116,13 @@ class ConfusionMatrix:
         }
 
     def __str__(self) -> str:
-        columns = zip(self.names, self.iou, self.support, strict=True)
-        rows = [(name, f"{iou:.3f}", f"{points:,}") for name, iou, points in columns]
+        columns = zip(self.names, self.iou, self.support, self.averaged, strict=True)
+        rows = [
+            (name, f"{iou:.3f}" if counts else "-", f"{points:,}")
+            for name, iou, points, counts in columns
+        ]
         rows.append(("mIoU", f"{self.miou:.3f}", f"{self.support.sum():,}"))
-        if not self.support.all():
+        if self.averaged.sum() > (self.support > 0).sum():
             rows.append(
                 (f"mIoU of the {(self.support > 0).sum()} present", f"{self.miou_present:.3f}", "")
             )

@@ -12,14 +12,17 @@ from rangeseg.common.sampling import spread
 from rangeseg.common.streams import cores, in_threads, progress
 from rangeseg.config.load import Config
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.beam_rows import SAMPLE_POINTS, elevations, sample_of
 from rangeseg.dataset.cloud import Cloud, without_wild
 from rangeseg.dataset.features import file_fields
 from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.rows import ON_WRONG_RINGS
 from rangeseg.dataset.scan import ScanRef
 
 # Enough for means and stds that a network cannot tell from those of all scans.
 SAMPLE_SCANS = 200
+BEAM_SCANS = 16
 # Further from 0 than this many stds, the 32 bits of a value leave it few distinct levels.
 MAX_MEAN_IN_STDS = 1e4
 
@@ -110,6 +113,38 @@ def measure(reader: Reader, refs: Sequence[ScanRef], *, labelled: bool = True) -
         return Statistics.of(cloud, reader.sensor, reader.classes.count)
 
     return reduce(add, progress(in_threads(one, refs, cores()), len(refs), "measuring"))
+
+
+def with_measured_beams(config: Config, refs: list[ScanRef]) -> tuple[Config, list[str]]:
+    """Return `config` with the beams' elevations, if its rows are given, and lines on them.
+
+    A later scan whose rings or order are wrong gets its rows from these.
+    """
+    sensor = config.sensor
+    if not sensor.rows_are_given or sensor.knows_beams:
+        return config, []
+    height, tables, notes = sensor.img_prop.height, [], []
+    for ref in spread(refs, BEAM_SCANS):
+        cloud = Reader(config).cloud(ref, labelled=False)
+        sample = sample_of(cloud.valid.numpy(), 8 * SAMPLE_POINTS)
+        rows, elevation = (
+            np.asarray(cloud.rows)[sample],
+            elevations(cloud.points.numpy()[:3, sample]),
+        )
+        present = np.unique(rows)
+        tables.append(np.full(height, np.nan))
+        tables[-1][present.astype(int)] = [np.median(elevation[rows == row]) for row in present]
+        if cloud.rows_were_wrong and sensor.rows == "ring":
+            notes = [f"warning: {ON_WRONG_RINGS.format(sensor.ring_field)}"]
+    heard = np.flatnonzero(np.isfinite(tables).any(0))
+    if len(heard) < 2:
+        return config, []
+    beams = np.interp(range(height), heard, np.nanmedian(np.array(tables)[:, heard], 0))
+    # Silent beams at the top or the bottom go on at the usual spacing.
+    beyond = np.arange(height) - np.arange(height).clip(heard[0], heard[-1])
+    beams += beyond * (beams[-1] - beams[0]) / (heard[-1] - heard[0])
+    table = np.sort(beams)[::-1].clip(-90, 90).round(3).tolist()
+    return config.changed({"dataset.sensor.beams": table}), notes
 
 
 def with_measured_features(config: Config, refs: list[ScanRef]) -> tuple[Config, list[str]]:

@@ -14,10 +14,12 @@ from typing import Any, NoReturn
 from rangeseg import __version__
 from rangeseg.common.allocator import tune_allocator
 from rangeseg.common.errors import UserError, describe, suggest
+from rangeseg.common.spinning import allow_spin_control
 from rangeseg.common.text import report
 from rangeseg.config.presets import preset_names
 
 SPLITS = ("train", "valid", "test")
+CLOUDS = ("pcd", "ply", "las")
 
 
 class Parser(argparse.ArgumentParser):
@@ -82,8 +84,15 @@ class Parser(argparse.ArgumentParser):
             self.flag(
                 "--every", type=_step, default=1, metavar="N", help="take only every Nth scan"
             )
+        if "format" in wanted:
+            self.flag(
+                "--format",
+                type=str.lower,
+                choices=CLOUDS,
+                help="write clouds for an editor, with a field `label` to fill in",
+            )
         if "overwrite" in wanted:
-            self.switch("--overwrite", "replace existing output")
+            self.switch("--overwrite", "replace rangeseg's own earlier output")
         if not settings:
             return
         self.flag(
@@ -166,6 +175,16 @@ def _predict(parser: Parser) -> None:
         "-o", "--output", type=Path, required=True, metavar="OUT", help="folder for the labels"
     )
     parser.flag("--split", choices=SPLITS, help="label this split (default without files: valid)")
+    parser.flag(
+        "--format",
+        type=str.lower,
+        choices=("label", *CLOUDS),
+        default="label",
+        help="label files (the default), or clouds for an editor with every field and the labels",
+    )
+    parser.flag("--html", type=Path, metavar="FILE", help="show the scans, least confident first")
+    parser.switch("--confidence", "also write each point's confidence")
+    parser.switch("--ply", "also write coloured clouds")
     parser.flag("--zip", type=Path, metavar="FILE", help="also write the benchmark's submission")
     parser.flag(
         "--method-name",
@@ -176,21 +195,12 @@ def _predict(parser: Parser) -> None:
     )
     parser.flag("--pdf-url", type=_line, default="", metavar="URL", help="likewise")
     parser.flag("--code-url", type=_line, default="", metavar="URL", help="likewise")
-    parser.flag(
-        "--format",
-        type=str.lower,
-        choices=("label", "pcd", "ply", "las"),
-        default="label",
-        help="label files (the default), or clouds for an editor with every field and the labels",
-    )
-    parser.flag("--html", type=Path, metavar="FILE", help="show the scans, least confident first")
-    parser.switch("--confidence", "also write each point's confidence")
-    parser.switch("--ply", "also write coloured clouds")
 
 
 def _evaluate(parser: Parser) -> None:
     """Score a model or a folder of predictions as the benchmark does."""
     parser.flag("source", type=Path, metavar="MODEL_OR_PREDICTIONS", help="what to score")
+    parser.flag("scans", nargs="?", type=Path, metavar="SCANS", help="a folder of labelled scans")
     parser.shared("root", "network", "device", "runtime", "overwrite")
     parser.flag("-d", "--data", help="data file or preset (default: the model's own)")
     parser.flag("--split", choices=SPLITS, help="default: valid, or the split that was predicted")
@@ -212,8 +222,9 @@ def _export(parser: Parser) -> None:
     parser.flag("model", type=Path, help="checkpoint or run folder")
     parser.shared("root", "network", "runtime", "topic", "overwrite")
     parser.flag("-o", "--output", type=Path, required=True, metavar="FILE", help="the ONNX file")
-    parser.switch("--points", "take raw points and give their labels")
-    parser.switch("--confidence", "with --points, give each point's confidence too")
+    parser.switch("--image", "write the network alone, from a range image to its logits")
+    parser.switch("--points", "write the way from points to labels and confidences (the default)")
+    parser.switch("--confidence", "give each point's confidence (the default)")
     parser.flag("--sample", type=Path, metavar="SCAN", help="check the file on this scan")
     parser.switch("--int8", "quantise the network, and score it before and after")
     parser.flag(
@@ -236,22 +247,20 @@ def _init(parser: Parser) -> None:
     """Write arch.yaml and data.yaml for a folder of scans or a bag, with or without labels."""
     parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder, or a bag")
     parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to write")
-    parser.flag(
-        "-c", "--arch", help="recipe to start from, such as small or large (default: recommended)"
-    )
+    parser.flag("-c", "--arch", help="preset or file to start from, such as large (default: small)")
     parser.flag(
         "--ignore", type=int, nargs="+", default=[], metavar="ID", help="ids not to learn or score"
     )
-    parser.switch("--class-table", "write the classes as one table")
+    parser.switch("--class-table", "with --update: turn six tables of classes into one")
     parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
     parser.shared("topic", "overwrite")
 
 
 def _extract(parser: Parser) -> None:
-    """Write the clouds of a ROS bag as PCD files."""
+    """Write the clouds of a ROS bag as PCD files, or as files for an editor."""
     parser.flag("bag", type=Path, metavar="BAG", help="a .bag, .mcap or .db3 file, or its folder")
     parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to write")
-    parser.shared("topic", "every", "overwrite", settings=False)
+    parser.shared("topic", "every", "format", "overwrite", settings=False)
 
 
 def _suggest(parser: Parser) -> None:
@@ -260,7 +269,12 @@ def _suggest(parser: Parser) -> None:
     parser.flag("--count", type=_count, required=True, metavar="N", help="how many to pick")
     parser.flag("-o", "--output", type=Path, required=True, metavar="DIR", help="where to copy")
     parser.flag("--model", type=Path, help="prefer what this model is unsure of, and has not seen")
-    parser.shared("network", "device", "runtime", "topic", "every", "overwrite")
+    parser.shared("network", "device", "runtime", "topic", "every", "format", "overwrite")
+
+
+def _accept(parser: Parser) -> None:
+    """Let predictions that you have checked and found right serve as true labels."""
+    parser.flag("files", nargs="+", type=Path, metavar="FILE", help="label files or clouds")
 
 
 def _check(parser: Parser) -> None:
@@ -304,6 +318,7 @@ COMMANDS = {
         _export,
         _extract,
         _suggest,
+        _accept,
         _init,
         _check,
         _stats,
@@ -354,6 +369,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         flags = parse(arguments)
         tune_allocator()
+        allow_spin_control()
         return import_module(f"rangeseg.commands.{flags.command}").run(flags) or 0
     except KeyboardInterrupt:
         report(traceback.format_exc() if debug else "interrupted")

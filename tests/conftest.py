@@ -47,6 +47,12 @@ def pytest_make_collect_report(collector):
     return _fail_unexpected_skip(collector.config, (yield))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _ledger_of_the_session(tmp_path_factory):
+    """No test reads or writes the ledger of the user who runs it."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():

@@ -169,3 +169,19 @@ def signal_at(monkeypatch, owner, name, call):
         return plain(*arguments)
 
     monkeypatch.setattr(owner, name, wrapper)
+
+
+def spoiling(label):
+    """The flags for a loss term that gives a label file the id 77, once the run has begun."""
+    code = label.parents[3] / "spoil.py"
+    code.write_text(
+        "import os, numpy\n"
+        "def spoil(logits, targets):\n"
+        f"    path = {str(label)!r}\n"
+        "    ids = numpy.fromfile(path, '<u4')\n"
+        "    ids[0] = 77\n"
+        "    ids.tofile(f'{path}{os.getpid()}')\n"
+        "    os.replace(f'{path}{os.getpid()}', path)\n"
+        "    return logits.sum() * 0\n"
+    )
+    return ["--loss", f"{code}:spoil"]

@@ -158,3 +158,20 @@ def test_a_later_format_is_refused_before_its_keys_are_read(trained, tmp_path, s
     ):
         with pytest.raises(UserError, match=f"later.*{advice}"):
             load()
+
+
+def test_predictions_of_c332879_are_kept_aside_and_are_no_truth(both, cli):
+    folder, model = both / "c332879/predictions", "c332879/stopped/last.pt"
+    files = {path: path.read_bytes() for path in folder.rglob("*.label")}
+    for scan in (both / "format1/scans/sequences/00/velodyne").iterdir():
+        shutil.copy(scan, folder / "sequences/00/predictions")
+    scans = folder / "sequences/00/predictions"
+    assert "unchanged predictions" in cli("evaluate", model, scans, code=2)
+    cli(
+        "predict", model, "--root", "format1/scans", "--split", "train", "-o", folder, "--overwrite"
+    )
+    assert {path: path.with_suffix(".label.bak").read_bytes() for path in files} == files
+
+
+def test_a_run_keeps_the_data_preset_that_it_began_with():
+    assert load_config("small", "nuscenes", preset_format=1).sensor.rows == "angle"

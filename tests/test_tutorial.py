@@ -6,21 +6,60 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
-from rangeseg.dataset.simulate.streets import PERSON, street_scan
-from tests.bags import cloud, name_of, write_mcap, xyzi
-from tests.editors import read_pcd, save_as_hitachi, xyz_of
+from rangeseg.dataset.bags import Bag
+from rangeseg.dataset.cloud import rotation
+from rangeseg.dataset.simulate.streets import street_scan
+from tests.bags import cloud, write_mcap, xyzi
+from tests.editors import cloudcompare, needs
 from tests.helpers import CHECKOUT, history, stored
 from tests.test_manual import blocks, text_of
 
+FRAMES, GROUND = 24, "-999:-999:-99:999:999:-0.1"  # the box below -0.1 m
 
-def test_from_a_bag_to_a_second_round(tmp_path):
-    scans = [street_scan(seed, columns=128) for seed in range(24)]
-    truth = {name_of(index): scan.labels for index, scan in enumerate(scans)}
-    messages = [cloud(xyzi(np.c_[s.xyz, s.intensity]), i) for i, s in enumerate(scans)]
+
+def simulated_frames(_request):
+    for seed in range(FRAMES):
+        scan = street_scan(seed, columns=128)
+        points = np.c_[scan.xyz, scan.intensity]
+        points[::9, :3] = 0
+        yield xyzi(points)
+
+
+def ouster_frames(request):
+    """The two real clouds, with their fields and empty slots, turned and scaled into many."""
+    bag = Bag(request.getfixturevalue("shared") / "data/bags/ouster.mcap")
+    real = [frame.points()[:, ::8] for frame, _ in bag.frames()]
+    for index in range(FRAMES):
+        points = real[index % 2].copy()
+        xyz = np.stack([points[axis] for axis in "xyz"], -1) @ rotation(0, 0, 15 * index)
+        for axis, values in zip("xyz", np.moveaxis(xyz, -1, 0), strict=True):
+            points[axis] = values * 1.04**index
+        yield points
+
+
+def label_in_cloudcompare(source, target, ground, others):
+    """Cut a part out, set its label, and merge it back, as users do. None keeps the labels."""
+    header = source.read_bytes().partition(b"end_header")[0].decode().split()
+    field = str([word for word in header if word.startswith("scalar_")].index("scalar_label"))
+    parts = [target.parents[2] / f"{name}.ply" for name in ("ground", "others")]
+    for part, crop, value in zip(parts, ([], ["-OUTSIDE"]), (ground, others), strict=True):
+        steps = [] if value is None else ["-SF_OP", field, "mult", 0, "-SF_OP", field, "add", value]
+        cloudcompare(source, part, "-CROP", GROUND, *crop, *steps)
+    target.parent.mkdir(exist_ok=True)
+    cloudcompare(parts[1], target, "-O", parts[0], "-MERGE_CLOUDS")
+    for part in parts:
+        part.unlink()
+
+
+@needs("CloudCompare")
+@pytest.mark.parametrize("frames", [simulated_frames, ouster_frames])
+def test_from_a_bag_to_a_second_round(tmp_path, request, frames):
+    messages = [cloud(points, 100 * index) for index, points in enumerate(frames(request))]
     write_mcap(tmp_path / "drive.mcap", messages)
 
-    tutorial = text_of("labelling.md").partition("\n## Bags")[0]
+    tutorial = text_of("labelling.md").partition("\n## Predictions")[0]
     scripts = [content for _, content in blocks(tutorial)]
     assert "".join(scripts).count("\n") <= 10
     steps = iter(scripts)
@@ -30,31 +69,30 @@ def test_from_a_bag_to_a_second_round(tmp_path):
         line, environment = ["bash", "-ec", prelude + next(steps)], {"PYTHONPATH": str(CHECKOUT)}
         subprocess.run(line, cwd=tmp_path, env=os.environ | environment, check=True)
 
-    def label(source, target, left_out=None):
-        paths = list(tmp_path.glob(f"{source}/*.pcd"))
+    def label(source, target, *ids):
+        paths = list(tmp_path.glob(f"{source}/*.ply"))
         for path in paths:
-            labels = np.where(truth[path.stem] == left_out, 0, truth[path.stem])
-            save_as_hitachi(tmp_path / target / path.name, xyz_of(read_pcd(path)[0]), labels)
+            label_in_cloudcompare(path, tmp_path / target / path.name, *ids)
         return {path.stem for path in paths}
 
-    def edit(name, old, new):
-        text = (tmp_path / name).read_text()
-        assert old in text
-        (tmp_path / name).write_text(text.replace(old, new))
-
     run_next_step()
-    first = label("scans/round1", "scans/round1/labels", left_out=PERSON)
+    first = label("scans/round1", "scans/round1/labels", 40, 50)
     run_next_step()
-    edit("mine/data.yaml", "class_10", "car")
-    edit("mine/arch.yaml", "max_epochs: 10", "max_epochs: 1")
-    edit("mine/arch.yaml", "epoch_steps: 400", "epoch_steps: 40")
+    data, arch = tmp_path / "mine/data.yaml", tmp_path / "mine/arch.yaml"
+    data.write_text(data.read_text().replace("class_40", "ground"))
+    arch.write_text(arch.read_text() + "train: {max_epochs: 1, epoch_steps: 40}\n")
     run_next_step()
     run_next_step()
-    second = label("proposals", "next/labels")
+    second = label("proposals", "next/labels", 40, None)
+    untouched = next(tmp_path.glob("proposals/*.ply"))
+    cloudcompare(untouched, tmp_path / "next/labels" / untouched.name)
     run_next_step()
 
-    assert next(steps, None) is None and len(first) == len(second) == 10 and not first & second
-    assert len(stored(tmp_path / "logs/round2")["trained_on"]) == 18
+    assert next(steps, None) is None and len(first) == 10 and len(second) >= 8
+    before, after = (stored(tmp_path / f"logs/round{number}") for number in (1, 2))
+    assert len(after["trained_on"]) == 8 + len(second) - 1 and not first & second
+    assert after["validated_on"] == before["validated_on"]
+    assert untouched.stem not in str(after["trained_on"])
     scores = history(tmp_path / "logs/round2")[-1]
-    assert {"car", "class_30"} < scores["valid_class_iou"].keys() and scores["valid_acc"] > 0.7
+    assert scores["valid_class_iou"].keys() == {"ground", "class_50"} and scores["valid_acc"] > 0.8
     assert all((tmp_path / name).stat().st_size for name in ("proposals.html", "report.html"))

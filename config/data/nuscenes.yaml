@@ -29,6 +29,16 @@ arch_defaults:
       # Rounded from one real scan. `rangeseg stats` gives those of the whole training split.
       img_means: [14.8, 1.3, -1.2, -0.6, 18.7]
       img_stds: [14.5, 13.7, 15.2, 2.3, 20.2]
+network_defaults:
+  unet:  # a row for each beam, and a column for each of the 1,084 firings
+    dataset:
+      sensor:
+        rows: ring
+        rings: [31, 30, 29, 28, 27, 26, 25, 24, 23, 22, 21, 20, 19, 18, 17, 16,
+          15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0]
+        fov_up: 11.33
+        fov_down: -31.33
+        img_prop: {width: 1088}
 labels: {
   0: ignored, 1: ignored, 2: pedestrian, 3: pedestrian, 4: pedestrian, 5: ignored,
   6: pedestrian, 7: ignored, 8: ignored, 9: barrier, 10: ignored, 11: ignored, 12: traffic_cone,

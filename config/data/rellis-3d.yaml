@@ -18,6 +18,8 @@ arch_defaults:
       img_prop: {width: 2048, height: 64}
       img_means: [4.8465, -0.1879, 0.1937, -0.2466, 0.002607]
       img_stds: [6.0538, 5.6105, 5.2730, 0.8491, 0.002847]
+network_defaults:
+  unet: {dataset: {sensor: {fov_up: 17.3, fov_down: -16.7}}}  # the beams span 17.0 to -16.4
 labels: {
   0: void, 1: dirt, 3: grass, 4: tree, 5: pole, 6: water, 7: sky, 8: vehicle, 9: object,
   10: asphalt, 12: building, 15: log, 17: person, 18: fence, 19: bush, 23: concrete,

@@ -1,16 +1,20 @@
 """The clouds in a ROS bag, with no ROS installed. Nothing here needs torch."""
 
+import atexit
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from rangeseg.common.errors import UserError, reading, require
-from rangeseg.common.files import natural
+from rangeseg.common.files import natural, writing
 from rangeseg.common.text import counted, warn
-from rangeseg.dataset.bags.clouds import holds_clouds, points_of, stamp_of, unpacked
+from rangeseg.dataset.bags.clouds import frame_id_of, holds_clouds, points_of, stamp_of, unpacked
 from rangeseg.dataset.bags.mcap import McapFile
 from rangeseg.dataset.bags.ros1 import Ros1File
 from rangeseg.dataset.bags.sqlite import SqliteFile
@@ -30,7 +34,10 @@ def bag_files(place: Path) -> list[Path]:
     """The file itself, or those in a folder, if they are named like a bag's."""
     candidates = place.glob("[!.]*") if place.is_dir() else [place]
     endings = (*STORAGES, *COMPRESSED_FILES)
-    return sorted((p for p in candidates if p.name.lower().endswith(endings)), key=natural)
+    paths = {path for path in candidates if path.name.lower().endswith(endings)}
+    # `rosbag compress` and `rosbag reindex` leave the earlier file beside the new one.
+    backups = {path.with_suffix(f".orig{path.suffix}") for path in paths}
+    return sorted(paths - backups, key=natural)
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,8 @@ class Bag:
         require("rosbags", "bags")
         self.place = place
         self.parts = _opened_parts(place)
-        self.topic = _chosen(self._topics(), topic, place)
+        name, _, self.frame_id = (topic or "").partition("@")
+        self.topic = _chosen(self._topics(), name or None, place)
         cut = [part.path for part in self.parts if part.cut_short]
         # ROS 2 writes this file when the recording ends.
         is_ros2 = place.is_dir() and isinstance(self.parts[0], SqliteFile)
@@ -81,16 +89,38 @@ class Bag:
     def frames(self) -> Iterator[tuple[Frame, memoryview]]:
         """Each with its message. They are streamed, so a bag may be larger than the memory."""
         uses: Counter[int] = Counter()
+        frame_ids: list[str] = []
         for part in self.parts:
             mine = {i: t for i, t in part.channels.items() if t.name == self.topic.name}
             with reading(part.path):
                 for message in part.messages():
                     if (topic := mine.get(message.channel)) and holds_clouds(topic):
                         data = unpacked(message.data, topic)
+                        if not self._is_wanted(frame_id_of(data, topic), frame_ids):
+                            continue
                         time = stamp_of(data, topic) or message.recorded
                         uses[time] += 1
                         name = _name(time, uses[time])
                         yield Frame(name, topic, part, message.place, len(data)), data
+        if len(frame_ids) > 1 and not self.frame_id:
+            warn(f"the frame_id of {self.topic.name} changes: {', '.join(frame_ids[:8])}")
+        if self.frame_id and not uses:
+            raise UserError(
+                f"{self.place} has no clouds of the frame {self.frame_id}. Choose from: "
+                f"{', '.join(frame_ids)}."
+            )
+
+    def _is_wanted(self, frame_id: str, seen: list[str]) -> bool:
+        """Add `frame_id` to those `seen`. Refuse two that take turns, unless one is chosen."""
+        if frame_id not in seen:
+            seen.append(frame_id)
+        elif frame_id != seen[-1] and not self.frame_id:
+            raise UserError(
+                f"{self.place} has the clouds of two sensors on {self.topic.name}, with the "
+                f"frame_id {frame_id} and {seen[-1]}. Choose one, as in --topic "
+                f"{self.topic.name}@{frame_id}"
+            )
+        return not self.frame_id or frame_id == self.frame_id.strip("/")
 
 
 def _name(time: int, use: int) -> str:
@@ -107,9 +137,9 @@ def _opened_parts(place: Path) -> list[Storage]:
     parts = []
     for path in paths:
         if path.name.lower().endswith(COMPRESSED_FILES):
-            if path.with_suffix("") not in paths:
-                raise UserError(f"{path} is compressed as a whole. Unpack it with `zstd -d`.")
-            continue
+            if path.with_suffix("") in paths:
+                continue
+            path = _unpacked_file(path.resolve(), path.stat().st_mtime_ns)
         kind = next(kind for end, kind in STORAGES.items() if path.name.lower().endswith(end))
         parts.append(kind(path))
         with reading(path):
@@ -117,10 +147,31 @@ def _opened_parts(place: Path) -> list[Storage]:
     return parts
 
 
+@cache
+def _unpacked_file(path: Path, _time: int) -> Path:
+    """Unpack a file that is compressed as a whole into a folder that lasts until the process ends.
+
+    rosbag2 sometimes leaves the zstd frame open, and `zstd -d` then fails or loses the end.
+    """
+    folder = tempfile.mkdtemp(prefix=f"{path.name}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    plain = Path(folder, path.stem)
+    stream = require("zstandard", "bags").ZstdDecompressor().decompressobj()
+    with reading(path), path.open("rb") as packed, writing(plain), plain.open("wb") as file:
+        while not stream.eof and (block := packed.read(1 << 16)):
+            file.write(stream.decompress(block))
+    return plain
+
+
 def _chosen(topics: list[Topic], wanted: str | None, place: Path) -> Topic:
     clouds = [topic for topic in topics if holds_clouds(topic)]
     if not topics:
         raise UserError(f"{place} holds no whole message.")
+    if not clouds and any("CompressedPointCloud2" in topic.type for topic in topics):
+        raise UserError(
+            f"{place} has only compressed clouds: {_listed(topics)}. Play the bag, publish them "
+            "again as raw ones with point_cloud_transport's republish, and record those."
+        )
     if not clouds:
         raise UserError(
             f"{place} has no PointCloud2 and no Livox CustomMsg. Its topics: {_listed(topics)}. "

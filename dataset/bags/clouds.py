@@ -46,6 +46,12 @@ def stamp_of(data: memoryview, topic: Topic) -> int:
     return seconds * 10**9 + nanoseconds
 
 
+def frame_id_of(data: memoryview, topic: Topic) -> str:
+    """Return the name of the header's frame, which follows its time."""
+    (length,) = struct.unpack_from(f"{_byte_order(data, topic)}I", data, 12)
+    return str(data[16 : 16 + min(length, 256)], "utf-8", "replace").strip("\0/")
+
+
 def points_of(data: memoryview, topic: Topic) -> np.ndarray:
     """A structured array (height, width) that looks into `data`."""
     if _is_livox(topic):
@@ -71,6 +77,11 @@ def _cloud_points(cloud: Any) -> np.ndarray:
             if field.datatype not in FIELD_TYPES:
                 raise ValueError(f"the field '{field.name}' has the unknown type {field.datatype}")
             kind = order + FIELD_TYPES[field.datatype]
+            if field.offset + np.dtype(kind).itemsize * max(field.count, 1) > cloud.point_step > 0:
+                raise ValueError(
+                    f"the field '{field.name}' has the offset {field.offset}, and so ends beyond "
+                    f"the point_step of {cloud.point_step}. Mend the node that declares it"
+                )
             fields[field.name] = ((kind, (field.count,)) if field.count > 1 else kind, field.offset)
     if not cloud.height * cloud.width:
         kinds = [(name, kind) for name, (kind, _) in fields.items()]

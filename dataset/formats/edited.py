@@ -1,7 +1,5 @@
 """Clouds that come back from an editor, and the labels that they give to their scans."""
 
-import os
-from collections.abc import Collection
 from pathlib import Path
 
 import cv2
@@ -10,8 +8,9 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.class_fields import class_field
 from rangeseg.dataset.formats import las, pcd, ply, read_fields
-from rangeseg.dataset.scan import LABEL_FIELDS, whole_numbers
+from rangeseg.dataset.scan import returns_of, whole_numbers
 from rangeseg.dataset.writing import SCALAR
 
 NAME_READERS = {
@@ -38,28 +37,23 @@ def field_names(path: Path) -> set[str]:
     return {name.lower().removeprefix(SCALAR) for name in names}
 
 
-def clouds_in(folder: Path) -> dict[str, Path]:
-    """By their names without the suffix."""
-    names = sorted(os.listdir(folder)) if folder.is_dir() else []
-    pairs = (os.path.splitext(name) for name in names)
-    return {stem: folder / (stem + end) for stem, end in pairs if end.lower() in NAME_READERS}
+def is_cloud(path: Path) -> bool:
+    return path.suffix.lower() in NAME_READERS
 
 
-def label_name(names: Collection[str]) -> str | None:
-    return next((name for name in LABEL_FIELDS if name in names), None)
-
-
-def labels_from(cloud: Path, xyz: np.ndarray, scan: str, sensor: Sensor) -> np.ndarray:
+def labels_from(
+    cloud: Path, xyz: np.ndarray, scan: str, sensor: Sensor, label_field: str | None
+) -> np.ndarray:
     """Ids (N,) for the points `xyz` (N, 3) of `scan`.
 
     An editor may have dropped the slots without a return, and put the others in another order.
     """
     fields = read_fields(cloud, sensor)
-    name = label_name(fields)
+    name = class_field(fields, label_field, cloud)
     if name is None or not {"x", "y", "z"} <= fields.keys():
         raise UserError(f"{cloud} should have the fields x, y, z and label, to label {scan}.")
     edited = np.stack([fields[axis] for axis in "xyz"], 1)
-    mine, theirs = _returns(xyz), _returns(edited)
+    mine, theirs = returns_of(xyz), returns_of(edited)
     problem = f"{cloud} cannot be the labels of {scan}"
     if len(mine) != len(theirs):
         raise UserError(
@@ -80,13 +74,11 @@ def labels_from(cloud: Path, xyz: np.ndarray, scan: str, sensor: Sensor) -> np.n
     return ids
 
 
-def _returns(xyz: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.isfinite(xyz).all(1) & xyz.any(1))
-
-
 def _nearest(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """For each of `wanted` (n, 3), the index of the nearest of `points`."""
     middle = np.median(points, 0)  # map coordinates would lose their millimetres in 32 bits
     points, wanted = (np.ascontiguousarray(p - middle, np.float32) for p in (points, wanted))
-    tree = cv2.flann.Index(points, EXACT_TREE)  # type: ignore[arg-type]
-    return tree.knnSearch(wanted, 1, params={"checks": -1})[0][:, 0]
+    # A search visits every copy of a point, and a driver's fillers are thousands of copies.
+    _, distinct = np.unique(points.view("V12"), return_index=True)
+    tree = cv2.flann.Index(points[distinct], EXACT_TREE)  # type: ignore[arg-type]
+    return distinct[tree.knnSearch(wanted, 1, params={"checks": -1})[0][:, 0].astype(int)]

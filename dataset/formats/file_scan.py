@@ -1,6 +1,6 @@
 """A scan that is one file, with its labels in a field or in a second file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset import formats
-from rangeseg.dataset.formats.edited import field_names, label_name, labels_from
+from rangeseg.dataset.class_fields import class_field, has_editors_labels, is_as_proposed, is_blank
+from rangeseg.dataset.formats.edited import field_names, is_cloud, labels_from
 from rangeseg.dataset.formats.labels import type_that_fits, wrong_type
-from rangeseg.dataset.scan import Fields, Scan, ScanRef, has_editors_labels, whole_numbers
+from rangeseg.dataset.scan import Fields, Scan, ScanRef, returns_of, whole_numbers
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,8 @@ class FileScan(ScanRef):
     scan: Path
     label: Path | None
     label_type: str = field(default="uint32", kw_only=True)
-    # A cloud of the scan's name among the label files.
-    edited: Path | None = field(default=None, kw_only=True)
+    # Further files that claim to label it. They must agree with `label`.
+    rivals: tuple[Path, ...] = field(default=(), kw_only=True)
 
     def read_fields(self, sensor: Sensor) -> Fields:
         return formats.read_fields(self.scan, sensor)
@@ -31,39 +32,53 @@ class FileScan(ScanRef):
         return formats.read_labels(self.label, self.label_type)
 
     def labels_of(self, scan: Scan, sensor: Sensor, label_field: str | None) -> np.ndarray:
-        if cloud := self._label_cloud():
-            return labels_from(cloud, scan.xyz, self.source, sensor)
-        if not has_editors_labels(scan.fields):
+        """Return the ids (N,) of its one source of labels, and refuse two sources that differ."""
+        found = {
+            str(path): self._labels_in(path, scan, sensor, label_field)
+            for path in self.label_files()
+        }
+        name = (label_field or "").lower()
+        if has_editors_labels(scan.fields):
+            name = class_field(scan.fields, label_field, self.source) or ""
+        # What rangeseg has proposed in the scan itself gives way to a file with corrections.
+        if name in scan.fields and not (found and name == "label" and is_as_proposed(scan.fields)):
+            own = whole_numbers(scan.fields[name], self.source)
+            found[f"the field '{name}' of {self.scan}"] = own
+        if not found:
             return super().labels_of(scan, sensor, label_field)
+        if len(found) == 1:
+            return next(iter(found.values()))
 
-        corrected = whole_numbers(scan.fields["label"], self.source)
-        if label_field:
-            stated = scan.fields.get(label_field.lower())
-            # LAS always has a classification, which is 0 until somebody sets it.
-            if stated is None or (label_field.lower() == "classification" and not stated.any()):
-                return corrected
-        elif not self.has_label_file():
-            return corrected
-        labels = super().labels_of(scan, sensor, label_field)
-        if not label_field and not np.array_equal(labels, corrected):
-            raise UserError(
-                f"{self.scan} has a field 'label', and {self.label} has other labels for it. Take "
-                "that file away, or set label_field=label."
-            )
+        first, *others = [source for source, ids in found.items() if not is_blank(ids)] or found
+        returns = returns_of(scan.xyz)
+        for other in others:
+            if differing := np.count_nonzero(found[first][returns] != found[other][returns]):
+                raise UserError(
+                    f"{self.scan} has two sets of labels, which differ at {differing:,} points: "
+                    f"{first} and {other}. Keep the right one, and move the other away."
+                )
+        return found[first]
+
+    def _labels_in(
+        self, path: Path, scan: Scan, sensor: Sensor, label_field: str | None
+    ) -> np.ndarray:
+        if is_cloud(path):
+            return labels_from(path, scan.xyz, self.source, sensor, label_field)
+        own = replace(self, label=path)
+        labels = own.read_labels()
+        own.check_labels(len(labels), len(scan))
         return labels
 
-    def _label_cloud(self) -> Path | None:
-        """`edited`, unless it is just a picture of labels that are somewhere else."""
-        if self.edited is None:
-            return None
-        names = field_names(self.edited)
-        if has_editors_labels(names):
-            return self.edited
-        damaged = not names
-        return self.edited if (label_name(names) or damaged) and not self.has_label_file() else None
+    def label_files(self) -> list[Path]:
+        return [path for path in (self.label, *self.rivals) if path and path.is_file()]
+
+    def label_paths(self) -> list[Path]:
+        return self.label_files() or [self.scan]
 
     def is_edited(self) -> bool:
-        return bool(self._label_cloud()) or has_editors_labels(field_names(self.scan))
+        paths = self.label_files()
+        from_editor = any(map(is_cloud, paths)) or has_editors_labels(field_names(self.scan))
+        return from_editor or len(paths) > 1
 
     def size(self) -> int:
         with reading(self.scan):
@@ -80,9 +95,7 @@ class FileScan(ScanRef):
 
     @property
     def label_source(self) -> str:
-        if self.is_edited():
-            return str(self._label_cloud() or self.scan)
-        return str(self.label or self.scan)
+        return str(self.label_paths()[0] if self.is_edited() else self.label or self.scan)
 
     def origin(self) -> Path:
         return self.scan.resolve()
@@ -90,18 +103,12 @@ class FileScan(ScanRef):
     def exists(self) -> bool:
         return self.scan.exists()
 
-    def has_label_file(self) -> bool:
-        return self.label is not None and self.label.is_file()
-
     def has_labels(self) -> bool:
-        return self.has_label_file() or self.is_edited()
+        return bool(self.label_files()) or self.is_edited()
 
     def modified(self, *, labels: bool = False) -> float:
-        times = [self.scan.stat().st_mtime]
-        if labels:
-            paths = (self.label, self.edited)
-            times += [path.stat().st_mtime for path in paths if path and path.is_file()]
-        return max(times)
+        paths = [self.scan, *self.label_files()] if labels else [self.scan]
+        return max(path.stat().st_mtime for path in paths)
 
     def as_files(self) -> dict[str, bytes]:
         with reading(self.scan):
@@ -118,21 +125,13 @@ class FileScan(ScanRef):
 
     def check(self, sensor: Sensor, *, labelled: bool) -> None:
         points = self.count_points(sensor)
-        if labelled and self._label_cloud():
-            self.read(sensor, labelled=True)  # only the points show whether it is this scan's
-            return
         if not (labelled and self.label) or self.is_edited():
             return
-        if not self.has_labels():
-            raise UserError(self.missing_labels())
         labels = self.count_labels()
         if labels is not None and points != labels:
             # Wrong columns make the counts differ too; reading the scan names that cause.
             self.read_fields(sensor)
             self.check_labels(labels, points)
-
-    def missing_labels(self) -> str:
-        return f"{self.label} is missing: scan {self.id} has no labels."
 
     def check_labels(self, labels: int, points: int) -> None:
         if labels != points and self.label:

@@ -17,8 +17,8 @@ WIDE_INTEGERS = {4: "uint32", 8: "int64"}
 
 
 def _raw_type(path: Path, label_type: str) -> str:
-    """nuScenes' .bin files hold bytes."""
-    by_suffix = {".txt": "text", ".bin": "uint8"}
+    """A .bin file holds bytes, as nuScenes' do, unless `label_type` has been set."""
+    by_suffix = {".txt": "text", ".bin": "uint8" if label_type == "uint32" else label_type}
     return by_suffix.get(path.suffix.lower(), label_type)
 
 
@@ -60,8 +60,8 @@ def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
 
 
 def type_that_fits(path: Path, points: int) -> str | None:
-    """The `label_type` under which a .label file has one id for each of so many points."""
-    if path.suffix.lower() != ".label" or not points:
+    """The `label_type` under which a raw file has one id for each of so many points."""
+    if path.suffix.lower() not in (".label", ".bin") or not points:
         return None
     content = path.read_bytes()
     # Bytes may look like digits and line ends, but text has more than one for each point.
@@ -74,12 +74,12 @@ def type_that_fits(path: Path, points: int) -> str | None:
         return f"float{8 * size}"
     if size <= 2:
         return f"uint{8 * size}"
-    return WIDE_INTEGERS[size]
+    return f"int{8 * size}" if path.suffix.lower() == ".bin" else WIDE_INTEGERS[size]
 
 
 def wrong_type(path: Path, stated: str, fitting: str) -> UserError:
     return UserError(
-        f"{path} holds {fitting} labels, and a .label file is read as {stated}. "
+        f"{path} holds {fitting} labels, and is read as {_raw_type(path, stated)}. "
         f"Set label_type={fitting}"
     )
 

@@ -10,6 +10,7 @@ from rangeseg.common.errors import require
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import records
 from rangeseg.dataset.scan import Fields
+from rangeseg.dataset.writing import named_columns
 
 PADDING = "_"
 
@@ -60,6 +61,15 @@ def field_names(path: Path) -> list[str]:
         return [column.name for column in Header.read(file).columns]
 
 
+def viewpoint_of(path: Path) -> list[str] | None:
+    """Return the sensor's pose as a PCD file states it, or None for any other file."""
+    if path.suffix.lower() != ".pcd":
+        return None
+    with path.open("rb") as file:
+        lines = records.read_header(file, "data")
+    return next((words[1:] for words in lines if words[0] == "viewpoint"), None)
+
+
 def read_pcd(path: Path, _sensor: Sensor) -> Fields:
     with path.open("rb") as file:
         header = Header.read(file)
@@ -71,7 +81,7 @@ def read_pcd(path: Path, _sensor: Sensor) -> Fields:
     fields: Fields = {}
     for column, values in zip(header.columns, decode(content, header, path), strict=True):
         if column.name != PADDING:
-            fields |= records.named_columns(column.name, values)
+            fields |= named_columns(column.name, values)
     if header.height and header.points % header.height == 0:
         return records.with_grid(fields, header.height, header.points // header.height)
     return fields

@@ -50,13 +50,6 @@ def from_text(values: np.ndarray, kind: np.dtype) -> np.ndarray:
     return values.astype(kind) if kind.kind == "f" or np.isfinite(values).all() else values
 
 
-def named_columns(name: str, values: np.ndarray) -> Fields:
-    """A field with several values (N, count) for each point, as that many fields."""
-    if values.shape[1] == 1:
-        return {name: values[:, 0]}
-    return {f"{name}__{index:04d}": column for index, column in enumerate(values.T)}
-
-
 def with_grid(fields: Fields, height: int, width: int) -> Fields:
     """An organised cloud's fields, with each point's place in its grid."""
     if height < 2 or width < 2:

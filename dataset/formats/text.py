@@ -14,6 +14,7 @@ from rangeseg.dataset.formats.arrays import fields_of
 from rangeseg.dataset.scan import Fields, check_point_limit
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I)
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none")
 BLANK = " \t,;|\"'"
 # A spreadsheet's errors, such as #N/A and #DIV/0!, begin like a comment.
@@ -121,6 +122,7 @@ def read_text(path: Path, sensor: Sensor) -> Fields:
     table, numbered = _point_lines(path)
     lines = [line for _, line in numbered]
     if table.separator != ",":
+        _refuse_thousands(lines, table, path)
         lines = [line.replace(",", ".") for line in lines]
     try:
         values = np.zeros((0, table.width))
@@ -143,6 +145,21 @@ def read_text(path: Path, sensor: Sensor) -> Fields:
             "the commas are decimal marks too, save it with semicolons."
         )
     return {name: values[:, i] for i, name in enumerate(table.names[:named]) if name}
+
+
+def _refuse_thousands(lines: list[str], table: Table, path: Path) -> None:
+    """Refuse commas that may part thousands, as in 12,345 beside 850."""
+    sample = lines[:: max(1, len(lines) // 1000)]
+    axes = [table.names.index(axis) for axis in "xyz"] if table.names else range(3)
+    rows = (_cells(line, table.separator) for line in sample)
+    cells = [row[axis] for row in rows for axis in axes if axis < len(row)]
+    with_comma = [cell for cell in cells if "," in cell]
+    small = any(re.fullmatch(r"[-+]?[1-9]\d{0,2}(\.\d*)?", cell) for cell in cells)
+    if with_comma and small and all(map(THOUSANDS.fullmatch, with_comma)):
+        raise UserError(
+            f"{path}: in {with_comma[0]}, the comma could part thousands or be a decimal mark. "
+            "Save it without separators for thousands, and with decimal points."
+        )
 
 
 def _cell_by_cell(table: Table, numbered: list[tuple[int, str]], path: Path) -> np.ndarray:

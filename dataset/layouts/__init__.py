@@ -13,6 +13,7 @@ from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts import bag, folder, kitti, nuscenes, pointcept, rellis
 from rangeseg.dataset.layouts.base import Layout
+from rangeseg.dataset.layouts.scan_files import scan_files
 from rangeseg.dataset.scan import ScanRef
 
 # `init` tries them in this order, and `folder` takes any scans.
@@ -85,7 +86,7 @@ def _loose_files(inputs: Sequence[Path]) -> list[ScanRef]:
     for place in inputs:
         if not place.exists():
             raise UserError(f"{place} does not exist.")
-        if not (found := folder.scan_files(Path(os.path.abspath(place)))):
+        if not (found := scan_files(Path(os.path.abspath(place)))):
             raise UserError(f"{place} holds no {', '.join(READERS)} file.")
         files |= dict.fromkeys(found)
     folders = [os.path.abspath(p if p.is_dir() else p.parent) for p in inputs]
@@ -106,7 +107,8 @@ def _adopted(file: Path) -> ScanRef | None:
     return next(filter(None, (layout.adopt(file) for layout in LAYOUTS.values())), None)
 
 
-def shared_scans(one: Sequence[ScanRef], other: Sequence[ScanRef]) -> list[ScanRef]:
-    """The scans of `other` that are in `one` too, also by way of a link."""
-    origins = {ref.origin() for ref in one}
-    return [ref for ref in other if ref.origin() in origins]
+def pairing_problems(data: Data, split: str, refs: Sequence[ScanRef]) -> list[str]:
+    """Return a sentence on each label file of the split `refs` that has no scan, or two."""
+    root, label_root = Path(data.root or "."), Path(data.label_root or data.root or ".")
+    files, entries = [r for r in refs if isinstance(r, FileScan)], getattr(data.split, split)
+    return list(layout_of(data, split).pairing_problems(files, root, label_root, entries))

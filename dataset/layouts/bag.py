@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,11 @@ from rangeseg.common.streams import progress
 from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.bags import Bag, Frame, bag_files
-from rangeseg.dataset.formats.records import named_columns, with_grid
+from rangeseg.dataset.formats.records import with_grid
 from rangeseg.dataset.layouts.base import Layout
-from rangeseg.dataset.layouts.folder import scan_files
-from rangeseg.dataset.scan import Fields, ScanRef, check_point_limit
-from rangeseg.dataset.writing import write_pcd
+from rangeseg.dataset.layouts.scan_files import scan_files
+from rangeseg.dataset.scan import Fields, Scan, ScanRef, check_point_limit
+from rangeseg.dataset.writing import as_file, fields_of_points
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,7 @@ class BagScan(ScanRef):
     def read_fields(self, sensor: Sensor) -> Fields:
         points = self.frame.points()
         check_point_limit(points.size, self.source)
-        fields: Fields = {}
-        for name in points.dtype.names or ():
-            kind = points.dtype[name]
-            values = points[name].astype(kind.base.newbyteorder("="))
-            count = kind.itemsize // kind.base.itemsize
-            fields |= named_columns(name.lower(), values.reshape(points.size, count))
-        return with_grid(fields, *points.shape)
+        return with_grid(fields_of_points(points), *points.shape)
 
     def read_labels(self) -> np.ndarray:
         raise UserError(f"{self.source} has no labels. If a field holds them, set label_field.")
@@ -57,6 +50,9 @@ class BagScan(ScanRef):
     def label_source(self) -> str:
         return f"label file for {self.source}"
 
+    def content_key(self, scan: Scan) -> str:
+        return f"{self.frame.topic.name}:{super().content_key(scan)}"
+
     def origin(self) -> tuple[Path, tuple[int, int]]:
         return self.frame.storage.path.resolve(), self.frame.place
 
@@ -64,9 +60,7 @@ class BagScan(ScanRef):
         return self.frame.storage.path.stat().st_mtime
 
     def as_files(self) -> dict[str, bytes]:
-        content = BytesIO()
-        write_pcd(self.frame.points(), content)
-        return {f"{self.frame.name}.pcd": content.getvalue()}
+        return {f"{self.frame.name}.pcd": as_file(self.frame.points(), "pcd")}
 
 
 def is_bag(place: Path) -> bool:

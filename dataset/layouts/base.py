@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +13,14 @@ import numpy as np
 from rangeseg.config.data import Data
 from rangeseg.config.load import load_config
 from rangeseg.dataset import formats
+from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.layouts.pairing import shared_file
 from rangeseg.dataset.scan import ScanRef, check_counts
 
 if TYPE_CHECKING:
     from rangeseg.dataset.classes import ClassMap
 
 CLASS_KEYS = {"labels", "color_map", "learning_map", "learning_map_inv", "learning_ignore"}
-HELD_OUT = 0.2
 
 
 class About(NamedTuple):
@@ -27,6 +29,7 @@ class About(NamedTuple):
     name: str
     pdf_url: str = ""
     code_url: str = ""
+    external_data: bool = False  # the model began from other weights
 
 
 class Layout(ABC):
@@ -56,9 +59,14 @@ class Layout(ABC):
         """For a file named on the command line: its reference, if it lies in such a tree."""
         return None
 
-    def unpaired_labels(self, refs: Sequence[ScanRef]) -> Iterator[Path]:
-        """For `check`: label files without a scan. A list may leave some out on purpose."""
-        return iter(())
+    def pairing_problems(
+        self, refs: Sequence[FileScan], root: Path, label_root: Path, entries: list[str]
+    ) -> Iterator[str]:
+        """Name the label files that have two scans, or none where the layout can tell that."""
+        scans = defaultdict(list)
+        for ref in refs:
+            scans[ref.label].append(ref.scan)
+        return (shared_file(label, own) for label, own in scans.items() if label and len(own) > 1)
 
     def encode(self, predicted: np.ndarray, classes: ClassMap) -> bytes:
         """Classes (N,) -> the content of a prediction file: the data set's ids as uint32."""
@@ -79,9 +87,3 @@ def preset_keys(name: str, keys: set[str]) -> dict[str, Any]:
     """Those `keys` of a data preset."""
     preset = load_config(None, name).plain()["data"]
     return {key: value for key, value in preset.items() if key in keys}
-
-
-def hold_out(groups: list[str]) -> dict[str, list[str]]:
-    """A split that validates on the last fifth of `groups`."""
-    cut = len(groups) - max(1, round(len(groups) * HELD_OUT))
-    return {"train": groups[:cut], "valid": groups[cut:]}

@@ -11,11 +11,11 @@ from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import natural
 from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats.edited import clouds_in
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.base import About, Layout, hold_out
-from rangeseg.dataset.layouts.folder import SPLIT_NAMES, labels_without_scans
-from rangeseg.dataset.scan import Fields, ScanRef
+from rangeseg.dataset.layouts.base import About, Layout
+from rangeseg.dataset.layouts.pairing import Pairing
+from rangeseg.dataset.layouts.splitting import SPLIT_NAMES, hold_out
+from rangeseg.dataset.scan import Fields
 
 VALIDATION_SEQUENCE = "08"
 POSS_ROWS, POSS_COLUMNS = 40, 1800
@@ -57,22 +57,30 @@ def sequences_in(root: Path) -> Path | None:
     return root if any(root.glob("*/velodyne")) or any(root.glob("*/labels")) else None
 
 
-def _refs_of(sequence: Path, scans: list[Path], label_sequences: Path | None) -> list[FileScan]:
-    labels = label_sequences and label_sequences / sequence.name / "labels"
+def _pairing(root: Path, label_root: Path) -> Pairing:
+    sequences = sequences_in(root)
+    if sequences is None:
+        raise UserError(
+            f"{root} has neither a folder 'sequences' nor NN/velodyne. Point --root at the "
+            "folder that has."
+        )
+    return Pairing(sequences, sequences_in(label_root) or label_root / "sequences", "velodyne")
+
+
+def _refs_of(sequence: Path, scans: list[Path], pairing: Pairing | None) -> list[FileScan]:
     tagged = (sequence / "tag").is_dir()
-    clouds = clouds_in(labels) if labels else {}
     refs: list[FileScan] = []
     for scan in scans:
         frame = scan.stem
         name = f"{sequence.name}/{frame}"
         prediction = f"sequences/{sequence.name}/predictions/{frame}.label"
-        label = labels and labels / f"{frame}.label"
-        edited = clouds.get(frame)
+        labels = pairing.labels_of(scan) if pairing else []
+        label, rivals = next(iter(labels), None), tuple(labels[1:])
         if tagged:
             tag = sequence / "tag" / f"{frame}.tag"
-            refs.append(TaggedScan(name, prediction, scan, label, tag, edited=edited))
+            refs.append(TaggedScan(name, prediction, scan, label, tag, rivals=rivals))
         else:
-            refs.append(FileScan(name, prediction, scan, label, edited=edited))
+            refs.append(FileScan(name, prediction, scan, label, rivals=rivals))
     return refs
 
 
@@ -82,19 +90,14 @@ class SemanticKitti(Layout):
     test_scans = 20_351
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
-        sequences = sequences_in(root)
-        if sequences is None:
-            raise UserError(
-                f"{root} has neither a folder 'sequences' nor NN/velodyne. Point --root at the "
-                "folder that has."
-            )
-        labels = sequences_in(label_root) or label_root / "sequences"
+        pairing = _pairing(root, label_root)
+        sequences = pairing.root
         refs, missing = [], []
         for entry in getattr(data.split, split):
             padded = entry.isdecimal() and not (sequences / entry).is_dir()
             name = f"{int(entry):02d}" if padded else entry
             found = sorted((sequences / name / "velodyne").glob("[!.]*.bin"), key=natural)
-            refs += _refs_of(sequences / name, found, labels)
+            refs += _refs_of(sequences / name, found, pairing)
             if not found:
                 missing.append(name)
         if missing:
@@ -129,8 +132,10 @@ class SemanticKitti(Layout):
             return None
         return _refs_of(file.parent.parent, [file], None)[0]
 
-    def unpaired_labels(self, refs: Sequence[ScanRef]) -> Iterator[Path]:
-        return labels_without_scans(refs)
+    def pairing_problems(
+        self, refs: Sequence[FileScan], root: Path, label_root: Path, entries: list[str]
+    ) -> Iterator[str]:
+        return _pairing(root, label_root).problems([ref.scan for ref in refs])
 
     def submission_extras(self, split: str | None, about: About) -> dict[str, str]:
         lines = [f"name: {about.name}", f"pdf url: {about.pdf_url}", f"code url: {about.code_url}"]

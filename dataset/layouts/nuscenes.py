@@ -28,7 +28,6 @@ SUBMISSION_META = {
     "use_lidar": True,
     "use_radar": False,
     "use_map": False,
-    "use_external": False,
 }
 STRETCH = 2**22  # characters
 
@@ -142,4 +141,5 @@ class NuScenes(Layout):
 
     def submission_extras(self, split: str | None, about: About) -> dict[str, str]:
         assert split
-        return {f"{SPLIT_FOLDERS[split]}/submission.json": json.dumps({"meta": SUBMISSION_META})}
+        meta = SUBMISSION_META | {"use_external": about.external_data}
+        return {f"{SPLIT_FOLDERS[split]}/submission.json": json.dumps({"meta": meta})}

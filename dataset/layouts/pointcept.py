@@ -14,8 +14,9 @@ from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import npy
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.folder import RANGE, Folder, entry_files, split_of_files
-from rangeseg.dataset.scan import Fields, ScanRef
+from rangeseg.dataset.layouts.folder import Folder, entry_files
+from rangeseg.dataset.layouts.splitting import RANGE, split_of_files
+from rangeseg.dataset.scan import Fields
 
 POINTS, LABELS = "coord.npy", "segment.npy"
 
@@ -77,5 +78,7 @@ class Pointcept(Folder):
             return None
         return _ref_of(file.with_name(POINTS), file.parent.name, None)
 
-    def unpaired_labels(self, refs: Sequence[ScanRef]) -> Iterator[Path]:
+    def pairing_problems(
+        self, refs: Sequence[FileScan], root: Path, label_root: Path, entries: list[str]
+    ) -> Iterator[str]:
         return iter(())

@@ -1,30 +1,60 @@
-"""python label_scan.py MODEL.onnx SCAN.bin OUT.label: needs only numpy and onnxruntime."""
+"""python label_scan.py MODEL.onnx SCAN OUT.label: needs only numpy and onnxruntime.
+
+SCAN is a .bin file, or a binary .pcd file such as `rangeseg extract` writes.
+"""
+
+from __future__ import annotations
 
 import json
 import os
 import sys
 
 import numpy as np
-from kitti_rows import kitti_rows
+from model_input import model_input
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
+
+def read_bin(path: str, sensor: dict) -> dict[str, np.ndarray]:
+    usual = ["x", "y", "z", "intensity", *(["ring"] if path.endswith(".pcd.bin") else [])]
+    names = [name.lower() for name in sensor["columns"]] or usual
+    values = np.fromfile(path, sensor.get("value_type", "float32")).reshape(-1, len(names))
+    return {name: values[:, column] for column, name in enumerate(names)}
+
+
+def read_pcd(path: str) -> dict[str, np.ndarray]:
+    header: dict[str, list[str]] = {}
+    with open(path, "rb") as file:
+        for line in file:
+            key, *words = line.decode().lower().split() or [""]
+            header[key] = words
+            if key == "data":
+                break
+        content = file.read()
+    if header.get("data") != ["binary"]:
+        raise ValueError("only binary PCD is read")
+    names = header["fields"]
+    counts = header.get("count", ["1"] * len(names))
+    kinds = [f"({counts[i]},)<{header['type'][i]}{header['size'][i]}" for i in range(len(names))]
+    height, width = int(header["height"][0]), int(header["width"][0])
+    points = np.frombuffer(content, ",".join(kinds), height * width)
+    rows, columns = np.indices((height, width)).reshape(2, -1)
+    fields = {name: points[f"f{i}"][:, 0] for i, name in enumerate(names)}
+    return {"grid_row": rows, "grid_column": columns, **fields}
+
+
 model, scan, output = sys.argv[1:]
 session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 about = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
-
-sensor = about["sensor"]
-usual = ["x", "y", "z", "intensity", *(["ring"] if scan.endswith(".pcd.bin") else [])]
-names = [name.lower() for name in sensor["columns"]] or usual
-values = np.fromfile(scan, sensor["value_type"]).reshape(-1, len(names))
-fields = dict(zip(names, values.T, strict=True))
-if "image row" in about["columns"]:
-    fields["image row"] = kitti_rows(fields, sensor)
-
-# Each column of the input has a list of the fields that may hold it. One with none is not read.
-chosen = [next(name for name in own or ["x"] if name in fields) for own in about["fields"]]
-points = np.column_stack([fields[name] for name in chosen]).astype(np.float32)
+try:
+    if not scan.lower().endswith((".bin", ".pcd")):
+        raise ValueError("only .bin and .pcd files are read")
+    fields = read_pcd(scan) if scan.lower().endswith(".pcd") else read_bin(scan, about["sensor"])
+    points = model_input(fields, about)
+except (KeyError, ValueError) as error:
+    print(f"error: {scan} cannot be labelled: {error}", file=sys.stderr)  # noqa: T201
+    sys.exit(2)
 labels = session.run(["labels"], {"points": points})[0]
 with open(output, "xb") as file:  # true labels may have this name
     labels.astype("<u4").tofile(file)

@@ -1,22 +1,25 @@
 """A ROS 2 node that labels point clouds. Beside ROS, it needs only numpy and onnxruntime.
 
-    rangeseg export logs/first -o model.onnx --points --confidence
+    rangeseg export logs/first -o model.onnx
     python ros2_node.py --ros-args -p model:=model.onnx -r points:=/my/lidar
 
 It publishes each cloud of `points` on `labelled`, with the fields label, confidence and rgb added.
 """
 
+from __future__ import annotations
+
 import array
 import json
 import os
-from contextlib import suppress
+import signal
 
 import numpy as np
 import rclpy
-from kitti_rows import kitti_rows
-from rclpy.executors import ExternalShutdownException
+from model_input import model_input
+from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.qos import QoSProfile, ReliabilityPolicy
+from rclpy.signals import SignalHandlerOptions
 from sensor_msgs.msg import PointCloud2, PointField
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -27,6 +30,8 @@ NEWEST_ONLY = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
 TYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"], 1))
 # RViz and PCL expect a colour's three bytes in a field that is declared as a float.
 ADDED = {"label": PointField.UINT32, "confidence": PointField.FLOAT32, "rgb": PointField.FLOAT32}
+PROFILE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "large_clouds.xml")
+PROFILE_VARIABLES = ("FASTDDS_DEFAULT_PROFILES_FILE", "FASTRTPS_DEFAULT_PROFILES_FILE")
 
 
 def bytes_of_points(cloud: PointCloud2) -> np.ndarray:
@@ -61,7 +66,7 @@ class Labeller(Node):
         path = self.declare_parameter("model", "model.onnx").value
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         if len(self.session.get_outputs()) != 3:
-            raise SystemExit(f"{path} must be exported with --points --confidence.")
+            raise SystemExit(f"{path} is not the point form with its confidence. Export it again.")
         stored = self.session.get_modelmeta().custom_metadata_map
         self.about = {key: json.loads(text) for key, text in stored.items()}
         self.colours = np.zeros(2**16, np.uint32)  # by id
@@ -71,11 +76,14 @@ class Labeller(Node):
 
         self.publisher = self.create_publisher(PointCloud2, "labelled", NEWEST_ONLY)
         self.create_subscription(PointCloud2, "points", self.on_cloud, NEWEST_ONLY)
+        self.has_heard = False
+        self.create_timer(5, self.say_if_silent)
 
     def on_cloud(self, cloud: PointCloud2) -> None:
+        self.has_heard = True
         try:
             points = bytes_of_points(cloud)
-            given = self.model_input(fields_of(cloud, points))
+            given = model_input(fields_of(cloud, points), self.about)
         except (KeyError, ValueError) as error:
             self.get_logger().error(f"a cloud is dropped: {error}", throttle_duration_sec=5)
             return
@@ -94,20 +102,31 @@ class Labeller(Node):
         cloud.data = array.array("B", np.hstack([points, added]).tobytes())
         self.publisher.publish(cloud)
 
-    def model_input(self, fields: dict[str, np.ndarray]) -> np.ndarray:
-        """(N, columns). Each column has a list of the fields that may hold it."""
-        if "image row" in self.about["columns"]:
-            fields["image row"] = kitti_rows(fields, self.about["sensor"])
-        given = np.zeros((len(fields["x"]), len(self.about["fields"])), np.float32)
-        for column, names in enumerate(self.about["fields"]):
-            if found := [name for name in names if name in fields]:
-                given[:, column] = fields[found[0]]
-            elif names:
-                raise ValueError(f"it has no field '{names[0]}'")
-        return given
+    def say_if_silent(self) -> None:
+        if not self.has_heard:
+            self.get_logger().warning(
+                "no cloud has arrived. Check the topic, and start the sensor's driver with the "
+                f"profile {PROFILE} in FASTDDS_DEFAULT_PROFILES_FILE",
+                once=True,
+            )
+
+
+def main() -> None:
+    # rclpy's own handler wakes a wait only if one has begun, and so can lose the signal. A flag
+    # that is looked at five times a second cannot be lost.
+    stop: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _frame: stop.append(number))
+    if not any(name in os.environ for name in PROFILE_VARIABLES):
+        os.environ.update(dict.fromkeys(PROFILE_VARIABLES, PROFILE))
+    rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
+    executor, node = SingleThreadedExecutor(), Labeller()
+    executor.add_node(node)
+    while not stop:
+        executor.spin_once(timeout_sec=0.2)
+    node.destroy_node()
+    rclpy.shutdown()
 
 
 if __name__ == "__main__":
-    rclpy.init()
-    with suppress(KeyboardInterrupt, ExternalShutdownException):
-        rclpy.spin(Labeller())
+    main()

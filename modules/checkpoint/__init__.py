@@ -42,6 +42,8 @@ class RunFacts:
     pretrained: str | None  # the SHA-256 of the checkpoint that the run began with
     minutes: float | None  # from which its length was chosen
     preset_format: int  # the format in which the run began, and whose presets its command means
+    also_seen: list[str]  # further keys for `KnownScans`, such as those that came with -p
+    label_digests: dict[str, str]  # by split; empty if they are not known
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from rangeseg.common import ledger
 from rangeseg.common.errors import UserError, reading, require
+from rangeseg.common.outputs import digest
 from rangeseg.config.load import Config, restore_config
 from rangeseg.config.migrate import FORMAT, lift_export
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.features import input_columns
+from rangeseg.dataset.identity import without_names
+from rangeseg.dataset.rows import ring_order
 from rangeseg.dataset.scan import INTENSITY_FIELDS, Scan
 
 # The entries that rangeseg reads, which hold JSON. Other tools may have added their own.
@@ -24,6 +28,15 @@ METADATA_KEYS = (
 # The column after x, y, z and the intensity, if rows do not follow from the angle.
 RING_COLUMN = 4
 IMAGE_ROW = "image row"
+# Exported files get shared, so these keys of the data file are cleared in them.
+PRIVATE: dict[str, Any] = {
+    "name": "data",
+    "root": None,
+    "label_root": None,
+    "topic": None,
+    "split": {},
+}
+LEDGER = "exports"
 
 
 def graph_columns(sensor: Sensor) -> list[str]:
@@ -38,7 +51,9 @@ def graph_input(scan: Scan, cloud: Cloud | None, sensor: Sensor) -> np.ndarray:
     """The files' own values (N, columns). Without a `cloud`, the scan's ring is the image row."""
     columns = [*scan.xyz.T, 0 if scan.intensity is None else scan.intensity]
     if sensor.rows_are_given:
-        columns.append(np.asarray(cloud.rows) if cloud and sensor.rows == "unfold" else scan.ring)
+        # The graph looks a ring's row up, so a point gets the ring of the row that it should have.
+        rows = None if cloud is None else np.asarray(cloud.rows).astype(int)
+        columns.append(scan.ring if rows is None else np.take(ring_order(sensor), rows))
     columns += [scan.fields[name] for name in graph_columns(sensor)[len(columns) :]]
     points = np.empty((len(scan), len(columns)), np.float32)
     for index, values in enumerate(columns):
@@ -57,10 +72,12 @@ def _field_names(sensor: Sensor) -> list[list[str]]:
 
 
 def metadata_of(
-    config: Config, form: str, profile: dict[str, float], trained_on: list[str]
+    config: Config, form: str, profile: dict[str, float], trained_on: list[str], pretrained: bool
 ) -> dict[str, Any]:
     """docs/robots.md describes the keys."""
     classes, plain = ClassMap(config.data), config.plain()
+    plain["data"] |= PRIVATE
+    plain["arch"]["dataset"]["sensor"]["name"] = "sensor"  # `init` names it after the scans' folder
     return {
         "form": form,
         "precision": "fp32",
@@ -76,9 +93,16 @@ def metadata_of(
             "format": FORMAT,
             "config": plain,
             "profile": profile,
-            "trained_on": trained_on,
+            "trained_on": without_names(trained_on),
+            "pretrained": pretrained,
         },
     }
+
+
+def remember_data(content: bytes, config: Config) -> None:
+    """Keep the keys that the file leaves out, so that this user's commands find its scans."""
+    data = config.plain()["data"]
+    ledger.remember(LEDGER, digest(content), json.dumps({key: data[key] for key in PRIVATE}))
 
 
 @dataclass(frozen=True)
@@ -91,6 +115,7 @@ class PointForm:
     has_confidence: bool
     profile: dict[str, float]
     trained_on: list[str]
+    pretrained: bool
 
 
 def is_onnx(path: Path, content: bytes) -> bool:
@@ -110,8 +135,10 @@ def read_point_form(content: bytes, path: Path) -> PointForm:
         known = {key: json.loads(text) for key, text in stored.items() if key in METADATA_KEYS}
         metadata = lift_export(known, path)
         if metadata["form"] != "points":
-            raise UserError(f"{path} is the image form. Export the model with --points.")
+            raise UserError(f"{path} is the image form. Export the model without --image.")
         own = metadata["rangeseg"]
+        for private in ledger.recall(LEDGER, digest(content))[-1:]:
+            own["config"]["data"] |= json.loads(private)
         return PointForm(
             content,
             restore_config(own["config"], str(path)),
@@ -119,4 +146,5 @@ def read_point_form(content: bytes, path: Path) -> PointForm:
             has_confidence=len(model.graph.output) > 2,
             profile=own["profile"],
             trained_on=own["trained_on"],
+            pretrained=own["pretrained"],
         )

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import expand
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import BASIC_FEATURES
@@ -15,6 +15,7 @@ OWN_NAMES = ("best.pt", "last.pt", "previous.pt")
 CENET_NAMES = tuple(
     name + end for name in ("SENet", "SalsaNext") for end in ("_valid_best", "", "_train_best")
 )
+TORCH_STARTS = (b"PK", b"\x80")  # a zip archive, or the pickle of an older torch
 CENET_CONFIGS = ("arch_cfg.yaml", "data_cfg.yaml")
 
 
@@ -34,8 +35,9 @@ class SavedModel:
     config: Config | None
     from_cenet: bool = False
     profile: dict[str, float] = field(default_factory=dict)
-    trained_on: list[str] = field(default_factory=list)  # see `scan_key`
+    trained_on: list[str] = field(default_factory=list)  # keys for `KnownScans`
     user_code: list[CodeRecord] = field(default_factory=list)
+    pretrained: bool = False  # its run began from other weights
     exported: PointForm | None = None  # an ONNX file, which then takes the weights' place
 
     @property
@@ -61,6 +63,7 @@ def open_model(place: str | Path, *, or_exported: bool = False) -> SavedModel:
     path = find_checkpoint(expand(place))
     if path is None:
         raise UserError(f"{place} is neither a checkpoint nor a run folder that holds one.")
+    _refuse_scans(path)
     stored = tensor_file.read_bytes(path)
     digest = hashlib.sha256(stored).hexdigest()
     if is_onnx(path, stored):
@@ -74,6 +77,7 @@ def open_model(place: str | Path, *, or_exported: bool = False) -> SavedModel:
             form.config,
             profile=form.profile,
             trained_on=form.trained_on,
+            pretrained=form.pretrained,
             exported=form,
         )
 
@@ -90,9 +94,20 @@ def open_model(place: str | Path, *, or_exported: bool = False) -> SavedModel:
         checkpoint.weights,
         _at_its_width(restore_config(facts.config, str(path)), checkpoint.width),
         profile=facts.profile,
-        trained_on=facts.trained_on,
+        trained_on=[*facts.trained_on, *facts.also_seen],
         user_code=facts.user_code,
+        pretrained=bool(facts.pretrained),
     )
+
+
+def _refuse_scans(path: Path) -> None:
+    """Refuse by its first bytes a file that is no model, such as a bag of many GB."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(16)
+    if not (start.startswith(TORCH_STARTS) or is_onnx(path, start)):
+        raise UserError(
+            f"{path} is damaged or not a checkpoint. The model comes first, and then the scans."
+        )
 
 
 def _at_its_width(config: Config, width: int) -> Config:

@@ -9,11 +9,17 @@ import numpy as np
 from rangeseg.common import files
 from rangeseg.common.device import choose_compute
 from rangeseg.common.errors import RunError, UserError, require
+from rangeseg.common.outputs import delivering
 from rangeseg.common.text import say, warn
 from rangeseg.config.load import Config
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.checkpoint.exported import graph_columns, graph_input, metadata_of
+from rangeseg.modules.checkpoint.exported import (
+    graph_columns,
+    graph_input,
+    metadata_of,
+    remember_data,
+)
 from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.export.forms import Form, ImageForm, PointsForm
 from rangeseg.modules.export.graphs import simulated_scan, spell_out_norms
@@ -44,7 +50,6 @@ def export(
     output: Path,
     *,
     points: bool,
-    confidence: bool,
     sample: Path | None,
     int8: Int8 | None,
     root: Path | None,
@@ -67,13 +72,15 @@ def export(
 
     loaded = LoadedModel(saved, config, choose_compute("fp32", "cpu"), network, warn)
     spell_out_norms(loaded.pipeline.network)
-    form: Form = PointsForm(loaded, confidence) if points else ImageForm(loaded)
+    form: Form = PointsForm(loaded) if points else ImageForm(loaded)
     given = form.input_of(sample_points)
     outputs = form.in_torch(given)
     if points:  # the image form stays plain, for GPUs and their compilers
         shorten_head(loaded.pipeline.network)
     graph = form.traced(given)
-    set_metadata(graph, metadata_of(config, form.name, saved.profile, saved.trained_on))
+    set_metadata(
+        graph, metadata_of(config, form.name, saved.profile, saved.trained_on, saved.pretrained)
+    )
     agreement = form.agreement(Onnxruntime(graph.SerializeToString())(given), outputs)
     if not agreement >= AGREEMENT:
         raise RunError(
@@ -90,9 +97,13 @@ def export(
         warn("OpenVINO does not give this file's results. Use it with --runtime onnxruntime")
 
     arrays = dict(zip((form.name, *form.outputs), (given, *outputs), strict=True))
-    with files.atomic(sample_path(output)) as temporary, temporary.open("wb") as file:
-        np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
-    files.write(output, graph.SerializeToString())
+    content = graph.SerializeToString()
+    # Neither file appears until both are written.
+    with delivering(sample_path(output)) as for_sample, delivering(output) as for_model:
+        for_model.write_bytes(content)
+        with for_sample.open("wb") as file:
+            np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    remember_data(content, config)
     say(f"wrote {output} and {sample_path(output)}")
     if points:
         say(f"its input has the columns {', '.join(graph_columns(config.sensor))}")

@@ -20,7 +20,7 @@ from rangeseg.dataset.projection import project, split_columns
 from rangeseg.dataset.scan import MAX_POINTS
 from rangeseg.modules.checkpoint.exported import read_point_form
 from rangeseg.modules.export.graphs import ImageGraph, PointGraph
-from rangeseg.modules.export.rewrites import at_opset_17, speed_up
+from rangeseg.modules.export.rewrites import at_opset_17, keep_from_tensorrt_8, speed_up
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.loaded_graph import LoadedGraph
 from rangeseg.modules.inference.loaded_model import LoadedModel
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 OPSET = 18  # the first whose scatter can take a minimum, and the oldest that torch exports
+IR_VERSION = 8  # the oldest that has this opset. onnxruntime before 1.18 refuses the exporter's 10
 SAME_CONFIDENCE = 0.01
 
 
@@ -95,8 +96,12 @@ class Form(ABC):
             )
         assert program
         model = program.model_proto
-        for node in model.graph.node:
-            del node.metadata_props[:]  # stack traces, with this machine's paths
+        model.ir_version = IR_VERSION
+        # That version has no notes on a graph's parts, which hold this machine's paths.
+        graph = model.graph
+        values = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
+        for part in (graph, *graph.node, *values):
+            del part.metadata_props[:]
         if (opset := next(o.version for o in model.opset_import if not o.domain)) != OPSET:
             raise RunError(f"the exporter wrote opset {opset} instead of {OPSET}.")
         speed_up(model)
@@ -104,14 +109,14 @@ class Form(ABC):
 
 
 class PointsForm(Form):
-    """Points (N, columns) -> labels, pixels and perhaps confidences, each (N,)."""
+    """Points (N, columns) -> labels, pixels and confidences, each (N,)."""
 
     name = "points"
 
-    def __init__(self, loaded: LoadedModel, confidence: bool) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         super().__init__(loaded)
-        self.outputs = ["labels", "pixels", "confidence"] if confidence else ["labels", "pixels"]
-        self.module = PointGraph(loaded.pipeline, confidence)
+        self.outputs = ["labels", "pixels", "confidence"]
+        self.module = PointGraph(loaded.pipeline)
         self.dynamic_axes = {0: torch.export.Dim("N", max=MAX_POINTS)}  # torch 2.6 needs a bound
 
     def input_of(self, points: np.ndarray) -> np.ndarray:
@@ -120,6 +125,11 @@ class PointsForm(Form):
     def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
         pairs = zip(found, expected, strict=True)
         return min(float(np.mean(abs(a - b) <= SAME_CONFIDENCE)) for a, b in pairs)
+
+    def traced(self, given: np.ndarray) -> "ModelProto":
+        model = super().traced(given)
+        keep_from_tensorrt_8(model)
+        return model
 
     def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
         model = self.loaded.model

@@ -71,9 +71,9 @@ class PointGraph(nn.Module):
     ids: Tensor
     rows: Tensor
 
-    def __init__(self, pipeline: PointPipeline, confidence: bool = False) -> None:
+    def __init__(self, pipeline: PointPipeline) -> None:
         super().__init__()
-        self.pipeline, self.sensor, self.confidence = pipeline, pipeline.sensor, confidence
+        self.pipeline, self.sensor = pipeline, pipeline.sensor
         self.register_buffer("ids", torch.from_numpy(pipeline.classes.ids.astype(np.int32)))
         self.register_buffer("rows", torch.from_numpy(ring_table(self.sensor)))
 
@@ -93,12 +93,9 @@ class PointGraph(nn.Module):
         return calibrate(torch.stack([*columns[:4], *fields]), sensor, rows)
 
     def forward(self, points: Tensor) -> list[Tensor]:
-        """(N, columns) as in `graph_columns` -> ids, pixels and perhaps confidences, each (N,)."""
+        """(N, columns) as in `graph_columns` -> ids, pixels and confidences, each (N,)."""
         result = self.pipeline.label(self.cloud(points))
-        outputs = [self.ids.index_select(0, result.classes), result.image.pixel]
-        if self.confidence:
-            outputs.append(result.confidence())
-        return outputs
+        return [self.ids.index_select(0, result.classes), result.image.pixel, result.confidence()]
 
 
 def simulated_scan(sensor: Sensor) -> Scan:

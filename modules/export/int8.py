@@ -15,6 +15,7 @@ from rangeseg.config.load import Config
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.checkpoint.exported import graph_input
 from rangeseg.modules.export.forms import Form
 from rangeseg.modules.export.quantiser import Quantiser
@@ -46,12 +47,11 @@ class Int8Job:
         scans = loose_scans(wanted.calibrate, wanted.topic) if wanted.calibrate else None
         try:
             self.calibration = spread(scans or find_scans(config.data, "train"), CALIBRATION_SCANS)
-            valid = reader.usable(find_scans(config.data, "valid"), "valid")
+            valid = labelled_scans(reader, "valid")
         except UserError as error:
             raise UserError(f"--int8 needs the model's scans, to score it: {error}") from error
         self.valid = spread(valid, SCORED_SCANS)
-        reader.preflight(self.calibration, labelled=False)
-        reader.preflight(self.valid)
+        reader.preflight(self.calibration)
 
     def quantised(self, graph: "ModelProto", form: Form) -> "ModelProto":
         inputs = [self._input(ref, form) for ref in self.calibration]

@@ -22,6 +22,20 @@ def speed_up(model: "ModelProto") -> None:
             node.op_type = "GatherElements"  # the same here, and ten times as fast in onnxruntime
 
 
+def keep_from_tensorrt_8(model: "ModelProto") -> None:
+    """Pass the first output through an operator that TensorRT 8 lacks, so that it refuses the file.
+
+    It would load the scatters, ignore that they take a minimum, and give wrong labels.
+    """
+    graph, output = Graph(model), model.graph.output[0].name
+    before = f"{output} before their cast"
+    for node in graph.nodes:
+        for names in (node.input, node.output):
+            names[:] = [before if name == output else name for name in names]
+    like = graph.constant(f"{output} type", np.zeros(1, np.int32))
+    model.graph.node.append(graph.node("CastLike", [before, like], output))
+
+
 def at_opset_17(model: "ModelProto") -> "ModelProto":
     """The newest that TensorRT 8 takes. A user's network that needs 18 stays at 18."""
     older = deepcopy(model)
@@ -30,7 +44,6 @@ def at_opset_17(model: "ModelProto") -> "ModelProto":
         _to_17(node, graph)
     graph.replace_nodes(graph.nodes)
     next(entry for entry in older.opset_import if not entry.domain).version = 17
-    older.ir_version = 8
     try:
         if any(graph.attributes(node).get("reduction") in (b"min", b"max") for node in graph.nodes):
             raise ValueError("a scatter takes a minimum or a maximum")

@@ -33,7 +33,7 @@ def angle_between(one: np.ndarray, other: np.ndarray) -> float:
 
 def levelling(up: np.ndarray) -> tuple[float, float, float]:
     """The roll, pitch and yaw of a `mount` that turns the direction `up` onto the z axis."""
-    roll = np.degrees(np.arctan2(up[1], up[2]))
+    roll = np.degrees(np.arctan2(up[1] + 0, up[2] + 0))  # adding 0 turns -0.0 into 0.0
     pitch = -np.degrees(np.arctan2(up[0], np.hypot(up[1], up[2])))
     return float(roll if roll > -179.5 else roll + 360), float(pitch), 0.0
 
@@ -44,7 +44,20 @@ def written(values: Iterable[float]) -> str:
 
 
 def fit_ground(xyz: np.ndarray) -> Ground | None:
-    """Of returns (3, N), by RANSAC. None if no plane is plainly the ground."""
+    """Return the ground under returns (3, N), or None if no plane is plainly the ground."""
+    # A sensor's view is flattest along the upright axis. In a simulator's frame that need not be z.
+    some = xyz[:, :: max(1, xyz.shape[1] // SAMPLE_POINTS) | 1]
+    extents = np.square(some / (np.linalg.norm(some, axis=0) + 1e-9)).sum(1)
+    flattest = int(extents.argmin())
+    if extents[flattest] < extents[2] / 4:
+        to_z = 2 - flattest
+        if turned := _fit_level_ground(np.roll(xyz, to_z, 0)):
+            return Ground(np.roll(turned.up, -to_z), turned.depth)
+    return _fit_level_ground(xyz)
+
+
+def _fit_level_ground(xyz: np.ndarray) -> Ground | None:
+    """Return the ground within `MAX_TILT` of level, above or below the sensor, by RANSAC."""
     rng = np.random.default_rng(0)
     if xyz.shape[1] > 4 * SAMPLE_POINTS:
         xyz = xyz[:, rng.integers(xyz.shape[1], size=4 * SAMPLE_POINTS)]

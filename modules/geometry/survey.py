@@ -8,8 +8,8 @@ import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.sensor import Mount, Sensor
+from rangeseg.dataset.beam_rows import beam_starts
 from rangeseg.dataset.cloud import rotation, to_cloud
-from rangeseg.dataset.rows import beam_starts
 from rangeseg.dataset.scan import Scan
 from rangeseg.modules.geometry import beams as beam_finding
 from rangeseg.modules.geometry import image as sizing
@@ -74,6 +74,9 @@ def survey(scans: dict[str, Scan], given: Sensor) -> Survey:
     result.findings.insert(0, f"{image.rows.kind}{step}")
     if rays.span < 360:
         result.findings.append(f"no returns outside {rays.left:g} to {rays.right:g} degrees")
+    views = [sizing.horizontal_view(directions(sample.xyz)[0]) for sample in samples]
+    if (widest := max(left - right for left, right in views)) < 0.7 * rays.span:
+        result.findings.append(f"each file holds only a part of a turn, about {widest:.0f} degrees")
     return result
 
 
@@ -153,13 +156,18 @@ def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
     found = _sensor_frame(samples, ground)
     if found and _occluded(samples[0].mounted(found.mount())) > _occluded(samples[0]) + 0.05:
         found = None  # a chance pattern: the sensor cannot have stood there
-    frame = found or OWN
+    frame, cause = found or OWN, "the sensor is upside down"
+    if found:
+        cause = "the files are not in the sensor's frame"
+    if ground and abs(ground.tilt - 90) < 90 - MAX_TILT and abs(frame.axis @ ground.up) < 0.7:
+        frame = Frame(np.eye(3)[np.abs(ground.up).argmax()], frame.origin)
+    if np.abs(frame.axis[:2]).max() > 0.99:
+        cause = "another axis than z is upright"
     if ground and ground.up @ frame.axis < 0:
         frame = Frame(-frame.axis, frame.origin)
     mount = frame.mount()
     if mount != Mount():
         result.keys["mount"] = {key: list(value) for key, value in mount if any(value)}
-        cause = "the files are not in the sensor's frame" if found else "the sensor is upside down"
         keys = [f"dataset.sensor.mount.{k}={written(v)}" for k, v in result.keys["mount"].items()]
         result.warnings.append(f"{cause}, which takes {' '.join(keys)}")
         samples = [sample.mounted(mount) for sample in samples]

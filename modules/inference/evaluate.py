@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.text import say, warn
 from rangeseg.config.data import SPLITS
@@ -31,6 +31,7 @@ class Scores(dict[str, Any]):
 
 def evaluate(
     source: str | Path,
+    scans: str | Path | None = None,
     *,
     data: str | Path | None = None,
     root: str | Path | None = None,
@@ -43,6 +44,7 @@ def evaluate(
     """Score a model or a folder of predictions. See docs/python.md."""
     query = Query(
         source=files.expand(source),
+        scans=files.expand(scans) if scans else None,
         data=data,
         root=files.expand(root) if root else None,
         split=choose(split, SPLITS, "split") if split else None,
@@ -65,6 +67,6 @@ def print_scores(
         evaluation = score(source)
         say(evaluation)
         if json_file:
-            files.write(json_file, json.dumps(evaluation.summary(), indent=1) + "\n")
+            outputs.deliver(json_file, json.dumps(evaluation.summary(), indent=1) + "\n")
         if html_file:
-            files.write(html_file, render(evaluation, source))
+            outputs.deliver(html_file, render(evaluation, source))

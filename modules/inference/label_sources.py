@@ -9,17 +9,20 @@ from torch import Tensor
 
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import in_threads
+from rangeseg.config.data import Split
 from rangeseg.config.load import Config, combined, load_config, restore_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud
-from rangeseg.dataset.identity import KnownScans
-from rangeseg.dataset.layouts import find_scans, layout_of
+from rangeseg.dataset.identity import copies_among
+from rangeseg.dataset.layouts import layout_of
+from rangeseg.dataset.provenance import RECORD
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.checkpoint.saved_model import find_checkpoint, open_model
 from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.inference.other_classes import LeftOut, match_classes
-from rangeseg.modules.inference.prediction_folder import LABEL_FILES, RECORD, Record
+from rangeseg.modules.inference.prediction_folder import LABEL_FILES, Record
 
 # Scoring files needs only the points' places, so nothing else is asked of the scans.
 ONLY_XYZ = {
@@ -36,6 +39,7 @@ class Query:
     """The arguments of `evaluate`. docs/python.md describes them."""
 
     source: Path
+    scans: Path | None = None
     data: str | Path | None = None
     root: Path | None = None
     split: str | None = None
@@ -82,6 +86,16 @@ def _with_data(config: Config, query: Query) -> Config:
         same_ids = data.learning_map.keys() >= config.data.content.keys()
         content = data.content or (config.data.content if same_ids else {})
         config = replace(config, data=data).with_data(root=root, content=content)
+    if query.scans:
+        if query.root or query.split:
+            raise UserError("give either a folder of scans, or --root and --split.")
+        if not query.scans.is_dir():
+            raise UserError(f"{query.scans} is not a folder of labelled scans.")
+        # The folder `labels` may lie beside the scans' folder, so the root is above both.
+        folder = query.scans.resolve()
+        split = Split(valid=[folder.name])
+        config = config.with_data(layout="folder", split=split, label_root=None, name=folder.name)
+        config = config.with_data(root=str(folder.parent))
     return config.changed(query.running.overrides, query.root)
 
 
@@ -94,8 +108,7 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
         match = match_classes(own.data, config.data, query.data)
         config, of_network = replace(config, data=match.data), replace(config, data=own.data)
     split = query.split or "valid"
-    refs = Reader(config).usable(find_scans(config.data, split), split)
-    Reader(config).preflight(refs)
+    refs = labelled_scans(Reader(config), split)
     loaded = query.running.load(model, of_network, warn)
 
     def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
@@ -103,14 +116,15 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
             classes = done.labels.classes.cpu()
             yield done.cloud, match.table[classes] if match else classes
 
-    trained = KnownScans(model.trained_on)
-    seen = any(ref in trained for ref in refs)
+    seen = bool(copies_among(refs, model.trained_on, Reader(config)))
     facts = Facts(str(query.source), config.data.name, split, len(refs), seen, **loaded.settings())
     return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
 
 
 def _of_folder(query: Query) -> LabelSource:
     folder = query.source
+    if query.scans:
+        raise UserError(f"{folder} holds no checkpoint. For predictions, pass -d and --root.")
     record = Record.read(folder)
     if record and record.file_format != LABEL_FILES:
         raise UserError(
@@ -125,9 +139,8 @@ def _of_folder(query: Query) -> LabelSource:
     else:
         raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
     split = query.split or (record.split if record else None) or "valid"
-    refs = Reader(config).usable(find_scans(config.data, split), split)
+    refs = labelled_scans(Reader(config), split)
     _check_complete(folder, refs, record)
-    Reader(config).preflight(refs)
     layout, classes = layout_of(config.data, split), ClassMap(config.data)
 
     def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:

@@ -1,5 +1,6 @@
 """What a loaded checkpoint and a loaded ONNX file have in common."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -9,17 +10,21 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from rangeseg.common.errors import UserError
 from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.rows import ON_WRONG_RINGS
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.drift import Finding, Profile, drift, profile_of
 
-# What an odd place could explain is warned of only if half of this many scans show it.
+# A finding that an odd place could explain is warned of only if half of the last 15 scans show it.
 RECENT_SCANS = 15
+# If so many scans fail before the first one is read, the settings are at fault.
+HOPELESS_SCANS = 50
 
 
 class PointLabels(Protocol):
@@ -74,15 +79,33 @@ class Labeller(ABC):
         return self.answer(scan, cloud)
 
     def label_all(
-        self, refs: Iterable[ScanRef], reader: Reader, *, labelled: bool = False
+        self,
+        refs: Iterable[ScanRef],
+        reader: Reader,
+        *,
+        labelled: bool = False,
+        failures: dict[ScanRef, str] | None = None,
     ) -> Iterator[LabelledScan]:
-        """Read the scans ahead, with their true labels if `labelled`, and label them in batches."""
+        """Read the scans ahead, with their true labels if `labelled`, and label them in batches.
 
-        def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud]:
-            return ref, *reader.scan_and_cloud(ref, labelled=labelled)
+        With `failures`, a scan that cannot be read is entered there, and the others go on.
+        """
+        succeeded = False
+
+        def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud] | None:
+            nonlocal succeeded
+            try:
+                result = ref, *reader.scan_and_cloud(ref, labelled=labelled)
+            except UserError as error:
+                if failures is None or (not succeeded and len(failures) >= HOPELESS_SCANS):
+                    raise
+                failures[ref] = str(error)
+                return None
+            succeeded = True
+            return result
 
         size = self.batch_size
-        ready = in_threads(read, refs, threads=max(2, size // 2), ahead=2 * size)
+        ready = filter(None, in_threads(read, refs, threads=max(2, size // 2), ahead=2 * size))
         while batch := list(islice(ready, size)):
             own_refs, scans, clouds = zip(*batch, strict=True)
             for ref, cloud in zip(own_refs, clouds, strict=True):
@@ -113,6 +136,9 @@ class Labeller(ABC):
         profile = profile_of(cloud, sensor.model_copy(update=view), self._latest)
         self._latest = profile
         findings = drift(profile, self.model.profile, sensor)
+        # A tilt or a rise explains why the rings do not fit, and its advice cures that too.
+        if cloud.rows_were_wrong and sensor.rows == "ring" and not findings:
+            findings = [Finding("rings", ON_WRONG_RINGS.format(sensor.ring_field), math.inf)]
         with self._drift_lock:
             if profile:
                 self._recent.append({finding.kind for finding in findings})
@@ -123,7 +149,7 @@ class Labeller(ABC):
         return [finding.text for finding in findings]
 
     def _is_usual(self, finding: Finding) -> bool:
-        return 2 * sum(finding.kind in kinds for kinds in self._recent) >= len(self._recent)
+        return 2 * sum(finding.kind in kinds for kinds in self._recent) >= RECENT_SCANS
 
     def settings(self) -> dict[str, Any]:
         """What a score depends on, apart from the weights."""

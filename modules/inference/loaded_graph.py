@@ -72,9 +72,7 @@ class LoadedGraph(Labeller):
 
     def need_confidence(self) -> None:
         if not self.form.has_confidence:
-            raise UserError(
-                f"{self.model.path} gives no confidence. Export it with --points --confidence."
-            )
+            raise UserError(f"{self.model.path} gives no confidence. Export the checkpoint again.")
 
     def answer(self, scan: Scan, cloud: Cloud) -> GraphLabels:
         ids, pixels, *confidence = self.session(graph_input(scan, cloud, self.config.sensor))

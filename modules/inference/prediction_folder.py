@@ -1,9 +1,11 @@
 """The record in a folder of predictions, which says what has made them."""
 
 import json
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from typing_extensions import Self
 
@@ -11,9 +13,27 @@ from rangeseg.common import files
 from rangeseg.common.errors import reading
 from rangeseg.config.load import restore_config
 from rangeseg.config.migrate import FORMAT, lift_prediction_record
+from rangeseg.dataset.provenance import RECORD
 
-RECORD = "rangeseg.json"
+# The entries of a running job, one on each line. They survive if it is killed.
+JOURNAL = ".rangeseg.journal"
 LABEL_FILES = "label"  # the value of --format that gives no clouds
+# These keys cannot change a label. Any other key might. The settings have the actual precision.
+HARMLESS = (
+    *("name", "layout", "root", "topic", "label_*", "split.*", "skip_unlabelled", "scor*"),
+    *("allow_overlap", "labels", "class_names", "color_map", "content", "learning_map"),
+    *("dataset.sensor.name", "train.precision", "train.workers", "train.cpu_speedups"),
+)
+
+
+class Entry(NamedTuple):
+    """What the record holds of one scan. `Record` describes the values."""
+
+    prediction: str
+    source: str
+    seen: bool
+    digests: dict[str, str]
+    marks: dict[str, str]
 
 
 @dataclass
@@ -24,8 +44,10 @@ class Record:
     config: dict[str, Any]
     settings: dict[str, Any]
     split: str | None
-    sources: dict[str, str]  # prediction -> its scan's id, size and time
-    seen: list[str]  # the predictions of scans that the model was trained on
+    sources: dict[str, str] = field(default_factory=dict)  # prediction -> its scan's `content_key`
+    seen: list[str] = field(default_factory=list)  # the predictions of the model's training scans
+    digests: dict[str, str] = field(default_factory=dict)  # of each file as it was written
+    marks: dict[str, dict[str, str]] = field(default_factory=dict)  # see `provenance.mark`
     format: int = FORMAT
 
     @classmethod
@@ -34,10 +56,31 @@ class Record:
             return None
         with reading(folder / RECORD):
             stored = json.loads((folder / RECORD).read_bytes())
-            return cls(**lift_prediction_record(stored, folder / RECORD))
+            record = cls(**lift_prediction_record(stored, folder / RECORD))
+            lines = (
+                (folder / JOURNAL).read_text().split("\n") if (folder / JOURNAL).exists() else []
+            )
+        seen = dict.fromkeys(record.seen, True)
+        for line in lines:
+            with suppress(ValueError):  # a job that was killed may have left half a line
+                entry = Entry(*json.loads(line))
+                record.sources[entry.prediction] = entry.source
+                record.marks[entry.prediction] = entry.marks
+                record.digests |= entry.digests
+                seen[entry.prediction] = entry.seen
+        record.seen = [name for name in seen if seen[name]]
+        return record
 
     def write(self, folder: Path) -> None:
+        """Save the record, which has taken in the journal."""
         files.write(folder / RECORD, json.dumps(asdict(self), indent=1))
+        (folder / JOURNAL).unlink(missing_ok=True)
+
+    @staticmethod
+    def enter(folder: Path, entry: Entry) -> None:
+        """Add a scan to the journal, before its files are written. Threads may call this."""
+        with files.writing(folder / JOURNAL), (folder / JOURNAL).open("ab", buffering=0) as file:
+            file.write(f"\n{json.dumps(entry)}".encode())
 
     @property
     def file_format(self) -> str:
@@ -50,19 +93,16 @@ class Record:
         return (folder / prediction).with_suffix(f".{self.file_format}")
 
     def differences(self, other: Self) -> list[str]:
-        """The names of all that would make the two give other labels."""
+        """The names of all that could make the two give other labels."""
         own, theirs = self._labelling(), other._labelling()
         return [name for name in own if own[name] != theirs[name]]
 
     def _labelling(self) -> dict[str, Any]:
-        config = restore_config(self.config, RECORD)
+        keys = restore_config(self.config, RECORD).flat()
+        keys["learning_ignore"] = {c for c, ignored in keys["learning_ignore"].items() if ignored}
         return {
             "weights": self.weights,
             "precision": self.settings["precision"],
             "--format": self.file_format,
-            "post": config.arch.post,
-            "dataset": config.arch.dataset,
-            "train.act": config.arch.train.act,
-            "learning_map_inv": config.data.learning_map_inv,
-            "learning_ignore": {c for c, ignored in config.data.learning_ignore.items() if ignored},
+            **{k: v for k, v in keys.items() if not any(fnmatch(k, name) for name in HARMLESS)},
         }

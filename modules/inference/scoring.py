@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rangeseg.common.streams import progress
-from rangeseg.common.text import table
+from rangeseg.common.text import counted, table
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.cloud import norm
 from rangeseg.dataset.scan import ScanRef
@@ -80,8 +80,8 @@ class Evaluation:
             how = f"width {facts.width}, {facts.precision}, {facts.post_processing}"
         seen = ", SEEN DATA" if facts.seen_data else ""
         return (
-            f"mIoU {total.miou:.4f}, accuracy {self.accuracy(total):.4f} on {facts.scans:,} "
-            f"scans of {facts.data} {facts.split}{seen}; {how}"
+            f"mIoU {total.miou:.4f}, accuracy {self.accuracy(total):.4f} on "
+            f"{counted(facts.scans, 'scan')} ({facts.data}, {facts.split}){seen}; {how}"
         )
 
     def __str__(self) -> str:

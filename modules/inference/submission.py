@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from rangeseg.common import files
+from rangeseg.common import outputs
 from rangeseg.common.text import printable
 from rangeseg.config.data import Data
 from rangeseg.dataset.layouts import layout_of
@@ -27,7 +27,7 @@ def write_submission(
     """`extras` are further text files, by their path in the archive."""
     names = [PurePosixPath(ref.prediction) for ref in refs]
     with (
-        files.atomic(path) as temporary,
+        outputs.delivering(path) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
         # SemanticKITTI's validator looks for the folders' own entries.

@@ -7,16 +7,18 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import cores, in_threads, progress
 from rangeseg.common.text import counted, say, table
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
-from rangeseg.dataset.layouts import find_scans, layout_of
+from rangeseg.dataset.layouts import find_scans, pairing_problems
 from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import ON_MISSING_LABELS, Reader
+from rangeseg.dataset.rows import ON_WRONG_RINGS
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
 from rangeseg.modules.drift import outside_view
 from rangeseg.modules.geometry.survey import refuse_map_frame
 from rangeseg.modules.metrics import ConfusionMatrix
@@ -64,9 +66,9 @@ def check(config: Config, json_file: Path | None = None, overwrite: bool = False
         train = splits.get("train", {})
         summary = {key: train.get(key) for key in ("hidden", "best_miou")}
         summary |= {"errors": audit.errors, "warnings": audit.warnings, "splits": splits}
-        files.write(json_file, json.dumps(summary, indent=1) + "\n")
+        outputs.deliver(json_file, json.dumps(summary, indent=1) + "\n")
     refuse(audit.errors, ON_MISSING_LABELS if audit.labels_missing else "", most=len(audit.errors))
-    say(f"no errors, {len(audit.warnings)} warnings")
+    say(f"no errors, {counted(len(audit.warnings), 'warning')}")
 
 
 def _figures(scans: int, tally: Tally) -> dict[str, Any]:
@@ -105,6 +107,7 @@ class Audit:
     warnings: list[str] = field(default_factory=list)
     tallies: dict[str, tuple[int, Tally]] = field(default_factory=dict)
     labels_missing: bool = False
+    wrong_rings: bool = False
 
     def __post_init__(self) -> None:
         self.reader = Reader(self.config)
@@ -112,7 +115,6 @@ class Audit:
 
     def run(self) -> None:
         data = self.config.data
-        everything: list[ScanRef] = []
         for split in SPLITS:
             if split != "train" and not getattr(data.split, split):
                 if split == "valid":
@@ -123,26 +125,38 @@ class Audit:
             except UserError as error:
                 (self.warnings if split == "test" else self.errors).append(str(error))
                 continue
-            everything += refs
-            self._read(split, refs)
-        for path in layout_of(data, "train").unpaired_labels(everything):
-            # Other files are called .txt and .npy too, such as poses and calibrations.
-            problems = self.errors if path.suffix == ".label" else self.warnings
-            problems.append(f"{path} has no scan.")
+            self._read(split, *self._taken(split, refs))
+        if self.wrong_rings:
+            self.warnings.append(f"{ON_WRONG_RINGS.format(self.config.sensor.ring_field)}.")
         self.errors = list(dict.fromkeys(self.errors))
 
-    def _look(self, ref: ScanRef, wants_labels: bool) -> tuple[bytes, Tally] | str:
+    def _taken(self, split: str, refs: list[ScanRef]) -> tuple[list[ScanRef], bool]:
+        """Return the scans that `train` will use and true, or else all scans and false."""
+        if split == "test":
+            return refs, False
+        data, truth = self.config.data, Truth.of(self.reader, refs)
+        self.errors += [*pairing_problems(data, split, refs), *truth.faults.values()]
+        if on_predictions := truth.on_predictions():
+            (self.warnings if data.skip_unlabelled else self.errors).append(on_predictions)
+        true, missing = truth.true(), truth.missing()
+        if not data.skip_unlabelled:
+            self.errors += missing
+            self.labels_missing |= bool(missing)
+        elif not true:
+            self.warnings.append(f"no scan of split.{split} has labels, and training needs some.")
+        elif missing:
+            self.warnings.append(f"{split}: {counted(len(missing), 'scan')} without labels.")
+        return true or [ref for ref in refs if ref not in truth.faults], bool(true)
+
+    def _look(self, ref: ScanRef, labelled: bool) -> tuple[bytes, Tally] | str:
         config, classes = self.config, self.reader.classes
         try:
-            labelled = wants_labels and (
-                not config.data.skip_unlabelled or self.reader.has_labels(ref)
-            )
-            if labelled and not (config.data.label_field or ref.has_labels()):
-                self.labels_missing = True
             cloud = self.reader.cloud(ref, labelled=labelled)
             refuse_map_frame(cloud.points[:3, cloud.valid].numpy(), ref.source)
         except UserError as error:
             return str(error)
+        if cloud.rows_were_wrong and config.sensor.rows == "ring":
+            self.wrong_rings = True
         image = project(cloud, config.whole_sensor)
         best = within_limits = within_view = ConfusionMatrix.empty(classes)
         if cloud.classes is not None:
@@ -160,10 +174,10 @@ class Audit:
         )
         return hashlib.sha256(cloud.points[:3].numpy().tobytes()).digest(), tally
 
-    def _read(self, split: str, refs: list[ScanRef]) -> None:
+    def _read(self, split: str, refs: list[ScanRef], with_labels: bool) -> None:
         total = None
         whole, labelled = [], []
-        results = in_threads(lambda ref: self._look(ref, split != "test"), refs, cores())
+        results = in_threads(lambda ref: self._look(ref, with_labels), refs, cores())
         for ref, result in zip(refs, progress(results, len(refs), split), strict=True):
             if isinstance(result, str):
                 self.errors.append(result)

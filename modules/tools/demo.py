@@ -44,7 +44,7 @@ def demo(logs: str, name: str | None, overrides: Sequence[str], device: str | No
         f"  rangeseg evaluate {run_name} --html {report}\n"
         f"  tensorboard --logdir {run_name}\n"
         "On your own scans:\n"
-        "  rangeseg init YOUR_FOLDER -o mine -c small\n"
+        "  rangeseg init YOUR_FOLDER -o mine\n"
         "  rangeseg train -c mine/arch.yaml -d mine/data.yaml --minutes 5"
     )
     return True

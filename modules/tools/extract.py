@@ -1,30 +1,40 @@
-"""`extract`: a bag's clouds as PCD files."""
+"""`extract`: a bag's clouds as files."""
 
-import filecmp
 from itertools import islice
 from pathlib import Path
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say
 from rangeseg.dataset.bags import Bag, Frame
-from rangeseg.dataset.writing import write_pcd
+from rangeseg.dataset.writing import as_file, check_format, fields_of_points, for_labelling
 
 
-def extract(place: Path, output: Path, topic: str | None, every: int, overwrite: bool) -> None:
+def extract(
+    place: Path,
+    output: Path,
+    topic: str | None,
+    every: int,
+    file_format: str | None,
+    overwrite: bool,
+) -> None:
+    """Without a `file_format`, each cloud becomes a PCD file with only its own fields."""
     files.check_folder(output)
+    check_format(file_format)
     bag = Bag(place, topic)
+    next(islice(bag.frames(), 2, None), None)  # two sensors that take turns show by the third cloud
 
     def write(item: tuple[Frame, memoryview]) -> None:
         frame, data = item
-        path = output / f"{frame.name}.pcd"
-        with files.atomic(path) as temporary:
-            with temporary.open("wb") as file:
-                write_pcd(frame.points(data), file)
-            # The same file may be written again, so that a job that was stopped can be repeated.
-            if path.exists() and not filecmp.cmp(path, temporary, shallow=False):
-                files.check_outputs(path, overwrite=overwrite)
+        points = frame.points(data)
+        if file_format:
+            points = for_labelling(fields_of_points(points), len(points), file_format)
+        suffix = file_format or "pcd"
+        outputs.put_scan(
+            output / f"{frame.name}.{suffix}", as_file(points, suffix), overwrite=overwrite
+        )
 
     frames = islice(progress(bag.frames(), bag.topic.count, "extracting"), 0, None, every)
-    count = sum(1 for _ in in_threads(write, frames))
+    with files.locked(output, tidy=True):
+        count = sum(1 for _ in in_threads(write, frames))
     say(f"wrote {counted(count, 'scan')} of {bag.topic.name} into {output}")

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
 from rangeseg.dataset.epoch_plan import EpochPlan
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.samples import TrainingSamples
+from rangeseg.dataset.truth import Truth, labelled_scans
 from rangeseg.modules.drawing import views
 from rangeseg.modules.statistics import with_measured_features
 from rangeseg.modules.training.run_data import find_run_data
@@ -24,7 +25,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
     files.check_outputs(*paths, overwrite=overwrite)
     reader = Reader(config)
     refs = find_scans(config.data, "train")
-    labelled = not config.data.skip_unlabelled or any(map(reader.has_labels, refs))
+    labelled = not config.data.skip_unlabelled or bool(Truth.of(reader, refs).true())
     chances = None
     if labelled and config.data.split.valid:
         run_data = find_run_data(config)
@@ -35,7 +36,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
             run_data.notes,
         )
     else:
-        refs = reader.usable(refs, "train") if labelled else refs
+        refs = labelled_scans(reader, "train") if labelled else refs
         config, notes = with_measured_features(config, refs)
     samples = TrainingSamples(config, refs, labelled=labelled)
     plan = EpochPlan(len(refs), config.arch.train, chances)
@@ -51,7 +52,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
         if labelled:
             parts["target"] = views.class_view(target, features, classes)
         legend = target if labelled else target[:0]
-        files.write(path, views.png(views.sheet(parts, classes, legend)))
+        outputs.deliver(path, views.png(views.sheet(parts, classes, legend)))
     for note in notes:
         say(note)
     say(f"wrote the first {len(paths)} training samples into {folder}")

@@ -13,16 +13,18 @@ ENOUGH_POINTS = 600_000
 def sample_scans(refs: list[ScanRef], sensor: Sensor) -> dict[str, Scan]:
     """By their names, from all over `refs`. Empty ones give way to others."""
     plain = sensor.model_copy(update={"rows": "angle"})
-    candidates = spread(refs, 4 * MAX_SCANS)
+    candidates = spread(list(range(len(refs))), 4 * MAX_SCANS)
     # Every eighth first, so that wherever this stops, the sample is spread out.
-    order = [ref for start in (0, 4, 2, 6, 1, 3, 5, 7) for ref in candidates[start::8]]
+    indices = [index for start in (0, 4, 2, 6, 1, 3, 5, 7) for index in candidates[start::8]]
+    # The first scan's followers come next, since files may hold the parts of a turn by turns.
+    order = [refs[index] for index in dict.fromkeys([*range(min(4, len(refs))), *indices])]
     scans: dict[str, Scan] = {}
     for ref in order:
         scan = ref.read(plain)
         if (abs(scan.xyz) > 0).any(1).sum() >= MIN_RETURNS:
             scans[ref.source] = scan
         if len(scans) == MAX_SCANS or (
-            len(scans) >= 4 and sum(map(len, scans.values())) > ENOUGH_POINTS
+            len(scans) >= 7 and sum(map(len, scans.values())) > ENOUGH_POINTS
         ):
             break
     if not scans:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
 from rangeseg.common.text import say, table, warn
 from rangeseg.config import yaml_io
@@ -16,6 +16,7 @@ from rangeseg.dataset.epoch_plan import balanced_chances
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
 from rangeseg.modules.drawing import charts
 from rangeseg.modules.drawing.lettering import drawn_names
 from rangeseg.modules.statistics import measure
@@ -28,11 +29,13 @@ def stats(config: Config, output: Path | None, overwrite: bool) -> None:
     reader = Reader(config)
     classes, features = reader.classes, config.sensor.features
     splits = _splits(config.data)
-    labelled = {split: reader.taken(refs) for split, refs in splits.items() if split != "test"}
-    labelled = {split: refs for split, refs in labelled.items() if refs}
-    splits |= labelled
+    labelled = {}
     for split, refs in splits.items():
-        reader.preflight(refs, labelled=split in labelled)
+        reader.preflight(refs)
+        truth = Truth.of(reader, refs if split != "test" else [])
+        if truth.refs and (truth.true() or truth.faults or not config.data.skip_unlabelled):
+            labelled[split] = truth.usable(split)
+    splits |= labelled
     found = {
         split: measure(reader, refs, labelled=split in labelled) for split, refs in splits.items()
     }
@@ -62,7 +65,7 @@ def stats(config: Config, output: Path | None, overwrite: bool) -> None:
     if not shares:
         say("# No scan has labels, so there are no class shares to plot.")
         return
-    files.write(plot, charts.class_shares(drawn_names(classes), shares, kind))
+    outputs.deliver(plot, charts.class_shares(drawn_names(classes), shares, kind))
     say(f"# Wrote {plot}")
 
 

@@ -131,6 +131,8 @@ def _facts(start: Start, train_step: TrainStep) -> RunFacts:
         pretrained=pretrained,
         minutes=start.minutes,
         preset_format=preset_format,
+        also_seen=list(dict.fromkeys(run_data.also_seen)),
+        label_digests=run_data.label_digests,
     )
 
 

@@ -87,6 +87,8 @@ def _beginning(
 ) -> Start:
     folder.refuse_if_used()
     check_accumulation(config.arch.train)
+    if config.arch.train.pipeline == "unet" and config.arch.train.head_channels:
+        raise UserError("unet has no layer that train.head_channels could size. Leave it out.")
     pretrained = open_model(request.pretrained) if request.pretrained else None
     warnings = check_pretrained(pretrained, config) if pretrained else []
     needs_timing = bool(request.minutes)
@@ -94,7 +96,7 @@ def _beginning(
         facts = other.newest_whole()[1].facts
         config = _stored_budget(facts, other.path, request.minutes).applied_to(config)
         needs_timing = False
-    run_data = find_run_data(config)
+    run_data = find_run_data(config, pretrained.trained_on if pretrained else ())
     return Start(
         folder=folder,
         run_data=run_data,
@@ -117,7 +119,7 @@ def _continuation(request: Request, folder: RunFolder, code: Sequence[UserCode])
         budget = _stored_budget(facts, folder.path, request.minutes)
         given = given and budget.applied_to(given)
     config = resumed_config(facts, folder.path, given, request.overrides, request.root)
-    run_data = find_run_data(config, resuming=True)
+    run_data = find_run_data(config, facts.also_seen, resuming=True)
     notes += compare_scans(facts, run_data, path)
     if path != folder.last:
         notes.append(folder.set_last_aside())

@@ -17,6 +17,7 @@ CHANGEABLE = (
     "label_root",
     "split.test",
     "skip_unlabelled",
+    "allow_overlap",
     "score_no_returns",
     "train.max_epochs",
     "train.patience",
@@ -67,8 +68,12 @@ def resumed_config(
 
 def _with_measurements(config: Config, stored: Config) -> Config:
     """What the files leave open was measured when the run began."""
+    if config.data.scoring == "present":  # the default of own data, and not yet in every run
+        config = config.with_data(scoring=stored.data.scoring)
     if not config.data.content:
         config = config.with_data(content=stored.data.content)
+    if config.sensor.rows_are_given and not config.sensor.knows_beams:
+        config = config.changed({"dataset.sensor.beams": stored.sensor.beams})
     sensor = config.sensor
     if sensor.unmeasured and sensor.features == stored.sensor.features:
         given = len(sensor.img_means)
@@ -100,7 +105,8 @@ def compare_scans(facts: RunFacts, run_data: RunData, checkpoint: Path) -> list[
             )
         changed += lost
     changed += _edited_since(checkpoint, [*run_data.train, *run_data.valid])
-    if not changed and run_data.fingerprint == facts.fingerprint:
+    same_labels = facts.label_digests in ({}, run_data.label_digests)
+    if not changed and same_labels and run_data.fingerprint == facts.fingerprint:
         return []
     example = f", such as {changed[0]}" if changed else ""
     return [f"warning: scans were removed or changed{example}, so the run is no longer bit-exact"]

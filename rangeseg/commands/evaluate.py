@@ -8,6 +8,7 @@ from rangeseg.modules.inference.loading import Running
 def run(flags: Namespace) -> None:
     query = Query(
         source=flags.source,
+        scans=flags.scans,
         data=flags.data,
         root=flags.root,
         split=flags.split,

@@ -15,14 +15,13 @@ def run(flags: Namespace) -> None:
     for flag in filter(given.get, given):
         if not flags.int8:
             raise UserError(f"{flag} is for --int8. Add that, or leave it out.")
-    if flags.confidence and not flags.points:
-        raise UserError("--confidence is for the point form. Add --points.")
+    if flags.image and (flags.points or flags.confidence):
+        raise UserError("--points and --confidence are for the point form. Leave out --image.")
     max_loss = 1 if flags.max_loss is None else flags.max_loss
     export(
         flags.model,
         flags.output,
-        points=flags.points,
-        confidence=flags.confidence,
+        points=not flags.image,
         sample=flags.sample,
         int8=Int8(flags.calibrate, flags.topic, max_loss, flags.runtime) if flags.int8 else None,
         root=flags.root,

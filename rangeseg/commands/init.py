@@ -14,7 +14,6 @@ def run(flags: Namespace) -> None:
             flags.ignore,
             flags.set,
             topic=flags.topic,
-            one_table=flags.class_table,
             overwrite=flags.overwrite,
         )
         return

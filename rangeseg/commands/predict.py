@@ -2,7 +2,8 @@ from argparse import Namespace
 
 from rangeseg.dataset.layouts.base import About
 from rangeseg.modules.inference.loading import Running
-from rangeseg.modules.inference.predict import Wanted, predict
+from rangeseg.modules.inference.predict import predict
+from rangeseg.modules.inference.predict_job import Wanted
 
 
 def run(flags: Namespace) -> None:

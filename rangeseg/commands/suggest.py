@@ -10,6 +10,7 @@ def run(flags: Namespace) -> None:
         flags.output,
         flags.count,
         model=flags.model,
+        file_format=flags.format,
         topic=flags.topic,
         every=flags.every,
         running=Running(flags.set, flags.network, flags.device, flags.runtime),

@@ -181,3 +181,20 @@ def test_messages_name_the_cause(load, tmp_path):
     with pytest.raises(UserError, match=r"^[^\n]*5,000 classes, and the limit is 1,024[^\n]*$"):
         load_config(None, "nuscenes", {"learning_map_inv": {i: i for i in range(5000)}})
     assert kitti("root=~nouser/x").data.root.endswith("~nouser/x")
+
+
+def test_an_ignored_class_needs_no_id_of_its_own(tmp_path):
+    (tmp_path / "data.yaml").write_text(
+        "split: {}\nlabels: {0: other, 40: road}\nlearning_map: {0: 0, 40: 1}\n"
+        "learning_map_inv: {0: 0, 1: 40, 2: 0}\nlearning_ignore: {0: true, 2: true}"
+    )
+    assert len(load_config(None, tmp_path / "data.yaml").data.learning_map_inv) == 3
+
+
+def test_a_file_is_laid_over_the_preset_that_it_names(tmp_path):
+    (tmp_path / "arch.yaml").write_text("Preset: Large\ntrain: {channels: 8}")
+    wanted = load_config("large", "nuscenes", ["train.channels=8"])
+    assert load_config(tmp_path / "arch.yaml", "nuscenes") == wanted
+    (tmp_path / "arch.yaml").write_text("preset: smal")
+    with pytest.raises(UserError, match="Did you mean 'small'"):
+        load_config(tmp_path / "arch.yaml", "nuscenes")

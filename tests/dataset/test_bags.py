@@ -230,3 +230,55 @@ def test_extract_does_not_load_torch(tmp_path):
     script = "import sys, rangeseg.cli as c; sys.exit(c.main() or 'torch' in sys.modules)"
     line = [sys.executable, "-c", script, "extract", bag, "-o", tmp_path / "out"]
     subprocess.run(line, cwd=CHECKOUT, check=True)
+
+
+def test_two_sensors_on_one_topic(cli, tmp_path):
+    clouds = {"rear": random_points(5), "roof": random_points(7)}
+    messages = [cloud(points, i) for i, points in enumerate([*clouds.values()] * 2)]
+    for message, frame in zip(messages, [*clouds] * 2, strict=True):
+        message[3]["header"]["frame_id"] = frame
+    bag = write_mcap(tmp_path / "a.mcap", messages)
+    assert "rear and roof" in cli("extract", bag, "-o", "out", code=2)
+    cli("extract", bag, "-o", "out", "--topic", "/points@roof")
+    assert stems(tmp_path / "out") == [name_of(1), name_of(3)]
+
+
+def test_a_backup_is_no_part_and_an_open_zstd_frame_is_read_whole(cli, tmp_path):
+    import zstandard
+
+    (tmp_path / "bag").mkdir()
+    bag = write_mcap(tmp_path / "bag/a.mcap", [cloud(random_points(5), i) for i in range(3)])
+    bag.with_name("a.orig.mcap").write_bytes(bag.read_bytes())
+    stream = zstandard.ZstdCompressor().compressobj()
+    packed = stream.compress(bag.read_bytes()) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    (tmp_path / "a.mcap.zstd").write_bytes(packed)
+    for number, place in enumerate(("bag", "a.mcap.zstd")):
+        cli("extract", place, "-o", number)
+        assert stems(tmp_path / str(number)) == [name_of(i) for i in range(3)]
+
+
+def test_a_field_beyond_its_point_is_named(cli, tmp_path):
+    message = cloud(xyzi(np.ones((3, 4))), 0, point_step=16)
+    text = cli("extract", write_mcap(tmp_path / "a.mcap", [message]), "-o", "out", code=2)
+    assert "'intensity' has the offset 16" in text and "point_step of 16" in text
+
+
+@pytest.mark.parametrize("suffix", ["pcd", "ply", "las"])
+def test_files_for_an_editor_keep_every_field_apart_and_have_an_empty_label(cli, tmp_path, suffix):
+    names = ["时间", "距离", "a b", "a_b", "n" * 40 + "1", "n" * 40 + "2"]
+    points = np.ones(4, [*((n, "f4") for n in "xyz"), *((n, "u2") for n in names), ("v", "f4", 2)])
+    for value, name in enumerate(names, 11):
+        points[name] = value
+    points["v"] = 17, 18
+    bag = write_mcap(tmp_path / "a.mcap", [cloud(points, 0)])
+    cli("extract", bag, "-o", "out", "--format", suffix)
+    (file,) = (tmp_path / "out").iterdir()
+    fields = read_fields(file, Sensor())
+    assert {values[0] for values in fields.values()} >= set(range(11, 19))
+    assert set(fields["label"]) == {0 if suffix == "pcd" else -1}
+    if suffix == "ply":  # Open3D skips these types
+        assert not {b"ushort", b"uint"} & set(file.read_bytes().split())
+    if suffix == "las":
+        import laspy
+
+        assert laspy.read(file).header.global_encoding.wkt and fields["return_number"].all()

@@ -109,7 +109,7 @@ def test_a_field_and_a_users_loss_train_resume_predict_and_export(
     session = runtime.InferenceSession(tmp_path / "points.onnx")
     assert np.mean(session.run(None, {"points": points.astype("f4")})[0] == labels) > 0.999
     assert json.loads(session.get_modelmeta().custom_metadata_map["columns"])[4] == "reflectivity"
-    cli("export", run, "-o", "image.onnx", "--sample", painted.parent / "val/9.npy")
+    cli("export", run, "-o", "image.onnx", "--image", "--sample", painted.parent / "val/9.npy")
     assert np.load(tmp_path / "image.sample.npz")["image"].shape == (1, 6, 16, 64)
 
 

@@ -60,7 +60,7 @@ def test_rows_from_rings():
     sensor = kitti(SMALL, "dataset.sensor.rows=ring", "dataset.sensor.rings=[5,3,1,0,2,4]").sensor
     xyz = np.array([(1.0, 0, 0)] * 3)
     assert to_cloud(Scan(xyz, ring=np.array([5, 0, 4])), sensor, "x").rows.tolist() == [0, 3, 5]
-    with pytest.raises(UserError, match="ring 9"):
+    with pytest.raises(UserError, match="field 'ring'"):
         to_cloud(Scan(xyz, ring=np.array([5, 9, 4])), sensor, "x")
 
 
@@ -69,7 +69,7 @@ def test_unfolding_finds_the_simulated_beams_and_refuses_another_order():
     pitch = np.degrees(np.arcsin(scan.xyz[:, 2] / np.linalg.norm(scan.xyz, axis=1)))
     beams = np.round((2.78 - pitch) / (27.56 / 63))
     np.testing.assert_array_equal(to_cloud(scan, sensor, "x").rows, beams)
-    with pytest.raises(UserError, match="not KITTI's"):
+    with pytest.raises(UserError, match="not in KITTI's"):
         to_cloud(Scan(np.random.default_rng(0).permutation(scan.xyz)), sensor, "x")
 
 

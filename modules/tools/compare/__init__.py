@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.text import say, warn
 from rangeseg.modules.drawing.charts import plot_format
 from rangeseg.modules.tools.compare.formats import as_csv, as_json, as_plot, as_text
@@ -11,7 +11,7 @@ from rangeseg.modules.tools.compare.groups import Group, group_runs
 from rangeseg.modules.tools.compare.runs import read_runs
 
 # Scores are not comparable between groups that differ in one of these.
-SCORING_KEYS = ("split.valid", "scoring", "learning_map", "learning_ignore")
+SCORING_KEYS = ("split.valid", "valid labels", "scoring", "learning_map", "learning_ignore")
 
 
 def compare(
@@ -26,13 +26,13 @@ def compare(
     groups = group_runs(read_runs(places))
     say(as_text(groups))
     if not _scored_alike(groups):
-        warn("these runs were not scored on the same scans and classes")
+        warn("these runs were not scored on the same scans, labels and classes")
     if json_file:
-        files.write(json_file, as_json(groups))
+        outputs.deliver(json_file, as_json(groups))
     if csv_file:
-        files.write(csv_file, as_csv(groups))
+        outputs.deliver(csv_file, as_csv(groups))
     if plot_file:
-        files.write(plot_file, as_plot(groups, kind))
+        outputs.deliver(plot_file, as_plot(groups, kind))
 
 
 def _scored_alike(groups: Sequence[Group]) -> bool:

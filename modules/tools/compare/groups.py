@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from rangeseg.common.text import warn
+from rangeseg.config.data import SPLITS
 from rangeseg.modules.tools.compare.runs import Run
 
 
@@ -90,7 +91,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         else:
             group.append(run)
 
-    settings = [{**group[0].settings, "scans": group[0].scans[:8]} for group in members]
+    settings = [_told_apart_by(group[0]) for group in members]
     differing = [key for key in settings[0] if any(s[key] != settings[0][key] for s in settings)]
     return [
         Group(name, sorted(group, key=lambda run: run.seed), {key: own[key] for key in differing})
@@ -98,10 +99,15 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     ]
 
 
+def _told_apart_by(run: Run) -> dict[str, Any]:
+    labels = {f"{split} labels": run.labels.get(split, "")[:8] or None for split in SPLITS[:2]}
+    return {**run.settings, "scans": run.scans[:8], **labels}
+
+
 def _alike(one: Run, other: Run) -> bool:
     """An unfinished run is not averaged with those that have come further."""
     as_far = one.finished == other.finished and (one.finished or one.epochs == other.epochs)
-    return as_far and one.settings == other.settings and one.scans == other.scans
+    return as_far and _told_apart_by(one) == _told_apart_by(other)
 
 
 def _names(members: Sequence[list[Run]]) -> list[str]:

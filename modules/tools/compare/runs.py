@@ -41,6 +41,7 @@ class Run:
     # All that tells it from another run: keys of the config, and the flags that gave it code.
     settings: dict[str, Any]
     scans: str  # the fingerprint of both splits
+    labels: dict[str, str]  # their digest by split; empty if it is not known
     validated_on: frozenset[str]
     epochs: int
     finished: bool
@@ -102,6 +103,7 @@ def _read(folder: Path) -> Run:
         seed=train.seed,
         settings=settings | _flags(facts),
         scans=facts.fingerprint,
+        labels=facts.label_digests,
         validated_on=frozenset(facts.validated_on),
         epochs=state.epoch,
         finished=state.finished(train),

@@ -4,21 +4,21 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
 from rangeseg.common.sampling import spread
 from rangeseg.common.text import say, warn
+from rangeseg.config.class_table import as_entries
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.tools.costs import RayCounts, count_rays
+from rangeseg.modules.tools.init.new_scans import Memory, listed
 from rangeseg.modules.tools.init.propose import propose
 from rangeseg.modules.tools.init.render import render
 
-MAX_LISTED = 8
-DEFAULT_RECIPE = "recommended"
-OTHER_RECIPES = {"small": "a few scans, a CPU or a robot", "large": "many scans and a GPU"}
+DEFAULT_RECIPE = "small"
 
 
 def init(
@@ -29,7 +29,6 @@ def init(
     overrides: Sequence[str],
     *,
     topic: str | None,
-    one_table: bool,
     overwrite: bool,
 ) -> None:
     arch, data = output / "arch.yaml", output / "data.yaml"
@@ -39,15 +38,17 @@ def init(
             "to start again."
         )
     files.check_outputs(arch, data, overwrite=overwrite)
-    draft = propose(files.expand(root), recipe or DEFAULT_RECIPE, ignore, overrides, topic)
+    recipe = recipe or DEFAULT_RECIPE
+    draft = propose(files.expand(root), recipe, ignore, overrides, topic)
     config = draft.config()
     losses = _losses(config, draft.train)
-    for name, text in render(config, output, one_table).items():
-        files.write(output / name, text)
+    for name, text in render(config, output, recipe).items():
+        outputs.deliver(output / name, text)
+    Memory().write(output, config, draft.labelled)
 
     sensor, split = config.sensor, config.data.split
     classes = ClassMap(config.data)
-    ignored = ", ".join(map(str, classes.ids[:-1][classes.ignored])) or "none (see --ignore)"
+    ignored = ", ".join(map(str, sorted(classes.ignored_ids))) or "none (see --ignore)"
     both = shlex.join(["-c", str(arch), "-d", str(data)])
     size = sensor.img_prop
     for finding in draft.findings:
@@ -58,30 +59,23 @@ def init(
         f"to {sensor.max_range:g} m\n"
         f"of the rays, {losses.share(losses.hidden):.1%} are hidden, "
         f"{losses.share(losses.beside_view):.1%} beside the view and "
-        f"{losses.share(losses.beyond_limits):.1%} beyond the range limits\n"
-        f"features: {', '.join(sensor.features)}"
+        f"{losses.share(losses.beyond_limits):.1%} beyond the range limits"
     )
     if not sensor.has_intensity:
         warn("the scans have no intensity. If a field holds it, set dataset.sensor.intensity_field")
     if config.data.content:
         say(f"classes: {classes.count}; ignored ids: {ignored}")
+        merged = [f"{e['name']} {e['ids']}" for e in as_entries(config.data) if e["ids"][1:]]
+        if merged:
+            say(f"as the benchmark has it, these classes merge several ids: {', '.join(merged)}")
     say(
-        f"train: {_listed(split.train)}\nvalid: {_listed(split.valid)}\n"
+        f"train: {listed(split.train)}\nvalid: {listed(split.valid)}\n"
         f"Wrote {arch} and {data}. Next:\n  rangeseg check {both}"
     )
     say(f"  rangeseg {'train' if config.data.content else 'preview'} {both}")
     if not config.data.content:
         suggest = ["rangeseg", "suggest", str(root), "--count", "10", "-o", "to-label"]
         say(f"  {shlex.join([*suggest, *(['--topic', topic] if topic else [])])}")
-    if recipe is None:
-        again = ["rangeseg", "init", str(root), "-o", str(output), "--overwrite"]
-        again += ["--ignore", *map(str, ignore)] if ignore else []
-        again += ["--topic", topic] if topic else []
-        again += ["--class-table"] if one_table else []
-        again += ["--set", *overrides] if overrides else []
-        say(f"These files hold the recipe `{DEFAULT_RECIPE}`. To take another in its place:")
-        for name, purpose in OTHER_RECIPES.items():
-            say(f"  {shlex.join([*again, '-c', name])}    # for {purpose}")
 
 
 def _losses(config: Config, train: list[ScanRef]) -> RayCounts:
@@ -90,8 +84,3 @@ def _losses(config: Config, train: list[ScanRef]) -> RayCounts:
     refs = spread(train, 8)
     counts = [count_rays(reader.cloud(ref, labelled=False), config) for ref in refs]
     return sum(counts[1:], counts[0])
-
-
-def _listed(entries: list[str]) -> str:
-    more = f" and {len(entries) - MAX_LISTED} more" if len(entries) > MAX_LISTED else ""
-    return (", ".join(entries[:MAX_LISTED]) or "none") + more

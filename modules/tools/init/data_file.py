@@ -1,6 +1,7 @@
 """A user's data file, which can be added to while its comments and its layout stay."""
 
 import io
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,11 @@ class DataFile:
         if isinstance(splits.get(key), list):
             splits[key].extend(entries)
         else:
-            splits[key] = _styled([*before, *entries])
+            self.set_split(split, [*before, *entries])
+
+    def set_split(self, split: str, entries: list[str]) -> None:
+        splits = self.tree[_spelling(self.tree, "split")]
+        splits[_spelling(splits, split)] = _styled(entries)
 
     def save(self) -> None:
         """The file is replaced only by one that loads."""
@@ -85,3 +90,4 @@ class DataFile:
         with files.atomic(self.path.resolve()) as temporary:
             temporary.write_bytes(content.encode())
             load_config(None, temporary)
+            shutil.copymode(self.path, temporary)

@@ -8,15 +8,16 @@ import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.sampling import spread
-from rangeseg.common.streams import cores, in_batches, progress
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
 from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.layouts.base import CLASS_KEYS, preset_keys
+from rangeseg.dataset.provenance import id_counts
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
 from rangeseg.modules.statistics import SAMPLE_SCANS
 
 
@@ -30,15 +31,6 @@ def discover_layout(root: Path) -> dict[str, Any]:
     raise UserError(f"{root} holds no {', '.join(READERS)} file.")
 
 
-def _distinct(ids: np.ndarray) -> list[int]:
-    """Labels come in long runs, and sorting only their first ones is many times faster."""
-    ids = np.ascontiguousarray(ids)
-    firsts = np.append(ids[:1], ids[1:].compress(ids[1:] != ids[:-1]))
-    if firsts.dtype == np.uint16:
-        return np.flatnonzero(np.bincount(firsts)).tolist()
-    return np.unique(firsts).tolist()
-
-
 def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:
     """The id that marks the slots without a return, if it is that of no point in a sample."""
     of_slots: set[int] = set()
@@ -48,32 +40,19 @@ def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:
         scan = reader.scan(ref, labelled=True)
         returned = np.asarray(to_cloud(scan, reader.sensor, ref.source).returned)
         ids = np.asarray(scan.labels)
-        of_slots.update(_distinct(ids[~returned]))
-        of_points.update(_distinct(ids[returned]))
+        of_slots.update(id_counts(ids[~returned]))
+        of_points.update(id_counts(ids[returned]))
         if ref is sample[0] and returned.all() and len(returned):
             break  # such files hold only returns
     return of_slots - of_points if len(of_slots) == 1 else set()
 
 
-def ids_in(
-    reader: Reader, refs: Sequence[ScanRef], ignore: Sequence[int]
-) -> tuple[set[int], list[int]]:
-    """Those that occur, and those to ignore: the user's, and one that marks empty slots."""
-    ids: set[int] = set()
-    found = in_batches(lambda ref: _distinct(reader.raw_labels(ref)), refs, cores())
-    for ref, own in zip(refs, progress(found, len(refs), "reading labels"), strict=True):
-        if own and not 0 <= own[0] <= own[-1] <= NO_LABEL:
-            raise UserError(
-                f"{reader.label_source(ref)}: label ids must be from 0 to {NO_LABEL - 1}, or -1 "
-                "for no label. Check label_type."
-            )
-        ids.update(own)
-    ids.discard(NO_LABEL)
+def ids_to_ignore(truth: Truth, ignore: Sequence[int]) -> list[int]:
+    """Return the user's, and the id that marks empty slots."""
     ignore = [i for i in ignore if i != -1]  # that is no class to begin with
-    ignore += _ids_of_no_returns(reader, refs)
     if not all(0 <= i < NO_LABEL for i in ignore):
         raise UserError(f"--ignore takes ids from 0 to {NO_LABEL - 1}.")
-    return ids, ignore
+    return [*ignore, *_ids_of_no_returns(truth.reader, truth.true(ignore))]
 
 
 def new_class(raw_id: int, index: int, ignored: bool) -> tuple[str, tuple[int, int, int]]:
@@ -81,13 +60,9 @@ def new_class(raw_id: int, index: int, ignored: bool) -> tuple[str, tuple[int, i
     return ("ignored", IGNORED_COLOUR) if ignored else (f"class_{raw_id}", default_colour(index))
 
 
-def discover_classes(
-    reader: Reader, refs: Sequence[ScanRef], ignore: Sequence[int]
-) -> dict[str, Any]:
+def discover_classes(truth: Truth, ignore: Sequence[int]) -> dict[str, Any]:
     """One class for each id that occurs, unless the ids are plainly SemanticKITTI's."""
-    ids, ignore = ids_in(reader, refs, ignore)
-    if not ids:
-        raise UserError(f"{reader.label_source(refs[0])} and the others give no point a label.")
+    ids, ignore = truth.ids(), ids_to_ignore(truth, ignore)
     known = preset_keys("semantic-kitti", CLASS_KEYS)
     if ids <= set(known["labels"]) and {40, 48, 50, 70} <= ids:
         known["learning_ignore"] |= {known["learning_map"].get(i, 0): True for i in ignore}
@@ -97,6 +72,7 @@ def discover_classes(
         raise UserError(f"the labels hold {len(order):,} ids, and the limit is 1,024 classes.")
     classes = {i: new_class(i, c, i in ignore) for c, i in enumerate(order)}
     return {
+        "scoring": "present",
         "labels": {i: name for i, (name, _) in classes.items()},
         "color_map": {i: colour[::-1] for i, (_, colour) in classes.items()},
         "learning_map": {i: c for c, i in enumerate(order)},

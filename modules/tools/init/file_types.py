@@ -6,10 +6,11 @@ import numpy as np
 
 from rangeseg.common.errors import reading
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.class_fields import class_field
 from rangeseg.dataset.formats.arrays import columns_of, evident_columns, evident_type, usual_columns
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import type_that_fits
-from rangeseg.dataset.scan import INTENSITY_FIELDS, LABEL_FIELDS, ScanRef, check_point_limit
+from rangeseg.dataset.scan import INTENSITY_FIELDS, ScanRef, check_point_limit
 
 MAX_POINT_BYTES = 64
 
@@ -40,10 +41,8 @@ def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
             return {"label_type": type_that_fits(ref.label, ref.count_points(sensor)) or "uint32"}
     for ref in refs:
         fields = ref.read_fields(sensor)
+        name = class_field(fields, None, ref.source)
         # A LAS file always has a classification, which is 0 until somebody sets it.
-        names = [
-            n for n in LABEL_FIELDS if n in fields and (n != "classification" or fields[n].any())
-        ]
-        if names:
-            return {"label_field": names[0]}
+        if name and (name != "classification" or fields[name].any()):
+            return {"label_field": name}
     return {}

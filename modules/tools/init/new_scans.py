@@ -1,19 +1,58 @@
-"""The labelled scans below a root that no split of its data file has yet."""
+"""What `init --update` changes in the splits, and what it must remember for that."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import compress
 from pathlib import Path
 
-from rangeseg.common.files import natural
+from rangeseg.common import files
+from rangeseg.common.errors import reading, refuse
+from rangeseg.common.text import warn
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts import find_scans, layout_of
-from rangeseg.dataset.layouts.base import hold_out
-from rangeseg.dataset.layouts.folder import GAP, RANGE, Folder, named_split, range_ends
+from rangeseg.dataset.identity import copies_among, point_keys, scan_key
+from rangeseg.dataset.layouts import find_scans, layout_of, pairing_problems
+from rangeseg.dataset.layouts.folder import EVERYTHING, Folder
+from rangeseg.dataset.layouts.splitting import as_entries, near_in_time, split_folder
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
 
-Entries = dict[str, list[str]]
+MEMORY = "splits.json"
+MAX_LISTED = 8
+
+
+def listed(entries: Sequence[str]) -> str:
+    more = f" and {len(entries) - MAX_LISTED} more" if len(entries) > MAX_LISTED else ""
+    return (", ".join(entries[:MAX_LISTED]) or "none") + more
+
+
+@dataclass
+class Memory:
+    """The splits as `init` last left them, from which it tells a removed scan from a new one."""
+
+    scans: list[str] = field(default_factory=list)  # the ids of all that have been in a split
+    valid: dict[str, list[str]] = field(default_factory=dict)  # by entry, its labelled scans
+
+    @classmethod
+    def read(cls, folder: Path) -> "Memory":
+        if not (folder / MEMORY).is_file():
+            return cls()
+        with reading(folder / MEMORY):
+            return cls(**json.loads((folder / MEMORY).read_bytes()))
+
+    def write(self, folder: Path, config: Config, labelled: Sequence[ScanRef]) -> None:
+        """Add the `labelled` scans of `config`'s splits."""
+        ids = {ref.id for ref in labelled}
+        scans = sorted({*self.scans} | ids & {ref.id for ref in scans_of(config)})
+        valid = {
+            entry: [ref.id for ref in _scans_named(config, entry) if ref.id in ids]
+            for entry in config.data.split.valid
+            if isinstance(layout_of(config.data), Folder)
+        }
+        files.write(folder / MEMORY, json.dumps(asdict(Memory(scans, valid)), indent=1) + "\n")
 
 
 def scans_of(config: Config, splits: Sequence[str] = SPLITS) -> list[ScanRef]:
@@ -22,59 +61,105 @@ def scans_of(config: Config, splits: Sequence[str] = SPLITS) -> list[ScanRef]:
 
 
 def _scans_named(config: Config, entry: str) -> list[ScanRef]:
-    return find_scans(config.changed({"split.train": [entry]}).data, "train")
+    split = config.data.split.model_copy(update={"valid": [entry]})
+    return find_scans(config.with_data(split=split).data, "valid")
 
 
-def new_entries(config: Config) -> Entries:
-    """By split. New scans are for training, so that the scores before and after compare."""
+def changed_splits(config: Config, memory: Memory) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the entries of each split, and lines on what has been left out.
+
+    New scans are for training, so that the scores before and after compare.
+    """
     layout, root = layout_of(config.data), Path(config.data.root or ".")
-    known = {ref.origin() for ref in scans_of(config)}
     if isinstance(layout, Folder):
-        entries = _of_folders(config, root, known)
-    else:
-        found = (layout.detect(root) or {}).get("split", {})
-        entries = {"train": []}
-        for entry in [*found.get("train", []), *found.get("valid", [])]:
-            if known.isdisjoint(ref.origin() for ref in _scans_named(config, entry)):
-                entries["train"].append(entry)
-    if not (config.data.split.valid or entries.get("valid")) and entries.get("train"):
-        entries |= hold_out(entries["train"])
-    return {split: own for split, own in entries.items() if own}
+        return _Folders(config, memory).splits()
+    splits = config.data.split.model_dump()
+    known = {*memory.scans, *(ref.id for ref in scans_of(config))}
+    found = (layout.detect(root) or {}).get("split", {})
+    for entry in [*found.get("train", []), *found.get("valid", [])]:
+        listed_already = any(entry in own for own in splits.values())
+        if not listed_already and known.isdisjoint(r.id for r in _scans_named(config, entry)):
+            splits["train"].append(entry)
+    return splits, []
 
 
-def _of_folders(config: Config, root: Path, known: set[object]) -> Entries:
-    reader = Reader(config)
-    refs = [ref for ref in _scans_named(config, ".") if isinstance(ref, FileScan)]
-    files = [ref.scan.relative_to(root) for ref in refs]
-    taken = {file for file, ref in zip(files, refs, strict=True) if ref.origin() in known}
-    taken |= _gaps(config, files, taken)
-    new = {
-        file
-        for file, ref in zip(files, refs, strict=True)
-        if file not in taken and reader.has_labels(ref)
-    }
+class _Folders:
+    """All scans below the root of a data set in plain folders."""
 
-    entries: Entries = {}
-    in_use = {folder for file in taken for folder in file.parents}
-    for file in sorted(new, key=natural):
+    def __init__(self, config: Config, memory: Memory) -> None:
+        self.config, self.memory, self.reader = config, memory, Reader(config)
+        whole = config.changed({"split.train": [EVERYTHING]}).data
+        refs = find_scans(whole, "train")
+        refuse(pairing_problems(whole, "train", refs))
+        root = Path(config.data.root or ".")
+        self.refs = {r.scan.relative_to(root): r for r in refs if isinstance(r, FileScan)}
+        self._files: dict[Hashable, Path] = {ref.origin(): file for file, ref in self.refs.items()}
+        truth = Truth.of(self.reader, refs)
+        refuse(list(truth.faults.values()))
+        if on_predictions := truth.on_predictions():
+            warn(on_predictions)
+        self.labelled = self._files_of(truth.true())
+
+    def _files_of(self, refs: Sequence[ScanRef]) -> list[Path]:
+        return [self._files[ref.origin()] for ref in refs if ref.origin() in self._files]
+
+    def splits(self) -> tuple[dict[str, list[str]], list[str]]:
+        splits = self.config.data.split.model_dump()
+        splits["valid"] = [own for entry in splits["valid"] for own in self._pinned(entry)]
+        config = self.config.changed({"split": splits})
+        taken = {split: self._files_of(scans_of(config, [split])) for split in SPLITS}
+        in_splits = {file for own in taken.values() for file in own}
+        new = [file for file in self.labelled if file not in in_splits]
+        left_out = self._to_leave_out(new, taken["train"], taken["valid"])
+        if not taken["valid"] and new:  # the first scan was alone
+            splits["valid"], new = [new[-1].as_posix()], new[:-1]
+            in_splits.add(Path(splits["valid"][0]))
+        unwanted = {file for own in left_out.values() for file in own}
+        new = [file for file in new if file not in unwanted]
+
         # A folder that is new as a whole is named as such, so that it may go on growing.
-        whole = file.parent not in in_use and file.parent != Path()
-        entry = file.parent if whole else file
-        own = entries.setdefault(named_split(file) or "train", [])
-        if not any(folder.as_posix() in own for folder in file.parents):
-            own.append(entry.as_posix())
-    return entries
+        in_use = {folder for file in in_splits | unwanted for folder in file.parents} | {Path()}
+        for split in SPLITS:
+            own = [file for file in new if (split_folder(file) or ["train"])[0] == split]
+            folders = dict.fromkeys(file.parent for file in own if file.parent not in in_use)
+            entries = [f.as_posix() for f in folders if folders.keys().isdisjoint(f.parents)]
+            entries += as_entries([f for f in own if f.parent in in_use], list(self.refs))
+            splits[split] += sorted(entries, key=files.natural)
+        notes = [
+            f"left out, {why}: {listed([file.as_posix() for file in own])}"
+            for why, own in left_out.items()
+            if own
+        ]
+        return splits, notes
 
+    def _pinned(self, entry: str) -> list[str]:
+        """Return entries for the scans that a validation entry had, if it has gained labelled ones.
 
-def _gaps(config: Config, files: list[Path], taken: set[Path]) -> set[Path]:
-    """The frames that `init` has left out before the validation scans, which they resemble."""
-    gaps: set[Path] = set()
-    for entry in config.data.split.valid:
-        if RANGE in entry:
-            first = range_ends(entry)[0]
-            before = [file for file in files if natural(file) < natural(first)]
-            for file in before[::-1][: len(taken) // (GAP - 1)]:
-                if file in taken:
-                    break
-                gaps.add(file)
-    return gaps
+        A folder that is named like the split is the user's to fill.
+        """
+        now = self._files_of(_scans_named(self.config, entry))
+        before = set(self.memory.valid.get(entry, ()))
+        kept = [file for file in now if self.refs[file].id in before]
+        gained = (set(now) - set(kept)).intersection(self.labelled)
+        if not (kept and gained) or (split_folder(now[0]) or [""])[0] == "valid":
+            return [entry]
+        return as_entries(kept, list(self.refs))
+
+    def _to_leave_out(
+        self, new: list[Path], train: list[Path], valid: list[Path]
+    ) -> dict[str, list[Path]]:
+        """Return, by the reason, those of the `new` scans that must not be trained on."""
+        known = set(self.memory.scans)
+        removed = [file for file in new if self.refs[file].id in known]
+        new = [file for file in new if self.refs[file].id not in known]
+        held_out = [self.refs[file] for file in valid]
+        keys = [*map(scan_key, held_out), *point_keys(self.reader, held_out)] if new else []
+        copies = self._files_of(copies_among([self.refs[file] for file in new], keys, self.reader))
+        # The user has chosen the split of a scan in a folder that is named like one.
+        free = [file for file in new if file not in copies and not split_folder(file)]
+        near = near_in_time(free, valid, [*train, *free])
+        return {
+            "as you have removed them": removed,
+            "as copies of validation scans": copies,
+            "as neighbours of validation scans": list(compress(free, near)),
+        }

@@ -2,26 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import compress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.sampling import spread
-from rangeseg.common.streams import cores, in_batches
 from rangeseg.common.text import counted, warn
 from rangeseg.config.load import Config, Overrides, restore_config, sets
-from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.class_fields import LABEL_FIELDS
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.formats.edited import field_names
+from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.layouts import find_scans, pairing_problems
 from rangeseg.dataset.layouts.bag import is_bag
+from rangeseg.dataset.layouts.folder import EVERYTHING
+from rangeseg.dataset.layouts.splitting import split_of_files
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.geometry.image import MIN_WIDTH
 from rangeseg.modules.geometry.survey import survey
 from rangeseg.modules.statistics import SAMPLE_SCANS, measure
 from rangeseg.modules.tools.init.discover import discover_classes, discover_layout
 from rangeseg.modules.tools.init.file_types import label_keys, scan_keys
+from rangeseg.modules.tools.init.new_scans import scans_of
 from rangeseg.modules.tools.sample import sample_scans
 
 ROW_KEYS = ("rows", "rings", "beams")
@@ -40,6 +46,7 @@ class Draft:
     data: dict[str, Any]
     findings: list[str] = field(default_factory=list)  # sentences for the user
     train: list[ScanRef] = field(default_factory=list)
+    labelled: list[ScanRef] = field(default_factory=list)  # of both splits
 
     def config(self) -> Config:
         arch = {**self.arch, "dataset": {**self.arch["dataset"], "sensor": self.sensor}}
@@ -65,16 +72,16 @@ def propose(
     draft = Draft(root, overrides, start.plain()["arch"], sensor, data)
 
     config = draft.config()
-    train = draft.train = find_scans(config.data, "train")
-    valid = find_scans(config.data, "valid") if config.data.split.valid else []
-    draft.sensor |= scan_keys(max(spread(train, 8), key=lambda ref: ref.size()), config.sensor)
-    labelled = find_labels(draft, [*train, *valid])
-    _measure_sensor(draft, train)
-    if labelled and "labels" not in draft.data:
-        draft.data |= discover_classes(Reader(draft.config()), labelled, ignore)
+    refs = scans_of(config, ("train", "valid"))
+    draft.sensor |= scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
+    truth = read_labels(draft)
+    # Fillers decide which slots are empty, and so the sensor comes before the classes.
+    _measure_sensor(draft, find_scans(draft.config().data, "train"))
+    labelled = share_out(draft, truth, ignore)
 
-    reader = Reader(draft.config())
-    in_training = {ref.id for ref in train}
+    config = draft.config()
+    reader, train = Reader(config), find_scans(config.data, "train")
+    draft.train, in_training = train, {ref.id for ref in train}
     labelled_train = [ref for ref in labelled if ref.id in in_training]
     sample = spread(labelled_train or train, SAMPLE_SCANS)
     statistics = measure(reader, sample, labelled=bool(labelled_train))
@@ -83,38 +90,65 @@ def propose(
     draft.sensor |= {"features": list(reader.sensor.features), **statistics.sensor_keys()}
     if statistics.classes.any():
         draft.data["content"] = statistics.content(reader.classes.ids)
-    if labelled and not valid:
+    if labelled and not config.data.split.valid:
         warn("split.valid is empty, and training needs a second labelled scan to score on")
     return draft
 
 
-def find_labels(draft: Draft, refs: list[ScanRef]) -> list[ScanRef]:
-    """Set the keys that say where the labels are. Returns the scans that have some."""
+def read_labels(draft: Draft) -> Truth:
+    """Set the keys that say where the labels are, and read those."""
     config = draft.config()
+    splits = [split for split in ("train", "valid") if getattr(config.data.split, split)]
+    for split in splits:
+        refuse(pairing_problems(config.data, split, find_scans(config.data, split)))
     if not config.data.label_field:
         # What comes from an editor is read whatever these keys say, so the others decide.
+        refs = scans_of(config, splits)
         plain = [ref for ref in refs if not ref.is_edited()]
         with_files = [ref for ref in plain if ref.has_labels()]
-        draft.data |= label_keys(spread(with_files or plain or refs, 8), config.sensor)
+        if any(isinstance(ref, FileScan) and ref.label_files() for ref in refs):
+            plain = []  # beside label files, a field `label` is the driver's
+        draft.data |= label_keys(spread(with_files, 8) or _with_fields(plain), config.sensor)
         config = draft.config()
-    if config.data.label_type != "uint32":
-        splits = [split for split in ("train", "valid") if getattr(config.data.split, split)]
-        refs = [ref for split in splits for ref in find_scans(config.data, split)]
-    reader = Reader(config)
-    labelled = list(compress(refs, in_batches(reader.has_labels, refs, cores())))
-    reader.preflight(labelled)
-    if len(labelled) < len(refs):
+    truth = Truth.of(Reader(config), scans_of(config, splits))
+    refuse(list(truth.faults.values()), "Run `rangeseg check` to list every damaged file.", most=5)
+    if on_predictions := truth.on_predictions():
+        warn(on_predictions)
+    return truth
+
+
+def _with_fields(refs: list[ScanRef]) -> list[ScanRef]:
+    """Return a few scans in which to look for labels, first those whose headers promise some."""
+    files = [ref for ref in refs if isinstance(ref, FileScan)]
+    named = [ref for ref in files if not field_names(ref.scan).isdisjoint(LABEL_FIELDS)]
+    return [*spread(named, 8), *spread(refs, 8)]
+
+
+def share_out(draft: Draft, truth: Truth, ignore: Sequence[int]) -> list[ScanRef]:
+    """Set the classes and, for plain folders, the splits. Return the scans that have labels."""
+    if truth.ids() - set(ignore) and draft.data.get("labels") in (None, NO_CLASSES["labels"]):
+        draft.data |= discover_classes(replace(truth, reader=Reader(draft.config())), ignore)
+    config = draft.config()
+    labelled = draft.labelled = truth.true(ClassMap(config.data).ignored_ids | set(ignore))
+    if config.data.layout == "folder" and draft.data["split"] == {"train": [EVERYTHING]}:
+        root = Path(config.data.root or ".")
+        paths: dict[ScanRef, Path] = {
+            ref: ref.scan.relative_to(root) for ref in truth.refs if isinstance(ref, FileScan)
+        }
+        chosen = [paths.pop(ref) for ref in labelled or list(paths)]
+        draft.data["split"] = split_of_files(chosen, list(paths.values()))
+
+    if len(labelled) < len(truth.refs):
         draft.data["skip_unlabelled"] = True
     if not labelled:
         warn(
-            f"no scan has labels: there is no {refs[0].label_source}, and no field such as "
-            "'label'. If they exist, add --set label_root=DIR or label_field=NAME. If not, run "
-            "`init --update` once they do"
+            f"no scan has labels: {next(iter(truth.missing()), 'see above.')} If they exist, add "
+            "--set label_root=DIR or label_field=NAME. If not, run `init --update` once they do"
         )
-    elif len(labelled) < len(refs):
+    elif len(labelled) < len(truth.refs):
         draft.findings.append(
-            f"{counted(len(labelled), 'scan')} of {len(refs):,} have labels; skip_unlabelled: true "
-            "passes over the others"
+            f"{counted(len(labelled), 'scan')} of {len(truth.refs):,} have labels; "
+            "skip_unlabelled: true passes over the others"
         )
     return labelled
 

@@ -6,48 +6,54 @@ from pathlib import Path
 
 from rangeseg.common.files import relative_path
 from rangeseg.config import class_table, yaml_io
-from rangeseg.config.load import Config
+from rangeseg.config.arch import Arch
+from rangeseg.config.load import PRESET, Config, load_arch, preset_of
 from rangeseg.config.migrate import FORMAT
 from rangeseg.config.schema import Section
 
 HEAD = f"# Written by `rangeseg init`. docs/keys.md lists all keys.\nformat: {FORMAT}"
-# Written even where they have their default value, since users often change them.
+# What has been measured is written even where it has the default value.
 ALWAYS = {
-    *("pipeline", "channels", "max_epochs", "batch_size", "workers"),
-    *("fov_up", "fov_down", "width", "height", "features", "rows", "intensity_scale"),
-    *("translation", "rotation", "min_range", "layout"),
+    *(f"dataset.sensor.{key}" for key in ("fov_up", "fov_down", "rows")),
+    *("dataset.sensor.img_prop.width", "dataset.sensor.img_prop.height", "layout", "scoring"),
 }
+ON_PRESET = "# The keys below are laid over this preset, which has the network and its training."
 ON_CLASSES = """\
 # Each class has a name, the ids that mean it, a colour as red, green and blue, and whether it is
 # left out of the loss and the score. Predictions give its first id. `rangeseg init --update` adds
 # the ids that are new."""
 
 
-def render(config: Config, folder: Path, one_table: bool = False) -> dict[str, str]:
-    """The texts of both files, for saving in `folder`."""
+def render(config: Config, folder: Path, recipe: str) -> dict[str, str]:
+    """The texts of both files, for saving in `folder`. `recipe` is what `-c` has named."""
     root = relative_path(Path(config.data.root or "."), folder.resolve())
     data = config.with_data(root=root).data
-    if one_table:
-        # Without `content`, training measures the shares, so they follow every edit of the table.
-        data_lines = _lines(data, left_out=(*class_table.TABLES, "content"))
-        data_lines += [ON_CLASSES, f"{class_table.KEY}:"]
-        data_lines += [f"- {yaml_io.in_one_line(entry)}" for entry in class_table.as_entries(data)]
-    else:
-        data_lines = _lines(data)
-    texts = {"arch.yaml": _lines(config.arch), "data.yaml": data_lines}
+    # Without `content`, training measures the shares, so they follow every edit of the table.
+    data_lines = _lines(data, None, left_out=(*class_table.TABLES, "content"))
+    data_lines += [ON_CLASSES, f"{class_table.KEY}:"]
+    data_lines += [f"- {yaml_io.in_one_line(entry)}" for entry in class_table.as_entries(data)]
+
+    preset = preset_of(recipe)
+    arch_lines = [ON_PRESET, f"{PRESET}: {preset}"] if preset else []
+    arch_lines += _lines(config.arch, load_arch(preset) if preset else Arch())
+    texts = {"arch.yaml": arch_lines, "data.yaml": data_lines}
     return {name: "\n".join([HEAD, *lines, ""]) for name, lines in texts.items()}
 
 
-def _lines(section: Section, indent: str = "", left_out: Collection[str] = ()) -> list[str]:
-    lines = []
+def _lines(
+    section: Section, base: Section | None, where: str = "", left_out: Collection[str] = ()
+) -> list[str]:
+    """Return the keys whose values differ from those of `base`, or else from their defaults."""
+    lines, indent = [], "  " * where.count(".")
     for key, value in section:
         field = type(section).model_fields[key]
+        usual = getattr(base, key) if base else field.get_default(call_default_factory=True)
         if key in left_out:
             continue
         if isinstance(value, Section):
-            if inner := _lines(value, indent + "  "):
+            if inner := _lines(value, usual if base else None, f"{where}{key}."):
                 lines += [f"{indent}{key}:", *inner]
-        elif key in ALWAYS or value != field.get_default(call_default_factory=True):
+        elif where + key in ALWAYS or value != usual:
             comment = f"{indent}# "
             description = " ".join((field.description or "").split())
             lines += textwrap.wrap(

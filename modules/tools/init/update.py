@@ -1,28 +1,30 @@
 """`init --update`: new scans and ids go into a data file, and all else in it stays."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from rangeseg.common import files
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.sampling import spread
 from rangeseg.common.text import counted, say
 from rangeseg.config import class_table
 from rangeseg.config.data import MAX_CLASSES, Data
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.formats.edited import field_names
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.tools.init.data_file import DataFile
 from rangeseg.modules.tools.init.discover import (
-    discover_classes,
     discover_layout,
-    ids_in,
+    ids_to_ignore,
     new_class,
 )
-from rangeseg.modules.tools.init.new_scans import new_entries, scans_of
-from rangeseg.modules.tools.init.propose import NO_CLASSES, Draft, find_labels
+from rangeseg.modules.tools.init.new_scans import Memory, changed_splits, listed, scans_of
+from rangeseg.modules.tools.init.propose import NO_CLASSES, Draft, read_labels, share_out
 
 # On so many scans, a new class's share of the points is measured.
 MAX_COUNTED_SCANS = 2000
@@ -37,20 +39,31 @@ def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) 
     config, file = configure(arch, data), DataFile(data)
     root = files.expand(root).resolve()
 
+    memory = Memory.read(folder)
+    notes: list[str] = []
     if config.data.labels == NO_CLASSES["labels"]:
         config, changes = _first_labels(config, root, file, ignore)
     else:
-        config, changes = _add_scans(config, root, file)
-        config, of_classes = _add_ids(config, file, ignore)
-        changes += of_classes
+        config, changes, notes = _add_scans(config, root, file, memory)
+    truth = Truth.of(Reader(config), scans_of(config, ("train", "valid")))
+    refuse(list(truth.faults.values()))
+    config, of_classes = _add_ids(config, file, truth, ignore)
+    changes += of_classes
+    labelled = truth.true(ClassMap(config.data).ignored_ids)
+    if len(labelled) < len(truth.refs) and not config.data.skip_unlabelled:
+        file.set("skip_unlabelled", True)
+        changes.append("some scans have no labels; skip_unlabelled: true passes over them")
     if one_table and not file.has(class_table.KEY):
         _write_classes(config.data, file, one_table=True)
-        changes.append("the classes are now one table")
-    if not changes:
-        say(f"{data} has all labelled scans and their ids already.")
-        return
-    file.save()
-    say("\n".join([*changes, f"Updated {data}."]))
+        # The table has no place for the names of merged ids, or for the comments among them.
+        before = shutil.copy2(data, files.unused(data.with_name(f"{data.name}.bak")))
+        changes.append(f"the classes are now one table; {before} has the six")
+    if changes:
+        file.save()
+    memory.write(folder, config, labelled)
+    say(
+        "\n".join([*changes, *notes, f"Updated {data}." if changes else f"{data} needs no change."])
+    )
 
 
 def _write_classes(data: Data, file: DataFile, *, one_table: bool) -> None:
@@ -76,11 +89,9 @@ def _first_labels(
     data = before["data"] | {"skip_unlabelled": False, "topic": None, "split": {}}
     arch = before["arch"]
     draft = Draft(root, (), arch, arch["dataset"]["sensor"], data | discover_layout(root))
-    labelled = find_labels(draft, scans_of(draft.config(), ("train", "valid")))
+    labelled = share_out(draft, read_labels(draft), ignore)
     if not labelled:
         raise UserError(f"no scan in {root} has labels yet, so there is nothing to add.")
-    if draft.data["labels"] == NO_CLASSES["labels"]:
-        draft.data |= discover_classes(Reader(draft.config()), labelled, ignore)
 
     config = draft.config()
     for key, value in config.plain()["data"].items():
@@ -92,7 +103,10 @@ def _first_labels(
     return config, [f"{counted(len(labelled), 'scan')} with labels", f"classes: {names}"]
 
 
-def _add_scans(config: Config, root: Path, file: DataFile) -> tuple[Config, list[str]]:
+def _add_scans(
+    config: Config, root: Path, file: DataFile, memory: Memory
+) -> tuple[Config, list[str], list[str]]:
+    """Return the new configuration, and lines on its changes and on the scans left out."""
     changes = []
     if config.data.root != str(root):
         if config.data.root and Path(config.data.root).is_dir():
@@ -103,25 +117,38 @@ def _add_scans(config: Config, root: Path, file: DataFile) -> tuple[Config, list
         _set_root(file, root)
         config = config.changed({}, root)
         changes.append(f"the root is now {root}")
-    for split, entries in new_entries(config).items():
+    splits, notes = changed_splits(config, memory)
+    for split, entries in splits.items():
         before = getattr(config.data.split, split)
-        file.add_to_split(split, before, entries)
-        config = config.changed({f"split.{split}": [*before, *entries]})
-        changes.append(f"new in {split}: {', '.join(entries)}")
-    refs = scans_of(config, ("train", "valid"))
-    if not config.data.skip_unlabelled and not all(map(Reader(config).has_labels, refs)):
-        file.set("skip_unlabelled", True)
-        config = config.with_data(skip_unlabelled=True)
-        changes.append("some scans have no labels; skip_unlabelled: true passes over them")
-    return config, changes
+        if entries[: len(before)] != before:
+            file.set_split(split, entries)
+            changes.append(f"{split} keeps the scans that it had: {listed(entries)}")
+        elif new := entries[len(before) :]:
+            file.add_to_split(split, before, new)
+            changes.append(f"new in {split}: {listed(new)}")
+    return config.changed({"split": splits}), changes, notes
 
 
-def _add_ids(config: Config, file: DataFile, ignore: Sequence[int]) -> tuple[Config, list[str]]:
+def _refuse_positions(truth: Truth, known: Collection[int]) -> None:
+    """Refuse a file of Hitachi's editor whose labels seem to count through a list with gaps."""
+    for ref in truth.true():
+        ids = truth.labels[ref].counts.keys()
+        new = sorted(ids - set(known))
+        if new and max(ids) < len(known) and "object" in field_names(ref.label_paths()[0]):
+            raise UserError(
+                f"{ref.label_paths()[0]} has the unlisted id {new[0]}, and its editor saves "
+                "positions in its list of classes. That list needs an entry for every number from "
+                f"0 to {max(known)}, unused ones too. If it has them, add the id to the data file."
+            )
+
+
+def _add_ids(
+    config: Config, file: DataFile, truth: Truth, ignore: Sequence[int]
+) -> tuple[Config, list[str]]:
     """New classes come last, so that the others keep their numbers."""
-    reader = Reader(config)
-    refs = reader.usable(scans_of(config, ("train", "valid")), "train")
-    reader.preflight(refs)
-    ids, ignored = ids_in(reader, refs, ignore)
+    reader, refs = truth.reader, truth.true()
+    ids, ignored = truth.ids(), ids_to_ignore(truth, ignore)
+    _refuse_positions(truth, config.data.learning_map)
     known = config.data.learning_map
     if learnt := [i for i in ignore if i in known and not reader.classes.ignored[known[i]]]:
         raise UserError(f"--ignore {learnt[0]}: {file.path} has that id. Ignore its class there.")

@@ -4,23 +4,35 @@ import csv
 import io
 import math
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from pathlib import Path, PurePath, PurePosixPath
 
-from rangeseg.common import files
+import numpy as np
+
+from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.sampling import spread
 from rangeseg.common.streams import cores, in_threads, progress
 from rangeseg.common.text import as_cell, counted, say, warn
+from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config, Overrides, combined, load_config
+from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
+from rangeseg.dataset.layouts.pairing import Pairing
+from rangeseg.dataset.layouts.scan_files import stem_of
+from rangeseg.dataset.layouts.splitting import near_in_time
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
+from rangeseg.dataset.writing import check_format
 from rangeseg.modules.checkpoint.saved_model import open_model
 from rangeseg.modules.inference.label_sources import ONLY_XYZ
-from rangeseg.modules.inference.labeller import Labeller, mean_confidence
+from rangeseg.modules.inference.labelled_cloud import for_editing
+from rangeseg.modules.inference.labeller import LabelledScan, Labeller, mean_confidence
 from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.tools.init.file_types import scan_keys
 from rangeseg.modules.tools.suggest.choice import Candidate, Status, ranked
@@ -38,12 +50,14 @@ def suggest(
     count: int,
     *,
     model: Path | None,
+    file_format: str | None,
     topic: str | None,
     every: int,
     running: Running,
     overwrite: bool,
 ) -> None:
     files.check_outputs(output / RANKING, overwrite=overwrite)
+    check_format(file_format)
     saved = open_model(model, or_exported=True) if model else None
     refs = loose_scans(inputs, topic)[::every]
     if len(refs) > MAX_CANDIDATES:
@@ -54,22 +68,42 @@ def suggest(
     overrides = running.overrides
     config = saved.configured(overrides) if saved else _plain_config(refs, overrides)
     reader = Reader(config)
-    reader.preflight(refs, labelled=False)
+    reader.preflight(refs)
 
-    labelled: list[View] = []
+    failures: dict[ScanRef, str] = {}
+    known = _Labelled()
     if saved is None:
-        candidates = [Candidate(i, view) for i, view in enumerate(_views(refs, reader, "reading"))]
+        candidates = _seen(refs, reader, failures)
     else:
         with advising_on_memory(LESS_IN_LABELLING):
             loaded = running.load(saved, config, warn)
             loaded.need_confidence()
-            labelled = _labelled_views(saved.configured())
-            candidates = _judged(refs, reader, loaded)
-    ranking = ranked(candidates, labelled, count)
+            known = _Labelled.of(saved.configured())
+            candidates = _judged(refs, reader, loaded, failures)
+    if not candidates:
+        raise UserError(failures[refs[0]])
+    near = near_in_time([_name(refs[c.index]) for c in candidates], known.valid, known.train)
+    for candidate in compress(candidates, near):
+        if candidate.status is Status.NEXT:
+            candidate.status = Status.NEAR_VALID
+    ranking = ranked(candidates, known.train_views, known.valid_views, count)
+    nothing = View.of(np.zeros((0, 3)))
+    for index, ref in enumerate(refs):
+        if ref in failures:
+            warn(f"passed over: {failures[ref]}")
+            ranking.append(Candidate(index, nothing, status=Status.UNREADABLE))
+
+    def as_files(ref: ScanRef) -> dict[str, bytes]:
+        if not file_format:
+            return ref.as_files()
+        name = f"{stem_of(PurePosixPath(ref.prediction).name)}.{file_format}"
+        return {name: for_editing(ref, reader.scan(ref), reader.sensor, file_format)}
 
     chosen = [refs[c.index] for c in ranking if c.status is Status.CHOSEN]
-    names = _copy(chosen, output, overwrite)
-    files.write(output / RANKING, _as_csv(ranking, refs, names))
+    with files.locked(output, tidy=True):
+        names = _copy(chosen, as_files, output, overwrite)
+        _remove_earlier_choice(output, names)
+        outputs.deliver(output / RANKING, _as_csv(ranking, refs, names))
     say(f"copied {len(chosen):,} of {counted(len(refs), 'scan')} into {output}; see {RANKING}")
     if len(chosen) < count:
         others = Counter(c.status.value for c in ranking if c.status is not Status.CHOSEN)
@@ -84,47 +118,114 @@ def _plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
     return config.changed({"dataset.sensor": found})
 
 
-def _views(refs: list[ScanRef], reader: Reader, title: str) -> list[View]:
-    views = in_threads(lambda ref: View.of(reader.scan(ref).xyz), refs, cores())
-    return list(progress(views, len(refs), title))
+def _name(ref: ScanRef) -> PurePath:
+    """Return the path whose name tells the scan's time or number."""
+    return ref.origin() if isinstance(ref, FileScan) else PurePath(ref.id)
 
 
-def _labelled_views(config: Config) -> list[View]:
-    """Of the model's own scans. An editor has rewritten their files, so only their points tell."""
-    reader = Reader(config)
-    try:
-        splits = [reader.taken(find_scans(config.data, split)) for split in ("train", "valid")]
-        refs = [ref for split in splits for ref in spread(split, MAX_LABELLED)]
-        return _views(refs, reader, "reading the model's scans")
-    except UserError as error:
-        warn(f"the model's own scans cannot be read, so only exact copies are passed over: {error}")
-        return []
+@dataclass
+class _Labelled:
+    """The model's own scans. An editor has rewritten their files, so only their points tell."""
+
+    train: list[PurePath] = field(default_factory=list)
+    valid: list[PurePath] = field(default_factory=list)
+    train_views: list[View] = field(default_factory=list)
+    valid_views: list[View] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: Config) -> "_Labelled":
+        reader = Reader(config)
+
+        def views(refs: list[ScanRef]) -> list[View]:
+            sample = spread(refs, MAX_LABELLED)
+            found = in_threads(lambda ref: View.of(reader.scan(ref).xyz), sample, cores())
+            return list(progress(found, len(sample), "reading the model's scans"))
+
+        try:
+            train, valid = (
+                Truth.of(reader, find_scans(config.data, split)).true() for split in SPLITS[:2]
+            )
+            return cls([*map(_name, train)], [*map(_name, valid)], views(train), views(valid))
+        except UserError as error:
+            warn(f"the model's scans cannot be read, so only copies are passed over: {error}")
+            return cls()
 
 
-def _judged(refs: list[ScanRef], reader: Reader, loaded: Labeller) -> list[Candidate]:
-    trained = KnownScans(loaded.model.trained_on)
-    scans = progress(loaded.label_all(refs, reader), len(refs), "labelling")
-    candidates = []
-    for index, (ref, scan, _, result) in enumerate(scans):
-        status = Status.LABELLED if trained.has_copy_of(ref) else Status.NEXT
-        candidates.append(Candidate(index, View.of(scan.xyz), 1 - mean_confidence(result), status))
-    return candidates
+def _seen(refs: list[ScanRef], reader: Reader, failures: dict[ScanRef, str]) -> list[Candidate]:
+    def look(index: int) -> Candidate | None:
+        try:
+            return Candidate(index, View.of(reader.scan(refs[index]).xyz))
+        except UserError as error:
+            failures[refs[index]] = str(error)
+            return None
+
+    found = in_threads(look, range(len(refs)), cores())
+    return list(filter(None, progress(found, len(refs), "reading")))
 
 
-def _copy(refs: list[ScanRef], output: Path, overwrite: bool) -> list[str]:
+def _judged(
+    refs: list[ScanRef], reader: Reader, loaded: Labeller, failures: dict[ScanRef, str]
+) -> list[Candidate]:
+    trained, indices = KnownScans(loaded.model.trained_on), {r: i for i, r in enumerate(refs)}
+
+    def judge(done: LabelledScan) -> Candidate:
+        copy = trained.has_copy_of(done.ref, lambda: done.scan.xyz)
+        view, doubt = View.of(done.scan.xyz), 1 - mean_confidence(done.labels)
+        return Candidate(indices[done.ref], view, doubt, Status.LABELLED if copy else Status.NEXT)
+
+    scans = loaded.label_all(refs, reader, failures=failures)
+    return list(map(judge, progress(scans, len(refs), "labelling")))
+
+
+def _copy(
+    refs: list[ScanRef],
+    as_files: Callable[[ScanRef], dict[str, bytes]],
+    output: Path,
+    overwrite: bool,
+) -> list[str]:
     """Gives their new names. Scans that share a name keep the folders that tell them apart."""
-    own_names = [list(ref.as_files()) for ref in refs]
-    uses = Counter(name.lower() for names in own_names for name in names)
-    places = []
-    for ref, names in zip(refs, own_names, strict=True):
-        shared = any(uses[name.lower()] > 1 for name in names)
+    uses = Counter(name.lower() for ref in refs for name in as_files(ref))
+
+    def placed(ref: ScanRef) -> dict[str, bytes]:
+        own = as_files(ref)
+        shared = any(uses[name.lower()] > 1 for name in own)
         folder = PurePosixPath(ref.id).parent if shared else PurePosixPath()
-        places.append([str(folder / name) for name in names])
-    files.check_outputs(*(output / name for own in places for name in own), overwrite=overwrite)
-    for ref, own in zip(refs, places, strict=True):
-        for name, content in zip(own, ref.as_files().values(), strict=True):
-            files.write(output / name, content)
-    return [own[0] for own in places]
+        return {str(folder / name): content for name, content in own.items()}
+
+    # All are checked before the first is written, and only one is in memory at a time.
+    names = []
+    for own in map(placed, refs):
+        names.append(next(iter(own)))
+        for name, content in own.items():
+            path = output / name
+            replaces = outputs.needs_writing(path, content, overwrite=overwrite) and path.exists()
+            if replaces and _has_labels(path, output):
+                raise UserError(f"{path} is another scan, which has labels. Choose another -o.")
+    files.check_outputs(*(output / name for name in names), overwrite=True)
+    for own in map(placed, refs):
+        for name, content in own.items():
+            outputs.put_scan(output / name, content, overwrite=overwrite)
+    return names
+
+
+def _has_labels(path: Path, output: Path) -> bool:
+    root = output.resolve().parent
+    return any(
+        map(
+            Path.is_file, Pairing(root, root).labels_of(output.resolve() / path.relative_to(output))
+        )
+    )
+
+
+def _remove_earlier_choice(output: Path, chosen: list[str]) -> None:
+    """Remove the frames of the ranking that is replaced, unless somebody has worked on them."""
+    if not outputs.is_own(output / RANKING):
+        return
+    with (output / RANKING).open(encoding="utf-8", newline="") as file:
+        earlier = [row["file"] for row in csv.DictReader(file)]
+    for path in (output / name for name in earlier if name and name not in chosen):
+        if outputs.is_own(path) and not _has_labels(path, output):
+            path.unlink()
 
 
 def _as_csv(ranking: list[Candidate], refs: list[ScanRef], names: list[str]) -> str:

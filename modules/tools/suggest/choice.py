@@ -16,6 +16,9 @@ from rangeseg.modules.tools.suggest.views import View, profiles
 MIN_RETURNS_SHARE = 0.25
 # So many evenly spaced frames stand for all, in working out what a frame's labels would be worth.
 MAX_WITNESSES = 1000
+# A frame is at a validation scan's place if its distance to that is under this share of its
+# distance to the nearest training scan.
+SAME_PLACE = 0.6
 
 
 class Status(Enum):
@@ -25,7 +28,9 @@ class Status(Enum):
     NEXT = "not chosen"
     NEAR_COPY = "near-copy"
     LABELLED = "labelled already"
+    NEAR_VALID = "near validation"
     FEW_POINTS = "few points"
+    UNREADABLE = "unreadable"
 
 
 @dataclass
@@ -40,16 +45,23 @@ class Candidate:
     worth: float = 0  # of its labels, after those of all chosen frames
 
 
-def ranked(candidates: list[Candidate], labelled: Sequence[View], count: int) -> list[Candidate]:
-    """All of them, with the chosen ones first. Fewer are chosen if only near-copies are left."""
+def ranked(
+    candidates: list[Candidate], train: Sequence[View], valid: Sequence[View], count: int
+) -> list[Candidate]:
+    """All of them, with the chosen ones first. Fewer are chosen if only near-copies are left.
+
+    `train` and `valid` are the scans that have labels.
+    """
     usual = np.quantile([candidate.view.returns for candidate in candidates], 0.75)
     for candidate in candidates:
         if candidate.view.returns <= MIN_RETURNS_SHARE * usual:
             candidate.status = Status.FEW_POINTS
+    if train and valid:
+        _mark_validation_places(candidates, train, valid)
     eligible = [candidate for candidate in candidates if candidate.status is Status.NEXT]
     if not eligible:
         return candidates
-    choice = _Choice(eligible, labelled)
+    choice = _Choice(eligible, [*train, *valid])
     while len(choice.chosen) < count and (best := choice.best()) is not None:
         choice.consider(best)
     choice.mark_the_rest()
@@ -57,6 +69,29 @@ def ranked(candidates: list[Candidate], labelled: Sequence[View], count: int) ->
     order = list(Status)
     others = [candidate for candidate in candidates if candidate.status is not Status.CHOSEN]
     return [*choice.chosen, *sorted(others, key=lambda c: (order.index(c.status), -c.worth))]
+
+
+def _mark_validation_places(
+    candidates: list[Candidate], train: Sequence[View], valid: Sequence[View]
+) -> None:
+    """A frame at a new place is about as far from all labelled ones, so a ratio tells."""
+    own, trained, held_out = np.split(
+        profiles([*(candidate.view for candidate in candidates), *train, *valid]),
+        np.cumsum([len(candidates), len(train)]),
+    )
+
+    def distances(others: np.ndarray) -> np.ndarray:
+        squares = np.square(own).sum(1)[:, None] - 2 * own @ others.T + np.square(others).sum(1)
+        return np.sqrt(squares.clip(0))
+
+    to_valid, to_train = distances(held_out), distances(trained).min(1)
+    for candidate, to_each, usual in zip(candidates, to_valid, to_train, strict=True):
+        if candidate.status is Status.FEW_POINTS:
+            continue
+        if candidate.view.is_near_copy(valid[to_each.argmin()]):
+            candidate.status = Status.LABELLED
+        elif candidate.status is Status.NEXT and to_each.min() < SAME_PLACE * usual:
+            candidate.status = Status.NEAR_VALID
 
 
 class _Choice:

@@ -22,7 +22,7 @@ def small(streets, tmp_path_factory):
 def exported(small):
     """Its point form, with confidences."""
     file = small.with_name("small.onnx")
-    assert main(["export", str(small), "-o", str(file), "--points", "--confidence"]) == 0
+    assert main(["export", str(small), "-o", str(file)]) == 0
     return file
 
 

@@ -33,6 +33,9 @@ def assert_tensorrt_lists(model):
         ("", 17 if is_image else 18)
     ]
     assert {node.op_type for node in model.graph.node} <= (IN_8_5 if is_image else IN_10_15)
+    # Version 8 would run the point form wrongly, and so must refuse it.
+    assert is_image or "CastLike" in {node.op_type for node in model.graph.node} - IN_8_5
+    assert model.ir_version == 8
     constants = {tensor.name for tensor in model.graph.initializer}
     for node in model.graph.node:
         attributes = {attribute.name: attribute for attribute in node.attribute}

@@ -96,9 +96,9 @@ def test_a_file_of_the_first_release(exported, streets, scan, cli, tmp_path):
     segmenter, points = Segmenter.load("old.onnx"), read_points(scan)
     np.testing.assert_array_equal(segmenter(points), Segmenter.load(exported)(points))
     assert evaluate("old.onnx", data=streets)["miou"] == evaluate(exported)["miou"]
-    with pytest.raises(UserError, match="--confidence"):
+    with pytest.raises(UserError, match="gives no confidence"):
         segmenter(points, confidence=True)
-    assert "--confidence" in cli(
+    assert "no confidence" in cli(
         "predict", "old.onnx", scan, "-o", "out", "--format", "pcd", code=2
     )
 

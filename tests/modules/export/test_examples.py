@@ -2,7 +2,7 @@
 
 import importlib
 import json
-import runpy
+import signal
 import subprocess
 import sys
 import time
@@ -40,6 +40,12 @@ def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_pat
         tmp_path.glob("out/**/*.label")
     ).read_bytes()
 
+    cli("suggest", scan, "--count", 1, "-o", "pcd", "--format", "pcd")
+    line = [python, "-B", EXAMPLES / "label_scan.py", exported]
+    subprocess.run([*line, "pcd/000000.pcd", "pcd.label"], check=True)
+    assert (tmp_path / "pcd.label").read_bytes() == (tmp_path / "own.label").read_bytes()
+    assert subprocess.run([*line, "pcd/ranking.csv", "csv.label"]).returncode == 2
+
 
 @pytest.mark.parametrize(
     ("keys", "no_return"),
@@ -61,13 +67,15 @@ def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_pat
         ),
     ],
 )
-def test_the_examples_unfold_as_predict_does(scan, keys, no_return):
+def test_the_examples_unfold_as_predict_does(scan, keys, no_return, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     sensor = kitti(f"dataset.sensor={json.dumps({'rows': 'unfold', **keys})}").sensor
     points = read_points(scan)
     points[5::20, :3] = no_return
     cloud = cloud_of(points, sensor)
-    kitti_rows = runpy.run_path(EXAMPLES / "kitti_rows.py")["kitti_rows"]
-    rows = kitti_rows(dict(zip("xyz", points.T, strict=False)), sensor.model_dump())
+    image_rows = importlib.import_module("model_input").image_rows
+    rows = image_rows(dict(zip("xyz", points.T, strict=False)), sensor.model_dump())
     assert not cloud.valid[5::20].any() and rows.max() == 63
     np.testing.assert_array_equal(rows[cloud.valid], cloud.rows[cloud.valid])
 
@@ -104,3 +112,19 @@ def test_the_node_drops_the_scans_that_came_while_it_was_busy(exported, scan, mo
             sensor.publish(read_scan(scan), number)
         sensor.ask(read_scan(scan), 5)
     assert sorted(sensor.answers) == [0, 5]
+
+
+def test_the_node_stops_for_a_signal_that_comes_outside_a_wait(exported):
+    pytest.importorskip("rclpy", reason="needs ROS 2's rclpy and sensor_msgs")
+    script = (
+        "import signal, ros2_node\n"
+        "plain = ros2_node.SingleThreadedExecutor.spin_once\n"
+        "def spin_once(*arguments, **options):\n"
+        f"    signal.raise_signal({signal.SIGTERM.value})\n"
+        "    plain(*arguments, **options)\n"
+        "ros2_node.SingleThreadedExecutor.spin_once = spin_once\n"
+        "ros2_node.main()"
+    )
+    line = [sys.executable, "-B", "-c", script, "--ros-args", "-p", f"model:={exported}"]
+    with ros():
+        subprocess.run(line, cwd=EXAMPLES, check=True, timeout=120)

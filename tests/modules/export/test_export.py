@@ -11,7 +11,7 @@ from rangeseg.modules.export import graphs
 from rangeseg.modules.inference.runtimes import RUNTIMES, OpenVino
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.user_code import load_network
-from tests.helpers import SHARED, TINY, cloud_of, read_points
+from tests.helpers import CHECKOUT, SHARED, TINY, cloud_of, read_points
 from tests.modules.export.tensorrt import assert_tensorrt_lists
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -47,7 +47,7 @@ def test_the_point_form_agrees_with_pytorch(trained, streets, cli, tmp_path, pos
     )
     sensor = config.sensor.at_width(256 * config.arch.post.interleave)
     for points in scans(streets):
-        labels, pixels = session.run(None, {"points": points})
+        labels, pixels, _ = session.run(None, {"points": points})
         wanted = project(cloud_of(points, sensor), sensor).pixel.numpy()
         assert (labels == segmenter(points)).mean() >= 0.999 and (pixels == wanted).mean() >= 0.999
         np.testing.assert_array_equal(pixels[-8:], wanted[-8:])
@@ -58,7 +58,7 @@ def test_the_point_form_agrees_with_pytorch(trained, streets, cli, tmp_path, pos
 
 
 def test_the_image_form(trained, streets, cli, tmp_path):
-    cli("export", trained, "-o", "m.onnx", "--set", *WHOLE)
+    cli("export", trained, "-o", "m.onnx", "--image", "--set", *WHOLE)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.sample.npz"]
     model, session = (
         onnx.load(tmp_path / "m.onnx"),
@@ -101,7 +101,7 @@ def test_rings_and_a_mount_go_into_the_graph(trained, cli, tmp_path):
 def test_a_file_that_disagrees_is_not_kept(trained, cli, tmp_path, monkeypatch):
     plain = onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: [-plain(*a)[0]])
-    assert "not written" in cli("export", trained, "-o", "m.onnx", code=1)
+    assert "not written" in cli("export", trained, "-o", "m.onnx", "--image", code=1)
     assert not list(tmp_path.iterdir())
 
 
@@ -126,7 +126,7 @@ def test_the_other_networks(streets, cli, tmp_path, name):
         *settings,
         f"train.pipeline={name}",
     )
-    cli("export", "logs/x", "-o", "m.onnx", *own)
+    cli("export", "logs/x", "-o", "m.onnx", "--image", *own)
 
     assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
     model = open_model("logs/x")
@@ -161,7 +161,7 @@ def trained_with(name, streets, cli, tmp_path):
 
 def test_a_network_that_torch_cannot_export(streets, cli, tmp_path):
     run = trained_with("Branching", streets, cli, tmp_path)
-    for form in ([], ["--points"]):
+    for form in (["--image"], []):
         (line,) = cli("export", *run, "-o", "m.onnx", *form, code=1).splitlines()
         assert "cannot export this network" in line and "unusual_nets.py, line 7" in line
 
@@ -189,7 +189,9 @@ def test_beams_a_unit_and_a_filler_go_into_the_graph(trained, streets, cli, tmp_
     settings = [f"dataset.sensor={json.dumps(keys)}"]
     cli("export", trained, "-o", "m.onnx", "--points", "--set", *settings)
     points = np.vstack([scans(streets)[0] * [100, 100, 100, 1], [900, 0, 0, 0]]).astype("f4")
-    labels, pixels = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"points": points})
+    labels, pixels, _ = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
+        None, {"points": points}
+    )
     assert (labels == Segmenter.load(trained, overrides=settings)(points)).mean() >= 0.999
     x, y, z = points[:-9, :3].T
     nearest = abs(np.degrees(np.arctan2(z, np.hypot(x, y)))[:, None] - beams).argmin(1)
@@ -197,7 +199,7 @@ def test_beams_a_unit_and_a_filler_go_into_the_graph(trained, streets, cli, tmp_
 
 
 def test_both_forms_of_small(small, exported, cli, tmp_path):
-    cli("export", small, "-o", "m.onnx")
+    cli("export", small, "-o", "m.onnx", "--image")
     assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
     assert_tensorrt_lists(onnx.load(exported))
 
@@ -206,4 +208,21 @@ def test_a_file_that_only_openvino_gets_wrong_is_kept_with_a_warning(trained, cl
     assert "warning" not in cli("export", trained, "-o", "right.onnx")
     plain = OpenVino.__call__
     monkeypatch.setattr(OpenVino, "__call__", lambda *arguments: [-plain(*arguments)[0]])
-    assert "--runtime onnxruntime" in cli("export", trained, "-o", "wrong.onnx")
+    assert "--runtime onnxruntime" in cli("export", trained, "-o", "wrong.onnx", "--image")
+
+
+def test_the_default_file_names_no_place_and_suits_old_runtimes(small, exported, streets, cli):
+    content, model = exported.read_bytes(), onnx.load(exported)
+    for private in (streets.parent.name, small.name, "000000", "sequences", str(CHECKOUT)):
+        assert private.encode() not in content
+    assert model.ir_version == 8 and model.graph.output[2].name == "confidence"
+    assert "SEEN DATA" in cli("evaluate", exported, "-d", streets, "--split", "train")
+
+
+def test_a_failed_export_leaves_neither_file(trained, cli, tmp_path, monkeypatch):
+    def full_disk(*_arguments, **_arrays):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(np, "savez_compressed", full_disk)
+    assert "No space" in cli("export", trained, "-o", "m.onnx", "--image", code=1)
+    assert not list(tmp_path.iterdir())

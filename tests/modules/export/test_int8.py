@@ -33,14 +33,16 @@ def test_the_point_form_in_int8(small, exported, cli, tmp_path):
     # The geometry is untouched, and the runtimes round alike.
     sample, exact = np.load(tmp_path / "m.sample.npz"), np.load(exported.with_suffix(".sample.npz"))
     for runtime in RUNTIMES.values():
-        labels, pixels = runtime(model.SerializeToString())(sample["points"])
+        labels, pixels, _ = runtime(model.SerializeToString())(sample["points"])
         assert (pixels == exact["pixels"]).mean() > 0.999 and (
             labels == sample["labels"]
         ).mean() > 0.98
 
 
 def test_the_image_form_of_res_calibrated_on_other_scans(trained, scan, cli):
-    text = cli("export", trained, "-o", "m.onnx", "--int8", "--calibrate", scan, "--max-loss", 3)
+    text = cli(
+        "export", trained, "-o", "m.onnx", "--image", "--int8", "--calibrate", scan, "--max-loss", 3
+    )
     assert "calibrated on 1 scan;" in text
     before, *_, after = printed_scores(text)
     assert (
@@ -61,7 +63,7 @@ def test_a_sensitive_layer_stays_in_fp32_and_a_lasting_loss_is_refused(
         return plain(node, input_step, graph)
 
     monkeypatch.setattr(quantiser, "_quantised_weights", ruin)
-    line = ["export", small, "--int8", "--max-loss", 3, "--runtime", "onnxruntime", "-o"]
+    line = ["export", small, "--image", "--int8", "--max-loss", 3, "--runtime", "onnxruntime", "-o"]
 
     before, first_try, second_try = printed_scores(cli(*line, "kept.onnx"))
     assert first_try < before - 0.1 and second_try >= before - 0.03
@@ -90,7 +92,7 @@ def test_a_grid_cuts_off_rare_values_only_where_that_pays():
     ("flags", "message"),
     [
         (["--max-loss", 2], "is for --int8"),
-        (["--confidence"], "Add --points"),
+        (["--confidence", "--image"], "Leave out --image"),
         (["--int8", "--max-loss", "nan"], "expected a number"),
         (["--int8", "--calibrate", "nowhere"], "does not exist"),
         (["--int8", "--root", "nowhere"], "needs the model's scans"),

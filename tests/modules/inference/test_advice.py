@@ -7,8 +7,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from rangeseg import Segmenter
-from tests.helpers import read_points
+from rangeseg import Segmenter, train
+from rangeseg.dataset.simulate.streets import write_streets
+from tests.helpers import TINY, read_points
 from tests.sensors import moved
 
 
@@ -36,6 +37,7 @@ def predict(trained, cli, tmp_path):
     ("angles", "shift"),
     [
         ((180, 0, 0), (0, 0, 0)),
+        ((-90, 0, 0), (0, 0, 0)),
         ((0, 20, 0), (0, 0, 0)),
         ((0, 0, 0), (0, 0, -2)),
         ((180, 0, 0), (0, 0, 2)),
@@ -101,3 +103,48 @@ def test_the_submission_has_a_description(trained, cli, tmp_path):
     cli("predict", trained, "-o", "out", "--zip", "s.zip", *about)
     lines = zipfile.ZipFile(tmp_path / "s.zip").read("description.txt").decode().splitlines()
     assert lines == ["name: My Net", "pdf url: ", "code url: https://example.org/code"]
+
+
+def test_fewer_rays_get_a_width_that_ends_the_warning(cli, tmp_path):
+    data = write_streets(tmp_path / "streets", 2, 1, columns=512)
+    settings = [*TINY, "dataset.sensor={rows: unfold, img_prop: {width: 512, height: 64}}"]
+    run = train("res", data, overrides=settings).folder
+    read_points(data.parent / "sequences/01/velodyne/000000.bin")[::4].tofile("a.bin")
+    advice = "dataset.sensor.img_prop.width=128"
+    assert "fewer rays" in (text := cli("predict", run, "a.bin", "-o", "one")) and advice in text
+    assert "warning" not in cli("predict", run, "a.bin", "-o", "two", "--set", advice)
+
+
+def test_a_models_own_slopes_give_no_warning(own_streets, cli, tmp_path):
+    for index, path in enumerate(sorted(own_streets.parent.rglob("*.bin"))):
+        moved(read_points(path), (0, 4 * (index % 5 - 2), 0)).tofile(path)
+    run = train("res", own_streets, overrides=TINY).folder
+    for path in sorted(own_streets.parent.rglob("*.bin"))[:5]:
+        assert "warning" not in cli("predict", run, path, "-o", "out")
+    moved(read_points(path), (0, 20, 0)).tofile("a.bin")
+    assert "tilted" in cli("predict", run, "a.bin", "-o", "out")
+
+
+def test_a_slight_difference_waits_for_many_scans(trained, points, cli, tmp_path):
+    for number in range(8):
+        moved(points, (0, 5.8, 0)).tofile(tmp_path / f"{number}.bin")
+    assert "warning" not in cli("predict", trained, "0.bin", "-o", "one")
+    assert "7.bin is unlike" in cli(
+        "predict", trained, *sorted(tmp_path.glob("*.bin")), "-o", "all"
+    )
+
+
+def test_rings_from_the_other_end_are_named_and_mended(streets, points, cli, tmp_path):
+    settings = [*TINY, "dataset.sensor={rows: unfold, img_prop: {width: 128, height: 64}}"]
+    run = train("res", streets, overrides=settings).folder
+    elevation = np.degrees(np.arcsin(points[:, 2] / np.linalg.norm(points[:, :3], axis=1)))
+    upwards = 63 - np.round((2.78 - elevation) / (27.56 / 63))
+    with pytest.warns(UserWarning, match="dataset.sensor.rings"):
+        labels = Segmenter.load(run, overrides=["dataset.sensor.rows=ring"])(np.c_[points, upwards])
+    np.testing.assert_array_equal(labels, Segmenter.load(run)(points))
+
+
+def test_a_bag_in_the_models_place_is_refused_by_its_start(trained, cli, tmp_path, monkeypatch):
+    (tmp_path / "a.mcap").write_bytes(b"\x89MCAP0\r\n")
+    monkeypatch.delattr("rangeseg.modules.checkpoint.tensor_file.read_bytes")
+    assert "The model comes first" in cli("predict", "a.mcap", trained, "-o", "out", code=2)

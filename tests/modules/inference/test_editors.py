@@ -1,11 +1,13 @@
 """Predictions go out to an editor, and come back as labels."""
 
+import re
 import subprocess
 
 import numpy as np
 import pytest
 
 from rangeseg import Segmenter
+from rangeseg.cli import main
 from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
@@ -51,6 +53,7 @@ def through_cloudcompare(source, target):
 
 def through_pcl(source, target):
     subprocess.run(["pcl_convert_pcd_ascii_binary", source, target, "2"], check=True)
+    assert main(["accept", str(target)]) == 0  # this program corrects nothing
     return lambda predicted: predicted
 
 
@@ -100,7 +103,12 @@ def test_every_field_and_the_order_are_kept(trained, cli, tmp_path):
     cli("predict", trained, bag, "-o", "pcd", "--format", "PCD")
     cli("predict", trained, bag, "-o", "las", "--format", "las")
     found, height = read_pcd(tmp_path / f"pcd/{name_of(0)}.pcd")
-    assert height == 20 and found.dtype.names[5:] == ("input_label", "label", "confidence")
+    assert height == 20 and found.dtype.names[5:] == (
+        "input_label",
+        "label",
+        "confidence",
+        "proposed",
+    )
     np.testing.assert_array_equal(xyz_of(found), xyz_of(points.ravel()))
     for fields in (found, laspy.read(tmp_path / f"las/{name_of(0)}.las")):
         np.testing.assert_array_equal(fields["t"], points["t"].ravel())
@@ -170,3 +178,11 @@ def test_the_page_shows_the_least_confident_scan_first(trained, cli, tmp_path):
     ]
     assert list(np.argsort(places)) == list(np.argsort(means))
     assert page.count("data:image/") == 12 and "</span>building<" in page
+
+
+def test_a_pcd_keeps_its_viewpoint(trained, cli, tmp_path):
+    pose = b"VIEWPOINT 12.5 -3 0.4 0.92388 0 0 0.382683"
+    content = save_cloud(tmp_path / "a.pcd", street(0)).read_bytes()
+    (tmp_path / "a.pcd").write_bytes(re.sub(rb"VIEWPOINT.*", pose, content, count=1))
+    cli("predict", trained, "a.pcd", "-o", "out", "--format", "pcd")
+    assert pose in (tmp_path / "out/a.pcd").read_bytes()

@@ -122,14 +122,14 @@ def test_an_interrupted_predict_continues(trained, cli, tmp_path, monkeypatch):
 def test_a_replaced_scan_is_not_taken_for_done(trained, scan, cli, tmp_path):
     shutil.copy(scan, tmp_path / "a.bin")
     cli("predict", trained, "a.bin", "-o", "out")
-    os.utime(tmp_path / "a.bin", (0, 0))
+    (read_points(scan) * np.float32(1.01)).tofile(tmp_path / "a.bin")
     assert "--overwrite" in cli("predict", trained, "a.bin", "-o", "out", code=2)
 
 
 def test_predict_leaves_true_labels_alone(trained, scan, cli, tmp_path):
     shutil.copy(scan, tmp_path / "a.bin")
     (tmp_path / "a.label").write_text("truth")
-    assert "a.label exists already" in cli("predict", trained, "a.bin", "-o", ".", code=2)
+    assert "has the labels" in cli("predict", trained, "a.bin", "-o", ".", code=2)
     assert (tmp_path / "a.label").read_text() == "truth"
 
 

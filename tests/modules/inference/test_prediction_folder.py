@@ -60,10 +60,11 @@ def test_scans_of_one_name_and_size_are_told_apart(tmp_path):
         refs.append(FileScan("drive:1/0", "", tmp_path / f"{seed}.bin", None))
     moved = FileScan("drive:1/0", "", shutil.copy(refs[0].scan, tmp_path / "moved.bin"), None)
     known = KnownScans([scan_key(refs[0])])
-    assert moved in known and refs[1] not in known and known.ids == {"drive:1/0"}
-    assert refs[0] in KnownScans([f"{short_key(refs[0])}:#"])  # without a known digest
+    assert known.holds(scan_key(moved)) and not known.holds(scan_key(refs[1]))
+    assert known.ids == {"drive:1/0"}
+    assert KnownScans([f"{short_key(refs[0])}:#"]).holds(scan_key(refs[0]))  # an unknown digest
 
 
 def test_poses_beside_the_labels_are_no_error(own_streets, cli):
     (own_streets.parent / "sequences/00/labels/poses.txt").write_text("1 0 0 0")
-    assert "poses.txt has no scan" in cli("check", "-c", "res", "-d", own_streets)
+    assert "no errors" in cli("check", "-c", "res", "-d", own_streets)

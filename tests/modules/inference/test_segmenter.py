@@ -136,6 +136,8 @@ def test_spinning_stops_while_threads_wait_for_a_core(monkeypatch):
     monkeypatch.setattr(spinning, "_thread_times", lambda: {"1": next(readings)})
     monkeypatch.setattr(spinning, "LOOK_SECONDS", 0)
     control, before, states = spinning.SpinControl(), set(threading.enumerate()), []
+    control.adapt()  # it takes no reading in a program that has only imported rangeseg
+    control.allow()
     for _ in range(4):
         control.adapt()
         states.append(control.spinning)

@@ -1,7 +1,5 @@
 """`unet`, and the presets `small` and `large` from the scans to the exported file."""
 
-import shlex
-
 import numpy as np
 import pytest
 import torch
@@ -50,7 +48,7 @@ def test_the_sizes_of_the_presets():
     ("preset", "data", "width", "rows", "stride"),
     [
         ("small", "semantic-kitti", 2048, "unfold", 4),
-        ("large", "nuscenes", 1024, "angle", 2),
+        ("large", "nuscenes", 1088, "ring", 2),
         ("realtime", "semantic-kitti", 512, "angle", 1),
     ],
 )
@@ -153,14 +151,11 @@ def test_fine_tuning_matches_both_first_layers_by_feature(small, streets, tmp_pa
         assert not after["state_dict"][key][:, 1].any()
 
 
-def test_init_keeps_its_recipe_and_prints_lines_that_choose_the_others(cli, streets, tmp_path):
-    def written():
-        return yaml.safe_load((tmp_path / "my files/arch.yaml").read_text())["train"]
-
-    text = cli("init", streets.parent, "-o", "my files", "--ignore", 0)
-    assert written()["pipeline"] == "res"
-    lines = [shlex.split(line, comments=True) for line in text.splitlines() if " # for " in line]
-    assert [line[-1] for line in lines] == ["small", "large"]
-    assert " # for " not in cli(*lines[0][1:])
-    assert (written()["pipeline"], written()["channels"]) == ("unet", 16)
-    assert "learning_ignore" in (tmp_path / "my files/data.yaml").read_text()
+def test_init_names_small_and_writes_only_what_it_has_measured_or_was_told(cli, streets, tmp_path):
+    cli("init", streets.parent, "-o", "own", "--set", "train.seed=7")
+    written = yaml.safe_load((tmp_path / "own/arch.yaml").read_text())
+    assert written["preset"] == "small" and written["train"] == {"seed": 7}
+    assert "post" not in written and "features" not in written["dataset"]["sensor"]
+    config = load_config(tmp_path / "own/arch.yaml", tmp_path / "own/data.yaml")
+    assert config.arch.train == load_config("small", "nuscenes", ["train.seed=7"]).arch.train
+    assert "classes" in yaml.safe_load((tmp_path / "own/data.yaml").read_text())

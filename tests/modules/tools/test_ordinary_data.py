@@ -9,6 +9,7 @@ import pytest
 from rangeseg import evaluate
 from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.reader import Reader
 from tests.helpers import BOTH, QUICK
 from tests.sensors import HEIGHT, Spinner, moved, points_of, rosette
 
@@ -91,6 +92,11 @@ FORMS = {
 }
 
 
+def share_of(raw_id, config):
+    counts = Reader(config).class_counts(find_scans(config.data, "train")).sum(0)
+    return counts[config.data.learning_map[raw_id]] / counts.sum()
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_data_set(write, init, form):
     write(FORMS[form])
@@ -99,7 +105,7 @@ def test_every_form_gives_the_same_data_set(write, init, form):
     assert set(config.data.labels) == IDS and config.sensor.has_intensity
     assert (config.sensor.img_prop.height, config.sensor.img_prop.width) == (16, 256)
     truth = np.concatenate([scan.label for scan in SCANS[:4]])
-    assert config.data.content[40] == pytest.approx(np.mean(truth == 40))
+    assert share_of(40, config) == pytest.approx(np.mean(truth == 40))
     assert found["hidden"] < 0.02 and not found["errors"]
 
 
@@ -138,7 +144,7 @@ def test_slots_without_a_return_are_no_points(write, init, cli, tmp_path):
     config, _, _ = init()
     assert (config.sensor.img_prop.height, config.sensor.img_prop.width) == (16, 256)
     on_the_ground = np.concatenate([scan.label == 40 for scan in sky[:4]]).mean()
-    assert config.data.content[1] == pytest.approx(on_the_ground, abs=0.01)
+    assert share_of(1, config) == pytest.approx(on_the_ground, abs=0.01)
     balanced = next(x for x in cli("stats", *BOTH).splitlines() if x.startswith("class_1"))
     assert float(balanced.split()[-1][:-1]) == pytest.approx(100 * on_the_ground, abs=3)
 
@@ -289,3 +295,27 @@ def test_check_names_the_key_for_each_cost(write, init, cli, tmp_path):
     distance = np.concatenate([np.linalg.norm(points_of(s)[:, :3], axis=1) for s in SCANS[:4]])
     few, text = warned(f"max_range={np.quantile(distance, 0.92)}")
     assert few["splits"]["train"]["beyond_limits"] < 0.1 and "points of the best mIoU" in text
+
+
+def test_files_in_which_y_is_upright(write, init):
+    names = "{split}/{frame}.bin"
+    write(lambda _, scan: {names: moved(points_of(scan), (-90, 0, 0))})
+    config, found, text = init()
+    assert "another axis than z" in text and config.sensor.mount.rotation == (90, 0, 0)
+    assert config.sensor.img_prop.height == 16 and found["hidden"] < 0.02
+
+
+def test_half_a_turn_in_each_file(cli, tmp_path):
+    (tmp_path / "scans").mkdir()
+    for frame in range(32):
+        points = points_of(SCANS[frame % 6])
+        points[(points[:, 1] > 0) == frame % 2].tofile(tmp_path / f"scans/{frame}.bin")
+    text = cli("init", "scans", "-o", "own")
+    assert "360 wide" in text and "part of a turn, about 18" in text
+
+
+def test_commas_that_may_part_thousands_are_refused(cli, tmp_path):
+    (tmp_path / "a.tsv").write_text("12,345\t850\t-1,700\t3\n" * 200)
+    assert "thousands" in cli("suggest", "a.tsv", "--count", 1, "-o", "out", code=2)
+    (tmp_path / "a.tsv").write_text("12,345\t0,850\t-1,700\t3\n" * 200)
+    cli("suggest", "a.tsv", "--count", 1, "-o", "out")

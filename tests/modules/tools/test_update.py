@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from rangeseg.config import yaml_io
+from rangeseg.config.class_table import TABLES
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.layouts import find_scans
@@ -11,7 +13,7 @@ from tests.helpers import BOTH, TINY, save_cloud
 
 INIT = ["init", "scans", "-o", "own", "-c", "res", "--set", *TINY]
 UPDATE = ["init", "scans", "-o", "own", "--update"]
-FORMS = pytest.mark.parametrize("form", [[], ["--class-table"]], ids=["six tables", "one table"])
+FORMS = pytest.mark.parametrize("form", [False, True], ids=["six tables", "one table"])
 
 
 def add_scan(folder, name, new_id=None, labelled=True):
@@ -32,12 +34,22 @@ def names_in(folder, split):
     return [ref.id for ref in find_scans(data_of(folder), split)]
 
 
+def init(cli, folder, one_table):
+    """Returns what `init` has printed. The six tables are as a user or 0.1.0 would write them."""
+    text = cli(*INIT)
+    if not one_table:
+        file, data = folder / "own/data.yaml", data_of(folder)
+        tables = {key: getattr(data, key) for key in TABLES if getattr(data, key)}
+        file.write_text(file.read_text().partition("\nclasses:")[0] + "\n" + yaml_io.dump(tables))
+    return text
+
+
 @FORMS
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_new_ids_and_scans_join_the_users_edits(cli, tmp_path, form, line_end):
     for number in range(5):
         add_scan(tmp_path, f"first/{number}")
-    cli(*INIT, *form)
+    init(cli, tmp_path, form)
     file = tmp_path / "own/data.yaml"
     edited = file.read_text().replace("class_10", "Straßenbahn") + "# my own note\n"
     file.write_bytes(edited.replace("\n", line_end).encode())
@@ -56,7 +68,7 @@ def test_new_ids_and_scans_join_the_users_edits(cli, tmp_path, form, line_end):
     assert b"# my own note" in content and content.count(b"\n") == content.count(line_end.encode())
     assert (b"learning_map" in content) != bool(form)
 
-    assert "already" in cli(*UPDATE) and file.read_bytes() == content
+    assert "no change" in cli(*UPDATE) and file.read_bytes() == content
     assert "6 to train" in cli("train", *BOTH, "-n", "run")
     stored = (tmp_path / "logs/run/data.yaml").read_text()
     assert "learning_map_inv:" in stored and "\nclasses:" not in stored
@@ -67,14 +79,14 @@ def test_the_gap_before_the_validation_frames_stays(cli, tmp_path):
         add_scan(tmp_path, f"{number:02d}")
     cli(*INIT)
     assert len(names_in(tmp_path, "train") + names_in(tmp_path, "valid")) == 20
-    assert "already" in cli(*UPDATE)
+    assert "no change" in cli(*UPDATE)
 
 
 @FORMS
 def test_the_first_labels_after_a_start_without_any(cli, tmp_path, form):
     for number in range(4):
         add_scan(tmp_path, str(number), labelled=False)
-    assert "--update" in cli(*INIT, *form)
+    assert "--update" in init(cli, tmp_path, form)
     assert "nothing to add" in cli(*UPDATE, code=2)
     for number in range(3):
         add_scan(tmp_path, str(number))
@@ -86,9 +98,10 @@ def test_the_first_labels_after_a_start_without_any(cli, tmp_path, form):
 def test_six_tables_become_one(cli, tmp_path):
     for number in range(2):
         add_scan(tmp_path, str(number))
-    cli(*INIT)
-    before = data_of(tmp_path)
+    init(cli, tmp_path, one_table=False)
+    before, text = data_of(tmp_path), (tmp_path / "own/data.yaml").read_text()
     cli(*UPDATE, "--class-table")
+    assert (tmp_path / "own/data.yaml.bak").read_text() == text
     assert "learning_map" not in (tmp_path / "own/data.yaml").read_text()
     for key in ("labels", "learning_map", "learning_map_inv", "learning_ignore", "color_map"):
         assert getattr(data_of(tmp_path), key) == getattr(before, key)

@@ -161,8 +161,10 @@ def test_labels_are_paired_by_name(own_streets):
         r.scan.stem == r.label.stem
         for r in find_scans(load_config(None, own_streets).data, "train")
     )
-    with pytest.raises(UserError, match=r"000005\.label is missing"):
-        train("res", own_streets, logs=own_streets.parent / "logs", overrides=TINY)
+    for fault in (r"000002\.label has no scan", r"000005\.label is missing"):
+        with pytest.raises(UserError, match=fault):
+            train("res", own_streets, logs=own_streets.parent / "logs", overrides=TINY)
+        (sequence / "labels/000002.label").unlink(missing_ok=True)
 
 
 def test_a_used_folder_and_a_mistyped_checkpoint_are_refused(streets, cli, tmp_path):

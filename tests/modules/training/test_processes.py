@@ -23,6 +23,7 @@ from tests.helpers import (
     history,
     logged_steps,
     same_weights,
+    spoiling,
     stored,
     wait_for,
 )
@@ -149,8 +150,7 @@ def rendezvous():
 
 def test_a_failing_rank_stops_the_others_with_its_own_message(start, own_streets, tmp_path):
     label = own_streets.parent / "sequences/01/labels/000003.label"  # rank 1 validates this one
-    np.full_like(np.fromfile(label, "<u4"), 77).tofile(label)
-    text = finish(start("run", ranks=2, data=own_streets), 2)
+    text = finish(start("run", *spoiling(label), ranks=2, data=own_streets), 2)
     assert f"error: {label} holds the label ids [77]" in text and "up to step 5" in text
     assert stored(tmp_path / "run")["state"]["step"] == 5
 

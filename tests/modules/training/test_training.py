@@ -24,6 +24,7 @@ from tests.helpers import (
     read_points,
     same_weights,
     signal_at,
+    spoiling,
     stored,
 )
 
@@ -122,9 +123,10 @@ def test_bad_input_is_refused_before_a_run_folder_exists(
 
 def test_an_unknown_id_found_by_a_worker_gives_one_line(own_streets, cli):
     label = own_streets.parent / "sequences/00/labels/000004.label"
-    np.full_like(np.fromfile(label, "<u4"), 77).tofile(label)
+    loss = spoiling(label)
     text = cli(
         "train",
+        *loss,
         "-c",
         "res",
         "-d",
@@ -137,8 +139,11 @@ def test_an_unknown_id_found_by_a_worker_gives_one_line(own_streets, cli):
     )
     assert text.splitlines()[-2].startswith(f"error: {label} holds the label ids [77]")
     (folder,) = own_streets.parent.parent.glob("logs/*")
-    cli("train", "--resume", folder, "--set", "learning_map.77=0")
-    assert "cannot become" in cli("train", "--resume", folder, "--set", "learning_map.77=1", code=2)
+    assert "ids [77]" in cli("train", "-c", "res", "-d", own_streets, "-n", "new", code=2)
+    assert not folder.with_name("new").exists()  # a new run reads all labels before it starts
+    resume = ["train", "--resume", folder, *loss, "--set"]
+    cli(*resume, "learning_map.77=0")
+    assert "cannot become" in cli(*resume, "learning_map.77=1", code=2)
 
 
 def test_unknown_and_abbreviated_flags(cli):

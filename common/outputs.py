@@ -1,0 +1,83 @@
+"""Writing the files that users ask for. Only rangeseg's own, unchanged files are ever replaced."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rangeseg.common import files, ledger
+from rangeseg.common.errors import UserError, reading
+from rangeseg.common.text import printable, warn
+
+WRITTEN = "written"
+
+
+def digest(content: bytes | Path) -> str:
+    """Return the SHA-256 of some bytes, or of a file's."""
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    total = hashlib.sha256()
+    with reading(content), content.open("rb") as file:
+        while block := file.read(1 << 20):
+            total.update(block)
+    return total.hexdigest()
+
+
+def _key(path: Path, content: bytes | Path) -> str:
+    """The path counts too, since the original of a copied scan has the same content."""
+    return digest(os.fsencode(path.parent.resolve() / path.name) + digest(content).encode())[:24]
+
+
+def is_own(path: Path) -> bool:
+    """Return whether the file is one that `deliver` or `put_scan` has written, and unchanged."""
+    return path.is_file() and bool(ledger.recall(WRITTEN, _key(path, path)))
+
+
+def set_aside(path: Path) -> None:
+    """Rename a file that is in the way, and that may hold somebody's work."""
+    backup = files.unused(path.with_name(f"{path.name}.bak"))
+    path.rename(backup)
+    warn(f"{path} may not be as rangeseg wrote it, so it is kept as {backup.name}")
+
+
+@contextmanager
+def delivering(path: Path) -> Iterator[Path]:
+    """Like `files.atomic`, for a report or a model. Another's file of that name is set aside."""
+    with files.atomic(path) as temporary:
+        yield temporary
+        if path.is_file() and not is_own(path) and digest(path) != digest(temporary):
+            set_aside(path)
+        ledger.remember(WRITTEN, _key(path, temporary))
+
+
+def deliver(path: Path, content: bytes | str) -> None:
+    """Write a file through `delivering`."""
+    with delivering(path) as temporary:
+        temporary.write_bytes(printable(content).encode() if isinstance(content, str) else content)
+
+
+def not_own(path: Path) -> UserError:
+    return UserError(
+        f"{path} exists already, and is not as rangeseg wrote it, so it is never replaced. "
+        "Choose another -o, or move it away."
+    )
+
+
+def needs_writing(path: Path, content: bytes, *, overwrite: bool) -> bool:
+    """Return false if the file has that content already, and refuse one that must stay."""
+    if not path.exists():
+        return True
+    if path.is_file() and digest(path) == digest(content):
+        return False
+    if not is_own(path):
+        raise not_own(path)
+    files.check_outputs(path, overwrite=overwrite)
+    return True
+
+
+def put_scan(path: Path, content: bytes, *, overwrite: bool) -> None:
+    """Write a copy of a scan. An equal file counts as done, so a stopped job can be repeated."""
+    if needs_writing(path, content, overwrite=overwrite):
+        ledger.remember(WRITTEN, _key(path, content))
+        files.write(path, content)

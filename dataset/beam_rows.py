@@ -1,0 +1,182 @@
+"""Holds the rows that come with a scan, by its rings or its order, against the points' elevation.
+
+examples/robot has a copy of this file, so it needs only numpy and runs on Python 3.8.
+All angles are in degrees, and row 0 is at the top.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+SAMPLE_POINTS = 2048
+# Two points at one azimuth whose elevations differ by more than this are of different beams.
+PLAINLY_APART = 2.0
+# The rows stand if at most this share of such pairs is in the wrong order.
+MAX_WRONG_PAIRS = 0.05
+# A beam that was silent in training may speak up, but more new rings mean other numbers.
+MAX_UNKNOWN_RINGS = 0.2
+# In metres. No laser sits at the origin, so a near point strays from its beam's elevation.
+LASER_OFFSET = 0.25
+# A beam turns left. Undoing the vehicle's motion can move a near point back, but not so far.
+MAX_STEP_BACK = 20
+# Of a scan that is in more pieces than this for each beam, the smallest are placed point by point.
+MAX_PARTS = 4
+
+
+def elevations(xyz: np.ndarray) -> np.ndarray:
+    """Return the elevations (N,) of points (3, N)."""
+    return np.degrees(np.arctan2(xyz[2], np.hypot(xyz[0], xyz[1])))
+
+
+def _stray(xyz: np.ndarray) -> np.ndarray:
+    """Return how far (N,) each point's elevation may lie from that of its beam."""
+    return PLAINLY_APART / 2 + np.degrees(np.arctan2(LASER_OFFSET, np.hypot(xyz[0], xyz[1])))
+
+
+def sample_of(used: np.ndarray, count: int = SAMPLE_POINTS) -> np.ndarray:
+    """Return the indices of about `count` of the `used` points (N,), in order."""
+    # A prime step meets all beams, even where the files hold one point of each in turn.
+    step = max(prime for prime in (1, 3, 7, 13, 29, 59, 127) if prime <= len(used) // count + 1)
+    return np.flatnonzero(used[::step]) * step
+
+
+def rows_agree(xyz: np.ndarray, rows: np.ndarray) -> bool:
+    """Return whether, of points (3, n) at one azimuth, the higher one has the upper row (n,).
+
+    Only neighbours in azimuth are compared, so the rows of a tilted scan agree too.
+    """
+    order = np.argsort(np.arctan2(xyz[1], xyz[0]))
+    xyz, rows = xyz[:, order], rows[order]
+    rise, stray = np.diff(elevations(xyz)), _stray(xyz)
+    apart = np.abs(rise) > stray[:-1] + stray[1:]
+    wrong = apart & (rise * np.diff(rows) >= 0)
+    return bool(wrong.sum() <= MAX_WRONG_PAIRS * apart.sum())
+
+
+def beam_starts(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the index at which each beam after the first begins, in KITTI's order."""
+    # A beam ends where the turn passes straight ahead. It may jitter across that line, so a
+    # crossing counts only if the beam has been well to the side since the last one.
+    crossings = np.flatnonzero((y[:-1] < 0) & (y[1:] >= 0) & (x[:-1] + x[1:] > 0)) + 1
+    aside = np.flatnonzero(x < 3 * np.abs(y))
+    return crossings[np.diff(np.searchsorted(aside, crossings, "right"), prepend=0) > 0]
+
+
+def _steps_back(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the indices of the points that lie well to the right of the one before them."""
+    turn = np.degrees(np.arctan2(-y, -x))  # from -180 straight ahead, leftwards to 180
+    step = np.diff(turn)
+    return np.flatnonzero((step < -MAX_STEP_BACK) & (step > MAX_STEP_BACK - 360)) + 1
+
+
+def runs_of(xyz: np.ndarray, used: np.ndarray, *, cut: bool) -> np.ndarray:
+    """Number the stretches of `used` points (N,) that are each one turn of one beam.
+
+    With `cut`, a stretch also ends where the order is broken, as in a cloud merged from parts.
+    """
+    x, y = xyz[0][used], xyz[1][used]
+    starts = np.union1d(beam_starts(x, y), _steps_back(x, y)) if cut else beam_starts(x, y)
+    lengths = np.diff(np.flatnonzero(used)[starts], prepend=0, append=len(used))
+    return np.arange(len(lengths), dtype=np.float32).repeat(lengths)
+
+
+def is_unbroken(xyz: np.ndarray, used: np.ndarray, runs: np.ndarray) -> bool:
+    """Return whether each of the `runs` (N,) keeps turning left, judged by a sample."""
+    sample = sample_of(used, 4 * SAMPLE_POINTS)
+    back = _steps_back(xyz[0][sample], xyz[1][sample])
+    return bool((runs[sample[back]] != runs[sample[back - 1]]).all())
+
+
+def rows_by_elevation(
+    xyz: np.ndarray, groups: np.ndarray, beams: np.ndarray, *, measured: bool
+) -> tuple[np.ndarray, float]:
+    """Return rows (n,) for points (3, n), and the share of them that got it as part of a beam.
+
+    `groups` (n,) is equal for points that the scan says are of one beam. A group that bears this
+    out gets one row as a whole, and any other point that of the nearest of the falling `beams`.
+    These are `measured`, or else only spread evenly over the view.
+    """
+    elevation, stray = elevations(xyz), _stray(xyz)
+    borders = -(beams[:-1] + beams[1:]) / 2
+    rows = np.searchsorted(borders, -elevation)
+    order = np.argsort(groups, kind="stable")
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-np.inf))
+    sizes = np.diff(starts, append=len(order))
+    found = []  # the largest first
+    for group in np.argsort(-sizes, kind="stable")[: MAX_PARTS * len(beams)]:
+        members = order[starts[group] : starts[group] + sizes[group]]
+        middle = np.median(elevation[members])
+        close = np.abs(elevation[members] - middle) < stray[members]
+        if close.mean() > 0.8:
+            found.append((middle, members if close.mean() > 0.97 else members[close]))
+
+    middles = np.array([middle for middle, _ in found])
+    own_rows = np.searchsorted(borders, -middles)
+    # If each beam is there once, their order places them better than their elevations alone.
+    counts = [len(members) for _, members in found]
+    if sum(counts[: len(beams)]) > 0.7 * sum(counts):
+        falling = np.argsort(-middles[: len(beams)])
+        own_rows[falling] = _rows_in_order(middles[falling], beams)
+    in_beams = 0
+    for index, (middle, members) in enumerate(found):
+        if not measured or abs(middle - beams[own_rows[index]]) < PLAINLY_APART:
+            rows[members] = own_rows[index]
+            in_beams += len(members)
+    return rows, in_beams / max(len(rows), 1)
+
+
+def _rows_in_order(middles: np.ndarray, beams: np.ndarray) -> list[int]:
+    """Give each of the falling elevations a row below the last one's, with the least error."""
+    errors, above = [], np.zeros(len(beams))
+    for middle in middles:
+        errors.append(above + np.abs(middle - beams))  # of all so far, by the last one's row
+        above = np.append(np.inf, np.minimum.accumulate(errors[-1])[:-1])
+    rows = [len(beams)]
+    for error in reversed(errors):
+        rows.append(int(error[: rows[-1]].argmin()))
+    return rows[:0:-1]
+
+
+def checked_rows(
+    frames: list[np.ndarray],
+    valid: np.ndarray,
+    returned: np.ndarray,
+    ring_rows: np.ndarray | None,
+    beams: np.ndarray,
+    *,
+    measured: bool,
+) -> tuple[np.ndarray, float | None]:
+    """Return a scan's rows (N,), and None if they are those that its rings or its order give.
+
+    Otherwise they come from `rows_by_elevation`, and so does the second value.
+
+    `frames` has the points (3, N) in the sensor's frame, and then in the files' if a mount has
+    moved them but kept them upright. Either may be the one round which the beams turn.
+    `ring_rows` (N,) is -1 for an unknown ring, and None for a scan in KITTI's order.
+    """
+    sample = sample_of(valid)
+    if ring_rows is not None:
+        known = sample[ring_rows[sample] >= 0]
+        mostly_known = len(known) >= (1 - MAX_UNKNOWN_RINGS) * len(sample)
+        if mostly_known and any(rows_agree(xyz[:, known], ring_rows[known]) for xyz in frames):
+            return ring_rows, None
+        groupings = [ring_rows]
+    else:
+        # The range limits may be what keeps fillers out, so the valid points come first. But a
+        # beam that lies beyond the limits must keep its row.
+        for xyz, used in [(xyz, used) for xyz in frames for used in (valid, returned)]:
+            runs = runs_of(xyz, used, cut=False)
+            whole = runs.max(initial=0) == len(beams) - 1 and is_unbroken(xyz, used, runs)
+            if not valid.any() or (whole and rows_agree(xyz[:, sample], runs[sample])):
+                return runs, None
+        # Mirrored, a scan whose beams turn right is in that order too.
+        mirrored = [xyz * np.array([[1], [-1], [1]], np.float32) for xyz in frames]
+        groupings = [runs_of(xyz, valid, cut=True) for xyz in (*frames, *mirrored)]
+    rows, best = np.zeros(len(valid), np.float32), -1.0
+    for groups in groupings:
+        own, share = rows_by_elevation(frames[0][:, valid], groups[valid], beams, measured=measured)
+        if share > best:
+            rows[valid], best = own, share
+        if share > 0.8:
+            break
+    return rows, best

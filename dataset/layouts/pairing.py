@@ -1,0 +1,168 @@
+"""Which label files belong to which scan, wherever scans lie in folders."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from rangeseg.dataset.formats.edited import NAME_READERS
+from rangeseg.dataset.formats.labels import LABEL_SUFFIXES
+from rangeseg.dataset.layouts.scan_files import LABEL_FOLDERS, scan_names_in, stem_of, suffix_of
+
+# Last words of files that hold one value for each point, and are not its true class.
+NO_TRUTH = re.compile(r"pred|inst|conf|prob|score|mask|labelled", re.I)
+SPELLINGS = [spelling for word in LABEL_FOLDERS for spelling in (word, word.title())]
+
+
+def _without_last_word(stem: str) -> str:
+    """A number is no word, or frame_1 would get the labels of frame_2."""
+    return re.sub(r"(?<=\d)[_.-]+[A-Za-z][A-Za-z\d]*$", "", stem)
+
+
+def shared_file(label: Path, scans: Sequence[Path]) -> str:
+    return (
+        f"{label} could be the labels of {scans[0]} and of {scans[1]}. Give each scan its own "
+        "file, in a folder 'labels' beside it."
+    )
+
+
+class Pairing:
+    """Pairs the scans below `root` with the files below `label_root`. It lists each folder once.
+
+    `scan_folders` is a pattern for the names of the folders that a folder `labels` stands beside.
+    """
+
+    def __init__(self, root: Path, label_root: Path, scan_folders: str = "[!.]*") -> None:
+        self.root, self.label_root, self.scan_folders = root, label_root, scan_folders
+        self._scans, self._possible = cache(scan_names_in), cache(self._possible_places)
+        self.places = cache(self._existing_places)
+        self._claims, self._owners = cache(self._find_claims), cache(self._find_owners)
+
+    def labels_of(self, scan: Path) -> list[Path]:
+        """Return the scan's label files, the nearest first, or else the one that it lacks."""
+        found: list[Path] = []
+        for place in self.places(scan.parent):
+            for name in self._claims(scan.parent, place).get(scan.name, ()):
+                # A scan that has labels of its own leaves a further file to its other owner.
+                if not found or len(self._owners(place)[name]) == 1:
+                    found.append(place / name)
+        if found:
+            return found
+        places = filter(self._is_label_folder, self.places(scan.parent))
+        usual = self.label_root / scan.parent.relative_to(self.root)
+        if self.scan_folders == scan.parent.name:
+            usual = usual.with_name("labels")
+        return [next(places, usual) / f"{stem_of(scan.name)}.label"]
+
+    def problems(self, scans: Sequence[Path], below: Iterable[Path] = ()) -> Iterator[str]:
+        """Name each label file that has no scan or two: of `scans`, and of the folders `below`."""
+        wanted = set(scans)
+        places = [place for own in {scan.parent for scan in scans} for place in self.places(own)]
+        for top in below:
+            walked = (Path(parent) for parent, _, _ in os.walk(top, followlinks=True))
+            places += filter(self._is_label_folder, walked)
+        for place in sorted(set(places)):
+            owners = self._owners(place)
+            for name, own in owners.items():
+                if len(own) > 1:
+                    own = [scan for scan in own if place / name in self.labels_of(scan)]
+                    # The same scan may be there in a second format, which nothing reads.
+                    kinds = {scan.suffix for scan in own if scan in wanted}
+                    if len(own := [scan for scan in own if scan.suffix in kinds]) > 1:
+                        yield shared_file(place / name, own)
+            for name in self._orphans(place):
+                yield (
+                    f"{place / name} has no scan. Give it the name of its scan, or move it away."
+                )
+
+    def _is_label_folder(self, place: Path) -> bool:
+        return any(part in SPELLINGS for part in place.relative_to(self.label_root).parts)
+
+    def could_hold_labels(self, place: Path, folder: Path) -> bool:
+        """Return whether a file in `place`, once it exists, would label a scan in `folder`."""
+        return place in self._possible(folder)
+
+    def _possible_places(self, folder: Path) -> dict[Path, None]:
+        """Return the folders that may hold the labels of the scans in `folder`, the nearest first.
+
+        They are the folder itself, and those whose path has `labels` as one more part, or in the
+        place of one.
+        """
+        parts = folder.relative_to(self.root).parts
+        paths = [parts]
+        for depth in reversed(range(len(parts) + 1)):
+            for rest in (parts[depth + 1 :], parts[depth:]):
+                paths += [(*parts[:depth], word, *rest) for word in SPELLINGS]
+        return dict.fromkeys(self.label_root.joinpath(*path) for path in paths)
+
+    def _existing_places(self, folder: Path) -> list[Path]:
+        places: list[Path] = []
+        for place in filter(Path.is_dir, self._possible(folder)):
+            # Where letter case does not matter, two spellings are one folder.
+            if not any(map(place.samefile, places)):
+                places.append(place)
+        return places
+
+    def _label_names(self, place: Path) -> list[str]:
+        """Return the names of the files in `place` that could hold labels."""
+        suffixes = list(LABEL_SUFFIXES)
+        scans = []
+        if self._is_label_folder(place):
+            suffixes += [".bin", *NAME_READERS]
+        elif self.label_root != self.root:
+            suffixes += NAME_READERS
+        else:
+            scans = self._scans(place)
+        names = {n for n in os.listdir(place) if suffix_of(n) in suffixes and n[0] != "."}
+        return sorted(names - set(scans), key=lambda n: (suffixes.index(suffix_of(n)), n))
+
+    def _find_claims(self, folder: Path, place: Path) -> dict[str, list[str]]:
+        """Return, for the name of each scan in `folder`, those of its label files in `place`."""
+        stems = {scan: stem_of(scan) for scan in self._scans(folder)}
+        by_stem: dict[str, list[str]] = defaultdict(list)
+        by_start: dict[str, list[str]] = defaultdict(list)
+        for name in self._label_names(place):
+            by_stem[stem_of(name)].append(name)
+        # GOOSE ends a scan's name with its sensor, and that of its labels with another word.
+        for stem in by_stem.keys() - stems.values():
+            start = _without_last_word(stem)
+            if not NO_TRUTH.search(stem.removeprefix(start)):
+                by_start[start] += [n for n in by_stem[stem] if suffix_of(n) not in NAME_READERS]
+        if not by_start:
+            return {scan: by_stem.get(stem, []) for scan, stem in stems.items()}
+        uses = Counter(map(_without_last_word, set(stems.values())))
+        claims = {}
+        for scan, stem in stems.items():
+            start = _without_last_word(stem)
+            alike = by_start[start] if uses[start] == len(by_start[start]) == 1 else []
+            claims[scan] = by_stem.get(stem, alike)
+        return claims
+
+    def _find_owners(self, place: Path) -> dict[str, list[Path]]:
+        """Return, for the name of each file in `place` that some scan claims, those scans."""
+        parts = place.relative_to(self.label_root).parts
+        folders = [] if self._is_label_folder(place) else [self.root.joinpath(*parts)]
+        for depth in (depth for depth, part in enumerate(parts) if part in SPELLINGS):
+            above = self.root.joinpath(*parts[:depth])
+            beside = (own for own in above.glob(self.scan_folders) if own.name not in SPELLINGS)
+            folders += [own.joinpath(*parts[depth + 1 :]) for own in (above, *sorted(beside))]
+        owners = defaultdict(list)
+        for folder in filter(Path.is_dir, folders):
+            for scan, names in self._claims(folder, place).items():
+                for name in names:
+                    owners[name].append(folder / scan)
+        return owners
+
+    def _orphans(self, place: Path) -> Iterator[str]:
+        owners = self._owners(place)
+        usual = {suffix_of(name) for name in owners}
+        for name in self._label_names(place):
+            stem, suffix = stem_of(name), suffix_of(name)
+            if name in owners or NO_TRUTH.search(re.split(r"[\W_]", stem)[-1]):
+                continue
+            # Notes, poses and calibrations are called .txt and .npy too.
+            numbered = suffix in usual and re.search(r"\d", stem)
+            if numbered or suffix == ".label" or suffix in NAME_READERS:
+                yield name

@@ -1,0 +1,113 @@
+"""Knowing rangeseg's own predictions when they come back as labels.
+
+A prediction leaves a mark, which depends neither on the file's format nor on the order of its
+points. Marks are kept in the user's ledger, and in the record of the prediction's folder.
+"""
+
+import json
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common import ledger
+from rangeseg.common.errors import reading
+from rangeseg.common.outputs import digest
+from rangeseg.config.data import NO_LABEL
+from rangeseg.config.migrate import BY_TIME, lift_prediction_record
+from rangeseg.dataset.class_fields import class_field, is_as_proposed, is_blank
+from rangeseg.dataset.formats import read_fields
+from rangeseg.dataset.formats.edited import is_cloud
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef, returns_of
+
+RECORD = "rangeseg.json"
+ACCEPTED = "accepted.sha256"
+LEDGER = "predictions"
+# In the files' unit. Rounding a coordinate to two decimals moves it by less.
+ROUNDING = 0.01
+# A prediction lies at most this many folders below its record, as sequences/NN/predictions does.
+RECORD_DEPTH = 4
+
+
+def id_counts(ids: np.ndarray) -> dict[int, int]:
+    """Return how often each of the ids (N,) occurs, without the one for no label."""
+    # Labels come in long runs, and sorting only the runs is many times faster.
+    starts = np.flatnonzero(np.append(len(ids) > 0, ids[1:] != ids[:-1]))
+    distinct, of_runs = np.unique(ids[starts], return_inverse=True)
+    counts = np.bincount(of_runs, np.diff(starts, append=len(ids))).astype(int)
+    return {i: n for i, n in zip(distinct.tolist(), counts.tolist(), strict=True) if i != NO_LABEL}
+
+
+def _key(counts: dict[int, int]) -> str:
+    return digest(repr(counts).encode())[:16]
+
+
+def _places(xyz: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Return the sum (3,) of the returns, each times a factor for its id.
+
+    It tells apart labellings that have equal counts.
+    """
+    returns = returns_of(xyz)
+    return np.einsum("n,ni->i", np.cos(ids[returns] * 2.4 + 1), xyz[returns].astype(float))
+
+
+def mark(xyz: np.ndarray, ids: np.ndarray) -> dict[str, str]:
+    """Remember the predicted ids (N,) of the points (N, 3). Return the marks for the record."""
+    places = " ".join(f"{value:.8g}" for value in _places(xyz, ids))
+    # An editor may drop the slots without a return.
+    marks = {_key(id_counts(own)): places for own in (ids, ids[returns_of(xyz)])}
+    for key in marks:
+        ledger.remember(LEDGER, key, places)
+    return marks
+
+
+def is_prediction(ref: ScanRef, reader: Reader, counts: dict[int, int]) -> bool:
+    """Return whether a scan's labels are as rangeseg predicted them, and not accepted since.
+
+    `counts` are their `id_counts`.
+    """
+    paths = ref.label_paths()
+    return _was_predicted(ref, reader, counts, paths) and not any(map(is_accepted, paths))
+
+
+def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: list[Path]) -> bool:
+    key = _key(counts)
+    marked = list(ledger.recall(LEDGER, key))
+    for path in paths:
+        if is_cloud(path) and ref.is_edited():
+            fields = read_fields(path, reader.sensor)
+            field = class_field(fields, reader.label_field, path)
+            if field == "label" and is_as_proposed(fields) and not is_blank(fields[field]):
+                return True
+        for folder in list(path.absolute().parents)[:RECORD_DEPTH]:
+            if (folder / RECORD).is_file():
+                marks, unmarked = _recorded(folder / RECORD, (folder / RECORD).stat().st_mtime_ns)
+                if path.absolute() in unmarked:
+                    return True
+                marked += marks.get(key, [])
+    if not marked:
+        return False
+    scan = reader.scan(ref, labelled=True)
+    places, tolerance = _places(scan.xyz, np.asarray(scan.labels)), ROUNDING * len(scan) ** 0.5
+    return any(np.allclose(np.array(own.split(), float), places, 1e-6, tolerance) for own in marked)
+
+
+@lru_cache(16)
+def _recorded(path: Path, _time: int) -> tuple[dict[str, list[str]], set[Path]]:
+    """Return a record's marks by their keys, and the predictions that it lists without marks."""
+    with reading(path):
+        record = lift_prediction_record(json.loads(path.read_bytes()), path)
+        marks: dict[str, list[str]] = {}
+        for own in record["marks"].values():
+            for key, places in own.items():
+                marks.setdefault(key, []).append(places)
+        suffix = f".{record['settings']['format']}"
+        unmarked = [name for name, own in record["sources"].items() if own.startswith(BY_TIME)]
+    return marks, {(path.parent / name).with_suffix(suffix) for name in unmarked}
+
+
+def is_accepted(path: Path) -> bool:
+    listing = path.with_name(ACCEPTED)
+    with reading(listing):
+        return listing.is_file() and digest(path).encode() in listing.read_bytes()

@@ -1,0 +1,152 @@
+"""Which scans have true labels. Training, scoring, `check` and `init` all ask here."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from rangeseg.common.errors import UserError, refuse
+from rangeseg.common.outputs import digest
+from rangeseg.common.streams import in_batches, progress
+from rangeseg.common.text import counted, warn
+from rangeseg.config.data import NO_LABEL
+from rangeseg.dataset.classes import on_unknown_ids
+from rangeseg.dataset.layouts import find_scans, pairing_problems
+from rangeseg.dataset.provenance import id_counts, is_prediction
+from rangeseg.dataset.reader import ON_MISSING_LABELS, Reader
+from rangeseg.dataset.scan import ScanRef
+
+MAX_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What one scan's labels hold."""
+
+    counts: dict[int, int]  # of the points, by id
+    slots: int
+    digest: str
+    predicted: bool  # they are an unchanged prediction
+
+
+@dataclass
+class Truth:
+    """Some scans, sorted by what their labels are worth. Each scan has been read once for it."""
+
+    reader: Reader
+    refs: list[ScanRef]
+    labels: dict[ScanRef, Labels] = field(default_factory=dict)  # of those that have any
+    faults: dict[ScanRef, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, reader: Reader, refs: Sequence[ScanRef]) -> "Truth":
+        truth = cls(reader, list(refs))
+        found = progress(in_batches(truth._read, refs, 8), len(refs), "reading labels")
+        for ref, labels in zip(refs, found, strict=True):
+            if isinstance(labels, str):
+                truth.faults[ref] = labels
+            elif labels:
+                truth.labels[ref] = labels
+        return truth
+
+    def _read(self, ref: ScanRef) -> Labels | str | None:
+        try:
+            if not self.reader.has_labels(ref):
+                return None
+            ref.check(self.reader.sensor, labelled=not self.reader.label_field)
+            ids = self.reader.raw_labels(ref)
+            counts = id_counts(ids)
+            if counts and not 0 <= min(counts) <= max(counts) <= NO_LABEL:
+                return (
+                    f"{self.reader.label_source(ref)}: label ids must be from 0 to "
+                    f"{NO_LABEL - 1}, or -1 for no label. Check label_type, or save ids "
+                    "with instance ids in their upper half as uint32."
+                )
+            predicted = bool(counts) and is_prediction(ref, self.reader, counts)
+            return Labels(counts, len(ids), digest(ids.astype("<u2").tobytes()), predicted)
+        except UserError as error:
+            return str(error)
+
+    def true(self, ignored: Collection[int] | None = None) -> list[ScanRef]:
+        """Return the scans with true labels. A file with only `ignored` ids counts as missing."""
+        ignored = set(self.reader.classes.ignored_ids if ignored is None else ignored)
+        return [
+            ref
+            for ref, own in self.labels.items()
+            if not own.predicted and (own.counts.keys() - ignored or not own.slots)
+        ]
+
+    def ids(self) -> set[int]:
+        """Return those that occur in true labels."""
+        return {i for own in self.labels.values() if not own.predicted for i in own.counts}
+
+    def digest(self, refs: Sequence[ScanRef]) -> str:
+        """Return one that changes with any label of these scans."""
+        return digest("".join(self.labels[ref].digest for ref in refs).encode())[:16]
+
+    def on_predictions(self) -> str | None:
+        """Return a sentence that names the unchanged predictions, if there are any."""
+        names = [self.reader.label_source(r) for r, own in self.labels.items() if own.predicted]
+        if not names:
+            return None
+        more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
+        return (
+            f"{counted(len(names), 'unchanged prediction')} cannot serve as true labels: "
+            f"{', '.join(names[:MAX_NAMED])}{more}. Correct each, or run `rangeseg accept FILE` "
+            "on one that you have checked and found right."
+        )
+
+    def missing(self) -> list[str]:
+        """Return a sentence for each scan that has no labels, or only a file without any."""
+        known = {
+            *self.true(),
+            *self.faults,
+            *(r for r, own in self.labels.items() if own.predicted),
+        }
+        return [
+            f"{self.reader.label_source(ref)} gives no point a label that is not ignored."
+            if ref in self.labels
+            else ref.missing_labels(self.reader.label_field)
+            for ref in self.refs
+            if ref not in known
+        ]
+
+    def unknown_ids(self) -> list[str]:
+        """Return a sentence for each scan whose labels hold an id that the data file lacks."""
+        known = self.reader.data.learning_map.keys()
+        return [
+            on_unknown_ids(self.reader.label_source(ref), unknown)
+            for ref in self.true()
+            if (unknown := self.labels[ref].counts.keys() - known)
+        ]
+
+    def usable(self, split: str) -> list[ScanRef]:
+        """Return the scans that training and scoring take, and refuse all that is wrong."""
+        advice = "Run `rangeseg check` to list every damaged file."
+        refuse([*self.faults.values(), *self.unknown_ids()], advice, most=MAX_NAMED)
+        true, on_predictions = self.true(), self.on_predictions()
+        skips = self.reader.data.skip_unlabelled
+        if on_predictions and not (skips and true):
+            raise UserError(on_predictions)
+        if on_predictions:
+            warn(f"split.{split}: {on_predictions}")
+        if not skips:
+            refuse(self.missing(), ON_MISSING_LABELS, most=MAX_NAMED)
+        if not any(self.labels[ref].slots for ref in true):
+            cause = next(iter(self.missing()), "they have no points.")
+            raise UserError(
+                f"no scan of split.{split} has labels: {cause} Label some and run "
+                "`rangeseg init --update`, or set label_root or label_field."
+            )
+        return true
+
+
+def truth_of(reader: Reader, split: str, *, resuming: bool = False) -> Truth:
+    """Read a split's labels. For a run that is `resuming`, some scans may have been removed."""
+    refs = find_scans(reader.data, split, missing_ok=resuming)
+    if not resuming:
+        refuse(pairing_problems(reader.data, split, refs), most=MAX_NAMED)
+    return Truth.of(reader, refs)
+
+
+def labelled_scans(reader: Reader, split: str) -> list[ScanRef]:
+    """Return the scans of a split that training and scoring take."""
+    return truth_of(reader, split).usable(split)
