@@ -4,10 +4,16 @@ Each ledger is a text file in the user's state folder, which is only ever added 
 """
 
 import os
-from functools import cache, lru_cache
+import threading
+from functools import cache
 from pathlib import Path
 
+from rangeseg.common.errors import reading
 from rangeseg.common.text import warn
+
+# For each ledger, how many of its bytes have been read, and their entries.
+_known: dict[Path, tuple[int, dict[str, list[str]]]] = {}
+_READING = threading.Lock()
 
 
 def _path(name: str) -> Path:
@@ -29,20 +35,24 @@ def remember(name: str, key: str, value: str = "") -> None:
 
 def recall(name: str, key: str) -> list[str]:
     """Return the values that the ledger `name` has for `key`, the oldest first."""
-    try:
-        return _entries(_path(name), _path(name).stat().st_size).get(key, [])
-    except OSError:
-        return []
-
-
-@lru_cache(3)
-def _entries(path: Path, _size: int) -> dict[str, list[str]]:
-    entries: dict[str, list[str]] = {}
-    for line in path.read_text("utf-8", "replace").split("\n"):
-        if line.endswith(";"):
-            key, _, value = line[:-1].partition(" ")
-            entries.setdefault(key, []).append(value)
-    return entries
+    path = _path(name)
+    with _READING:
+        done, entries = _known.get(path, (0, {}))
+        size = path.stat().st_size if os.path.isfile(path) else 0
+        if size < done:  # it has been removed
+            done, entries = 0, {}
+        if size > done:
+            with reading(path), path.open("rb") as file:
+                file.seek(done)
+                added = file.read()
+            added = added[: added.rfind(b";") + 1]
+            for line in added.decode("utf-8", "replace").split("\n"):
+                if line.endswith(";"):
+                    own_key, _, value = line[:-1].partition(" ")
+                    entries.setdefault(own_key, []).append(value)
+            done += len(added)
+        _known[path] = done, entries
+        return list(entries.get(key, ()))
 
 
 @cache

@@ -15,7 +15,7 @@ from rangeseg.common.errors import reading
 from rangeseg.common.outputs import digest
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.migrate import BY_TIME, lift_prediction_record
-from rangeseg.dataset.class_fields import class_field, is_as_proposed, is_blank
+from rangeseg.dataset.class_fields import class_field, is_as_proposed
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.formats.edited import is_cloud
 from rangeseg.dataset.reader import Reader
@@ -32,10 +32,12 @@ RECORD_DEPTH = 4
 
 def id_counts(ids: np.ndarray) -> dict[int, int]:
     """Return how often each of the ids (N,) occurs, without the one for no label."""
-    # Labels come in long runs, and sorting only the runs is many times faster.
-    starts = np.flatnonzero(np.append(len(ids) > 0, ids[1:] != ids[:-1]))
-    distinct, of_runs = np.unique(ids[starts], return_inverse=True)
-    counts = np.bincount(of_runs, np.diff(starts, append=len(ids))).astype(int)
+    if ids.dtype == np.uint16:
+        counts = np.bincount(ids)
+        distinct = np.flatnonzero(counts)
+        counts = counts[distinct]
+    else:
+        distinct, counts = np.unique(ids, return_counts=True)
     return {i: n for i, n in zip(distinct.tolist(), counts.tolist(), strict=True) if i != NO_LABEL}
 
 
@@ -73,12 +75,12 @@ def is_prediction(ref: ScanRef, reader: Reader, counts: dict[int, int]) -> bool:
 
 def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: list[Path]) -> bool:
     key = _key(counts)
-    marked = list(ledger.recall(LEDGER, key))
+    marked = ledger.recall(LEDGER, key)
     for path in paths:
         if is_cloud(path) and ref.is_edited():
             fields = read_fields(path, reader.sensor)
             field = class_field(fields, reader.label_field, path)
-            if field == "label" and is_as_proposed(fields) and not is_blank(fields[field]):
+            if field == "label" and is_as_proposed(fields):
                 return True
         for folder in list(path.absolute().parents)[:RECORD_DEPTH]:
             if (folder / RECORD).is_file():

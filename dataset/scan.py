@@ -11,7 +11,7 @@ import numpy as np
 from rangeseg.common.errors import UserError, suggest
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.class_fields import has_editors_labels
+from rangeseg.dataset.class_fields import has_editors_labels, is_as_proposed, is_blank
 from rangeseg.dataset.features import FEATURES, file_fields
 
 # A value (N,) for each point, by the field's name in lower case.
@@ -196,6 +196,13 @@ def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
     if values.dtype == np.uint32:
         ids &= NO_LABEL  # as in SemanticKITTI, the upper half is the instance
     return ids
+
+
+def ids_in(fields: Fields, name: str, source: object) -> np.ndarray:
+    """Return the ids (N,) of a field. One that rangeseg has left empty has none, even as 0."""
+    ids = whole_numbers(fields[name], source)
+    untouched = name == "label" and is_as_proposed(fields) and is_blank(ids)
+    return np.full_like(ids, NO_LABEL) if untouched else ids
 
 
 def check_counts(source: object, labels: int, points: int) -> None:

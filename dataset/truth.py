@@ -3,9 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.outputs import digest
-from rangeseg.common.streams import in_batches, progress
+from rangeseg.common.streams import cores, in_batches, progress
 from rangeseg.common.text import counted, warn
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.classes import on_unknown_ids
@@ -39,7 +41,9 @@ class Truth:
     @classmethod
     def of(cls, reader: Reader, refs: Sequence[ScanRef]) -> "Truth":
         truth = cls(reader, list(refs))
-        found = progress(in_batches(truth._read, refs, 8), len(refs), "reading labels")
+        found = progress(
+            in_batches(truth._read, refs, min(8, cores())), len(refs), "reading labels"
+        )
         for ref, labels in zip(refs, found, strict=True):
             if isinstance(labels, str):
                 truth.faults[ref] = labels
@@ -52,7 +56,7 @@ class Truth:
             if not self.reader.has_labels(ref):
                 return None
             ref.check(self.reader.sensor, labelled=not self.reader.label_field)
-            ids = self.reader.raw_labels(ref)
+            ids = np.ascontiguousarray(self.reader.raw_labels(ref))
             counts = id_counts(ids)
             if counts and not 0 <= min(counts) <= max(counts) <= NO_LABEL:
                 return (

@@ -36,7 +36,7 @@ def draw(run: str) -> Figure:
     names = own[:3] if own != BASIC_FEATURES else ("range", "z", "intensity")
     images = [views.feature_view(features, name, config.sensor) for name in names]
     panels = {
-        "points": ("1. A scan, seen from above", views.birds_eye(xyz, grey, REACH)),
+        "points": ("1. A scan, seen from above", views.birds_eye(xyz, grey, REACH, 340)),
         "first": (f"2. Its range image: {names[0]},", images[0]),
         "second": (f"{names[1]},", images[1]),
         "third": (f"and {names[2]}", images[2]),
@@ -44,7 +44,7 @@ def draw(run: str) -> Figure:
             "3. The network's class for each pixel",
             views.class_view(pixel_classes, features, loaded.classes),
         ),
-        "labelled": ("4. A class for each point", views.birds_eye(xyz, colours, REACH)),
+        "labelled": ("4. A class for each point", views.birds_eye(xyz, colours, REACH, 340)),
     }
     for name, (title, picture) in panels.items():
         axes[name].imshow(picture)

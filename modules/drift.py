@@ -24,8 +24,16 @@ MAX_SCALE_RATIO = 4
 MAX_OUTSIDE = 0.1  # the share of the points
 # A difference counts only if it is this many times the largest among a model's own scans.
 MARGIN = 1.5
-# Up to this many times its limit, an odd place could explain a difference.
+# Up to this many times its limit, an odd place could explain a difference of these kinds.
 PLAIN = 1.3
+OF_PLACES = ("tilt", "height", "view", "beams", "rays")
+# A cause shows in these figures too, and its cure ends them all.
+EXPLAINS = {
+    "range": ("height",),
+    "tilt": ("height", "view", "beams", "rays"),
+    "height": ("view", "beams", "rays"),
+    "beams": ("rays",),
+}
 SLICE_POINTS = 1024
 UP = ("up_x", "up_y", "up_z")
 # The figures of a profile that a feature's mean can stand in for.
@@ -42,7 +50,7 @@ class Finding(NamedTuple):
     @property
     def certain(self) -> bool:
         """False if an odd place could explain it too."""
-        return self.size > PLAIN
+        return self.size > PLAIN or self.kind not in OF_PLACES
 
 
 def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
@@ -156,10 +164,8 @@ def drift(found: Profile, trained: Profile | None, sensor: Sensor) -> list[Findi
         size = finding.size / max(1, MARGIN * own)
         if size > 1:
             findings[finding.kind] = finding._replace(size=size)
-    # A tilted scan differs in all its geometry, and the mount cures all of that. No width cures
-    # another sensor's beams.
-    explained = {"tilt": ("height", "view", "beams", "rays"), "beams": ("rays",)}
-    hidden = [kind for cause in findings for kind in explained.get(cause, ())]
+    causes = [kind for kind, finding in findings.items() if finding.certain]
+    hidden = [kind for cause in causes for kind in EXPLAINS.get(cause, ())]
     return [finding for kind, finding in findings.items() if kind not in hidden]
 
 

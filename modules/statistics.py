@@ -157,7 +157,7 @@ def with_measured_features(config: Config, refs: list[ScanRef]) -> tuple[Config,
     measured, given = statistics.sensor_keys(), len(sensor.img_means)
     means = [*sensor.img_means, *measured["img_means"][given:]]
     stds = [*sensor.img_stds, *measured["img_stds"][given:]]
-    names = ", ".join(sensor.unmeasured)
+    names = ", ".join(sensor.unmeasured) if given else "all features"
     notes = [f"mean and std of {names}: measured on {len(sample)} training scans"]
     notes += [f"warning: {finding}" for finding in statistics.useless_fields(sensor)]
     return config.with_statistics(means, stds), notes

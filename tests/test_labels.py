@@ -230,6 +230,16 @@ def test_an_unchanged_prediction_is_no_truth_until_it_is_accepted(project, train
     assert used("train")[-1] == "new/a"
 
 
+@pytest.mark.parametrize("kind", ["pcd", "ply", "las"])
+def test_a_suggested_file_has_labels_only_once_it_is_edited(cli, kind):
+    save("drive/0.bin", street(0)[0])
+    cli("suggest", "drive", "--count", 1, "-o", "scans", "--format", kind)
+    assert "no scan has labels" in cli("init", "scans", "-o", "own")
+    fields = read_fields(Path(f"scans/0.{kind}"), Sensor())
+    save_fields(f"scans/0.{kind}", street(0)[0], label=street(0)[1], proposed=fields["proposed"])
+    assert "class_40" in cli(*UPDATE)
+
+
 def test_a_correction_that_keeps_the_counts_is_one(project, trained, cli):
     cli("predict", trained, "next", "-o", "out")
     save("scans/new/a.bin", street(10)[0])
@@ -465,6 +475,14 @@ def test_suggest_knows_a_validation_place_without_any_times(project, cli):
     cli("suggest", "next", "--count", 3, "-o", "out", "--model", "logs/run")
     assert "near,near validation" in Path("out/ranking.csv").read_text()
     assert sorted(path.stem for path in Path("out").glob("*.bin")) == ["000", "001"]
+
+
+def test_suggest_finds_a_validation_scans_neighbours_by_their_numbers(project, cli):
+    cli("train", *BOTH, "-n", "run")
+    for number, seed in ((0, 10), (500, 4), (510, 11), (999, 12)):
+        save(f"drive/frame{number}.bin", street(seed)[0])
+    cli("suggest", "drive", "--count", 4, "-o", "out", "--model", "logs/run")
+    assert sorted(path.stem for path in Path("out").glob("*.bin")) == ["frame0", "frame999"]
 
 
 def test_update_keeps_a_removal_and_the_files_mode(project, cli):

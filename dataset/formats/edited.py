@@ -10,7 +10,7 @@ from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.class_fields import class_field
 from rangeseg.dataset.formats import las, pcd, ply, read_fields
-from rangeseg.dataset.scan import returns_of, whole_numbers
+from rangeseg.dataset.scan import ids_in, returns_of
 from rangeseg.dataset.writing import SCALAR
 
 NAME_READERS = {
@@ -70,7 +70,7 @@ def labels_from(
             "scan, or the editor has moved it."
         )
     ids = np.full(len(xyz), NO_LABEL)
-    ids[mine] = whole_numbers(fields[name], cloud)[theirs]
+    ids[mine] = ids_in(fields, name, cloud)[theirs]
     return ids
 
 

@@ -11,7 +11,7 @@ from rangeseg.dataset import formats
 from rangeseg.dataset.class_fields import class_field, has_editors_labels, is_as_proposed, is_blank
 from rangeseg.dataset.formats.edited import field_names, is_cloud, labels_from
 from rangeseg.dataset.formats.labels import type_that_fits, wrong_type
-from rangeseg.dataset.scan import Fields, Scan, ScanRef, returns_of, whole_numbers
+from rangeseg.dataset.scan import Fields, Scan, ScanRef, ids_in, returns_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class FileScan(ScanRef):
             name = class_field(scan.fields, label_field, self.source) or ""
         # What rangeseg has proposed in the scan itself gives way to a file with corrections.
         if name in scan.fields and not (found and name == "label" and is_as_proposed(scan.fields)):
-            own = whole_numbers(scan.fields[name], self.source)
+            own = ids_in(scan.fields, name, self.source)
             found[f"the field '{name}' of {self.scan}"] = own
         if not found:
             return super().labels_of(scan, sensor, label_field)

@@ -17,6 +17,7 @@ MAX_WRONG_PAIRS = 0.05
 MAX_UNKNOWN_RINGS = 0.2
 # In metres. No laser sits at the origin, so a near point strays from its beam's elevation.
 LASER_OFFSET = 0.25
+SENSOR_HEIGHTS = (0, 0.5, 1, 1.5, 2, 2.5, 3, -0.5, -1)
 # A beam turns left. Undoing the vehicle's motion can move a near point back, but not so far.
 MAX_STEP_BACK = 20
 # Of a scan that is in more pieces than this for each beam, the smallest are placed point by point.
@@ -43,14 +44,18 @@ def sample_of(used: np.ndarray, count: int = SAMPLE_POINTS) -> np.ndarray:
 def rows_agree(xyz: np.ndarray, rows: np.ndarray) -> bool:
     """Return whether, of points (3, n) at one azimuth, the higher one has the upper row (n,).
 
-    Only neighbours in azimuth are compared, so the rows of a tilted scan agree too.
+    Only neighbours in azimuth are compared, so the rows of a tilted scan agree too. So do those
+    of a scan in a vehicle's frame, since the beams may start at any of `SENSOR_HEIGHTS`.
     """
     order = np.argsort(np.arctan2(xyz[1], xyz[0]))
     xyz, rows = xyz[:, order], rows[order]
-    rise, stray = np.diff(elevations(xyz)), _stray(xyz)
-    apart = np.abs(rise) > stray[:-1] + stray[1:]
-    wrong = apart & (rise * np.diff(rows) >= 0)
-    return bool(wrong.sum() <= MAX_WRONG_PAIRS * apart.sum())
+    stray = _stray(xyz)
+    for height in SENSOR_HEIGHTS:
+        rise = np.diff(elevations(xyz - np.array([[0], [0], [height]], np.float32)))
+        apart = np.abs(rise) > stray[:-1] + stray[1:]
+        if np.sum(apart & (rise * np.diff(rows) >= 0)) <= MAX_WRONG_PAIRS * apart.sum():
+            return True
+    return False
 
 
 def beam_starts(x: np.ndarray, y: np.ndarray) -> np.ndarray:

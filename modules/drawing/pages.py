@@ -11,7 +11,7 @@ import torch
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.cloud import Cloud
 from rangeseg.dataset.projection import project
-from rangeseg.modules.drawing.views import birds_eye, png
+from rangeseg.modules.drawing.views import birds_eye, in_proportion, png
 
 
 def embedded(picture: np.ndarray) -> str:
@@ -26,11 +26,14 @@ def both_views(
     image = project(cloud, sensor)
     valid = cloud.valid.numpy()
     xyz = cloud.points.numpy()[:3, valid]
-    reach = max(1, float(np.quantile(np.hypot(*xyz[:2]), 0.9))) if valid.any() else 1
+    # A sensor that looks ahead is at the edge of what it sees, and not in the middle.
+    low, high = np.quantile(xyz[:2], [0.02, 0.98], 1) if valid.any() else np.zeros((2, 2))
+    reach = max(1, 0.55 * float((high - low).max()))
     pictures = {}
     for title, colours in colourings.items():
         range_view = np.dstack([image.paint(torch.from_numpy(part), 0) for part in colours.T])
-        from_above = birds_eye(xyz, colours[valid], reach, size)
+        from_above = birds_eye(xyz, colours[valid], reach, size, (low + high) / 2)
+        range_view = in_proportion(range_view, image.occupied.numpy(), sensor)
         pictures[title] = embedded(range_view), embedded(from_above)
     return pictures
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
 from rangeseg.config.sensor import Sensor
@@ -11,7 +12,9 @@ from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.drawing.lettering import drawable, drawn_names, font
 
 LINE = 20  # the height of a line of text
-PAGE_WIDTH = 1024
+PAGE_WIDTH, MAX_VIEW_HEIGHT = 1024, 512
+# A range image is sparse if a smaller share of its pixels has a point.
+SPARSE = 0.5
 UNSCORED, RIGHT, WRONG = (0, 0, 0), (90, 90, 90), (255, 60, 60)
 
 
@@ -53,14 +56,37 @@ def doubt_colours(confidence: np.ndarray) -> np.ndarray:
     return scale[(confidence.clip(0, 1) * 255).astype(int)]
 
 
-def birds_eye(xyz: np.ndarray, colours: np.ndarray, reach: float, size: int) -> np.ndarray:
-    """Points (3, N) from above with x pointing up; higher points cover lower ones."""
+def with_gaps_filled(picture: np.ndarray, occupied: np.ndarray, radius: float) -> np.ndarray:
+    """Give each empty pixel the colour of the nearest `occupied` one (H, W) within `radius`."""
+    if not occupied.any():
+        return picture
+    distance, nearest = cv2.distanceTransformWithLabels(
+        (~occupied).astype(np.uint8), cv2.DIST_L2, 5, labelType=cv2.DIST_LABEL_PIXEL
+    )
+    return picture[occupied][nearest - 1] * (distance <= radius)[..., None]
+
+
+def in_proportion(view: np.ndarray, occupied: np.ndarray, sensor: Sensor) -> np.ndarray:
+    """Return a whole range view in the proportions of the sensor's view, at most a page wide."""
+    if (share := occupied.mean()) < SPARSE:  # single pixels on black show no shape
+        view = with_gaps_filled(view, occupied, 1.5 / max(share, 0.01) ** 0.5)
+    aspect = (sensor.fov_up - sensor.fov_down) / sensor.span
+    width = round(min(PAGE_WIDTH, MAX_VIEW_HEIGHT / aspect))
+    size = max(width, 1), max(round(width * aspect), min(len(view), 128))  # no beam is lost
+    return cv2.resize(view, size, interpolation=cv2.INTER_NEAREST)
+
+
+def birds_eye(
+    xyz: np.ndarray, colours: np.ndarray, reach: float, size: int, centre: ArrayLike = (0, 0)
+) -> np.ndarray:
+    """Points (3, N) from above, round `centre` and with x up; higher points cover lower ones."""
     order = np.argsort(xyz[2])
-    rows, columns = np.floor((reach - xyz[:2, order]) / (2 * reach) * size)
+    offsets = xyz[:2, order] - np.reshape(centre, (2, 1))
+    rows, columns = np.floor((reach - offsets) / (2 * reach) * size)
     inside = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < size)
     picture = np.zeros((size, size, 3), np.uint8)
     picture[rows[inside].astype(int), columns[inside].astype(int)] = colours[order][inside]
-    return picture
+    return with_gaps_filled(picture, np.asarray(picture.any(2)), 1)
 
 
 def _write(picture: np.ndarray, text: str, x: int) -> None:
@@ -87,16 +113,20 @@ def _legend(classes: ClassMap, shown: Iterable[int], width: int) -> list[np.ndar
 
 
 def sheet(views: Mapping[str, np.ndarray], classes: ClassMap, *labels: np.ndarray) -> np.ndarray:
-    """Titled views below each other, and a legend of the classes that occur in `labels`."""
+    """Titled views, side by side if they are narrow, and a legend of the classes in `labels`."""
     height, width = next(iter(views.values())).shape[:2]
-    zoom = max(1, min(8, PAGE_WIDTH // width))
+    zoom = max(1, min(8, PAGE_WIDTH // width, MAX_VIEW_HEIGHT // height))
     size = (width * zoom, height * max(zoom, 128 // height))
-    parts = []
+    tiles = []
     for title, view in views.items():
-        parts += [_strip(size[0]), cv2.resize(view, size, interpolation=cv2.INTER_NEAREST)]
-        _write(parts[-2], title, 4)
+        strip = _strip(size[0])
+        _write(strip, title, 4)
+        tiles.append(np.vstack([strip, cv2.resize(view, size, interpolation=cv2.INTER_NEAREST)]))
+    across = max(1, min(len(tiles), PAGE_WIDTH // size[0]))
+    tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % across)
+    rows = [np.hstack(tiles[first : first + across]) for first in range(0, len(tiles), across)]
     shown = np.unique(np.concatenate([part.ravel() for part in labels]))
-    return np.vstack([*parts, *_legend(classes, shown[shown < classes.count], size[0])])
+    return np.vstack([*rows, *_legend(classes, shown[shown < classes.count], across * size[0])])
 
 
 def png(picture: np.ndarray) -> bytes:

@@ -79,9 +79,10 @@ def test_wrong_rings_give_the_true_rows(scan, rows_of):
         assert np.mean(found == scan.ring) > 0.99
 
 
-def test_the_rings_of_a_tilted_scan_stand_and_an_upside_down_sensors_are_turned(scan, rows_of):
-    tilted = moved(points_of(scan), (0, 15, 0))
-    np.testing.assert_array_equal(rows_of(tilted, sensor_with("ring"), scan.ring), scan.ring)
+def test_the_rings_of_a_moved_scan_stand_and_an_upside_down_sensors_are_turned(scan, rows_of):
+    for move in ({"angles": (0, 15, 0)}, {"shift": (1, 0, 1.73)}):
+        found = rows_of(moved(points_of(scan), **move), sensor_with("ring", []), scan.ring)
+        np.testing.assert_array_equal(found, scan.ring)
     hanging = sensor_with("ring", mount={"rotation": [180, 0, 0]})
     found = rows_of(moved(points_of(scan), (180, 0, 0)), hanging, 31 - scan.ring)
     np.testing.assert_array_equal(found, scan.ring)

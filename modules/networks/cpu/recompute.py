@@ -135,8 +135,11 @@ class Recomputing(nn.Module):
 
 
 def with_recomputing(network: nn.Module) -> nn.Module:
-    """`network` itself if it has no wide batch norm in training, and so nothing to gain."""
-    norms = (m for m in network.modules() if type(m) is nn.BatchNorm2d and m.training)
-    if any(norm.num_features >= MIN_CHANNELS for norm in norms):
+    """Return `network` itself unless a quarter of its batch norms in training are wide.
+
+    Otherwise, recomputing would save little memory, and its hooks would only cost time.
+    """
+    norms = [m for m in network.modules() if type(m) is nn.BatchNorm2d and m.training]
+    if 4 * sum(norm.num_features >= MIN_CHANNELS for norm in norms) > len(norms):
         return Recomputing(network)
     return network

@@ -71,7 +71,7 @@ def _summary_table(groups: Sequence[Group]) -> str:
         rows.append(
             [name, seeds, scores["miou"], scores["best_miou"], f"{group.parameters:,}", time]
         )
-    return table(["runs", "seeds", "mIoU", "best mIoU", "parameters", "training time"], rows)
+    return table(["runs", "with seeds", "mIoU", "best mIoU", "parameters", "training time"], rows)
 
 
 def as_json(groups: Sequence[Group]) -> str:

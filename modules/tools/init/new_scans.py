@@ -20,7 +20,7 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 
-MEMORY = "splits.json"
+MEMORY = "rangeseg-splits.json"
 MAX_LISTED = 8
 
 

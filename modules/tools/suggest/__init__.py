@@ -35,7 +35,7 @@ from rangeseg.modules.inference.labelled_cloud import for_editing
 from rangeseg.modules.inference.labeller import LabelledScan, Labeller, mean_confidence
 from rangeseg.modules.inference.loading import Running
 from rangeseg.modules.tools.init.file_types import scan_keys
-from rangeseg.modules.tools.suggest.choice import Candidate, Status, ranked
+from rangeseg.modules.tools.suggest.choice import Candidate, Status, mark_validation_places, ranked
 from rangeseg.modules.tools.suggest.views import View
 
 RANKING = "ranking.csv"
@@ -82,11 +82,8 @@ def suggest(
             candidates = _judged(refs, reader, loaded, failures)
     if not candidates:
         raise UserError(failures[refs[0]])
-    near = near_in_time([_name(refs[c.index]) for c in candidates], known.valid, known.train)
-    for candidate in compress(candidates, near):
-        if candidate.status is Status.NEXT:
-            candidate.status = Status.NEAR_VALID
-    ranking = ranked(candidates, known.train_views, known.valid_views, count)
+    _mark_neighbours(candidates, [_name(refs[c.index]) for c in candidates], known)
+    ranking = ranked(candidates, [*known.train_views, *known.valid_views], count)
     nothing = View.of(np.zeros((0, 3)))
     for index, ref in enumerate(refs):
         if ref in failures:
@@ -149,6 +146,18 @@ class _Labelled:
         except UserError as error:
             warn(f"the model's scans cannot be read, so only copies are passed over: {error}")
             return cls()
+
+
+def _mark_neighbours(candidates: list[Candidate], names: list[PurePath], known: _Labelled) -> None:
+    """Pass over the frames that were taken at the place or the time of a validation scan."""
+    if not (known.train_views and known.valid_views):
+        return
+    copies = mark_validation_places(candidates, known.train_views, known.valid_views)
+    # A validation scan's own frame tells its time in this recording, whatever its file is called.
+    valid = [*known.valid, *compress(names, copies)]
+    for candidate in compress(candidates, near_in_time(names, valid, [*known.train, *names])):
+        if candidate.status is Status.NEXT:
+            candidate.status = Status.NEAR_VALID
 
 
 def _seen(refs: list[ScanRef], reader: Reader, failures: dict[ScanRef, str]) -> list[Candidate]:

@@ -45,23 +45,16 @@ class Candidate:
     worth: float = 0  # of its labels, after those of all chosen frames
 
 
-def ranked(
-    candidates: list[Candidate], train: Sequence[View], valid: Sequence[View], count: int
-) -> list[Candidate]:
-    """All of them, with the chosen ones first. Fewer are chosen if only near-copies are left.
-
-    `train` and `valid` are the scans that have labels.
-    """
+def ranked(candidates: list[Candidate], labelled: Sequence[View], count: int) -> list[Candidate]:
+    """All of them, with the chosen ones first. Fewer are chosen if only near-copies are left."""
     usual = np.quantile([candidate.view.returns for candidate in candidates], 0.75)
     for candidate in candidates:
         if candidate.view.returns <= MIN_RETURNS_SHARE * usual:
             candidate.status = Status.FEW_POINTS
-    if train and valid:
-        _mark_validation_places(candidates, train, valid)
     eligible = [candidate for candidate in candidates if candidate.status is Status.NEXT]
     if not eligible:
         return candidates
-    choice = _Choice(eligible, [*train, *valid])
+    choice = _Choice(eligible, labelled)
     while len(choice.chosen) < count and (best := choice.best()) is not None:
         choice.consider(best)
     choice.mark_the_rest()
@@ -71,10 +64,13 @@ def ranked(
     return [*choice.chosen, *sorted(others, key=lambda c: (order.index(c.status), -c.worth))]
 
 
-def _mark_validation_places(
+def mark_validation_places(
     candidates: list[Candidate], train: Sequence[View], valid: Sequence[View]
-) -> None:
-    """A frame at a new place is about as far from all labelled ones, so a ratio tells."""
+) -> list[bool]:
+    """Mark the frames that are much nearer to a validation scan than to any training scan.
+
+    Return for each frame whether it is a near-copy of a validation scan.
+    """
     own, trained, held_out = np.split(
         profiles([*(candidate.view for candidate in candidates), *train, *valid]),
         np.cumsum([len(candidates), len(train)]),
@@ -85,13 +81,14 @@ def _mark_validation_places(
         return np.sqrt(squares.clip(0))
 
     to_valid, to_train = distances(held_out), distances(trained).min(1)
+    copies = []
     for candidate, to_each, usual in zip(candidates, to_valid, to_train, strict=True):
-        if candidate.status is Status.FEW_POINTS:
-            continue
-        if candidate.view.is_near_copy(valid[to_each.argmin()]):
+        copies.append(candidate.view.is_near_copy(valid[to_each.argmin()]))
+        if copies[-1]:
             candidate.status = Status.LABELLED
         elif candidate.status is Status.NEXT and to_each.min() < SAME_PLACE * usual:
             candidate.status = Status.NEAR_VALID
+    return copies
 
 
 class _Choice:

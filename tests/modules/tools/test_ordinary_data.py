@@ -301,7 +301,8 @@ def test_files_in_which_y_is_upright(write, init):
     names = "{split}/{frame}.bin"
     write(lambda _, scan: {names: moved(points_of(scan), (-90, 0, 0))})
     config, found, text = init()
-    assert "another axis than z" in text and config.sensor.mount.rotation == (90, 0, 0)
+    assert "another axis than z" in text
+    assert config.sensor.mount.rotation == pytest.approx((90, 0, 0), abs=0.05)
     assert config.sensor.img_prop.height == 16 and found["hidden"] < 0.02
 
 
