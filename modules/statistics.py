@@ -1,6 +1,7 @@
 """Exact statistics of a split in one pass and constant memory."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -8,6 +9,7 @@ from operator import add
 import numpy as np
 from typing_extensions import Self
 
+from rangeseg.common.errors import UserError
 from rangeseg.common.sampling import spread
 from rangeseg.common.streams import cores, in_threads, progress
 from rangeseg.config.load import Config
@@ -115,6 +117,17 @@ def measure(reader: Reader, refs: Sequence[ScanRef], *, labelled: bool = True) -
     return reduce(add, progress(in_threads(one, refs, cores()), len(refs), "measuring"))
 
 
+def _row_elevations(cloud: Cloud, height: int) -> np.ndarray:
+    """Return the median elevation (height,) of each row, which is NaN for an empty one."""
+    sample = sample_of(cloud.valid.numpy(), 8 * SAMPLE_POINTS)
+    rows = np.asarray(cloud.rows)[sample].astype(int)
+    elevation = elevations(cloud.points.numpy()[:3, sample])
+    medians = np.full(height, np.nan)
+    for row in np.unique(rows):
+        medians[row] = np.median(elevation[rows == row])
+    return medians
+
+
 def with_measured_beams(config: Config, refs: list[ScanRef]) -> tuple[Config, list[str]]:
     """Return `config` with the beams' elevations, if its rows are given, and lines on them.
 
@@ -123,19 +136,17 @@ def with_measured_beams(config: Config, refs: list[ScanRef]) -> tuple[Config, li
     sensor = config.sensor
     if not sensor.rows_are_given or sensor.knows_beams:
         return config, []
-    height, tables, notes = sensor.img_prop.height, [], []
+    height, reader, clouds = sensor.img_prop.height, Reader(config), []
     for ref in spread(refs, BEAM_SCANS):
-        cloud = Reader(config).cloud(ref, labelled=False)
-        sample = sample_of(cloud.valid.numpy(), 8 * SAMPLE_POINTS)
-        rows, elevation = (
-            np.asarray(cloud.rows)[sample],
-            elevations(cloud.points.numpy()[:3, sample]),
-        )
-        present = np.unique(rows)
-        tables.append(np.full(height, np.nan))
-        tables[-1][present.astype(int)] = [np.median(elevation[rows == row]) for row in present]
-        if cloud.rows_were_wrong and sensor.rows == "ring":
-            notes = [f"warning: {ON_WRONG_RINGS.format(sensor.ring_field)}"]
+        with suppress(UserError):  # the table may be just what this scan needs
+            clouds.append(reader.cloud(ref, labelled=False))
+    if not clouds:
+        return config, []
+    sound = [cloud for cloud in clouds if not cloud.rows_were_wrong]
+    tables = [_row_elevations(cloud, height) for cloud in sound or clouds]
+    notes = []
+    if sensor.rows == "ring" and len(sound) < len(clouds):
+        notes.append(f"warning: {ON_WRONG_RINGS.format(sensor.ring_field)}")
     heard = np.flatnonzero(np.isfinite(tables).any(0))
     if len(heard) < 2:
         return config, []

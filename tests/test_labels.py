@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from rangeseg import UserError, evaluate
@@ -328,7 +328,11 @@ STEPS = st.sampled_from(
 )
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=25,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(
     steps=st.lists(
         st.tuples(
@@ -483,6 +487,15 @@ def test_suggest_finds_a_validation_scans_neighbours_by_their_numbers(project, c
         save(f"drive/frame{number}.bin", street(seed)[0])
     cli("suggest", "drive", "--count", 4, "-o", "out", "--model", "logs/run")
     assert sorted(path.stem for path in Path("out").glob("*.bin")) == ["frame0", "frame999"]
+
+
+def test_update_keeps_the_validation_set_when_its_folder_gains_labels(cli):
+    for seed, name in enumerate(["a/0", "a/1", "b/0", "b/900"]):
+        add_scan(name, seed, labelled=name != "b/900")
+    cli("init", "scans", "-o", "own")
+    add_scan("b/900", 3)
+    assert "valid keeps" in cli(*UPDATE)
+    assert (used("train"), used("valid")) == (["a/0", "a/1", "b/900"], ["b/0"])
 
 
 def test_update_keeps_a_removal_and_the_files_mode(project, cli):

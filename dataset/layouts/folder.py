@@ -1,8 +1,10 @@
 """Plain folders of scans, with labels in a field or in a file of the same name."""
 
 import os
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +32,27 @@ def range_ends(entry: str) -> list[Path]:
     return [Path(end.strip().replace("\\", "/")) for end in entry.split(RANGE, 1)]
 
 
-def entry_files(entry: str, root: Path, split: str) -> list[Path]:
-    ends = range_ends(entry)
-    first, last = root / ends[0], root / ends[-1]
-    if len(ends) == 1:
-        files = scan_files(first)
-    else:
-        common = Path(os.path.commonpath([first, last]))
-        files = [f for f in scan_files(common) if natural(first) <= natural(f) <= natural(last)]
-    if not files and first.exists():
-        raise UserError(f"split.{split}: {root / entry} holds no {', '.join(READERS)} file.")
-    return files
+def files_by_entry(entries: Sequence[str], root: Path, split: str) -> list[list[Path]]:
+    """Return the scans that each of a split's entries names."""
+
+    @cache  # many ranges may lie in one folder
+    def listing(folder: Path) -> tuple[list[Path], list[list[str | int]]]:
+        files = scan_files(folder)
+        return files, list(map(natural, files))
+
+    found = []
+    for entry in entries:
+        ends = range_ends(entry)
+        first, last = root / ends[0], root / ends[-1]
+        if len(ends) == 1:
+            files = scan_files(first)
+        else:
+            files, keys = listing(Path(os.path.commonpath([first, last])))
+            files = files[bisect_left(keys, natural(first)) : bisect_right(keys, natural(last))]
+        if not files and first.exists():
+            raise UserError(f"split.{split}: {root / entry} holds no {', '.join(READERS)} file.")
+        found.append(files)
+    return found
 
 
 def refs_of(files: list[Path], root: Path, label_root: Path | None) -> list[FileScan]:
@@ -61,7 +73,7 @@ class Folder(Layout):
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         entries = getattr(data.split, split)
-        files = [file for entry in entries for file in entry_files(entry, root, split)]
+        files = [file for own in files_by_entry(entries, root, split) for file in own]
         return refs_of(files, root, label_root)
 
     def check_entries(self, entries: list[str], root: Path, split: str) -> None:

@@ -14,7 +14,7 @@ from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import npy
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.folder import Folder, entry_files
+from rangeseg.dataset.layouts.folder import Folder, files_by_entry
 from rangeseg.dataset.layouts.splitting import RANGE, split_of_files
 from rangeseg.dataset.scan import Fields
 
@@ -54,7 +54,7 @@ class Pointcept(Folder):
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         entries = getattr(data.split, split)
-        files = [file for entry in entries for file in entry_files(entry, root, split)]
+        files = [file for own in files_by_entry(entries, root, split) for file in own]
         folders = [file.parent.relative_to(root) for file in files if file.name == POINTS]
         return [_ref_of(root / own / POINTS, own.as_posix(), label_root / own) for own in folders]
 

@@ -271,12 +271,14 @@ def _rows_from_beams(rays: Rays) -> Iterator[Rows]:
 def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) -> Iterator[Rows]:
     """KITTI's beams cross each other in elevation, but its files hold them one after the other."""
     starts = [beam_starts(*sample.xyz[:2]) for sample in samples]
-    height = max(map(len, starts)) + 1
-    if not 8 <= height <= beam_finding.MAX_BEAMS or min(map(len, starts)) + 1 < 0.9 * height:
+    # A scan that has been cropped, or merged from parts, has fewer or more.
+    counts = [len(own) + 1 for own in starts]
+    height = max(counts, key=lambda count: (counts.count(count), count))
+    if not 8 <= height <= beam_finding.MAX_BEAMS or np.median(counts) < 0.9 * height:
         return
     rows = np.concatenate(
         [np.searchsorted(own, index, "right") for own, index in zip(starts, kept, strict=True)]
-    )
+    ).clip(max=height - 1)
     elevations = beam_finding.ring_elevations(rows[rays.far], rays.elevation[rays.far])
     if elevations and elevations[min(elevations)] > elevations[max(elevations)]:
         view = sizing.view_keys(max(elevations.values()), min(elevations.values()), height)

@@ -22,7 +22,7 @@ from rangeseg.dataset.truth import Truth
 from rangeseg.modules.drift import outside_view
 from rangeseg.modules.geometry.survey import refuse_map_frame
 from rangeseg.modules.metrics import ConfusionMatrix
-from rangeseg.modules.statistics import Statistics
+from rangeseg.modules.statistics import Statistics, with_measured_beams
 from rangeseg.modules.tools.costs import (
     MAX_LOST_MIOU,
     MAX_LOST_RAYS,
@@ -125,6 +125,8 @@ class Audit:
             except UserError as error:
                 (self.warnings if split == "test" else self.errors).append(str(error))
                 continue
+            if split == "train":  # as `train` does, so that the same scans get rows
+                self.reader = Reader(with_measured_beams(self.config, refs)[0])
             self._read(split, *self._taken(split, refs))
         if self.wrong_rings:
             self.warnings.append(f"{ON_WRONG_RINGS.format(self.config.sensor.ring_field)}.")

@@ -19,16 +19,16 @@ from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.drawing import charts
 from rangeseg.modules.drawing.lettering import drawn_names
-from rangeseg.modules.statistics import measure
+from rangeseg.modules.statistics import measure, with_measured_beams
 
 
 def stats(config: Config, output: Path | None, overwrite: bool) -> None:
     plot = output or files.unused(Path("stats.png"))
     files.check_outputs(plot, overwrite=overwrite)
     kind = charts.plot_format(plot, "-o")
-    reader = Reader(config)
-    classes, features = reader.classes, config.sensor.features
     splits = _splits(config.data)
+    reader = Reader(with_measured_beams(config, splits["train"])[0])
+    classes, features = reader.classes, config.sensor.features
     labelled = {}
     for split, refs in splits.items():
         reader.preflight(refs)

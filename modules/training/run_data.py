@@ -58,7 +58,6 @@ def find_run_data(
     check_last_batch(config.arch.train, len(train))
     train_keys, points = list(in_threads(scan_key, train, 8)), point_keys(reader, train)
     overlaps_training = _check_splits(reader, train, valid, [*train_keys, *points])
-    reader.cloud(valid[0])  # shows what the files' sizes cannot, such as a missing field
 
     # A run that continues keeps the rows that it began with.
     config, on_beams = (config, []) if resuming else with_measured_beams(config, train)

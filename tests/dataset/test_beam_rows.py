@@ -9,7 +9,7 @@ import pytest
 from rangeseg import UserError
 from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.scan import Scan
-from tests.helpers import CHECKOUT, kitti, read_points
+from tests.helpers import CHECKOUT, TINY, kitti, read_points
 from tests.sensors import Spinner, moved, points_of
 
 BEAMS = np.r_[np.linspace(4, -6, 16), np.linspace(-7.5, -25, 16)]
@@ -113,3 +113,12 @@ def test_real_scans_in_odd_orders(shared):
     sensor = sensor.model_copy(update={"beams": beams})
     for name, order in orders(other[:, :3], true).items():
         assert np.mean(np.abs(rows(other[order], sensor) - true[order]) <= 1) > 0.85, name
+
+
+def test_a_shuffled_scan_among_the_training_scans_is_taken(own_streets, cli):
+    for sequence in ("00", "01"):
+        scan = own_streets.parent / f"sequences/{sequence}/velodyne/000000.bin"
+        np.random.default_rng(0).permutation(read_points(scan)).tofile(scan)
+    both = ["-c", "res", "-d", own_streets, "--set", *TINY]
+    both += ["dataset.sensor={rows: unfold, img_prop: {height: 64}}"]
+    assert "no errors" in cli("check", *both) and "10 to train" in cli("train", *both)

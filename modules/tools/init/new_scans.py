@@ -14,7 +14,7 @@ from rangeseg.config.load import Config
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import copies_among, point_keys, scan_key
 from rangeseg.dataset.layouts import find_scans, layout_of, pairing_problems
-from rangeseg.dataset.layouts.folder import EVERYTHING, Folder
+from rangeseg.dataset.layouts.folder import EVERYTHING, Folder, files_by_entry
 from rangeseg.dataset.layouts.splitting import as_entries, near_in_time, split_folder
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
@@ -47,10 +47,10 @@ class Memory:
         """Add the `labelled` scans of `config`'s splits."""
         ids = {ref.id for ref in labelled}
         scans = sorted({*self.scans} | ids & {ref.id for ref in scans_of(config)})
+        by_path = {ref.scan: ref.id for ref in labelled if isinstance(ref, FileScan)}
         valid = {
-            entry: [ref.id for ref in _scans_named(config, entry) if ref.id in ids]
-            for entry in config.data.split.valid
-            if isinstance(layout_of(config.data), Folder)
+            entry: [by_path[path] for path in paths if path in by_path]
+            for entry, paths in _validation_files(config).items()
         }
         files.write(folder / MEMORY, json.dumps(asdict(Memory(scans, valid)), indent=1) + "\n")
 
@@ -63,6 +63,14 @@ def scans_of(config: Config, splits: Sequence[str] = SPLITS) -> list[ScanRef]:
 def _scans_named(config: Config, entry: str) -> list[ScanRef]:
     split = config.data.split.model_copy(update={"valid": [entry]})
     return find_scans(config.with_data(split=split).data, "valid")
+
+
+def _validation_files(config: Config) -> dict[str, list[Path]]:
+    """Return the scans of each entry of split.valid, for a data set in plain folders."""
+    entries, root = config.data.split.valid, Path(config.data.root or ".")
+    if not isinstance(layout_of(config.data), Folder):
+        return {}
+    return dict(zip(entries, files_by_entry(entries, root, "valid"), strict=True))
 
 
 def changed_splits(config: Config, memory: Memory) -> tuple[dict[str, list[str]], list[str]]:
@@ -105,7 +113,8 @@ class _Folders:
 
     def splits(self) -> tuple[dict[str, list[str]], list[str]]:
         splits = self.config.data.split.model_dump()
-        splits["valid"] = [own for entry in splits["valid"] for own in self._pinned(entry)]
+        valid = _validation_files(self.config).items()
+        splits["valid"] = [own for entry, paths in valid for own in self._pinned(entry, paths)]
         config = self.config.changed({"split": splits})
         taken = {split: self._files_of(scans_of(config, [split])) for split in SPLITS}
         in_splits = {file for own in taken.values() for file in own}
@@ -132,12 +141,12 @@ class _Folders:
         ]
         return splits, notes
 
-    def _pinned(self, entry: str) -> list[str]:
+    def _pinned(self, entry: str, paths: list[Path]) -> list[str]:
         """Return entries for the scans that a validation entry had, if it has gained labelled ones.
 
         A folder that is named like the split is the user's to fill.
         """
-        now = self._files_of(_scans_named(self.config, entry))
+        now = [self._files[path] for path in map(Path.resolve, paths) if path in self._files]
         before = set(self.memory.valid.get(entry, ()))
         kept = [file for file in now if self.refs[file].id in before]
         gained = (set(now) - set(kept)).intersection(self.labelled)

@@ -24,7 +24,7 @@ from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.geometry.image import MIN_WIDTH
 from rangeseg.modules.geometry.survey import survey
-from rangeseg.modules.statistics import SAMPLE_SCANS, measure
+from rangeseg.modules.statistics import SAMPLE_SCANS, measure, with_measured_beams
 from rangeseg.modules.tools.init.discover import discover_classes, discover_layout
 from rangeseg.modules.tools.init.file_types import label_keys, scan_keys
 from rangeseg.modules.tools.init.new_scans import scans_of
@@ -79,8 +79,9 @@ def propose(
     _measure_sensor(draft, find_scans(draft.config().data, "train"))
     labelled = share_out(draft, truth, ignore)
 
-    config = draft.config()
-    reader, train = Reader(config), find_scans(config.data, "train")
+    train = find_scans(draft.config().data, "train")
+    config, _ = with_measured_beams(draft.config(), train)
+    reader, draft.sensor["beams"] = Reader(config), config.sensor.beams
     draft.train, in_training = train, {ref.id for ref in train}
     labelled_train = [ref for ref in labelled if ref.id in in_training]
     sample = spread(labelled_train or train, SAMPLE_SCANS)

@@ -134,7 +134,8 @@ def _refuse_positions(truth: Truth, known: Collection[int]) -> None:
     for ref in truth.true():
         ids = truth.labels[ref].counts.keys()
         new = sorted(ids - set(known))
-        if new and max(ids) < len(known) and "object" in field_names(ref.label_paths()[0]):
+        positions = new and max(ids) < len(known)
+        if positions and any("object" in field_names(path) for path in ref.label_paths()):
             raise UserError(
                 f"{ref.label_paths()[0]} has the unlisted id {new[0]}, and its editor saves "
                 "positions in its list of classes. That list needs an entry for every number from "
