@@ -24,6 +24,8 @@ MAX_SCALE_RATIO = 4
 MAX_OUTSIDE = 0.1  # the share of the points
 # A difference counts only if it is this many times the largest among a model's own scans.
 MARGIN = 1.5
+# An own scan beyond this many times a limit is faulty, and must not silence the warning.
+MAX_OWN = 3
 # Up to this many times its limit, an odd place could explain a difference of these kinds.
 PLAIN = 1.3
 OF_PLACES = ("tilt", "height", "view", "beams", "rays")
@@ -152,7 +154,8 @@ def with_own_differences(usual: Profile, own: Iterable[Profile], sensor: Sensor)
     for profile in filter(None, own):
         for finding in _differences(profile, usual, sensor):
             key = f"own {finding.kind}"
-            largest[key] = max(finding.size, largest.get(key, 0))
+            if finding.size <= MAX_OWN:
+                largest[key] = max(finding.size, largest.get(key, 0))
     return usual | largest
 
 

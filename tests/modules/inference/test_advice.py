@@ -118,6 +118,7 @@ def test_fewer_rays_get_a_width_that_ends_the_warning(cli, tmp_path):
 def test_a_models_own_slopes_give_no_warning(own_streets, cli, tmp_path):
     for index, path in enumerate(sorted(own_streets.parent.rglob("*.bin"))):
         moved(read_points(path), (0, 4 * (index % 5 - 2), 0)).tofile(path)
+    moved(read_points(path), (180, 0, 0)).tofile(path)  # one faulty scan silences nothing
     run = train("res", own_streets, overrides=TINY).folder
     for path in sorted(own_streets.parent.rglob("*.bin"))[:5]:
         assert "warning" not in cli("predict", run, path, "-o", "out")
