@@ -104,7 +104,7 @@ def test_a_file_of_the_first_release(exported, streets, scan, cli, tmp_path):
 
     onnx.helper.set_model_props(model, stored | {"form": json.dumps("image")})
     onnx.save(model, tmp_path / "image.onnx")
-    assert "with --points" in cli("evaluate", "image.onnx", code=2)
+    assert "without --image" in cli("evaluate", "image.onnx", code=2)
 
 
 @EACH_RUNTIME
