@@ -15,7 +15,7 @@ from rangeseg.common.errors import reading
 from rangeseg.common.outputs import digest
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.migrate import BY_TIME, lift_prediction_record
-from rangeseg.dataset.class_fields import class_field, is_as_proposed
+from rangeseg.dataset.class_fields import class_field, is_as_proposed, is_blank
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.formats.edited import is_cloud
 from rangeseg.dataset.reader import Reader
@@ -80,7 +80,7 @@ def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: 
         if is_cloud(path) and ref.is_edited():
             fields = read_fields(path, reader.sensor)
             field = class_field(fields, reader.label_field, path)
-            if field == "label" and is_as_proposed(fields):
+            if field == "label" and is_as_proposed(fields) and not is_blank(fields[field]):
                 return True
         for folder in list(path.absolute().parents)[:RECORD_DEPTH]:
             if (folder / RECORD).is_file():

@@ -240,6 +240,12 @@ def test_a_suggested_file_has_labels_only_once_it_is_edited(cli, kind):
     assert "class_40" in cli(*UPDATE)
 
 
+def test_an_untouched_suggestion_beside_true_labels_changes_nothing(project, cli):
+    cli("suggest", "scans/round1/004.bin", "--count", 1, "-o", "out", "--format", "ply")
+    shutil.copy("out/004.ply", "scans/round1/labels")
+    assert used("valid") == ["round1/004"]
+
+
 def test_a_correction_that_keeps_the_counts_is_one(project, trained, cli):
     cli("predict", trained, "next", "-o", "out")
     save("scans/new/a.bin", street(10)[0])

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 Recipe = Callable[[], Tensor]
 # Narrower layers hold little memory, and recomputing would be a large part of their time.
 MIN_CHANNELS = 64
+STEM_LAYERS = 3
 ACTIVATIONS = (F.hardswish, F.leaky_relu, F.silu, F.relu)
 
 
@@ -135,11 +136,13 @@ class Recomputing(nn.Module):
 
 
 def with_recomputing(network: nn.Module) -> nn.Module:
-    """Return `network` itself unless a quarter of its batch norms in training are wide.
+    """Return `network` itself if recomputing would save little memory, and only cost time.
 
-    Otherwise, recomputing would save little memory, and its hooks would only cost time.
+    It pays if a batch norm of the stem is wide, since that works at full resolution, or if a
+    quarter of all are.
     """
-    norms = [m for m in network.modules() if type(m) is nn.BatchNorm2d and m.training]
-    if 4 * sum(norm.num_features >= MIN_CHANNELS for norm in norms) > len(norms):
+    norms = (m for m in network.modules() if type(m) is nn.BatchNorm2d and m.training)
+    wide = [norm.num_features >= MIN_CHANNELS for norm in norms]
+    if any(wide[:STEM_LAYERS]) or 4 * sum(wide) > len(wide):
         return Recomputing(network)
     return network

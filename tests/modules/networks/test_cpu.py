@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from benchmarks import baseline
+from rangeseg.config.load import load_config
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks import NETWORKS, build_network, set_wrapping
 from rangeseg.modules.networks.cpu import recompute, speed_up, winograd
@@ -131,3 +132,9 @@ def test_a_change_in_place_gives_the_plain_gradient_or_the_plain_error():
     network.after_activation = True
     with pytest.raises(RuntimeError, match="inplace"):
         recompute.Recomputing(network)(x).sum().backward()
+
+
+@pytest.mark.parametrize(("preset", "wanted"), [("small", False), ("large", True)])
+def test_only_a_network_that_is_wide_enough_recomputes(preset, wanted):
+    network = build_network(load_config(preset, "semantic-kitti"), None)
+    assert (recompute.with_recomputing(network) is not network) == wanted
