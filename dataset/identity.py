@@ -1,12 +1,12 @@
 """Telling scans apart without reading them whole, also after their folder has moved."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 
 import numpy as np
 
+from rangeseg.common import outputs
 from rangeseg.common.streams import in_threads
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef, returns_of
@@ -25,7 +25,7 @@ def short_key(ref: ScanRef) -> str:
 
 def scan_key(ref: ScanRef) -> str:
     """ID:SIZE:DIGEST. Organised clouds all have one size, and every drive numbers them alike."""
-    digest = hashlib.sha256(ref.excerpt(SAMPLE_BYTES)).hexdigest()
+    digest = outputs.digest(ref.excerpt(SAMPLE_BYTES))
     return f"{short_key(ref)}:#{digest[:12]}"
 
 

@@ -144,7 +144,8 @@ def write_pcd(points: np.ndarray, file: BinaryIO, viewpoint: list[str] | None = 
 
 
 def write_ply(points: np.ndarray, file: BinaryIO, prefix: str = SCALAR) -> None:
-    kinds, words = _kinds(points), _words(_kinds(points))
+    kinds = _kinds(points)
+    words = _words(kinds)
     for name, kind in kinds.items():
         if kind.str[1:] not in PLY_TYPES:
             kinds[name] = np.dtype("<i4" if _fits(points[name], -(2**31), 2**31 - 1) else "<f8")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.beam_rows import elevations
 from rangeseg.dataset.cloud import Cloud, norm, rotation, without_wild
 from rangeseg.dataset.features import file_fields
 from rangeseg.dataset.projection import with_places
@@ -59,7 +60,7 @@ def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
     """Which points (3, N) are over a degree above or below the image. Given rows hold them all."""
     if sensor.rows_are_given:
         return np.zeros(xyz.shape[1], bool)
-    pitch = np.degrees(np.arctan2(xyz[2], np.hypot(xyz[0], xyz[1])))
+    pitch = elevations(xyz)
     return (pitch > sensor.fov_up + 1) | (pitch < sensor.fov_down - 1)
 
 

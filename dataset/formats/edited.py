@@ -27,7 +27,7 @@ EXACT_TREE = {"algorithm": 4, "leaf_max_size": 10}  # FLANN's single k-d tree
 
 def field_names(path: Path) -> set[str]:
     """From the header, in the formats of editors. None for another file, or a damaged one."""
-    if path.suffix.lower() not in NAME_READERS:
+    if not is_cloud(path):
         return set()
     try:
         with reading(path):

@@ -1,9 +1,9 @@
 """A checkpoint as a model to predict with or to start from, be it rangeseg's or CENet's."""
 
-import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rangeseg.common import outputs
 from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import expand
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
@@ -65,7 +65,7 @@ def open_model(place: str | Path, *, or_exported: bool = False) -> SavedModel:
         raise UserError(f"{place} is neither a checkpoint nor a run folder that holds one.")
     _refuse_scans(path)
     stored = tensor_file.read_bytes(path)
-    digest = hashlib.sha256(stored).hexdigest()
+    digest = outputs.digest(stored)
     if is_onnx(path, stored):
         if not or_exported:
             raise UserError(f"{path} is an ONNX file, and this needs the checkpoint behind it.")

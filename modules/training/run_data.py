@@ -1,12 +1,12 @@
 """Finding and checking a run's scans before it starts."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rangeseg.common.errors import UserError
+from rangeseg.common.outputs import digest
 from rangeseg.common.sampling import spread
 from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
@@ -90,7 +90,7 @@ def find_run_data(
         notes=notes,
         train_keys=train_keys,
         valid_keys=list(in_threads(scan_key, valid, 8)),
-        fingerprint=hashlib.sha256(listing.encode(errors="backslashreplace")).hexdigest(),
+        fingerprint=digest(listing.encode(errors="backslashreplace")),
         also_seen=[*points, *seen_before],
         label_digests={"train": train_digest, "valid": valid_digest},
     )
