@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from rangeseg.common.ranks import Ranks
-from rangeseg.common.signals import StopRequest
+from rangeseg.common.distributed.ranks import Ranks
+from rangeseg.common.distributed.signals import StopRequest
 from rangeseg.modules.training.build import build
 from rangeseg.modules.training.job import Job
 from rangeseg.modules.training.observers.records import Observer

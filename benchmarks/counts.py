@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, trainer_for
-from rangeseg.common.allocator import tune_allocator
+from rangeseg.common.cpu import tune_allocator
 from rangeseg.common.text import table
 from rangeseg.modules.training.trainer import Trainer
 

@@ -22,12 +22,12 @@ from torch.utils.data import DataLoader, Dataset
 from benchmarks import baseline
 from benchmarks.checkouts import trainer_for
 from rangeseg.common import files
-from rangeseg.common.allocator import tune_allocator
+from rangeseg.common.cpu import tune_allocator
 from rangeseg.common.device import Compute, choose_compute
 from rangeseg.common.streams import cores
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.cloud import to_cloud
+from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.dataset.simulate.streets import write_streets

@@ -10,18 +10,18 @@ import torch
 from rangeseg.common.text import table, warn
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference.loading import Running
-from rangeseg.modules.metrics import ConfusionMatrix
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.predict.load_labeller import LabellerOptions
 
 METHODS = ("none", "nearest", "knn", "blend", "smooth")
 
 
 def measure(path: Path, method: str) -> tuple[float, float]:
     """The mIoU of the classes present on the model's validation scans, and the median ms."""
-    model = open_model(path)
+    model = open_checkpoint(path)
     config = model.configured({"post.method": method})
-    loaded = Running(device="cpu").load(model, config, warn)
+    loaded = LabellerOptions(device="cpu").load(model, config, warn)
     scores, times = ConfusionMatrix.empty(loaded.classes), []
     for scan, cloud in map(Reader(config).scan_and_cloud, find_scans(config.data, "valid")):
         began = time.perf_counter()

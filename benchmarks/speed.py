@@ -20,18 +20,18 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import baseline
-from rangeseg.common.allocator import tune_allocator
+from rangeseg.common.cpu import tune_allocator
 from rangeseg.common.device import choose_compute, has_bf16
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.memory import peak_memory
-from rangeseg.common.ranks import Ranks
 from rangeseg.common.text import table
 from rangeseg.config.load import load_config
-from rangeseg.dataset.cloud import to_cloud
-from rangeseg.dataset.epoch_plan import MicroBatch
+from rangeseg.dataset.image.cloud import to_cloud
+from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans
-from rangeseg.dataset.projection import project
-from rangeseg.dataset.samples import TrainingSamples
-from rangeseg.modules.inference import postprocess
+from rangeseg.dataset.sampling.epoch_plan import MicroBatch
+from rangeseg.dataset.sampling.samples import TrainingSamples
+from rangeseg.modules.inference import back_projection
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks import build_network, cpu
@@ -129,7 +129,7 @@ class Cases:
         view = baseline.project(cloud.points.T.numpy(), 512)
         if self.product:
             params = self.config.arch.post.KNN.params
-            return lambda: postprocess.knn(labels, image, params, self.classes)
+            return lambda: back_projection.knn(labels, image, params, self.classes)
         return lambda: baseline.knn(view, labels)
 
     def labelling(self) -> Work:

@@ -13,7 +13,7 @@ from statistics import median
 import torch
 
 from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, trainer_for
-from rangeseg.common.allocator import tune_allocator
+from rangeseg.common.cpu import tune_allocator
 from rangeseg.common.text import table
 
 WARM_UP_STEPS, TIMED_STEPS = 50, 150

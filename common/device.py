@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.errors import UserError
-from rangeseg.common.exporting import exporting
+from rangeseg.common.exportable import exporting
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -56,3 +56,9 @@ def progress(items: Iterable[A], total: int | None, title: str, unit: str = "sca
         if time.monotonic() - last > 30:
             last = time.monotonic()
             report(f"{title}: {done}{of_total} {unit}s")
+
+
+def spread(items: list[A], count: int) -> list[A]:
+    """At most `count` of `items`, evenly spaced."""
+    count = min(count, len(items))
+    return [items[i * len(items) // count] for i in range(count)]

@@ -19,6 +19,8 @@ LabelType = Literal[
 SPLITS = ("train", "valid", "test")
 # No benchmark has these layouts, so no benchmark's score applies to them.
 OWN_LAYOUTS = ("folder", "pointcept", "bag")
+# The servers of these benchmarks refuse a prediction that holds an ignored class.
+LAYOUTS_WITHOUT_IGNORED_CLASS = ("nuscenes",)
 
 
 class Split(Section):

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.data import NO_LABEL, Data
-from rangeseg.dataset.layouts import layout_of
+from rangeseg.config.data import LAYOUTS_WITHOUT_IGNORED_CLASS, NO_LABEL, Data
 
 IGNORED_COLOUR = (70, 70, 70)
 ON_NEW_IDS = "Add them to the data file, as `rangeseg init --update` does."
@@ -66,7 +65,7 @@ class ClassMap:
         # For each class, what a benchmark's server is told. Where it takes no ignored class,
         # the commonest one stands in. Scores count the same, to equal the server's.
         self.submitted = np.arange(self.count + 1)
-        if not layout_of(data).accepts_ignored:
+        if data.layout in LAYOUTS_WITHOUT_IGNORED_CLASS:
             self.submitted[self.void] = self.scored[self.shares[self.scored].argmax()]
 
     def _colour(self, index: int) -> tuple[int, int, int]:

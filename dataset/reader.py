@@ -7,14 +7,13 @@ import numpy as np
 import torch
 
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.sampling import spread
-from rangeseg.common.streams import in_batches, in_threads, progress
+from rangeseg.common.streams import in_batches, in_threads, progress, spread
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.cloud import Cloud, to_cloud
-from rangeseg.dataset.features import file_fields
 from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.image.cloud import Cloud, to_cloud
+from rangeseg.dataset.image.features import file_fields
 from rangeseg.dataset.scan import Scan, ScanRef
 
 PROBED_SCANS = 8

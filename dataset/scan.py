@@ -12,7 +12,7 @@ from rangeseg.common.errors import UserError, suggest
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.class_fields import has_editors_labels, is_as_proposed, is_blank
-from rangeseg.dataset.features import FEATURES, file_fields
+from rangeseg.dataset.image.features import FEATURES, file_fields
 
 # A value (N,) for each point, by the field's name in lower case.
 Fields = dict[str, np.ndarray]

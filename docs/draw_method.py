@@ -10,17 +10,17 @@ from rangeseg.common.device import choose_compute
 from rangeseg.config.sensor import BASIC_FEATURES
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.checkpoint.saved_model import open_model
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.drawing import views
-from rangeseg.modules.inference.loaded_model import LoadedModel
+from rangeseg.modules.inference.torch_labeller import TorchLabeller
 
 REACH = 22  # metres
 
 
 def draw(run: str) -> Figure:
-    model = open_model(run)
+    model = open_checkpoint(run)
     config = model.configured()
-    loaded = LoadedModel(model, config, choose_compute("fp32", "cpu"))
+    loaded = TorchLabeller(model, config, choose_compute("fp32", "cpu"))
     cloud = Reader(config).cloud(find_scans(config.data, "valid")[0])
     result = loaded.pipeline(cloud)
     xyz, features = cloud.points[:3].numpy(), result.image.features.numpy()

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rangeseg.common.errors import UserError
-    from rangeseg.modules.inference.evaluate import evaluate
-    from rangeseg.modules.inference.segmenter import Segmenter
+    from rangeseg.modules.predict.segmenter import Segmenter
+    from rangeseg.modules.tools.evaluate import evaluate
     from rangeseg.modules.training.api import train
 
 __version__ = "0.2.0"
@@ -23,9 +23,9 @@ if not Path(__file__).with_name("common").is_dir():
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "Segmenter": "rangeseg.modules.inference.segmenter",
+    "Segmenter": "rangeseg.modules.predict.segmenter",
     "UserError": "rangeseg.common.errors",
-    "evaluate": "rangeseg.modules.inference.evaluate",
+    "evaluate": "rangeseg.modules.tools.evaluate",
     "train": "rangeseg.modules.training.api",
 }
 

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rangeseg import __version__
-from rangeseg.common.allocator import tune_allocator
+from rangeseg.common.cpu import allow_spin_control, tune_allocator
 from rangeseg.common.errors import UserError, describe, suggest
-from rangeseg.common.spinning import allow_spin_control
 from rangeseg.common.text import report
 from rangeseg.config.presets import preset_names
 

@@ -12,10 +12,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.cloud import to_cloud
-from rangeseg.dataset.epoch_plan import MicroBatch
+from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import find_scans
-from rangeseg.dataset.samples import TrainingSamples
+from rangeseg.dataset.sampling.epoch_plan import MicroBatch
+from rangeseg.dataset.sampling.samples import TrainingSamples
 from rangeseg.dataset.scan import Scan
 
 CHECKOUT = Path(__file__).resolve().parent.parent

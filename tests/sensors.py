@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rangeseg.dataset.cloud import rotation
+from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.rays import distances
 from rangeseg.dataset.simulate.streets import Street
 

@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from benchmarks import baseline
+from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans
-from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.inference.postprocess import knn
+from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.inference.back_projection import knn
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.metrics import ConfusionMatrix
 from rangeseg.modules.networks import build_network, deployed
 from rangeseg.modules.networks.cpu import winograd
 from rangeseg.modules.networks.resize import upsample
-from rangeseg.modules.statistics import measure
-from rangeseg.modules.training.schedule import learning_rate
+from rangeseg.modules.optim.schedule import learning_rate
+from rangeseg.modules.sensor.statistics import measure
 from tests.helpers import kitti, kitti_classes, reference_weights
 
 ACTS = {"res": "Hardswish", "fid": "SiLU", "hardnet": "LeakyReLU"}

@@ -14,21 +14,21 @@ from benchmarks.counts import count_step, count_validation
 from benchmarks.kills import kill_tree
 from rangeseg import Segmenter, evaluate, train
 from rangeseg.common.device import choose_compute, map_tensors
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import RunError
-from rangeseg.common.ranks import Ranks
 from rangeseg.config.load import load_config
-from rangeseg.dataset.batches import ScanBatch
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.epoch_plan import MicroBatch
 from rangeseg.dataset.layouts import find_scans
-from rangeseg.dataset.samples import TrainingSamples
-from rangeseg.modules.checkpoint.saved_model import open_model
+from rangeseg.dataset.sampling.batches import ScanBatch
+from rangeseg.dataset.sampling.epoch_plan import MicroBatch
+from rangeseg.dataset.sampling.samples import TrainingSamples
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.losses import TERMS, Criterion
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.networks.resize import upsample_and_join
 from rangeseg.modules.networks.unet import doubled
-from rangeseg.modules.training.subnormals import flush_tiny
+from rangeseg.modules.optim.subnormals import flush_tiny
 from rangeseg.modules.training.validation import Validator, validation_reader
 from tests.helpers import (
     TINY,
@@ -150,7 +150,7 @@ def test_the_budget_of_launches(streets, preset, budget):
 
 @pytest.mark.parametrize("settings", [[], ["post.interleave=2"], ["train.losses.dice=1"]])
 def test_validation_equals_the_cpus(trained, settings):
-    model, results = open_model(trained), []
+    model, results = open_checkpoint(trained), []
     config = model.configured(settings)
     for device in ("cpu", "cuda"):
         compute, network = choose_compute("fp32", device), build_network(config)

@@ -15,11 +15,11 @@ from rangeseg.cli import main
 from rangeseg.config.load import load_config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import read_fields
+from rangeseg.dataset.formats.writing import as_file, as_points
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.dataset.truth import labelled_scans
-from rangeseg.dataset.writing import as_file, as_points
 from tests.bags import cloud, write_mcap, xyzi
 from tests.editors import save_as_hitachi
 from tests.helpers import BOTH, TINY, history

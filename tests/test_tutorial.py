@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rangeseg.dataset.bags import Bag
-from rangeseg.dataset.cloud import rotation
+from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.streets import street_scan
 from tests.bags import cloud, write_mcap, xyzi
 from tests.editors import cloudcompare, needs

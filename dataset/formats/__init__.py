@@ -9,8 +9,8 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import arrays, labels, las, pcd, ply, text
+from rangeseg.dataset.formats.writing import SCALAR
 from rangeseg.dataset.scan import Fields, check_point_limit
-from rangeseg.dataset.writing import SCALAR
 
 
 @dataclass(frozen=True)

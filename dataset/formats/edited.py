@@ -10,8 +10,8 @@ from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.class_fields import class_field
 from rangeseg.dataset.formats import las, pcd, ply, read_fields
+from rangeseg.dataset.formats.writing import SCALAR
 from rangeseg.dataset.scan import ids_in, returns_of
-from rangeseg.dataset.writing import SCALAR
 
 NAME_READERS = {
     ".pcd": pcd.field_names,

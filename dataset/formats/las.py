@@ -8,8 +8,8 @@ import numpy as np
 from rangeseg.common.errors import require
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats.records import check_whole
+from rangeseg.dataset.formats.writing import SCALAR
 from rangeseg.dataset.scan import Fields
-from rangeseg.dataset.writing import SCALAR
 
 
 def count_las(path: Path, _sensor: Sensor) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 from rangeseg.common.errors import require
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import records
+from rangeseg.dataset.formats.writing import named_columns
 from rangeseg.dataset.scan import Fields
-from rangeseg.dataset.writing import named_columns
 
 PADDING = "_"
 

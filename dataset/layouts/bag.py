@@ -12,10 +12,10 @@ from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.bags import Bag, Frame, bag_files
 from rangeseg.dataset.formats.records import with_grid
+from rangeseg.dataset.formats.writing import as_file, fields_of_points
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.scan_files import scan_files
 from rangeseg.dataset.scan import Fields, Scan, ScanRef, check_point_limit
-from rangeseg.dataset.writing import as_file, fields_of_points
 
 
 @dataclass(frozen=True)

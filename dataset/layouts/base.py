@@ -1,29 +1,25 @@
 """What rangeseg needs to know about a data set's conventions."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rangeseg.config.data import Data
 from rangeseg.config.load import load_config
 from rangeseg.dataset import formats
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.pairing import shared_file
 from rangeseg.dataset.scan import ScanRef, check_counts
 
-if TYPE_CHECKING:
-    from rangeseg.dataset.classes import ClassMap
-
 CLASS_KEYS = {"labels", "color_map", "learning_map", "learning_map_inv", "learning_ignore"}
 
 
-class About(NamedTuple):
+class MethodDescription(NamedTuple):
     """What a benchmark's leaderboard shows of a method."""
 
     name: str
@@ -37,8 +33,6 @@ class Layout(ABC):
 
     # The size of the benchmark's test split, if there is one.
     test_scans: int | None = None
-    # Whether a prediction file may hold an ignored class.
-    accepts_ignored = True
 
     @abstractmethod
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> Sequence[ScanRef]:
@@ -78,7 +72,7 @@ class Layout(ABC):
         check_counts(path, len(ids), points)
         return classes.to_classes(ids, path, predicted=True)
 
-    def submission_extras(self, split: str | None, about: About) -> dict[str, str]:
+    def submission_extras(self, split: str | None, about: MethodDescription) -> dict[str, str]:
         """The text files, by path, that the benchmark's archive holds beside the predictions."""
         return {}
 

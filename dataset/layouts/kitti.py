@@ -12,7 +12,7 @@ from rangeseg.common.files import natural
 from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.base import About, Layout
+from rangeseg.dataset.layouts.base import Layout, MethodDescription
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.layouts.splitting import SPLIT_NAMES, hold_out
 from rangeseg.dataset.scan import Fields
@@ -137,6 +137,6 @@ class SemanticKitti(Layout):
     ) -> Iterator[str]:
         return _pairing(root, label_root).problems([ref.scan for ref in refs])
 
-    def submission_extras(self, split: str | None, about: About) -> dict[str, str]:
+    def submission_extras(self, split: str | None, about: MethodDescription) -> dict[str, str]:
         lines = [f"name: {about.name}", f"pdf url: {about.pdf_url}", f"code url: {about.code_url}"]
         return {"description.txt": "\n".join(lines) + "\n"}

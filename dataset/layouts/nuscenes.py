@@ -1,25 +1,21 @@
 """nuScenes-lidarseg, through its JSON tables."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import SPLITS, Data
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats import read_labels
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.base import CLASS_KEYS, About, Layout, preset_keys
+from rangeseg.dataset.layouts.base import CLASS_KEYS, Layout, MethodDescription, preset_keys
 from rangeseg.dataset.scan import check_counts
-
-if TYPE_CHECKING:
-    from rangeseg.dataset.classes import ClassMap
 
 SPLIT_FOLDERS = {"train": "train", "valid": "val", "test": "test"}
 MINI_SPLIT = {"train": ["v1.0-mini"], "valid": ["103", "916"]}
@@ -104,7 +100,6 @@ class NuScenes(Layout):
     """A split's entries are scenes, or a table folder for all its scenes that no split names."""
 
     test_scans = 6008
-    accepts_ignored = False
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         scenes = _scenes(data, root, split)
@@ -139,7 +134,7 @@ class NuScenes(Layout):
             )
         return predicted
 
-    def submission_extras(self, split: str | None, about: About) -> dict[str, str]:
+    def submission_extras(self, split: str | None, about: MethodDescription) -> dict[str, str]:
         assert split
         meta = SUBMISSION_META | {"use_external": about.external_data}
         return {f"{SPLIT_FOLDERS[split]}/submission.json": json.dumps({"meta": meta})}

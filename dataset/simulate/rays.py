@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rangeseg.dataset.cloud import rotation
+from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.scan import Scan
 
 BEAMS, MAX_RANGE = 64, 80.0

@@ -9,7 +9,6 @@ from rangeseg.common.files import expand
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import BASIC_FEATURES
 from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, Weights, is_own, tensor_file
-from rangeseg.modules.checkpoint.exported import PointForm, is_onnx, read_point_form
 
 OWN_NAMES = ("best.pt", "last.pt", "previous.pt")
 CENET_NAMES = tuple(
@@ -38,7 +37,6 @@ class SavedModel:
     trained_on: list[str] = field(default_factory=list)  # keys for `KnownScans`
     user_code: list[CodeRecord] = field(default_factory=list)
     pretrained: bool = False  # its run began from other weights
-    exported: PointForm | None = None  # an ONNX file, which then takes the weights' place
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -59,28 +57,30 @@ class SavedModel:
         return self.config.changed(overrides, root)
 
 
-def open_model(place: str | Path, *, or_exported: bool = False) -> SavedModel:
+def read_model_file(place: str | Path) -> tuple[Path, bytes]:
+    """Return the path and the content of the checkpoint or ONNX file that `place` means."""
     path = find_checkpoint(expand(place))
     if path is None:
         raise UserError(f"{place} is neither a checkpoint nor a run folder that holds one.")
     _refuse_scans(path)
-    stored = tensor_file.read_bytes(path)
-    digest = outputs.digest(stored)
-    if is_onnx(path, stored):
-        if not or_exported:
-            raise UserError(f"{path} is an ONNX file, and this needs the checkpoint behind it.")
-        form = read_point_form(stored, path)
-        return SavedModel(
-            path,
-            digest,
-            {},
-            form.config,
-            profile=form.profile,
-            trained_on=form.trained_on,
-            pretrained=form.pretrained,
-            exported=form,
-        )
+    return path, tensor_file.read_bytes(path)
 
+
+def is_onnx(path: Path, content: bytes) -> bool:
+    """Tell an ONNX file by its name, or by its start: the IR version, then the exporter's name."""
+    return path.suffix.lower() == ".onnx" or content[2:11] == b"\x12\x07pytorch"
+
+
+def open_checkpoint(place: str | Path) -> SavedModel:
+    """Open a checkpoint of rangeseg or CENet, or the best one of a run folder."""
+    return read_checkpoint(*read_model_file(place))
+
+
+def read_checkpoint(path: Path, stored: bytes) -> SavedModel:
+    """Return the model in the bytes of a checkpoint, and refuse those of an ONNX file."""
+    if is_onnx(path, stored):
+        raise UserError(f"{path} is an ONNX file, and this needs the checkpoint behind it.")
+    digest = outputs.digest(stored)
     content = tensor_file.parse(stored, path)
     if not is_own(content):
         weights = {key.removeprefix("module."): w for key, w in content["state_dict"].items()}

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rangeseg.common.errors import UserError
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.drawing.lettering import drawable, drawn_names
-from rangeseg.modules.metrics import ConfusionMatrix
 
 PLOT_FORMATS = ("png", "pdf", "svg", "jpg", "jpeg", "tif", "tiff", "webp", "eps")
 
@@ -55,14 +55,13 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
     return _render(figure)
 
 
-def confusion(scores: ConfusionMatrix) -> np.ndarray:
-    side = min(14, 3.5 + 0.22 * len(scores.names))
+def confusion(counts: np.ndarray, support: np.ndarray, classes: ClassMap) -> np.ndarray:
+    """Draw the scored classes' confusion matrix (S, S), each row as shares of its support (S,)."""
+    side = min(14, 3.5 + 0.22 * len(counts))
     figure = Figure((side, side), layout="tight")
     axes = figure.subplots()
-    axes.imshow(
-        scores.scored / np.maximum(scores.support, 1)[:, None], cmap="Blues", vmin=0, vmax=1
-    )
-    names = np.take(drawn_names(scores.classes), scores.classes.scored)
+    axes.imshow(counts / np.maximum(support, 1)[:, None], cmap="Blues", vmin=0, vmax=1)
+    names = np.take(drawn_names(classes), classes.scored)
     places = range(len(names))
     axes.set_xticks(places, names, rotation=90, parse_math=False)
     axes.set_yticks(places, names, parse_math=False)

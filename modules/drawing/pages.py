@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.cloud import Cloud
-from rangeseg.dataset.projection import project
+from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.image.projection import project
 from rangeseg.modules.drawing.views import birds_eye, in_proportion, png
 
 

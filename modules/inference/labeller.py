@@ -14,12 +14,12 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.cloud import Cloud
+from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.rows import ON_WRONG_RINGS
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.checkpoint.saved_model import SavedModel
-from rangeseg.modules.drift import Finding, Profile, drift, profile_of
+from rangeseg.modules.sensor.drift import Finding, Profile, drift, profile_of
 
 # A finding that an odd place could explain is warned of only if half of the last 15 scans show it.
 RECENT_SCANS = 15

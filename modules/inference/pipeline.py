@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rangeseg.common.device import DTYPES, Compute, constant
-from rangeseg.common.exporting import look_up_by_scan
+from rangeseg.common.exportable import look_up_by_scan
 from rangeseg.common.memory import total_memory
 from rangeseg.config.load import Config
-from rangeseg.dataset.augment import mirror_matrix
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.cloud import Cloud, rotation
-from rangeseg.dataset.features import Pixels
-from rangeseg.dataset.projection import RangeImage, merge_columns, project, split_columns
-from rangeseg.modules.inference.postprocess import smooth, to_points
+from rangeseg.dataset.image.cloud import Cloud, rotation
+from rangeseg.dataset.image.features import Pixels
+from rangeseg.dataset.image.projection import RangeImage, merge_columns, project, split_columns
+from rangeseg.dataset.sampling.augment import mirror_matrix
+from rangeseg.modules.inference.back_projection import smooth, to_points
 from rangeseg.modules.networks import deployed
 from rangeseg.modules.networks.columns import ColumnGroups
 from rangeseg.modules.networks.cpu import speed_up

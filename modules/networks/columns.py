@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rangeseg.common.exporting import exporting, least, look_up, sums_of_columns
+from rangeseg.common.exportable import exporting, least, look_up, sums_of_columns
 
 # As a value of that feature, further than any point.
 EMPTY = 1e6

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from rangeseg.common.exporting import exporting, swapped_axes
+from rangeseg.common.exportable import exporting, swapped_axes
 from rangeseg.config.arch import Train
 from rangeseg.modules.networks.columns import ColumnGroups
 from rangeseg.modules.networks.layers import (

@@ -13,17 +13,17 @@ from rangeseg.common.streams import cores, in_threads, progress
 from rangeseg.common.text import counted, say, table
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
+from rangeseg.dataset.image.projection import project
+from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.layouts import find_scans, pairing_problems
-from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import ON_MISSING_LABELS, Reader
-from rangeseg.dataset.rows import ON_WRONG_RINGS
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.drift import outside_view
-from rangeseg.modules.geometry.survey import refuse_map_frame
-from rangeseg.modules.metrics import ConfusionMatrix
-from rangeseg.modules.statistics import Statistics, with_measured_beams
-from rangeseg.modules.tools.costs import (
+from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.sensor.drift import outside_view
+from rangeseg.modules.sensor.statistics import Statistics, with_measured_beams
+from rangeseg.modules.sensor.survey import refuse_map_frame
+from rangeseg.modules.tools.image_costs import (
     MAX_LOST_MIOU,
     MAX_LOST_RAYS,
     FullSize,

@@ -7,7 +7,7 @@ from rangeseg.common import files, outputs
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say
 from rangeseg.dataset.bags import Bag, Frame
-from rangeseg.dataset.writing import as_file, check_format, fields_of_points, for_labelling
+from rangeseg.dataset.formats.writing import as_file, check_format, fields_of_points, for_labelling
 
 
 def extract(

@@ -9,13 +9,13 @@ import numpy as np
 from rangeseg.common import files, outputs
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
-from rangeseg.dataset.epoch_plan import EpochPlan
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.samples import TrainingSamples
+from rangeseg.dataset.sampling.epoch_plan import EpochPlan
+from rangeseg.dataset.sampling.samples import TrainingSamples
 from rangeseg.dataset.truth import Truth, labelled_scans
 from rangeseg.modules.drawing import views
-from rangeseg.modules.statistics import with_measured_features
+from rangeseg.modules.sensor.statistics import with_measured_features
 from rangeseg.modules.training.run_data import find_run_data
 
 

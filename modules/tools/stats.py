@@ -12,14 +12,14 @@ from rangeseg.config import yaml_io
 from rangeseg.config.data import Data
 from rangeseg.config.load import Config
 from rangeseg.config.sensor import BASIC_FEATURES
-from rangeseg.dataset.epoch_plan import balanced_chances
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sampling.epoch_plan import balanced_chances
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.drawing import charts
 from rangeseg.modules.drawing.lettering import drawn_names
-from rangeseg.modules.statistics import measure, with_measured_beams
+from rangeseg.modules.sensor.statistics import measure, with_measured_beams
 
 
 def stats(config: Config, output: Path | None, overwrite: bool) -> None:

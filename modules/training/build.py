@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from rangeseg.common.device import Compute, choose_compute, has_precision
-from rangeseg.common.ranks import Ranks
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.text import counted
 from rangeseg.config.load import Config
 from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.epoch_plan import EpochPlan, MicroBatch
-from rangeseg.dataset.loader import Loader
-from rangeseg.dataset.samples import Loaded, TrainingSamples
+from rangeseg.dataset.sampling.epoch_plan import EpochPlan, MicroBatch
+from rangeseg.dataset.sampling.loader import Loader
+from rangeseg.dataset.sampling.samples import Loaded, TrainingSamples
 from rangeseg.modules.checkpoint import RunFacts
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.checkpoint.state import TrainState

@@ -6,10 +6,10 @@ import os
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rangeseg.common.cluster import launched_as
 from rangeseg.common.device import choose_device
+from rangeseg.common.distributed.cluster import launched_as
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
-from rangeseg.common.ranks import Ranks
 from rangeseg.common.text import report, warn
 from rangeseg.config.load import Config
 from rangeseg.modules.networks import CUSTOM, build_network

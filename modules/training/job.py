@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from rangeseg.common.cluster import device_of, joined, launched_as
+from rangeseg.common.distributed.cluster import device_of, joined, launched_as
+from rangeseg.common.distributed.ranks import Ranks
+from rangeseg.common.distributed.signals import StopRequest, handling_stop_signals
 from rangeseg.common.memory import LESS_IN_TRAINING, advising_on_memory
-from rangeseg.common.ranks import Ranks
-from rangeseg.common.signals import StopRequest, handling_stop_signals
 
 
 @dataclass(frozen=True)

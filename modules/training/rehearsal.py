@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from rangeseg.common.sampling import spread
+from rangeseg.common.streams import spread
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
 from rangeseg.modules.training.budget import Budget, Timings, fit_budget

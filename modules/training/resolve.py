@@ -12,7 +12,7 @@ from rangeseg.common.files import locked
 from rangeseg.config.load import Config, restore_config, sets
 from rangeseg.config.migrate import FORMAT
 from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, RunFacts
-from rangeseg.modules.checkpoint.saved_model import SavedModel, open_model
+from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
 from rangeseg.modules.losses.user_terms import with_user_terms
 from rangeseg.modules.training.budget import Budget, check_minutes
 from rangeseg.modules.training.code_records import continued_records, new_records
@@ -89,7 +89,7 @@ def _beginning(
     check_accumulation(config.arch.train)
     if config.arch.train.pipeline == "unet" and config.arch.train.head_channels:
         raise UserError("unet has no layer that train.head_channels could size. Leave it out.")
-    pretrained = open_model(request.pretrained) if request.pretrained else None
+    pretrained = open_checkpoint(request.pretrained) if request.pretrained else None
     warnings = check_pretrained(pretrained, config) if pretrained else []
     needs_timing = bool(request.minutes)
     if request.minutes and (other := request.as_long_as):

@@ -7,10 +7,8 @@ import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.outputs import digest
-from rangeseg.common.sampling import spread
-from rangeseg.common.streams import in_threads
+from rangeseg.common.streams import in_threads, spread
 from rangeseg.config.load import Config
-from rangeseg.dataset.epoch_plan import balanced_chances
 from rangeseg.dataset.identity import (
     KnownScans,
     copies_among,
@@ -20,10 +18,11 @@ from rangeseg.dataset.identity import (
     short_key,
 )
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sampling.epoch_plan import balanced_chances
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import truth_of
-from rangeseg.modules.drift import Profile, drift, profile_of, typical, with_own_differences
-from rangeseg.modules.statistics import with_measured_beams, with_measured_features
+from rangeseg.modules.sensor.drift import Profile, drift, profile_of, typical, with_own_differences
+from rangeseg.modules.sensor.statistics import with_measured_beams, with_measured_features
 from rangeseg.modules.training.limits import check_last_batch
 
 PROFILE_SCANS = 48

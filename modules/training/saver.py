@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from rangeseg.common.ranks import Ranks
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.config.arch import Arch
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.state import TrainState

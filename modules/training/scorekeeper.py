@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import RunError
-from rangeseg.common.ranks import Ranks
 from rangeseg.config.arch import Arch
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.epoch_plan import EpochPlan
+from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.modules.checkpoint.state import TrainState
-from rangeseg.modules.metrics import ConfusionMatrix
+from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.training.observers.records import Progress
 from rangeseg.modules.training.step import Outcome
 from rangeseg.modules.training.validation import NOT_VALIDATED, ValidationResult

@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from rangeseg.common.cpu import adapt_spinning
 from rangeseg.common.device import Compute, constant
-from rangeseg.common.ranks import Ranks
-from rangeseg.common.spinning import adapt_spinning
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.config.arch import Train
-from rangeseg.dataset.batches import Batch
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.modules.checkpoint import OptimizerState, Weights
+from rangeseg.modules.evaluation.confusion_matrix import count_pairs
 from rangeseg.modules.losses import Criterion, Loss, Term
-from rangeseg.modules.metrics import count_pairs
 from rangeseg.modules.networks import CUSTOM
 from rangeseg.modules.networks.cpu import speed_up
 from rangeseg.modules.networks.sync_norm import synchronise_norms
-from rangeseg.modules.training.optimizer import build_optimizer, freeze
-from rangeseg.modules.training.subnormals import flush_optimizer, flush_tiny
+from rangeseg.modules.optim.optimizer import build_optimizer, freeze
+from rangeseg.modules.optim.subnormals import flush_optimizer, flush_tiny
 
 # Fewer scans in a pass give batch norm poor statistics, and leave a GPU mostly waiting.
 MIN_SCANS_PER_GPU = 2

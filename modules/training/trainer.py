@@ -8,18 +8,18 @@ from itertools import chain, islice
 import numpy as np
 import torch
 
+from rangeseg.common.distributed.ranks import Ranks
+from rangeseg.common.distributed.signals import StopRequest
 from rangeseg.common.errors import RunError
-from rangeseg.common.ranks import Ranks
-from rangeseg.common.signals import StopRequest
 from rangeseg.config.arch import Arch
-from rangeseg.dataset.batches import Batch
-from rangeseg.dataset.epoch_plan import EpochPlan, MicroBatch
-from rangeseg.dataset.loader import Loader
-from rangeseg.dataset.samples import Loaded, TrainingSamples
+from rangeseg.dataset.sampling.batches import Batch
+from rangeseg.dataset.sampling.epoch_plan import EpochPlan, MicroBatch
+from rangeseg.dataset.sampling.loader import Loader
+from rangeseg.dataset.sampling.samples import Loaded, TrainingSamples
 from rangeseg.modules.checkpoint.state import TrainState
+from rangeseg.modules.optim.schedule import learning_rate
 from rangeseg.modules.training.observers.records import EpochEnd, Observer
 from rangeseg.modules.training.saver import LAST, Saver
-from rangeseg.modules.training.schedule import learning_rate
 from rangeseg.modules.training.scorekeeper import Diverged, Scorekeeper
 from rangeseg.modules.training.snapshot import Snapshot
 from rangeseg.modules.training.step import Outcome, TrainStep

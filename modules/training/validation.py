@@ -10,21 +10,24 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
+from rangeseg.common.cpu import adapt_spinning
 from rangeseg.common.device import Compute, constant
-from rangeseg.common.ranks import Ranks
-from rangeseg.common.sampling import spread
-from rangeseg.common.spinning import adapt_spinning
-from rangeseg.common.streams import in_threads
+from rangeseg.common.distributed.ranks import Ranks
+from rangeseg.common.streams import in_threads, spread
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.cloud import Cloud, stacked
-from rangeseg.dataset.loader import Loader
-from rangeseg.dataset.projection import split_columns
+from rangeseg.dataset.image.cloud import Cloud, stacked
+from rangeseg.dataset.image.projection import split_columns
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sampling.loader import Loader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.evaluation.confusion_matrix import (
+    ConfusionMatrix,
+    count_pairs,
+    count_pairs_by_scan,
+)
 from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.metrics import ConfusionMatrix, count_pairs, count_pairs_by_scan
 from rangeseg.modules.training.snapshot import Snapshot
 
 PICTURES = 4

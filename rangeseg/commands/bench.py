@@ -2,9 +2,9 @@ from argparse import Namespace
 
 from rangeseg.common.errors import UserError
 from rangeseg.modules.configure import configure
-from rangeseg.modules.inference.loading import Running
-from rangeseg.modules.tools.bench import bench
-from rangeseg.modules.tools.latency import latency
+from rangeseg.modules.predict.load_labeller import LabellerOptions
+from rangeseg.modules.tools.bench_labelling import latency
+from rangeseg.modules.tools.bench_training import bench
 from rangeseg.modules.user_code import load_user_code
 
 
@@ -12,7 +12,7 @@ def run(flags: Namespace) -> None:
     if flags.model:
         if flags.arch or flags.data or flags.loss:
             raise UserError("a model carries its configuration. Leave out -c, -d and --loss.")
-        running = Running(flags.set, flags.network, flags.device, flags.runtime)
+        running = LabellerOptions(flags.set, flags.network, flags.device, flags.runtime)
         latency(flags.model, flags.inputs, flags.root, flags.topic, running, flags.steps or 100)
         return
     if not (flags.arch and flags.data) or flags.runtime or flags.topic:

@@ -1,8 +1,7 @@
 from argparse import Namespace
 
-from rangeseg.modules.inference.evaluate import print_scores
-from rangeseg.modules.inference.label_sources import Query
-from rangeseg.modules.inference.loading import Running
+from rangeseg.modules.predict.load_labeller import LabellerOptions
+from rangeseg.modules.tools.evaluate import Query, print_scores
 
 
 def run(flags: Namespace) -> None:
@@ -12,6 +11,6 @@ def run(flags: Namespace) -> None:
         data=flags.data,
         root=flags.root,
         split=flags.split,
-        running=Running(flags.set, flags.network, flags.device, flags.runtime),
+        running=LabellerOptions(flags.set, flags.network, flags.device, flags.runtime),
     )
     print_scores(query, flags.json, flags.html, flags.overwrite)

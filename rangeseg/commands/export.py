@@ -1,8 +1,8 @@
 from argparse import Namespace
 
 from rangeseg.common.errors import UserError
-from rangeseg.modules.export.command import export
-from rangeseg.modules.export.int8 import Int8
+from rangeseg.modules.onnx.export import export
+from rangeseg.modules.onnx.int8 import Int8
 
 
 def run(flags: Namespace) -> None:

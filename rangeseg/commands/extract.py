@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from rangeseg.common.allocator import tune_allocator
+from rangeseg.common.cpu import tune_allocator
 from rangeseg.modules.tools.extract import extract
 
 

@@ -1,9 +1,9 @@
 from argparse import Namespace
 
-from rangeseg.dataset.layouts.base import About
-from rangeseg.modules.inference.loading import Running
-from rangeseg.modules.inference.predict import predict
-from rangeseg.modules.inference.predict_job import Wanted
+from rangeseg.dataset.layouts.base import MethodDescription
+from rangeseg.modules.predict.command import predict
+from rangeseg.modules.predict.job import Wanted
+from rangeseg.modules.predict.load_labeller import LabellerOptions
 
 
 def run(flags: Namespace) -> None:
@@ -13,9 +13,9 @@ def run(flags: Namespace) -> None:
         flags.output,
         root=flags.root,
         split=flags.split,
-        running=Running(flags.set, flags.network, flags.device, flags.runtime),
+        running=LabellerOptions(flags.set, flags.network, flags.device, flags.runtime),
         submission=flags.zip,
-        about=About(flags.method_name, flags.pdf_url, flags.code_url),
+        about=MethodDescription(flags.method_name, flags.pdf_url, flags.code_url),
         wanted=Wanted(flags.format, flags.confidence, flags.ply),
         html=flags.html,
         topic=flags.topic,

@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from rangeseg.modules.inference.loading import Running
+from rangeseg.modules.predict.load_labeller import LabellerOptions
 from rangeseg.modules.tools.suggest import suggest
 
 
@@ -13,6 +13,6 @@ def run(flags: Namespace) -> None:
         file_format=flags.format,
         topic=flags.topic,
         every=flags.every,
-        running=Running(flags.set, flags.network, flags.device, flags.runtime),
+        running=LabellerOptions(flags.set, flags.network, flags.device, flags.runtime),
         overwrite=flags.overwrite,
     )

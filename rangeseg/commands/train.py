@@ -1,9 +1,9 @@
 from argparse import Namespace
 from pathlib import Path
 
+from rangeseg.common.distributed.launch import launch
 from rangeseg.common.errors import UserError
 from rangeseg.common.files import expand
-from rangeseg.common.launch import launch
 from rangeseg.dataset.layouts.kitti import sequences_in
 from rangeseg.modules.tools.demo import demo
 from rangeseg.modules.training.api import train_once

@@ -12,7 +12,7 @@ import pytest
 from rangeseg.common.text import table
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.drawing.lettering import drawn_names
-from rangeseg.modules.inference import scoring
+from rangeseg.modules.evaluation import scoring
 from tests.helpers import CHECKOUT, TINY, command, history, kitti
 
 

@@ -7,9 +7,9 @@ import torch
 
 from rangeseg import Segmenter, UserError
 from rangeseg.commands import train as train_command
-from rangeseg.common import cluster
-from rangeseg.common.cluster import Seat
 from rangeseg.common.device import choose_device
+from rangeseg.common.distributed import cluster
+from rangeseg.common.distributed.cluster import Seat
 from rangeseg.config.arch import Train
 from rangeseg.config.load import load_config
 from rangeseg.modules.training.devices import useful_gpus

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
-from rangeseg.common.sampling import spread
+from rangeseg.common.streams import spread
 from rangeseg.common.text import say, warn
 from rangeseg.config.class_table import as_entries
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.tools.costs import RayCounts, count_rays
+from rangeseg.modules.tools.image_costs import RayCounts, count_rays
 from rangeseg.modules.tools.init.new_scans import Memory, listed
 from rangeseg.modules.tools.init.propose import propose
 from rangeseg.modules.tools.init.render import render

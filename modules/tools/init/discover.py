@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from rangeseg.common.errors import UserError
-from rangeseg.common.sampling import spread
+from rangeseg.common.streams import spread
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
-from rangeseg.dataset.cloud import to_cloud
 from rangeseg.dataset.formats import READERS
+from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.layouts.base import CLASS_KEYS, preset_keys
 from rangeseg.dataset.provenance import id_counts
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.statistics import SAMPLE_SCANS
+from rangeseg.modules.sensor.statistics import SAMPLE_SCANS
 
 
 def discover_layout(root: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.sampling import spread
+from rangeseg.common.streams import spread
 from rangeseg.common.text import counted, warn
 from rangeseg.config.load import Config, Overrides, restore_config, sets
 from rangeseg.dataset.class_fields import LABEL_FIELDS
@@ -22,13 +22,13 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
-from rangeseg.modules.geometry.image import MIN_WIDTH
-from rangeseg.modules.geometry.survey import survey
-from rangeseg.modules.statistics import SAMPLE_SCANS, measure, with_measured_beams
+from rangeseg.modules.sensor.image_size import MIN_WIDTH
+from rangeseg.modules.sensor.statistics import SAMPLE_SCANS, measure, with_measured_beams
+from rangeseg.modules.sensor.survey import survey
+from rangeseg.modules.sensor.survey_scans import sample_scans
 from rangeseg.modules.tools.init.discover import discover_classes, discover_layout
 from rangeseg.modules.tools.init.file_types import label_keys, scan_keys
 from rangeseg.modules.tools.init.new_scans import scans_of
-from rangeseg.modules.tools.sample import sample_scans
 
 ROW_KEYS = ("rows", "rings", "beams")
 # Stands in until the classes are known, since a data file needs some.

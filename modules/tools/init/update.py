@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rangeseg.common import files
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.sampling import spread
+from rangeseg.common.streams import spread
 from rangeseg.common.text import counted, say
 from rangeseg.config import class_table
 from rangeseg.config.data import MAX_CLASSES, Data

@@ -14,12 +14,12 @@ import numpy as np
 from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
-from rangeseg.common.sampling import spread
-from rangeseg.common.streams import cores, in_threads, progress
+from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.common.text import as_cell, counted, say, warn
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config, Overrides, combined, load_config
 from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.layouts.pairing import Pairing
@@ -28,12 +28,10 @@ from rangeseg.dataset.layouts.splitting import near_in_time
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.dataset.writing import check_format
-from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference.label_sources import ONLY_XYZ
-from rangeseg.modules.inference.labelled_cloud import for_editing
 from rangeseg.modules.inference.labeller import LabelledScan, Labeller, mean_confidence
-from rangeseg.modules.inference.loading import Running
+from rangeseg.modules.predict.labelled_files import for_editing
+from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.tools.evaluate import ONLY_XYZ
 from rangeseg.modules.tools.init.file_types import scan_keys
 from rangeseg.modules.tools.suggest.choice import Candidate, Status, mark_validation_places, ranked
 from rangeseg.modules.tools.suggest.views import View
@@ -53,12 +51,12 @@ def suggest(
     file_format: str | None,
     topic: str | None,
     every: int,
-    running: Running,
+    running: LabellerOptions,
     overwrite: bool,
 ) -> None:
     files.check_outputs(output / RANKING, overwrite=overwrite)
     check_format(file_format)
-    saved = open_model(model, or_exported=True) if model else None
+    saved = open_model(model) if model else None
     refs = loose_scans(inputs, topic)[::every]
     if len(refs) > MAX_CANDIDATES:
         raise UserError(

@@ -9,7 +9,7 @@ from enum import Enum
 
 import numpy as np
 
-from rangeseg.common.sampling import spread
+from rangeseg.common.streams import spread
 from rangeseg.modules.tools.suggest.views import View, profiles
 
 # Of the usual number. A sweep that was cut off, or a covered sensor, is novel and no use.

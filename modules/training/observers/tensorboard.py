@@ -52,7 +52,9 @@ class TensorBoard(Observer):
                 self.writer.add_scalar(f"{group}/{name}", row[f"valid_{name}"], step)
             for name, iou in row["valid_class_iou"].items():
                 self.writer.add_scalar(f"{group}_class_iou/{name}", iou, step)
-            self.picture(f"{group}/confusion", charts.confusion(scores.points), step)
+            points = scores.points
+            chart = charts.confusion(points.scored, points.support, points.classes)
+            self.picture(f"{group}/confusion", chart, step)
         if self.network is not None:
             self._histograms(self.network, step)
         self.writer.flush()

@@ -6,12 +6,12 @@ import torch
 
 from rangeseg.common.device import choose_compute
 from rangeseg.config.load import load_config
-from rangeseg.dataset.cloud import stacked
-from rangeseg.dataset.projection import project
-from rangeseg.modules.inference import postprocess
+from rangeseg.dataset.image.cloud import stacked
+from rangeseg.dataset.image.projection import project
+from rangeseg.modules.inference import back_projection
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.networks import build_network
-from tests.dataset.test_projection import SENSORS, SMALL, scene
+from tests.dataset.image.test_projection import SENSORS, SMALL, scene
 from tests.helpers import cloud_of, kitti
 
 
@@ -106,7 +106,7 @@ def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shape
     alone = [pipeline.label(cloud) for cloud in clouds]
     assert len(alone[0].classes.unique()) > 2
 
-    monkeypatch.setattr(postprocess, "_eager_cpu", lambda _: not fixed_shapes)
+    monkeypatch.setattr(back_projection, "_eager_cpu", lambda _: not fixed_shapes)
     batch = pipeline.label(stacked(clouds, 0))
     for row, wanted in enumerate(alone):
         count = len(wanted.classes)

@@ -12,14 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rangeseg.common.device import choose_compute, map_tensors
-from rangeseg.common.ranks import Ranks
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference import postprocess
-from rangeseg.modules.inference.loaded_model import restore_network
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.inference import back_projection
 from rangeseg.modules.inference.pipeline import PointPipeline
+from rangeseg.modules.inference.torch_labeller import restore_network
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks import (
     NETWORKS,
@@ -187,7 +187,7 @@ def test_wrapping_has_no_seam_and_folding_changes_nothing(name, wraps):
 
 
 def test_validation_in_batches_scores_as_scan_by_scan(trained, monkeypatch):
-    model = open_model(trained)
+    model = open_checkpoint(trained)
     network, passes = restore_network(model, model.config, None), []
     network.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     results = []
@@ -213,14 +213,14 @@ def test_validation_in_batches_scores_as_scan_by_scan(trained, monkeypatch):
 
 @pytest.mark.parametrize("method", ["knn", "nearest", "blend"])
 def test_a_gpus_post_processing_needs_memory_for_one_chunk(trained, monkeypatch, method):
-    model = open_model(trained)
+    model = open_checkpoint(trained)
     config = model.configured([f"post.method={method}"])
     pipeline = PointPipeline(restore_network(model, config, None), config, CPU)
     cloud = Reader(config).cloud(find_scans(config.data, "valid")[0])
     cloud = map_tensors(lambda part: torch.cat([part] * 8, -1), cloud)
     wanted = pipeline(cloud).classes
-    monkeypatch.setattr(postprocess, "_eager_cpu", lambda _: False)
-    monkeypatch.setattr(postprocess, "GPU_CHUNK", 2048)
+    monkeypatch.setattr(back_projection, "_eager_cpu", lambda _: False)
+    monkeypatch.setattr(back_projection, "GPU_CHUNK", 2048)
     with Operations() as operations:
         assert torch.equal(pipeline(cloud).classes, wanted)
     assert max(t.numel() for _, tensors in operations.seen for t in tensors) <= 6 * len(wanted)

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rangeseg import Segmenter, UserError, train
 from rangeseg.config.load import load_config
-from rangeseg.modules.checkpoint.saved_model import open_model
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.losses.targets import scattered_pixels
 from rangeseg.modules.networks import build_network, deployed, set_wrapping
 from rangeseg.modules.networks.columns import ColumnGroups
@@ -74,7 +74,7 @@ def test_keys_that_do_not_go_together_are_refused(setting, message):
 def test_a_checkpoint_from_before_the_last_width_keeps_the_stride_of_its_run(streets, tmp_path):
     widths = "train={column_stride: 0, max_epochs: 1, epoch_steps: 1, widths: {1: 128, 2: 1024}}"
     run = train("small", streets, logs=tmp_path, overrides=[*QUICK, widths])
-    config = open_model(run.folder).configured()
+    config = open_checkpoint(run.folder).configured()
     assert config.sensor.img_prop.width == 128
     assert build_network(config).stride == 2  # 0.7 degrees of 1,024 columns
 

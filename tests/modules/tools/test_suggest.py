@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.suggest import renamed_scans
-from rangeseg.dataset.cloud import rotation
+from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.rays import cast
 from rangeseg.dataset.simulate.streets import PERSON, Street
 from rangeseg.modules.tools.suggest.choice import Candidate, Status, ranked

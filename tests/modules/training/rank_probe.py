@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rangeseg.common.cluster import joined, launched_as
 from rangeseg.common.device import choose_compute
-from rangeseg.dataset.batches import Batch
+from rangeseg.common.distributed.cluster import joined, launched_as
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.epoch_plan import MicroBatch
 from rangeseg.dataset.layouts import find_scans
-from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference.loaded_model import restore_network
+from rangeseg.dataset.sampling.batches import Batch
+from rangeseg.dataset.sampling.epoch_plan import MicroBatch
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.inference.torch_labeller import restore_network
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks.sync_norm import synchronise_norms
 from rangeseg.modules.training.step import TrainStep
@@ -25,7 +25,7 @@ CPU = choose_compute("fp32", "cpu")
 
 def confusions(run, ranks):
     """Of all 7 scans, and of fewer scans than ranks."""
-    model = open_model(run)
+    model = open_checkpoint(run)
     network, refs = (
         restore_network(model, model.config, None),
         find_scans(model.config.data, "valid"),
@@ -40,7 +40,7 @@ def confusions(run, ranks):
 
 
 def skipped_cleanly(run, ranks):
-    model = open_model(run)
+    model = open_checkpoint(run)
     network = restore_network(model, model.config, None)
     train_step = TrainStep(
         network, model.config.arch.train, ClassMap(model.config.data), CPU, ranks

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rangeseg import train
-from rangeseg.dataset import samples
+from rangeseg.dataset.sampling import samples
 from tests.helpers import TINY
 
 TILTED = ["dataset.sensor.up=[0.1, 0, 1]", "post.interleave=2", "train.augment.polar_paste=1"]

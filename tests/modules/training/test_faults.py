@@ -8,21 +8,21 @@ import torch
 
 from rangeseg import UserError, train
 from rangeseg.common.device import Compute, choose_compute
-from rangeseg.common.ranks import Ranks
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.config.load import load_config
-from rangeseg.dataset.batches import Batch
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.epoch_plan import EpochPlan, MicroBatch
+from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans
-from rangeseg.dataset.projection import project
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sampling.batches import Batch
+from rangeseg.dataset.sampling.epoch_plan import EpochPlan, MicroBatch
 from rangeseg.dataset.simulate.streets import write_streets
-from rangeseg.modules.checkpoint.saved_model import open_model
-from rangeseg.modules.inference.loaded_model import LoadedModel
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.metrics import ConfusionMatrix
 from rangeseg.modules.networks import build_network, set_wrapping
-from rangeseg.modules.statistics import measure
+from rangeseg.modules.sensor.statistics import measure
 from rangeseg.modules.training.step import TrainStep
 from tests.helpers import (
     TINY,
@@ -111,10 +111,10 @@ def test_training_iou_pools_the_epoch(streets, tmp_path, monkeypatch):
 
 
 def test_validation_scores_points_with_the_training_loss(trained):
-    model = open_model(trained)
+    model = open_checkpoint(trained)
     config, row = model.config, history(trained)[-1]
     loaded, network = (
-        LoadedModel(model, config, choose_compute("fp32", "cpu")),
+        TorchLabeller(model, config, choose_compute("fp32", "cpu")),
         build_network(config).eval(),
     )
     network.load_state_dict(model.weights)

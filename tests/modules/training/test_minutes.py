@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from rangeseg import UserError, evaluate, train
 from rangeseg.config.arch import MAX_EPOCH_STEPS
 from rangeseg.config.load import restore_config
-from rangeseg.dataset.epoch_plan import EpochPlan
+from rangeseg.dataset.sampling.epoch_plan import EpochPlan
+from rangeseg.modules.optim.schedule import learning_rate
 from rangeseg.modules.training import rehearsal
 from rangeseg.modules.training.budget import MIN_STEPS, Budget, Timings, fit_budget
-from rangeseg.modules.training.schedule import learning_rate
 from rangeseg.modules.training.step import TrainStep
 from tests.helpers import TINY, command, history, kitti, same_weights, signal_at, stored
 

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks import kills
 from rangeseg import train
-from rangeseg.common.cluster import launched_as
-from rangeseg.common.ranks import Ranks
+from rangeseg.common.distributed.cluster import launched_as
+from rangeseg.common.distributed.ranks import Ranks
 from tests.helpers import (
     CHECKOUT,
     TINY,

@@ -11,7 +11,7 @@ from torch import nn
 from rangeseg import UserError, train
 from rangeseg.common.errors import RunError
 from rangeseg.config.arch import Train
-from rangeseg.dataset.epoch_plan import EpochPlan
+from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.modules.training.observers.console import Console
 from rangeseg.modules.training.run_folder import RunFolder
 from rangeseg.modules.training.step import TrainStep

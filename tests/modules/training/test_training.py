@@ -12,7 +12,7 @@ from rangeseg import Segmenter, UserError, evaluate, train
 from rangeseg.common import device, files
 from rangeseg.common.errors import RunError
 from rangeseg.config.load import load_config
-from rangeseg.dataset.samples import TrainingSamples
+from rangeseg.dataset.sampling.samples import TrainingSamples
 from rangeseg.modules.training.observers.console import Console
 from rangeseg.modules.training.step import TrainStep
 from rangeseg.modules.training.trainer import Trainer

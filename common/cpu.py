@@ -1,0 +1,113 @@
+"""Keeping OpenMP's threads from spinning while other programs need the cores.
+
+Between operations torch's threads wait by spinning, which is fastest on an idle machine. On a busy
+one they spin away their turn on the core while the thread that they wait for has none, and work
+takes up to 15 times as long. OMP_WAIT_POLICY cannot decide this: it is read once, when torch is
+imported, and its passive setting slows an idle machine by a third.
+
+GNU OpenMP, which torch uses on Linux, stops spinning whenever it manages more threads than there
+are cores. So while the machine is busy, one more team of threads is kept asleep. The number of
+threads that compute stays the same, and so does every bit of the results.
+"""
+
+import ctypes
+import os
+import platform
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+TASKS = Path("/proc/self/task")
+LOOK_SECONDS = 0.2
+# A thread's wait for a core, as a share of the busiest thread's running time. The gap between the
+# two keeps the choice from flapping.
+BUSY, IDLE = 0.15, 0.05
+
+
+def _thread_times() -> dict[str, tuple[int, int]]:
+    """For each thread of this process, nanoseconds on a core and in the queue for one."""
+    times = {}
+    for task in TASKS.iterdir():
+        with suppress(OSError):  # the thread has just ended, or the kernel keeps no such figures
+            ran, waited, _ = map(int, (task / "schedstat").read_text().split())
+            times[task.name] = ran, waited
+    return times
+
+
+def _keep_team(ready: threading.Event, release: threading.Event) -> None:
+    """A team lives as long as the thread that started it."""
+    process = ctypes.CDLL(None)
+    # Any function that ignores its argument serves as the team's work.
+    process.GOMP_parallel(process.getpid, None, (os.cpu_count() or 1) + 1, 0)
+    ready.set()
+    release.wait()
+
+
+class SpinControl:
+    """Watches how long this process's threads wait for a core, and turns spinning off and on."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._looked_at = 0.0
+        self._allowed = False
+        self._times: dict[str, tuple[int, int]] = {}
+        self._release: threading.Event | None = None
+
+    @property
+    def spinning(self) -> bool:
+        return self._release is None
+
+    def allow(self) -> None:
+        """Let `adapt` act. Only the commands do, since a host program owns its threads."""
+        self._allowed = True
+
+    def adapt(self) -> None:
+        """Call before each piece of work on the CPU. It returns at once most of the time."""
+        with self._lock:
+            if not self._allowed or time.monotonic() - self._looked_at < LOOK_SECONDS:
+                return
+            self._looked_at = time.monotonic()
+            if not (TASKS.is_dir() and hasattr(ctypes.CDLL(None), "GOMP_parallel")):
+                return
+            waiting = self._waiting()
+            if self._release is None and waiting > BUSY:
+                ready, self._release = threading.Event(), threading.Event()
+                threading.Thread(
+                    target=_keep_team, args=(ready, self._release), daemon=True
+                ).start()
+                ready.wait()
+            elif self._release is not None and waiting < IDLE:
+                self._release.set()
+                self._release = None
+
+    def _waiting(self) -> float:
+        """Since the last look. One thread that lacks a core holds up all, so the worst counts."""
+        before, self._times = self._times, _thread_times()
+        ran = waited = 0
+        for thread, (total_ran, total_waited) in self._times.items():
+            ran_before, waited_before = before.get(thread, (0, 0))
+            ran = max(ran, total_ran - ran_before)
+            waited = max(waited, total_waited - waited_before)
+        return waited / max(ran, 1)
+
+
+_control = SpinControl()
+allow_spin_control, adapt_spinning = _control.allow, _control.adapt
+
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_allocator(small_bytes: int = 4 << 20) -> None:
+    """Call before the first tensor. It affects the whole process, so the Python API does not.
+
+    By default every layer faults in fresh pages. Here small blocks stay in the heap for reuse,
+    and large ones, which would fragment it, are mapped as huge pages.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, small_bytes)
+        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)

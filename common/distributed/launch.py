@@ -1,0 +1,63 @@
+"""Starting one rank for each device of this machine, and ending them together.
+
+torchrun cannot serve for this: SIGUSR1 kills it, it kills the ranks 30 seconds after any other stop
+signal even if they are still saving, and its own traceback and exit code replace theirs.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import torch.distributed as dist
+
+from rangeseg.common.distributed.signals import handling_stop_signals
+from rangeseg.common.streams import cores
+
+# After one rank has failed, the others get this long to notice, save and leave by themselves.
+GRACE_SECONDS = 30
+
+
+def launch(arguments: Sequence[str], count: int) -> int:
+    """Run `rangeseg ARGUMENTS` as `count` ranks, and return the exit code that says most."""
+    # Holding the store here lets the system pick a port that no other job can take meanwhile.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    # The ranks must find the package in a checkout that is not installed, from any folder.
+    home = str(Path(str(files("rangeseg"))).parent)
+    shared = {
+        "OMP_NUM_THREADS": str(max(1, cores() // count)),
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home])),
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "rangeseg", *arguments],
+            env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+        )
+        for rank in range(count)
+    ]
+
+    def forward(number: int, _frame: object) -> None:
+        if sys.platform == "win32":
+            return  # the console has told every rank, and a signal from here would kill them
+        for rank in ranks:
+            rank.send_signal(number)
+
+    deadline = float("inf")
+    with handling_stop_signals(forward):
+        while None in (codes := [rank.poll() for rank in ranks]):
+            if any(codes):
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+            if time.monotonic() > deadline:
+                for rank in ranks:
+                    rank.kill()
+            time.sleep(0.05)
+    return max((rank.returncode for rank in ranks if rank.returncode > 0), default=int(any(codes)))

@@ -1,0 +1,1 @@
+"""Projecting a scan into a range image, and deriving the features of its pixels."""

@@ -1,0 +1,196 @@
+"""A scan in the network's frame and units, with its no-return points marked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from rangeseg.common.device import constant, map_tensors, to_device
+from rangeseg.common.errors import UserError
+from rangeseg.common.exportable import exporting, finite
+from rangeseg.config.sensor import Mount, Sensor
+from rangeseg.dataset.image.features import file_fields
+from rangeseg.dataset.image.rows import given_rows, rows_by_angle, rows_of_beams
+from rangeseg.dataset.scan import Scan, check_point_limit
+
+# No spinning LiDAR has half of its returns further away than this.
+MAX_MEDIAN_RANGE = 250
+# Nearer than this is the origin, also after the rounding of a mounting transform.
+ORIGIN = 1e-6
+# Relative to a filler, which a text file may have rounded.
+SAME_VALUE = 1e-5
+# Times the 99th percentile of a scan's intensities. Retroreflectors stay below this.
+WILD = 100
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """A scan's N points as tensors. In a batch of B scans, each (N,) is (B, N); see `stacked`."""
+
+    points: Tensor  # (4 + F, N): x, y, z, intensity, then the F `file_fields`; all finite
+    valid: Tensor  # (N,): the returns within the range limits
+    rows: Tensor | None = None  # (N,): the image row, where it does not follow from the angle
+    classes: Tensor | None = None  # (N,)
+    returned: Tensor | None = None  # (N,): false for a slot without a return, which is no point
+    columns: Tensor | None = None  # (N,): the image column, once `with_places` has found it
+    rows_were_wrong: bool = False  # the scan's rings or order contradict its points' elevation
+
+    def to(self, device: torch.device) -> Self:
+        return to_device(self, device)
+
+    def pin_memory(self) -> Self:
+        """torch's loader calls this, so that the copy to a GPU can run in the background."""
+        return map_tensors(Tensor.pin_memory, self)
+
+
+def stacked(clouds: Sequence[Cloud], void: int) -> Cloud:
+    """Return one cloud with a batch axis before the points' axis, and without `returned`.
+
+    The shorter scans are padded with points that are not valid and have the class `void`.
+    """
+    longest = max(1, *(len(cloud.valid) for cloud in clouds))
+
+    def stack(name: str, padding: int = 0) -> Any:
+        parts = [getattr(cloud, name) for cloud in clouds]
+        if parts[0] is None:
+            return None
+        batch = parts[0].new_empty(*parts[0].shape[:-1], len(parts), longest)
+        for row, part in zip(batch.unbind(-2), parts, strict=True):
+            row[..., : part.shape[-1]] = part
+            row[..., part.shape[-1] :] = padding
+        return batch
+
+    parts = {name: stack(name) for name in ("points", "valid", "rows", "columns")}
+    return Cloud(**parts, classes=stack("classes", void))
+
+
+def norm(xyz: Tensor) -> Tensor:
+    """Return the ranges (...) of points (3 or more, ...)."""
+    return (xyz[0] * xyz[0]).add_(xyz[1] * xyz[1]).add_(xyz[2] * xyz[2]).sqrt_()
+
+
+def without_wild(intensity: np.ndarray) -> np.ndarray:
+    """(N,), with the median in place of the few glitches that would dominate a mean or a std."""
+    magnitude = np.abs(intensity)
+    sample = magnitude[:: max(1, len(intensity) // 4096) | 1]
+    limit = WILD * float(np.quantile(sample, 0.99, method="lower")) if len(sample) else 0
+    if limit == 0 or magnitude.max() <= limit:
+        return intensity
+    return np.where(magnitude > limit, np.median(intensity), intensity)
+
+
+def rotation(roll: float, pitch: float, yaw: float) -> np.ndarray:
+    """MethodDescription x, then y, then z, in degrees."""
+    matrix = np.eye(3)
+    for (i, j), angle in zip(((1, 2), (2, 0), (0, 1)), np.radians([roll, pitch, yaw]), strict=True):
+        turn = np.eye(3)
+        turn[[i, i, j, j], [i, j, i, j]] = (
+            np.cos(angle),
+            -np.sin(angle),
+            np.sin(angle),
+            np.cos(angle),
+        )
+        matrix = turn @ matrix
+    return matrix
+
+
+def transform(points: Tensor, matrix: np.ndarray, shift: np.ndarray) -> Tensor:
+    """Move x, y, z of (4 + F, N). A matrix product's rounding would depend on the threads."""
+    moved = []
+    for factors, offset in zip(matrix.tolist(), shift.tolist(), strict=True):
+        first, *rest = (points[i] * f for i, f in enumerate(factors) if f)
+        moved.append(sum(rest, first + offset))
+    return torch.stack([*moved, *points[3:]])
+
+
+def _are_returns(points: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
+    """(N,): false for NaN, an infinite point, the origin and a filler, in the files' own values."""
+    returned = (distance > 0) & (distance < torch.inf)
+    for filler in sensor.fillers:
+        offsets = points[:3] - constant(filler, points)[:, None]
+        returned = returned & (norm(offsets) > SAME_VALUE * math.hypot(*filler))
+    if sensor.filler_range:
+        tolerance = SAME_VALUE * sensor.filler_range
+        returned = returned & ((distance - sensor.filler_range).abs() > tolerance)
+    return returned
+
+
+def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Cloud:
+    """Mount, scale and mask the files' own values, which are laid out as `Cloud.points`.
+
+    `rows` (N,) are those that came with the scan, and -1 where the elevation has to stand in.
+    """
+    distance = norm(points)
+    returned = _are_returns(points, distance, sensor)
+    mount = sensor.mount
+    if any(mount.translation) or any(mount.rotation) or sensor.xyz_scale != 1:
+        matrix = rotation(*mount.rotation) * sensor.xyz_scale
+        points = transform(points, matrix, np.array(mount.translation))
+        distance = norm(points)
+    valid = returned & (distance >= max(sensor.min_range, ORIGIN)) & (distance <= sensor.max_range)
+    if sensor.intensity_scale != 1:
+        points = torch.cat([points[:3], points[3:4] * sensor.intensity_scale, points[4:]])
+    points = finite(points.float())
+
+    if sensor.rows == "beams":
+        rows = rows_of_beams(points[2], distance.float(), sensor)
+    elif rows is not None and sensor.rows == "ring":
+        rows = _with_unknown_rings(rows, points, sensor)
+    return Cloud(points, valid, rows, returned=returned)
+
+
+def _with_unknown_rings(rows: Tensor, points: Tensor, sensor: Sensor) -> Tensor:
+    """Return `rows` (N,), in which the elevation stands in for each -1."""
+    if not (exporting() or (rows < 0).any()):
+        return rows
+    return torch.where(rows < 0, rows_by_angle(points[2], norm(points), sensor), rows)
+
+
+def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
+    check_point_limit(len(scan), source)
+    # Map coordinates need their 64 bits until the mount has moved them.
+    wide = scan.xyz.dtype == np.float64 and any(sensor.mount.translation)
+    fields = file_fields(sensor)
+    points = np.empty((4 + len(fields), len(scan)), np.float64 if wide else np.float32)
+    points[:3] = scan.xyz.T
+    points[3] = 0 if scan.intensity is None else scan.intensity
+    for row, name in enumerate(fields, 4):
+        points[row] = scan.fields[name]
+
+    cloud = calibrate(torch.from_numpy(points), sensor)
+    _refuse_far_points(cloud, sensor, source)
+    if not sensor.rows_are_given:
+        return cloud
+    frames = [cloud.points[:3].numpy()]
+    if sensor.mount != Mount() and rotation(*sensor.mount.rotation)[2, 2] > 0:
+        frames.append(points[:3] * sensor.xyz_scale)
+    masks = cloud.valid.numpy(), np.asarray(cloud.returned)
+    ring = scan.ring if sensor.rows == "ring" else None
+    rows, were_wrong = given_rows(frames, *masks, ring, sensor, source)
+    placed = _with_unknown_rings(torch.from_numpy(rows), cloud.points, sensor)
+    return replace(cloud, rows=placed, rows_were_wrong=were_wrong)
+
+
+def _refuse_far_points(cloud: Cloud, sensor: Sensor, source: object) -> None:
+    assert cloud.returned is not None
+    step = max(1, len(cloud.valid) // 256) | 1
+    xyz = cloud.points[:3, ::step].numpy()[:, cloud.returned[::step].numpy()].astype(float)
+    if xyz.shape[1] < 16 or (median := np.median(np.linalg.norm(xyz, axis=0))) <= MAX_MEDIAN_RANGE:
+        return
+    place = f"{source}: the points lie about {median:,.0f} m from the origin"
+    extent = np.median(np.linalg.norm(xyz - np.median(xyz, 1, keepdims=True), axis=0))
+    if extent > MAX_MEDIAN_RANGE / 5:
+        raise UserError(
+            f"{place}, so they are not in metres. Set dataset.sensor.xyz_scale to "
+            f"{sensor.xyz_scale / 1000:g} for millimetres, or {sensor.xyz_scale / 100:g} for "
+            "centimetres."
+        )
+    raise UserError(
+        f"{place}, so they are in map coordinates, or all are fillers. A range image needs single "
+        "scans in the sensor's frame; see dataset.sensor.mount and fillers."
+    )

@@ -1,0 +1,154 @@
+"""The network's input channels: what `dataset.sensor.features` can name.
+
+A name is looked up in the table `FEATURES`. Any other name is a field of the scans' files.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rangeseg.common.device import constant
+from rangeseg.config.sensor import BASIC_FEATURES, Sensor
+from rangeseg.dataset.image.surroundings import Surroundings
+
+# An intensity or another field further from its mean is a glitch, and counts as the mean: the
+# network would pass it on to all of its receptive field. Real retroreflectors reach about 50.
+MAX_FIELD_STDS = 64
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """The point in each pixel, in the sensor's frame and before any normalisation.
+
+    An empty pixel has a range of 1e15, and 0 for all else. In a batch of B images, each (H, W)
+    below is (B, H, W).
+    """
+
+    values: Tensor  # (5 + F, H, W): range, x, y, z, intensity, then the F `file_fields`
+    occupied: Tensor  # (H, W)
+    sensor: Sensor
+    # Filled on first use. `cached_property` takes a lock, which a compiler cannot trace.
+    _surroundings: list[Surroundings] = field(default_factory=list, init=False, repr=False)
+
+    @property
+    def range(self) -> Tensor:
+        """(H, W), in metres."""
+        return self.values[0]
+
+    @property
+    def xyz(self) -> Tensor:
+        """(3, H, W), in metres."""
+        return self.values[1:4]
+
+    @property
+    def intensity(self) -> Tensor:
+        """(H, W)."""
+        return self.values[4]
+
+    @property
+    def wraps(self) -> bool:
+        """Whether the first and the last column are neighbours."""
+        return self.sensor.wraps
+
+    @property
+    def surroundings(self) -> Surroundings:
+        if not self._surroundings:
+            self._surroundings.append(Surroundings(self.xyz, self.occupied, self.sensor))
+        return self._surroundings[0]
+
+    def feature(self, name: str) -> Tensor:
+        """One channel (H, W), not yet normalised."""
+        if name in FEATURES:
+            return FEATURES[name](self)
+        return self.values[len(BASIC_FEATURES) + file_fields(self.sensor).index(name)]
+
+    @property
+    def features(self) -> Tensor:
+        """The network's input (channels, H, W), or (B, channels, H, W) for a batch.
+
+        It is normalised, and 0 where a pixel is empty.
+        """
+        return torch.cat(list(self.feature_blocks()), -3)
+
+    def feature_blocks(self) -> Iterator[Tensor]:
+        """Yield `features` in blocks of some channels.
+
+        A CPU takes one channel at a time, since they do not fit into its cache together. A GPU
+        takes all at once, which saves launches.
+        """
+        names = self.sensor.features
+        statistics = constant([self.sensor.img_means, self.sensor.img_stds], self.values)
+        means, stds = statistics[..., None, None]
+        occupied = self.occupied.float().unsqueeze(-3)
+        raw = (self._without_glitches(name).unsqueeze(-3) for name in names)
+        if not self.values.is_cpu:
+            yield torch.cat(list(raw), -3).sub_(means).div_(stds).mul_(occupied)
+            return
+        for index, channel in enumerate(raw):
+            yield (channel - means[index]).div_(stds[index]).mul_(occupied)
+
+    def _without_glitches(self, name: str) -> Tensor:
+        """Return the channel (H, W), with its mean in the place of wild and undefined values."""
+        values, mean = self.feature(name), self.sensor.means[name]
+        if name == "intensity" and not self.sensor.has_intensity:
+            return torch.full_like(values, mean)
+        if name != "intensity" and name in FEATURES:
+            # A channel of the user's may be undefined in places.
+            return values if name in ALWAYS_FINITE else values.where(values.abs() < torch.inf, mean)
+        return values.where((values - mean).abs() <= MAX_FIELD_STDS * self.sensor.stds[name], mean)
+
+
+def log_range(pixels: Pixels) -> Tensor:
+    """The natural logarithm of the range, which spreads out the many near points."""
+    return pixels.range.log()
+
+
+def elevation(pixels: Pixels) -> Tensor:
+    """The angle above the sensor's horizon, in radians."""
+    return (pixels.xyz[2] / pixels.range).clamp(-1, 1).asin()
+
+
+# Each gives (H, W). What it gives for an empty pixel does not matter.
+FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
+    "range": lambda pixels: pixels.range,
+    "x": lambda pixels: pixels.xyz[0],
+    "y": lambda pixels: pixels.xyz[1],
+    "z": lambda pixels: pixels.xyz[2],
+    "intensity": lambda pixels: pixels.intensity,
+    "log_range": log_range,
+    "elevation": elevation,
+    "height_above_ground": lambda pixels: pixels.surroundings.height_above_ground(),
+    "reach_step_up": lambda pixels: pixels.surroundings.reach_step("up"),
+    "reach_step_down": lambda pixels: pixels.surroundings.reach_step("down"),
+    "reach_step_left": lambda pixels: pixels.surroundings.reach_step("left"),
+    "reach_step_right": lambda pixels: pixels.surroundings.reach_step("right"),
+    "z_step_up": lambda pixels: pixels.surroundings.z_step("up"),
+    "z_step_down": lambda pixels: pixels.surroundings.z_step("down"),
+    "slope_up": lambda pixels: pixels.surroundings.slope("up"),
+    "slope_down": lambda pixels: pixels.surroundings.slope("down"),
+    "roughness": lambda pixels: pixels.surroundings.roughness(),
+}
+# These are finite at every pixel, and are spared the check that any other entry gets.
+ALWAYS_FINITE = frozenset(
+    (
+        *("range", "x", "y", "z", "log_range", "elevation", "height_above_ground", "roughness"),
+        *("reach_step_up", "reach_step_down", "reach_step_left", "reach_step_right"),
+        *("z_step_up", "z_step_down", "slope_up", "slope_down"),
+    )
+)
+
+
+def file_fields(sensor: Sensor) -> list[str]:
+    """The features that are read from the files, beside x, y, z and the intensity."""
+    return [name for name in sensor.features if name not in FEATURES]
+
+
+def input_columns(sensor: Sensor) -> list[str]:
+    """The fields that a model needs of each point, in the order of its array inputs."""
+    named = sensor.intensity_field.lower() not in ("auto", "none")
+    columns = ["x", "y", "z", sensor.intensity_field.lower() if named else "intensity"]
+    if sensor.rows == "ring":
+        columns.append(sensor.ring_field.lower())
+    return columns + [name for name in file_fields(sensor) if name not in columns]

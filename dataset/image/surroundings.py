@@ -1,0 +1,144 @@
+"""What a point's surroundings look like: the steps to its neighbours, and the ground under it.
+
+These say what a surface is like and not where it lies, so a network that has seen few places can
+use them in others. They are in metres and along `dataset.sensor.up`, whatever the sensor.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rangeseg.common.device import constant
+from rangeseg.common.exportable import look_up_by_scan
+from rangeseg.config.sensor import Sensor
+
+# Lengths count in proportion up to about this many metres, and by their logarithm beyond.
+FINE_ROUGHNESS, FINE_STEP, FINE_HEIGHT = 0.005, 0.025, 0.1
+# The ground is a square of so many cells a side. They are a metre wide near the sensor and grow
+# with the distance, as the gaps between the points do, so that the square holds any range.
+GROUND_CELLS = 128
+NOTHING = 1e9
+
+
+def softened(metres: Tensor, fine: float) -> Tensor:
+    """A kerb and a house both get values that a network can tell apart."""
+    return softened_length(metres, fine).mul_(metres.sign())
+
+
+def softened_length(metres: Tensor, fine: float) -> Tensor:
+    """Return the magnitude of `softened`."""
+    return metres.abs().mul_(1 / fine).add_(1).log_()
+
+
+def levelling_matrix(sensor: Sensor) -> np.ndarray:
+    """The turn (3, 3) that brings `sensor.up` onto the z axis, and keeps what is ahead."""
+    up = np.array(sensor.up) / np.linalg.norm(sensor.up)
+    ahead = np.array([1, 0, 0]) - up[0] * up
+    ahead /= np.linalg.norm(ahead)
+    return np.stack([ahead, np.cross(up, ahead), up])
+
+
+class Surroundings:
+    """Derives channels (H, W) from one image's pixels, or (B, H, W) from a batch of images.
+
+    Their values at an empty pixel mean nothing.
+    """
+
+    def __init__(self, xyz: Tensor, occupied: Tensor, sensor: Sensor) -> None:
+        """`xyz` (3, H, W) is in the sensor's frame."""
+        if any(sensor.up[:2]):
+            turn = constant(levelling_matrix(sensor), xyz)
+            xyz = (turn.view(3, 3, *[1] * occupied.dim()) * xyz).sum(1)
+        self.x, self.y, self.z = xyz[0], xyz[1], xyz[2]
+        self.filled, self.wraps = occupied.float(), sensor.wraps
+        self.reach = (self.x * self.x + self.y * self.y).sqrt()  # the distance along the ground
+        across = sensor.coarse_columns
+        # In rows and columns.
+        self._directions = {
+            "up": (-1, 0),
+            "down": (1, 0),
+            "left": (0, -across),
+            "right": (0, across),
+        }
+        self._border = (2, across + 1)
+        self._bordered: dict[str, Tensor] = {}
+        self._steps: dict[tuple[str, int, int], Tensor] = {}
+
+    def _with_border(self, name: str) -> Tensor:
+        """Return a map with a border all round, in which the pixels are empty.
+
+        "filled" is 1 at a point and "empty" is 1 elsewhere. "reach" and "z" are 0 where empty.
+        """
+        if name not in self._bordered:
+            if name == "empty":
+                self._bordered[name] = 1 - self._with_border("filled")
+                return self._bordered[name]
+            top, side = self._border
+            own = self.filled if name == "filled" else getattr(self, name) * self.filled
+            if self.wraps:
+                own, side = torch.cat([own[..., -side:], own, own[..., :side]], -1), 0
+            self._bordered[name] = F.pad(own, (side, side, top, top))
+        return self._bordered[name]
+
+    def _shifted(self, name: str, rows: int, columns: int) -> Tensor:
+        height, width = self.filled.shape[-2:]
+        top, left = self._border[0] + rows, self._border[1] + columns
+        return self._with_border(name)[..., top : top + height, left : left + width]
+
+    def _step(self, name: str, rows: int, columns: int) -> Tensor:
+        """The change in the reach or in z on the way to that pixel, in metres.
+
+        A wide image has single holes all over, so the pixel beyond an empty one stands in for it.
+        If that is empty too, the step is 0.
+        """
+        if (name, rows, columns) not in self._steps:
+            wanted = (rows, columns)
+            beyond = (rows + _sign(rows), columns + _sign(columns))
+            is_hole = self._shifted("empty", *wanted)
+            neighbour = self._shifted(name, *wanted).addcmul(self._shifted(name, *beyond), is_hole)
+            change = neighbour.sub_(getattr(self, name))
+            near, far = (self._shifted("filled", *place) for place in (wanted, beyond))
+            self._steps[name, rows, columns] = change.mul_(near.maximum(far))
+        return self._steps[name, rows, columns]
+
+    def reach_step(self, direction: str) -> Tensor:
+        return softened(self._step("reach", *self._directions[direction]), FINE_STEP)
+
+    def z_step(self, direction: str) -> Tensor:
+        return softened(self._step("z", *self._directions[direction]), FINE_STEP)
+
+    def slope(self, direction: str) -> Tensor:
+        """The sine of the way to that neighbour: 0 along the ground, and 1 up a wall."""
+        reach, z = (self._step(name, *self._directions[direction]) for name in ("reach", "z"))
+        return z / (reach * reach + z * z + FINE_ROUGHNESS**2).sqrt()
+
+    def roughness(self) -> Tensor:
+        """Softened: how far the row bends here. A wall is smooth at any angle, and a bush never."""
+        bend = self._step("reach", 0, -1) + self._step("reach", 0, 1)
+        return softened_length(bend, FINE_ROUGHNESS)
+
+    def height_above_ground(self) -> Tensor:
+        """Softened, and above the lowest point in the 3 x 3 cells of ground round the point's."""
+        middle = GROUND_CELLS / 2
+        shrink = 1 / (1 + self.reach / middle)
+        row, column = (
+            (axis * shrink + middle).floor().clamp(0, GROUND_CELLS - 1) for axis in (self.x, self.y)
+        )
+        cell = (row * GROUND_CELLS + column).long().flatten(-2)
+        z = self.z.add(1 - self.filled, alpha=NOTHING).flatten(-2)
+        lowest = z.new_full((*z.shape[:-1], GROUND_CELLS**2), NOTHING)
+        lowest = lowest.scatter_reduce(-1, cell, z, "amin")
+        ground = _lowest_neighbour(lowest.unflatten(-1, (GROUND_CELLS, GROUND_CELLS))).flatten(-2)
+        return softened(self.z - look_up_by_scan(ground, cell).view_as(self.z), FINE_HEIGHT)
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)
+
+
+def _lowest_neighbour(grid: Tensor) -> Tensor:
+    """The 3 x 3 minimum, as two minima of three. That is many times faster than pooling."""
+    padded = F.pad(grid, (1, 1, 1, 1), value=NOTHING)
+    rows = padded[..., :-2, :].minimum(padded[..., 1:-1, :]).minimum(padded[..., 2:, :])
+    return rows[..., :-2].minimum(rows[..., 1:-1]).minimum(rows[..., 2:])

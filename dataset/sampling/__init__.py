@@ -1,0 +1,1 @@
+"""Drawing training batches: the epoch plan, the loader, augmentation and mixing."""

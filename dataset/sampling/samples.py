@@ -1,0 +1,138 @@
+"""The host's part of a training batch: reading its scans, and drawing all that is random."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rangeseg.common.device import to_device
+from rangeseg.config.load import Config
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.image.cloud import Cloud, norm, stacked
+from rangeseg.dataset.image.projection import with_places
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sampling.augment import as_tensors, draw_changes, thinned
+from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
+from rangeseg.dataset.sampling.epoch_plan import MicroBatch
+from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
+from rangeseg.dataset.sampling.sectors import draw_crops
+from rangeseg.dataset.scan import ScanRef
+
+CPU = torch.device("cpu")
+# On a CPU, a set that fits into this is kept in memory. The loader's workers share the amount.
+KEPT_BYTES = 1.5e9
+# The last number in the seed of a planned scan's generator, and in that of a spare one's.
+PLANNED, SPARE = 1, 3
+# What a loader's worker hands to the trainer.
+Loaded = ScanBatch | Batch
+
+
+class TrainingSamples:
+    """Makes a run's batches, in two parts: `load` in a loader's worker, `finish` in the trainer.
+
+    For a GPU the workers only read, and the device builds the batch. For a CPU they build it too,
+    while the trainer is at the step before. The batch is the same either way.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        refs: Sequence[ScanRef],
+        device: torch.device = CPU,
+        workers: int = 0,
+        *,
+        labelled: bool = True,
+    ) -> None:
+        self.arch, self.refs, self.device = config.arch, refs, device
+        self.labelled = labelled  # false only to look at scans that have no labels yet
+        self.reader = Reader(config)
+        train = config.arch.train
+        pasted = pasted_classes(train.augment, self.reader.classes)
+        self.pasted = pasted if train.augment.polar_paste else None
+        # Reading takes a noticeable share of the time only if a step sees little of each scan.
+        self._keeps = device == CPU and train.crop < 1
+        self._room_a_scan = KEPT_BYTES / max(1, workers) / len(refs)
+        self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
+
+    def load(self, micro_batch: MicroBatch) -> Loaded:
+        if self.device == CPU and not self.arch.train.compile:
+            return self.batch(micro_batch)
+        return self.read(micro_batch)
+
+    def finish(self, loaded: Loaded) -> Batch:
+        if isinstance(loaded, Batch):
+            return loaded
+        inputs_of = _compiled_inputs() if self.arch.train.compile else network_inputs
+        return self._build(to_device(loaded, self.device), inputs_of)
+
+    def batch(self, micro_batch: MicroBatch) -> Batch:
+        """Read and build a batch on the CPU."""
+        return self._build(self.read(micro_batch), network_inputs)
+
+    def _build(self, scans: ScanBatch, inputs_of: Callable[..., tuple[Tensor, Tensor]]) -> Batch:
+        sensor = self._sensor(scans.micro_batch.epoch)
+        return build_batch(scans, sensor, self.reader.classes.void, inputs_of)
+
+    def _sensor(self, epoch: int) -> Sensor:
+        """Return the sensor of that epoch, with all interleaved images side by side."""
+        arch = self.arch
+        sensor = arch.dataset.sensor.at_width(arch.width_at(epoch) * arch.post.interleave)
+        return sensor.model_copy(update={"wrap": arch.wraps_in_training})
+
+    def read(self, micro_batch: MicroBatch) -> ScanBatch:
+        """Read the scans of a pass. A scan's random numbers follow from its place in the plan."""
+        arch, train, epoch = self.arch, self.arch.train, micro_batch.epoch
+        config, sensor = train.augment, self._sensor(epoch)
+        scans = list(micro_batch.scans)
+        rngs = [
+            np.random.default_rng([train.seed, epoch, p, PLANNED]) for p in micro_batch.positions
+        ]
+        crop_size = (
+            sensor.img_prop.height,
+            arch.crop_width(arch.width_at(epoch)) * arch.post.interleave,
+        )
+        swaps = [
+            draw_swap(*crop_size, config, rng) for rng in rngs for _ in range(train.sectors_a_scan)
+        ]
+        if config.mixes and len(scans) == 1:  # a spare scan is read, only to be mixed in
+            rngs.append(np.random.default_rng([train.seed, epoch, *micro_batch.positions, SPARE]))
+            scans.append(int(rngs[1].integers(len(self.refs))))
+
+        clouds = [self._cloud(scan, sensor) for scan in scans]
+        draws = [
+            draw_changes(len(cloud.valid), config, sensor, rng)
+            for cloud, rng in zip(clouds, rngs, strict=True)
+        ]
+        cloud = stacked(list(map(thinned, clouds, draws)), self.reader.classes.void)
+        return ScanBatch(
+            cloud=cloud,
+            changes=as_tensors(draws, config, cloud.valid.shape[1]),
+            crops=draw_crops(arch, micro_batch, np.array([d.mirrored for d in draws]), rngs),
+            mixing=as_mixing(swaps, self.pasted) if config.mixes else None,
+            micro_batch=micro_batch,
+        )
+
+    def _cloud(self, scan: int, sensor: Sensor) -> Cloud:
+        """Read a scan, or take it from memory. If no point ever moves, its pixels are kept too."""
+        width, cloud = self._kept.get(scan, (0, None))
+        if cloud and width == sensor.img_prop.width:
+            return cloud
+        cloud = self.reader.cloud(self.refs[scan], labelled=self.labelled)
+        if not self.labelled:
+            cloud = replace(cloud, classes=torch.full(cloud.valid.shape, self.reader.classes.void))
+        if not self._keeps:
+            return cloud
+        if not self.arch.train.augment.moves_points:
+            cloud = with_places(cloud, norm(cloud.points), sensor)
+        size = sum(part.nbytes for part in vars(cloud).values() if isinstance(part, Tensor))
+        if size < self._room_a_scan:
+            self._kept[scan] = sensor.img_prop.width, cloud
+        return cloud
+
+
+@cache
+def _compiled_inputs() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(network_inputs, dynamic=False)

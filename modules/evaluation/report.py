@@ -1,0 +1,36 @@
+"""An evaluation as one HTML page, with pictures of its worst scans."""
+
+import numpy as np
+
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.drawing import views
+from rangeseg.modules.drawing.pages import both_views, page
+from rangeseg.modules.evaluation.scoring import Evaluation, LabelSource
+
+
+def _pictures(ref: ScanRef, source: LabelSource, reader: Reader) -> dict[str, tuple[str, str]]:
+    """Range view and bird's-eye view, by what they show."""
+    [(cloud, labels)] = source.label([ref])
+    classes = reader.classes
+    assert cloud.classes is not None
+    truth, predicted = cloud.classes.numpy(), labels.numpy()
+    colourings = {
+        "truth": classes.colours[truth],
+        "prediction": classes.colours[predicted],
+        "errors (red)": views.error_colours(predicted, truth, classes),
+    }
+    return both_views(cloud, reader.sensor, colourings, size=340)
+
+
+def render(evaluation: Evaluation, source: LabelSource) -> str:
+    reader = Reader(source.config)
+    total, classes = evaluation.total, reader.classes
+    return page(
+        "report.html",
+        evaluation=evaluation,
+        total=total,
+        colours=[bytes(classes.colours[index]).hex() for index in classes.scored],
+        shares=total.scored / np.maximum(total.support, 1)[:, None],
+        worst=[(ref.id, share, _pictures(ref, source, reader)) for share, ref in evaluation.worst],
+    )

@@ -1,0 +1,148 @@
+"""Scoring labels against the truth, whether they come from a model or from files."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import compress, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rangeseg.common.streams import progress
+from rangeseg.common.text import counted, table
+from rangeseg.config.load import Config
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.image.cloud import Cloud, norm
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.evaluation.class_matching import LeftOut
+from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.evaluation.interval import MAX_RUNS, Interval, interval, run_of
+
+EDGES = (10, 20, 30, 50)
+BANDS = [*(f"{near}-{far} m" for near, far in pairwise((0, *EDGES))), f"over {EDGES[-1]} m"]
+WORST = 6
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a score is a score of. The last three are unknown for another program's predictions."""
+
+    source: str
+    data: str
+    split: str
+    scans: int
+    seen_data: bool
+    width: int | None = None
+    precision: str | None = None
+    post_processing: str | None = None
+
+
+@dataclass(frozen=True)
+class LabelSource:
+    """The scans to score, and where their labels come from."""
+
+    config: Config
+    refs: list[ScanRef]
+    # For some of `refs`: each one's cloud with its true classes, and the predicted ones (N,).
+    label: Callable[[Sequence[ScanRef]], Iterator[tuple[Cloud, Tensor]]]
+    facts: Facts
+    left_out: LeftOut = field(default_factory=LeftOut)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The scores of one source on one split."""
+
+    by_distance: dict[str, ConfusionMatrix]
+    worst: list[tuple[float, ScanRef]]  # by the share of wrong points
+    facts: Facts
+    runs: list[ConfusionMatrix]  # of neighbouring scans
+    left_out: LeftOut
+
+    @property
+    def total(self) -> ConfusionMatrix:
+        first, *rest = self.by_distance.values()
+        return sum(rest, first)
+
+    def accuracy(self, scores: ConfusionMatrix) -> float:
+        """The benchmark's would pass over the answers that only the model has a class for."""
+        return scores.right_share if self.left_out.only_in_model else scores.accuracy
+
+    def intervals(self) -> dict[str, Interval | None]:
+        return {
+            "miou_interval": interval(self.runs, self.total.averaged),
+            "miou_present_interval": interval(self.runs, self.total.support > 0),
+        }
+
+    def notes(self) -> list[str]:
+        """Sentences on how to read the score."""
+        notes = self.left_out.notes()
+        of_all, of_present = self.intervals().values()
+        if not (of_all and of_present):
+            return [*notes, "One scan gives no interval: the next may score very differently."]
+        text = "95% interval of the mIoU: {:.3f} to {:.3f}".format(*of_all)
+        if of_present != of_all:
+            text += ", and of the classes present {:.3f} to {:.3f}".format(*of_present)
+        return [*notes, f"{text}. It holds for more scans like these, and not for other places."]
+
+    def summary(self) -> dict[str, Any]:
+        def figures(scores: ConfusionMatrix) -> dict[str, Any]:
+            return scores.summary() | {"accuracy": self.accuracy(scores)}
+
+        return {
+            **figures(self.total),
+            **{key: list(ends) if ends else None for key, ends in self.intervals().items()},
+            "few_points": list(compress(self.total.names, self.total.few_points)),
+            "left_out": asdict(self.left_out),
+            **asdict(self.facts),
+            "by_distance": {band: figures(scores) for band, scores in self.by_distance.items()},
+            "confusion": {"classes": self.total.names, "counts": self.total.scored.tolist()},
+            "worst_scans": {ref.id: share for share, ref in self.worst},
+        }
+
+    def headline(self) -> str:
+        facts, total = self.facts, self.total
+        how = "width, precision and post-processing unknown"
+        if facts.width:
+            how = f"width {facts.width}, {facts.precision}, {facts.post_processing}"
+        seen = ", SEEN DATA" if facts.seen_data else ""
+        return (
+            f"mIoU {total.miou:.4f}, accuracy {self.accuracy(total):.4f} on "
+            f"{counted(facts.scans, 'scan')} ({facts.data}, {facts.split}){seen}; {how}"
+        )
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                band,
+                f"{scores.miou_present:.3f}",
+                f"{self.accuracy(scores):.3f}",
+                f"{scores.support.sum():,}",
+            )
+            for band, scores in self.by_distance.items()
+            if scores.support.any()
+        ]
+        bands = table(("distance", "mIoU of present", "accuracy", "points"), rows)
+        return "\n".join([str(self.total), "", bands, "", *self.notes(), self.headline()])
+
+
+def score(source: LabelSource) -> Evaluation:
+    classes, refs = ClassMap(source.config.data), source.refs
+    totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
+    runs = [ConfusionMatrix.empty(classes) for _ in range(MAX_RUNS)]
+    worst: list[tuple[float, int]] = []
+    for index, (cloud, predicted) in enumerate(progress(source.label(refs), len(refs), "scoring")):
+        truth = cloud.classes
+        assert truth is not None
+        band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
+        masks = (band == i for i in range(len(BANDS)))
+        parts = [ConfusionMatrix.of(predicted[mask], truth[mask], classes) for mask in masks]
+        totals = [total + part for total, part in zip(totals, parts, strict=True)]
+        own = sum(parts[1:], parts[0])
+        runs[run_of(index, len(refs))] += own
+        wrong = (own.support.sum() - own.scored.trace()) / max(own.support.sum(), 1)
+        worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
+    by_distance = dict(zip(BANDS, totals, strict=True))
+    worst_refs = [(share, refs[i]) for share, i in worst]
+    return Evaluation(by_distance, worst_refs, source.facts, runs, source.left_out)

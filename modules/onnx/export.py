@@ -1,0 +1,132 @@
+"""`export`: an ONNX file, which is checked against PyTorch before it is kept."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rangeseg.common import files
+from rangeseg.common.device import choose_compute
+from rangeseg.common.errors import RunError, UserError, require
+from rangeseg.common.outputs import delivering
+from rangeseg.common.text import say, warn
+from rangeseg.config.load import Config
+from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.reader import Reader
+from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.inference.torch_labeller import TorchLabeller
+from rangeseg.modules.onnx.forms import Form, ImageForm, PointsForm
+from rangeseg.modules.onnx.graph import set_metadata
+from rangeseg.modules.onnx.int8 import Int8, Int8Job
+from rangeseg.modules.onnx.metadata import (
+    graph_columns,
+    graph_input,
+    metadata_of,
+    remember_data,
+)
+from rangeseg.modules.onnx.res_head import shorten_head
+from rangeseg.modules.onnx.runtimes import (
+    Onnxruntime,
+    OpenVino,
+    choose_runtime,
+    import_onnxruntime,
+)
+from rangeseg.modules.onnx.tracing import simulated_scan, spell_out_norms
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+AGREEMENT = 0.999
+# OpenVINO's arc tangent puts a few points into the next column, and in int8 it rounds otherwise.
+AGREEMENT_OF_OPENVINO, AGREEMENT_IN_INT8 = 0.995, 0.95
+MIN_SAMPLE_POINTS = 100
+# In metres. Beyond this, 32 bits round a coordinate by more than a millimetre.
+MAX_MOUNT_SHIFT = 16_384
+
+
+def export(
+    model: Path,
+    output: Path,
+    *,
+    points: bool,
+    sample: Path | None,
+    int8: Int8 | None,
+    root: Path | None,
+    overrides: Sequence[str],
+    network: str | None,
+    overwrite: bool,
+) -> None:
+    files.check_outputs(output, overwrite=overwrite)  # first, since `.` has no sample's name
+    files.check_outputs(output, sample_path(output), overwrite=overwrite)
+    import_onnxruntime()
+    require("onnxscript", "onnx")
+    saved = open_checkpoint(model)
+    config = saved.configured(
+        [*overrides, "train.precision=fp32", "train.cpu_speedups=false"], root
+    )
+    if points and np.abs(config.sensor.mount.translation).max() > MAX_MOUNT_SHIFT:
+        warn("the file takes 32-bit points, which lose their detail in these map coordinates")
+    sample_points = _sample_points(config, sample)
+    job = Int8Job(int8, config) if int8 else None
+
+    loaded = TorchLabeller(saved, config, choose_compute("fp32", "cpu"), network, warn)
+    spell_out_norms(loaded.pipeline.network)
+    form: Form = PointsForm(loaded) if points else ImageForm(loaded)
+    given = form.input_of(sample_points)
+    outputs = form.in_torch(given)
+    if points:  # the image form stays plain, for GPUs and their compilers
+        shorten_head(loaded.pipeline.network)
+    graph = form.traced(given)
+    set_metadata(
+        graph, metadata_of(config, form.name, saved.profile, saved.trained_on, saved.pretrained)
+    )
+    agreement = form.agreement(Onnxruntime(graph.SerializeToString())(given), outputs)
+    if not agreement >= AGREEMENT:
+        raise RunError(
+            f"onnxruntime agrees with PyTorch on only {agreement:.2%}; {output} is not written."
+        )
+    say(f"onnxruntime agrees with PyTorch on {agreement:.3%} of the sample")
+    if job:
+        graph = job.quantised(graph, form)
+        outputs = Onnxruntime(graph.SerializeToString())(given)
+    least = AGREEMENT_IN_INT8 if job else AGREEMENT_OF_OPENVINO
+    if choose_runtime(None) is OpenVino and not _openvino_agrees(
+        graph, form, given, outputs, least
+    ):
+        warn("OpenVINO does not give this file's results. Use it with --runtime onnxruntime")
+
+    arrays = dict(zip((form.name, *form.outputs), (given, *outputs), strict=True))
+    content = graph.SerializeToString()
+    # Neither file appears until both are written.
+    with delivering(sample_path(output)) as for_sample, delivering(output) as for_model:
+        for_model.write_bytes(content)
+        with for_sample.open("wb") as file:
+            np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    remember_data(content, config)
+    say(f"wrote {output} and {sample_path(output)}")
+    if points:
+        say(f"its input has the columns {', '.join(graph_columns(config.sensor))}")
+
+
+def _openvino_agrees(
+    graph: "ModelProto", form: Form, given: np.ndarray, outputs: list[np.ndarray], least: float
+) -> bool:
+    try:
+        found = OpenVino(graph.SerializeToString())(given)
+    except RuntimeError:  # it lacks an operator of the user's network
+        return False
+    return form.agreement(found[:2], outputs[:2]) >= least
+
+
+def sample_path(path: Path) -> Path:
+    return path.with_suffix(".sample.npz")
+
+
+def _sample_points(config: Config, sample: Path | None) -> np.ndarray:
+    if sample is None:
+        return graph_input(simulated_scan(config.sensor), None, config.sensor)
+    scan, cloud = Reader(config).scan_and_cloud(loose_scans([sample])[0], labelled=False)
+    if len(scan) < MIN_SAMPLE_POINTS:
+        raise UserError(f"{sample} has {len(scan)} points, too few to check the file with.")
+    return graph_input(scan, cloud, config.sensor)

@@ -1,0 +1,148 @@
+"""What an ONNX file says of its model, which is enough to use it in a checkpoint's place."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rangeseg.common import ledger
+from rangeseg.common.errors import UserError, reading, require
+from rangeseg.common.outputs import digest
+from rangeseg.config.load import Config, restore_config
+from rangeseg.config.migrate import FORMAT, lift_export
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.identity import without_names
+from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.image.features import input_columns
+from rangeseg.dataset.image.rows import ring_order
+from rangeseg.dataset.scan import INTENSITY_FIELDS, Scan
+from rangeseg.modules.checkpoint.saved_model import SavedModel
+
+# The entries that rangeseg reads, which hold JSON. Other tools may have added their own.
+METADATA_KEYS = (
+    *("form", "precision", "sensor", "post", "rangeseg"),
+    *("class_names", "class_ids", "class_colors_rgb", "ignored_classes"),
+)
+# The column after x, y, z and the intensity, if rows do not follow from the angle.
+RING_COLUMN = 4
+IMAGE_ROW = "image row"
+# Exported files get shared, so these keys of the data file are cleared in them.
+PRIVATE: dict[str, Any] = {
+    "name": "data",
+    "root": None,
+    "label_root": None,
+    "topic": None,
+    "split": {},
+}
+LEDGER = "exports"
+
+
+def graph_columns(sensor: Sensor) -> list[str]:
+    """What the point form takes of each point. It cannot unfold, so its caller gives the row."""
+    columns = input_columns(sensor)
+    if sensor.rows == "unfold":
+        columns.insert(RING_COLUMN, IMAGE_ROW)
+    return columns
+
+
+def graph_input(scan: Scan, cloud: Cloud | None, sensor: Sensor) -> np.ndarray:
+    """The files' own values (N, columns). Without a `cloud`, the scan's ring is the image row."""
+    columns = [*scan.xyz.T, 0 if scan.intensity is None else scan.intensity]
+    if sensor.rows_are_given:
+        # The graph looks a ring's row up, so a point gets the ring of the row that it should have.
+        rows = None if cloud is None else np.asarray(cloud.rows).astype(int)
+        columns.append(scan.ring if rows is None else np.take(ring_order(sensor), rows))
+    columns += [scan.fields[name] for name in graph_columns(sensor)[len(columns) :]]
+    points = np.empty((len(scan), len(columns)), np.float32)
+    for index, values in enumerate(columns):
+        points[:, index] = values
+    return points
+
+
+def _field_names(sensor: Sensor) -> list[list[str]]:
+    """For each column, the fields that may hold it. None for one that the model does not read."""
+    names = [[column] for column in graph_columns(sensor)]
+    if sensor.intensity_field.lower() == "auto":
+        names[3] = list(INTENSITY_FIELDS)
+    if not sensor.has_intensity:
+        names[3] = []
+    return names
+
+
+def metadata_of(
+    config: Config, form: str, profile: dict[str, float], trained_on: list[str], pretrained: bool
+) -> dict[str, Any]:
+    """docs/robots.md describes the keys."""
+    classes, plain = ClassMap(config.data), config.plain()
+    plain["data"] |= PRIVATE
+    plain["arch"]["dataset"]["sensor"]["name"] = "sensor"  # `init` names it after the scans' folder
+    return {
+        "form": form,
+        "precision": "fp32",
+        "columns": graph_columns(config.sensor),
+        "fields": _field_names(config.sensor),
+        "sensor": plain["arch"]["dataset"]["sensor"],
+        "post": plain["arch"]["post"],
+        "class_names": classes.names,
+        "class_ids": classes.ids[:-1].tolist(),
+        "class_colors_rgb": classes.colours[:-1].tolist(),
+        "ignored_classes": np.flatnonzero(classes.ignored).tolist(),
+        "rangeseg": {
+            "format": FORMAT,
+            "config": plain,
+            "profile": profile,
+            "trained_on": without_names(trained_on),
+            "pretrained": pretrained,
+        },
+    }
+
+
+def remember_data(content: bytes, config: Config) -> None:
+    """Keep the keys that the file leaves out, so that this user's commands find its scans."""
+    data = config.plain()["data"]
+    ledger.remember(LEDGER, digest(content), json.dumps({key: data[key] for key in PRIVATE}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportedModel(SavedModel):
+    """An ONNX file that takes points and gives their labels. Its `weights` are empty."""
+
+    config: Config
+    content: bytes
+    precision: str
+    has_confidence: bool
+
+
+def read_exported(path: Path, content: bytes) -> ExportedModel:
+    """Return the model in the bytes of an ONNX file, which must be of the point form."""
+    file_digest = digest(content)
+    onnx = require("onnx", "onnx")
+    with reading(path):
+        model = onnx.load_from_string(content)
+        stored = {entry.key: entry.value for entry in model.metadata_props}
+        if "class_ids" not in stored:
+            raise UserError(f"{path} is no whole file of `rangeseg export`.")
+        if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
+            raise UserError(f"{path} has its weights in other files. Export the model again.")
+        known = {key: json.loads(text) for key, text in stored.items() if key in METADATA_KEYS}
+        metadata = lift_export(known, path)
+        if metadata["form"] != "points":
+            raise UserError(f"{path} is the image form. Export the model without --image.")
+        own = metadata["rangeseg"]
+        for private in ledger.recall(LEDGER, file_digest)[-1:]:
+            own["config"]["data"] |= json.loads(private)
+        return ExportedModel(
+            path=path,
+            digest=file_digest,
+            weights={},
+            content=content,
+            config=restore_config(own["config"], str(path)),
+            precision=metadata["precision"],
+            has_confidence=len(model.graph.output) > 2,
+            profile=own["profile"],
+            trained_on=own["trained_on"],
+            pretrained=own["pretrained"],
+        )

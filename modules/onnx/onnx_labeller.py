@@ -1,0 +1,88 @@
+"""An exported point form, loaded into a runtime and ready to label scans."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.data import NO_LABEL
+from rangeseg.config.load import Config
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.scan import Scan
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.onnx.metadata import ExportedModel, graph_input
+from rangeseg.modules.onnx.runtimes import Session
+
+# These say only how a file is read. The architecture's other keys are part of the graph.
+READING_KEYS = {
+    f"dataset.sensor.{key}"
+    for key in ("name", "columns", "value_type", "intensity_field", "ring_field")
+}
+
+
+@dataclass(frozen=True)
+class GraphLabels:
+    """The graph's outputs, each (N,)."""
+
+    classes: Tensor
+    placed: Tensor
+    probabilities: Tensor | None
+
+    def confidence(self) -> Tensor:
+        assert self.probabilities is not None
+        return self.probabilities
+
+
+class OnnxLabeller(Labeller):
+    """The graph takes the scan's own values, and does all the work."""
+
+    def __init__(
+        self,
+        model: ExportedModel,
+        config: Config,
+        runtime: type[Session],
+        warn: Callable[[str], None],
+    ) -> None:
+        super().__init__(model, config, warn)
+        self.form, self.precision = model, model.precision
+        self._refuse_changes()
+        self.session = runtime.opened(self.form.content, model.path)
+        ids = ClassMap(self.form.config.data).ids
+        self._class_of_id = np.zeros(NO_LABEL + 1, np.int64)
+        self._class_of_id[ids] = np.arange(len(ids))
+        size = config.whole_sensor.img_prop
+        self._pixels = size.height * size.width
+
+    def _refuse_changes(self) -> None:
+        """A key that had no effect would give wrong labels without a word."""
+        exported, asked = self.form.config, self.config
+        keys = [key for key, _, _ in exported.differences(asked) if key not in READING_KEYS]
+        fixed = [key for key in keys if key.startswith(("dataset.", "post.", "train."))]
+        if exported.sensor.has_intensity != asked.sensor.has_intensity:
+            fixed.append("dataset.sensor.intensity_field")
+        if not np.array_equal(ClassMap(exported.data).ignored, self.classes.ignored):
+            fixed.append("learning_ignore")
+        if fixed:
+            raise UserError(
+                f"{fixed[0]} is fixed in {self.model.path}. Export the checkpoint again with that "
+                "value in --set."
+            )
+
+    def need_confidence(self) -> None:
+        if not self.form.has_confidence:
+            raise UserError(f"{self.model.path} gives no confidence. Export the checkpoint again.")
+
+    def answer(self, scan: Scan, cloud: Cloud) -> GraphLabels:
+        ids, pixels, *confidence = self.session(graph_input(scan, cloud, self.config.sensor))
+        return GraphLabels(
+            torch.from_numpy(self._class_of_id.take(ids)),
+            torch.from_numpy(pixels < self._pixels),
+            torch.from_numpy(confidence[0]) if confidence else None,
+        )
+
+    def __str__(self) -> str:
+        return f"{self.session.name}, {self.precision}"

@@ -1,0 +1,71 @@
+"""Changes to a traced graph that keep its results: for speed, and for an older opset."""
+
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rangeseg.common.text import warn
+from rangeseg.modules.onnx.graph import Graph
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
+
+# Attributes that opset 18 has added, with the value that means what opset 17 does.
+NEW_IN_18 = {"antialias": 0, "keep_aspect_ratio_policy": b"stretch", "noop_with_empty_axes": 0}
+
+
+def speed_up(model: "ModelProto") -> None:
+    graph = Graph(model)
+    for node in graph.nodes:
+        if node.op_type == "Gather" and all(len(graph.shape(i) or ()) == 1 for i in node.input):
+            node.op_type = "GatherElements"  # the same here, and ten times as fast in onnxruntime
+
+
+def keep_from_tensorrt_8(model: "ModelProto") -> None:
+    """Pass the first output through an operator that TensorRT 8 lacks, so that it refuses the file.
+
+    It would load the scatters, ignore that they take a minimum, and give wrong labels.
+    """
+    graph, output = Graph(model), model.graph.output[0].name
+    before = f"{output} before their cast"
+    for node in graph.nodes:
+        for names in (node.input, node.output):
+            names[:] = [before if name == output else name for name in names]
+    like = graph.constant(f"{output} type", np.zeros(1, np.int32))
+    model.graph.node.append(graph.node("CastLike", [before, like], output))
+
+
+def at_opset_17(model: "ModelProto") -> "ModelProto":
+    """The newest that TensorRT 8 takes. A user's network that needs 18 stays at 18."""
+    older = deepcopy(model)
+    graph = Graph(older)
+    for node in graph.nodes:
+        _to_17(node, graph)
+    graph.replace_nodes(graph.nodes)
+    next(entry for entry in older.opset_import if not entry.domain).version = 17
+    try:
+        if any(graph.attributes(node).get("reduction") in (b"min", b"max") for node in graph.nodes):
+            raise ValueError("a scatter takes a minimum or a maximum")
+        graph.onnx.checker.check_model(older)
+    except (ValueError, graph.onnx.checker.ValidationError):
+        warn("this network has an operator that needs opset 18, and so TensorRT 10")
+        return model
+    return older
+
+
+def _to_17(node: "NodeProto", graph: Graph) -> None:
+    attributes = graph.attributes(node)
+    if node.op_type != "ReduceSum":
+        attributes = {k: v for k, v in attributes.items() if NEW_IN_18.get(k) != v}
+        axes = graph.value(node.input[-1]) if node.op_type.startswith("Reduce") else None
+        if axes is not None and len(node.input) == 2:
+            attributes["axes"] = axes.tolist()
+            del node.input[1]
+    if node.op_type == "Split" and (shapes := graph.shape(node.input[0])):
+        count, length = attributes.pop("num_outputs", None), shapes[attributes.get("axis", 0)]
+        if count and length:
+            sizes = np.diff([*range(0, length, -(-length // count)), length])
+            node.input.append(graph.constant(f"{node.output[0]} sizes", sizes.astype(np.int64)))
+    del node.attribute[:]
+    node.attribute.extend(graph.onnx.helper.make_attribute(*item) for item in attributes.items())

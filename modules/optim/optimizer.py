@@ -1,0 +1,46 @@
+"""Which weights learn, and by which optimiser."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatch
+
+import torch
+from torch import nn
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.arch import Train
+from rangeseg.modules.optim.muon import Muon
+
+
+def freeze(network: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:
+    """Stop the named parts from learning, their norms too. Returns the parameters that are left."""
+    modules = dict(network.named_modules())
+    for pattern in patterns:
+        matched = [module for name, module in modules.items() if fnmatch(name, pattern)]
+        if not matched:
+            parts = ", ".join(name for name, _ in network.named_children())
+            raise UserError(f"train.freeze: '{pattern}' matches no part. The parts are: {parts}.")
+        for module in matched:
+            module.requires_grad_(False).eval()
+    learning = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    if not learning:
+        raise UserError("train.freeze leaves nothing to train.")
+    return learning
+
+
+def build_optimizer(parameters: list[nn.Parameter], config: Train) -> torch.optim.Optimizer:
+    """Fused optimisers can skip a step on the device, by a flag that the host never reads."""
+    kernels = [parameter for parameter in parameters if parameter.dim() > 1]
+    norms_and_biases = [parameter for parameter in parameters if parameter.dim() <= 1]
+    groups = [
+        {"params": kernels, "weight_decay": config.w_decay},
+        {"params": norms_and_biases, "weight_decay": config.w_decay if config.decay_norms else 0.0},
+    ]
+    if config.optimizer != "sgd":
+        kind = Muon if config.optimizer == "muon" else torch.optim.AdamW
+        return kind(groups, betas=(config.momentum, 0.99), fused=True)
+    optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
+    if config.momentum:
+        # Left to itself, a skipped first step would leave these buffers uninitialised.
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer

@@ -1,0 +1,1 @@
+"""Using a stored model: the `predict` command, its outputs, and `Segmenter`."""

@@ -1,0 +1,71 @@
+"""A scan with its predicted labels, as a file for an editor or a viewer."""
+
+import io
+
+import numpy as np
+
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.formats.pcd import viewpoint_of
+from rangeseg.dataset.formats.writing import (
+    SCALAR,
+    as_file,
+    as_points,
+    for_labelling,
+    named_columns,
+    write_ply,
+)
+from rangeseg.dataset.image.features import input_columns
+from rangeseg.dataset.scan import Fields, Scan, ScanRef
+
+GRID_FIELDS = ("grid_row", "grid_column")
+# In metres. Within this, 32 bits keep a hundredth of a millimetre.
+NEAR_ORIGIN = 256
+
+
+def for_editing(
+    ref: ScanRef,
+    scan: Scan,
+    sensor: Sensor,
+    file_format: str,
+    ids: np.ndarray | None = None,
+    confidence: np.ndarray | None = None,
+) -> bytes:
+    """Return a file with every field of `scan`, in its order, and the labels that it may have."""
+    points = for_labelling(_own_fields(scan, sensor), _height(scan), file_format, ids, confidence)
+    return as_file(
+        points, file_format, viewpoint_of(ref.scan) if isinstance(ref, FileScan) else None
+    )
+
+
+def _own_fields(scan: Scan, sensor: Sensor) -> Fields:
+    """Those of the scan's file. Of those that reading has added, only what the model needs."""
+    needed = input_columns(sensor)
+    fields: Fields = {}
+    for name, values in scan.fields.items():
+        plain = name.removeprefix(SCALAR)
+        alias = plain != name and scan.fields.get(plain) is values
+        added = (alias or name in GRID_FIELDS) and name not in needed
+        if not added and values.dtype.kind in "fiub":
+            fields |= named_columns(name, values if values.ndim == 2 else values[:, None])
+    # Text and LAS are read in 64 bits, and PCL's tools take coordinates only in 32.
+    far = np.abs(scan.xyz[np.isfinite(scan.xyz)]).max(initial=0) > NEAR_ORIGIN
+    kind = np.float64 if far and scan.xyz.dtype == np.float64 else np.float32
+    return {axis: fields.pop(axis).astype(kind) for axis in "xyz"} | fields
+
+
+def _height(scan: Scan) -> int:
+    """Of an organised cloud, or else 1."""
+    if not (len(scan) and set(GRID_FIELDS) <= scan.fields.keys()):
+        return 1
+    height = int(scan.fields["grid_row"][-1]) + 1
+    return height if height * (int(scan.fields["grid_column"][-1]) + 1) == len(scan) else 1
+
+
+def coloured(scan: Scan, colours: np.ndarray, ids: np.ndarray) -> bytes:
+    """Return a PLY file with RGB (N, 3) and ids (N,)."""
+    names = ("x", "y", "z", "red", "green", "blue", "label")
+    columns = (*scan.xyz.T.astype(np.float32), *colours.T, ids)
+    file = io.BytesIO()
+    write_ply(as_points(dict(zip(names, columns, strict=True))), file, prefix="")
+    return file.getvalue()

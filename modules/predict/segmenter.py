@@ -1,0 +1,105 @@
+"""`Segmenter`: a trained model as a function from points to labels."""
+
+import warnings
+from pathlib import Path
+from typing import Literal, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.load import Overrides, sets
+from rangeseg.dataset.formats.arrays import fields_of
+from rangeseg.dataset.image.cloud import to_cloud
+from rangeseg.dataset.image.features import file_fields, input_columns
+from rangeseg.dataset.scan import scan_from
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.user_code import Given
+
+Points = np.ndarray | Tensor
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=4)  # at the line that called the segmenter
+
+
+class Segmenter:
+    """`labels = Segmenter.load(path)(points)`. See docs/python.md."""
+
+    def __init__(self, loaded: Labeller, *, own_columns: bool = False) -> None:
+        self._loaded = loaded
+        self._own_columns = own_columns  # the caller has said which order its arrays have
+        self._told_order = False
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        *,
+        device: str | torch.device | None = None,
+        overrides: Overrides = (),
+        network: Given | None = None,
+        runtime: str | None = None,
+    ) -> Self:
+        model = open_model(path)
+        running = LabellerOptions(overrides, network, device, runtime)
+        loaded = running.load(model, model.configured(overrides), _warn)
+        return cls(loaded, own_columns=sets(overrides, "dataset.sensor.columns"))
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """By the ids that a call returns."""
+        classes = self._loaded.classes
+        return dict(zip(classes.ids.tolist(), [*classes.names, "no label"], strict=True))
+
+    @overload
+    def __call__(self, points: Points, *, confidence: Literal[False] = False) -> np.ndarray: ...
+
+    @overload
+    def __call__(
+        self, points: Points, *, confidence: Literal[True]
+    ) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def __call__(
+        self, points: Points, *, confidence: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """Points (N, columns) or a structured array -> ids (N,), and confidences (N,)."""
+        if confidence:
+            self._loaded.need_confidence()
+        sensor = self._loaded.config.sensor
+        source = "the input"
+        # The checks of a scan run on the host, wherever a tensor lies.
+        points = points.numpy(force=True) if isinstance(points, Tensor) else np.asarray(points)
+        scan = scan_from(fields_of(points, self._columns(points), source), sensor, source)
+        result = self._loaded.label(scan, to_cloud(scan, sensor, source), source)
+        labels = self._loaded.classes.ids[result.classes.cpu().numpy()]
+        return (labels, result.confidence().cpu().numpy()) if confidence else labels
+
+    def _columns(self, points: np.ndarray) -> list[str]:
+        """The documented order, whatever the training files had. Other widths are like those."""
+        sensor = self._loaded.config.sensor
+        if self._own_columns or points.dtype.names or points.ndim < 2:
+            return sensor.columns
+        width = points.shape[-1]
+        order = input_columns(sensor)
+        if file_fields(sensor) and width not in (len(order), len(sensor.columns)):
+            raise UserError(
+                f"the input has {width} columns, and this model takes {len(order)}: "
+                f"{', '.join(order)}."
+            )
+        if width not in (3, len(order)):
+            return sensor.columns
+        order = order[:width]
+        files = [name.lower() for name in sensor.columns]
+        moved = any(name in files and files.index(name) != i for i, name in enumerate(order))
+        if moved and len(files) == width and not self._told_order:
+            self._told_order = True
+            warnings.warn(
+                f"the input is read as {', '.join(order)}, but the training files held "
+                f"{', '.join(files)}. For that order, override dataset.sensor.columns.",
+                stacklevel=3,
+            )
+        return order

@@ -1,0 +1,159 @@
+"""Finding the sensor's own frame, where the files are in a vehicle's or a levelled one.
+
+Only in that frame does each beam keep one elevation, so that is what the search goes by.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rangeseg.config.sensor import Mount
+from rangeseg.dataset.image.cloud import rotation
+from rangeseg.modules.sensor.beams import beam_tables, sharpness
+from rangeseg.modules.sensor.ground import Ground, angle_between, levelling
+from rangeseg.modules.sensor.rays import SAME_RAY, directions
+
+SAMPLE_POINTS = 12_000
+# Another frame must be sharper than the files' own by this much.
+MIN_GAIN = 0.3
+# No frame is sought for beams that are this sharp already.
+SHARP = 1.2
+Z_AXIS = np.array([0.0, 0.0, 1.0])
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A sensor's pose in the files' frame."""
+
+    axis: np.ndarray  # (3,), round which it turns
+    origin: np.ndarray  # (3,), in metres
+
+    def elevations(self, xyz: np.ndarray) -> np.ndarray:
+        offsets = xyz - self.origin[:, None]
+        sines = self.axis @ offsets / (np.sqrt((offsets * offsets).sum(0)) + 1e-9)
+        return np.degrees(np.arcsin(sines.clip(-1, 1)))
+
+    def moved(self, change: np.ndarray) -> "Frame":
+        """By two tilts in degrees, and a shift (3,) in metres."""
+        tilted = rotation(*levelling(self.axis)).T @ [*np.radians(change[:2]), 1]
+        return Frame(tilted / np.linalg.norm(tilted), self.origin + change[2:])
+
+    def mount(self) -> Mount:
+        # Adding 0 turns a rounded -0.0 into 0.0.
+        angles = np.round(levelling(self.axis), 2) + 0
+        shift = np.round(-rotation(*angles) @ self.origin, 3) + 0
+        return Mount(rotation=tuple(angles.tolist()), translation=tuple(shift.tolist()))
+
+
+OWN = Frame(Z_AXIS, np.zeros(3))
+
+
+def _sample(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)[:SAMPLE_POINTS]
+
+
+def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> Frame:
+    """The frame in which the points (3, N) of each ring lie on one cone, by Gauss-Newton."""
+    chosen = _sample(len(ring))
+    xyz = xyz[:, chosen]
+    _, own = np.unique(ring[chosen], return_inverse=True)
+
+    def misfit(frame: Frame, trust: np.ndarray) -> np.ndarray:
+        """Each point's height above the best cone of its ring, in metres."""
+        offsets = xyz - frame.origin[:, None]
+        height = frame.axis @ offsets
+        radius = np.sqrt(np.maximum((offsets * offsets).sum(0) - height**2, 0))
+        slopes = np.bincount(own, trust * height * radius) / np.bincount(own, trust * radius**2)
+        return height - slopes[own] * radius
+
+    frame = Frame(ground.up, np.zeros(3)) if ground else OWN
+    trust = np.ones(len(own))
+    for _ in range(30):
+        errors = misfit(frame, trust)
+        nudged = [misfit(frame.moved(1e-4 * unit), trust) for unit in np.eye(5)]
+        jacobian = (np.array(nudged) - errors).T / 1e-4
+        weights = np.sqrt(trust)
+        frame = frame.moved(
+            np.linalg.lstsq(jacobian * weights[:, None], -errors * weights, 1e-6)[0]
+        )
+        trust = 1 / (1 + (errors / (3 * np.median(np.abs(errors)) + 1e-6)) ** 2)
+    return _without_noise(frame)
+
+
+def frame_of_beams(scans: list[np.ndarray], ground: Ground | None) -> Frame | None:
+    """The frame in which the scans (3, N) show beams much better than in their own, if any."""
+    xyz = np.hstack(scans)
+    distance = directions(xyz)[2]
+    xyz = xyz[:, distance > min(2.5, np.median(distance))]
+    xyz = xyz[:, _sample(xyz.shape[1])]
+    if xyz.shape[1] < 500 or (own := sharpness(OWN.elevations(xyz))) > SHARP:
+        return None
+    axes = [Z_AXIS, _axis_along_beams(scans[0])]
+    if ground:
+        axes.append(ground.up * np.sign(ground.up[2]))
+    guesses = [_best_origin(xyz, axis) for axis in _distinct(axes)]
+    frames = [_sharpened(xyz, guess) for guess in guesses]
+    best = _without_noise(max(frames, key=lambda frame: sharpness(frame.elevations(xyz))))
+    moved = angle_between(best.axis, Z_AXIS) > 0 or best.origin.any()
+    elevations = best.elevations(xyz)
+    if moved and sharpness(elevations) > own + MIN_GAIN and beam_tables(elevations):
+        return best
+    return None
+
+
+def _distinct(axes: list[np.ndarray]) -> list[np.ndarray]:
+    kept: list[np.ndarray] = []
+    for axis in axes:
+        if all(angle_between(axis, other) > 0.3 for other in kept):
+            kept.append(axis)
+    return kept
+
+
+def _axis_along_beams(xyz: np.ndarray) -> np.ndarray:
+    """A ray's nearest neighbour is mostly of its own beam, at a right angle to the axis."""
+    units = xyz / np.linalg.norm(xyz, axis=0)
+    steps = []
+    for unit in units[:, _sample(units.shape[1])[:300]].T:
+        closeness = unit @ units
+        closeness[closeness > np.cos(np.radians(SAME_RAY))] = -1  # the ray itself
+        step = units[:, closeness.argmax()] - unit
+        steps.append(step / (np.linalg.norm(step) + 1e-12))
+    along = np.array(steps)
+    # Any two steps along beams give the axis. The best guess is the one that most agree with.
+    guesses = np.cross(along, np.roll(along, 1, 0))
+    guesses /= np.linalg.norm(guesses, axis=1, keepdims=True) + 1e-12
+    agreeing = np.abs(guesses @ along.T) < 0.03
+    votes = np.where(np.abs(guesses[:, 2]) > 0.3, agreeing.sum(1), 0)
+    inliers = along[agreeing[votes.argmax()]]
+    axis = np.linalg.eigh(inliers.T @ inliers)[1][:, 0]
+    return axis if axis[2] > 0 else -axis
+
+
+def _best_origin(xyz: np.ndarray, axis: np.ndarray) -> Frame:
+    """A vehicle's frame lies on the ground or on an axle, at most a few metres below the sensor."""
+    frames = [Frame(axis, height * axis) for height in np.arange(-10, 51) * 0.06]
+    return max(frames, key=lambda frame: sharpness(frame.elevations(xyz), 0.15))
+
+
+def _sharpened(xyz: np.ndarray, frame: Frame) -> Frame:
+    """Climb in ever smaller steps, under ever less blur."""
+    for blur in (0.3, 0.15, 0.08, 0.04, 0.02):
+        steps = np.diag(blur * np.array([1, 1, 0.8, 0.8, 0.15]))
+        steps = np.vstack([steps, -steps, steps / 3, -steps / 3])
+        best = sharpness(frame.elevations(xyz), blur)
+        for _ in range(12):
+            reached = best
+            for step in steps:
+                trial = frame.moved(step)
+                if (score := sharpness(trial.elevations(xyz), blur)) > best:
+                    frame, best = trial, score
+            if best < reached + 1e-3:
+                break
+    return frame
+
+
+def _without_noise(frame: Frame) -> Frame:
+    """A tilt or a shift that is no more than a sensor's own size and error is none."""
+    axis = frame.axis if angle_between(frame.axis, Z_AXIS) > 0.05 else Z_AXIS
+    origin = frame.origin if np.linalg.norm(frame.origin) > 0.25 else np.zeros(3)
+    return Frame(axis, origin)

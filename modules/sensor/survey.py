@@ -1,0 +1,286 @@
+"""From a few scans to the keys of `dataset.sensor`, and to sentences on what was found."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rangeseg.common.errors import UserError
+from rangeseg.config.sensor import Mount, Sensor
+from rangeseg.dataset.image.beam_rows import beam_starts
+from rangeseg.dataset.image.cloud import rotation, to_cloud
+from rangeseg.dataset.scan import Scan
+from rangeseg.modules.sensor import beams as beam_finding
+from rangeseg.modules.sensor import image_size as sizing
+from rangeseg.modules.sensor.frame import OWN, Frame, frame_of_beams, frame_of_rings
+from rangeseg.modules.sensor.ground import MAX_TILT, MIN_DEPTH, Ground, fit_ground, written
+from rangeseg.modules.sensor.image_size import Image, Rays, Rows
+from rangeseg.modules.sensor.placeholders import filler_keys
+from rangeseg.modules.sensor.rays import directions, first_returns, occluded_share
+
+RING_FIELDS = ("ring", "channel", "laser_id", "laser_number", "beam", "line", "scan_id")
+GRID_FIELDS = ("grid_row", "grid_column")
+MIN_RETURNS = 100
+# Where the scene is far, returns within this many metres may be the vehicle itself.
+VEHICLE_RANGE = 1.0
+# In degrees. If the ground is tilted by more, so is the sensor.
+MAX_STREET_SLOPE = 5
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One scan's returns (n), in file order."""
+
+    source: str
+    xyz: np.ndarray  # (3, n), in metres
+    rings: dict[str, np.ndarray]  # the fields that could be a ring, (n,) each
+    ring_numbers: dict[str, list[int]]  # their values in all slots, no-returns too
+
+    def where(self, kept: np.ndarray) -> "Sample":
+        rings = {name: ring[kept] for name, ring in self.rings.items()}
+        return Sample(self.source, self.xyz[:, kept], rings, self.ring_numbers)
+
+    def mounted(self, mount: Mount) -> "Sample":
+        xyz = rotation(*mount.rotation) @ self.xyz + np.array(mount.translation)[:, None]
+        return Sample(self.source, xyz, self.rings, self.ring_numbers)
+
+
+@dataclass
+class Survey:
+    """What a sensor's scans have shown."""
+
+    keys: dict[str, Any] = field(default_factory=dict)
+    findings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def survey(scans: dict[str, Scan], given: Sensor) -> Survey:
+    """`scans` by their names. The mount, the limits and the fillers of `given` are kept if set."""
+    result = Survey()
+    if not (given.fillers or given.filler_range):
+        result.keys |= filler_keys([scan.xyz for scan in scans.values()])
+        result.findings += [f"{key}: {value} marks no return" for key, value in result.keys.items()]
+    samples = _samples(scans, given.model_copy(update={"rows": "angle", **result.keys}))
+    if given.mount == Mount():
+        samples = _in_sensor_frame(samples, result)
+    for sample in samples:
+        refuse_map_frame(sample.xyz, sample.source)
+
+    image, rays = _best_image(samples, given, result)
+    result.keys |= {**image.rows.keys, "fov_left": rays.left, "fov_right": rays.right}
+    result.keys["img_prop"] = {"width": image.width, "height": image.rows.height}
+    step = f", {image.step:.3g} degrees between a beam's rays" if image.step else ""
+    result.findings.insert(0, f"{image.rows.kind}{step}")
+    if rays.span < 360:
+        result.findings.append(f"no returns outside {rays.left:g} to {rays.right:g} degrees")
+    views = [sizing.horizontal_view(directions(sample.xyz)[0]) for sample in samples]
+    if (widest := max(left - right for left, right in views)) < 0.7 * rays.span:
+        result.findings.append(f"each file holds only a part of a turn, about {widest:.0f} degrees")
+    return result
+
+
+def _samples(scans: dict[str, Scan], sensor: Sensor) -> list[Sample]:
+    samples = []
+    for source, scan in scans.items():
+        cloud = to_cloud(scan, sensor, source)
+        valid = cloud.valid.numpy()
+        rings, numbers = {}, {}
+        for name in dict.fromkeys((sensor.ring_field.lower(), *RING_FIELDS, *GRID_FIELDS)):
+            values = scan.fields.get(name)
+            if values is not None and np.isin(values[valid], range(1024)).all():
+                rings[name] = values[valid].astype(int)
+                named = np.unique(values)
+                numbers[name] = (
+                    named[np.isin(named, range(rings[name].max(initial=0) + 32))]
+                    .astype(int)
+                    .tolist()
+                )
+        if valid.sum() >= MIN_RETURNS:
+            xyz = cloud.points[:3].numpy()[:, valid].astype(float)
+            samples.append(Sample(source, xyz, rings, numbers))
+    if not samples:
+        raise UserError(f"{next(iter(scans))} and the scans beside it have next to no returns.")
+    return samples
+
+
+def refuse_map_frame(xyz: np.ndarray, source: str) -> None:
+    """Returns (3, N) that lie round another place, and could not be seen from the origin."""
+    if xyz.shape[1] < MIN_RETURNS:
+        return
+    middle = np.median(xyz, axis=1)
+    away = float(np.hypot(*middle[:2]))
+    if away < 3 or away < np.median(np.hypot(*(xyz[:2] - middle[:2, None]))):
+        return
+    if occluded_share(xyz[:, first_returns(xyz)]) > 0.3:
+        raise UserError(
+            f"{source}: the points lie round a place {away:.0f} m from the origin, and many are "
+            "behind others, so they are in map coordinates. A range image needs each scan in the "
+            "sensor's frame: undo the poses, or set dataset.sensor.mount for a sensor that "
+            "stands still."
+        )
+
+
+def _far(distance: np.ndarray) -> np.ndarray:
+    return distance >= min(2.5, np.median(distance))
+
+
+def _ring_names(samples: Sequence[Sample]) -> list[str]:
+    return [name for name in samples[0].rings if all(name in s.rings for s in samples)]
+
+
+def _keeps_to_rings(frame: Frame, xyz: np.ndarray, ring: np.ndarray) -> bool:
+    return beam_finding.ring_elevations(ring, frame.elevations(xyz)) is not None
+
+
+def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> Frame | None:
+    """None if the files are in it already, or if nothing shows where it is."""
+    xyz = np.hstack([sample.xyz for sample in samples])
+    far = _far(directions(xyz)[2])
+    for name in _ring_names(samples):
+        ring = np.concatenate([sample.rings[name] for sample in samples])[far]
+        if _keeps_to_rings(OWN, xyz[:, far], ring):
+            return None
+        frame = frame_of_rings(xyz[:, far], ring, ground)
+        if np.linalg.norm(frame.origin) < 10 and _keeps_to_rings(frame, xyz[:, far], ring):
+            return frame
+    return frame_of_beams([sample.xyz for sample in samples], ground)
+
+
+def _occluded(sample: Sample) -> float:
+    return occluded_share(sample.xyz[:, first_returns(sample.xyz)])
+
+
+def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
+    ground = fit_ground(np.hstack([sample.xyz for sample in samples]))
+    found = _sensor_frame(samples, ground)
+    if found and _occluded(samples[0].mounted(found.mount())) > _occluded(samples[0]) + 0.05:
+        found = None  # a chance pattern: the sensor cannot have stood there
+    frame, cause = found or OWN, "the sensor is upside down"
+    if found:
+        cause = "the files are not in the sensor's frame"
+    if ground and abs(ground.tilt - 90) < 90 - MAX_TILT and abs(frame.axis @ ground.up) < 0.7:
+        frame = Frame(np.eye(3)[np.abs(ground.up).argmax()], frame.origin)
+    if np.abs(frame.axis[:2]).max() > 0.99:
+        cause = "another axis than z is upright"
+    if ground and ground.up @ frame.axis < 0:
+        frame = Frame(-frame.axis, frame.origin)
+    mount = frame.mount()
+    if mount != Mount():
+        result.keys["mount"] = {key: list(value) for key, value in mount if any(value)}
+        keys = [f"dataset.sensor.mount.{k}={written(v)}" for k, v in result.keys["mount"].items()]
+        result.warnings.append(f"{cause}, which takes {' '.join(keys)}")
+        samples = [sample.mounted(mount) for sample in samples]
+        ground = fit_ground(np.hstack([sample.xyz for sample in samples]))
+    if ground and ground.depth > MIN_DEPTH:
+        slope = f", tilted by {ground.tilt:.0f} degrees" if ground.tilt > 3 else ""
+        result.findings.append(f"the ground is {ground.depth:.2f} m below the sensor{slope}")
+        if MAX_STREET_SLOPE < ground.tilt < MAX_TILT:
+            result.keys["up"] = (ground.up.round(3) + 0).tolist()
+    return samples
+
+
+def _best_image(samples: list[Sample], given: Sensor, result: Survey) -> tuple[Image, Rays]:
+    """With or without the nearest returns, which are left out only if they harm the image."""
+    distances = [directions(sample.xyz)[2] for sample in samples]
+    everything = np.concatenate(distances)
+    near_share = float(np.mean(everything < VEHICLE_RANGE))
+    image, rays = _image_for(samples)
+    if given.min_range or np.median(everything) < 4 or near_share < 0.005:
+        return image, rays
+    beyond = [s.where(d >= VEHICLE_RANGE) for s, d in zip(samples, distances, strict=True)]
+    image_beyond, rays_beyond = _image_for(beyond)
+    near_rays = len(rays.scan) - len(rays_beyond.scan)
+    extra_hidden = image.hidden * len(rays.scan) - image_beyond.hidden * len(rays_beyond.scan)
+    if image.pixels <= image_beyond.pixels and extra_hidden < near_rays / 3:
+        return image, rays
+    result.keys["min_range"] = VEHICLE_RANGE
+    result.findings.append(
+        f"{near_share:.1%} of the points are within {VEHICLE_RANGE:g} m and keep to no ray of the "
+        "sensor, so min_range leaves them out"
+    )
+    return image_beyond, rays_beyond
+
+
+def _image_for(samples: list[Sample]) -> tuple[Image, Rays]:
+    kept = [first_returns(sample.xyz) for sample in samples]
+    distinct = [sample.where(own) for sample, own in zip(samples, kept, strict=True)]
+    azimuth, elevation, distance = directions(np.hstack([sample.xyz for sample in distinct]))
+    scan = np.repeat(range(len(kept)), [len(own) for own in kept])
+    rays = Rays(scan, azimuth, elevation, _far(distance), *sizing.horizontal_view(azimuth))
+
+    ways = [
+        *_rows_from_fields(rays, distinct, grid=False),
+        *_rows_from_beams(rays),
+        *_rows_from_fields(rays, distinct, grid=True),
+    ]
+    natives = [image for rows in ways if (image := sizing.native_image(rays, rows))]
+    if not any(image.hidden <= sizing.MAX_HIDDEN for image in natives):
+        unfolded = _rows_from_order(rays, samples, kept)
+        natives += [image for rows in unfolded if (image := sizing.native_image(rays, rows))]
+    if not natives:
+        return sizing.image_without_beams(rays), rays
+
+    # The ways are in the order of preference, and a later one must be plainly better.
+    least = min(image.hidden for image in natives)
+    image = next(image for image in natives if image.hidden <= least + 0.01)
+    if image.hidden > sizing.MAX_HIDDEN:
+        bottom, top = np.quantile(elevation[rays.far], [0.001, 0.999])
+        image = sizing.enlarged(rays, image, top, bottom)
+    if image.hidden > sizing.MAX_HIDDEN + 0.01:
+        image = sizing.smallest_that_serves([image, sizing.image_without_beams(rays)])
+    return image, rays
+
+
+def _rows_from_fields(rays: Rays, samples: list[Sample], *, grid: bool) -> Iterator[Rows]:
+    for name in _ring_names(samples):
+        if (name in GRID_FIELDS) != grid:
+            continue
+        ring = np.concatenate([sample.rings[name] for sample in samples])
+        # A ring that has only near returns is placed by those.
+        used = rays.far | ~np.isin(ring, ring[rays.far])
+        elevations = beam_finding.ring_elevations(ring[used], rays.elevation[used])
+        if elevations is None or len(elevations) > beam_finding.MAX_BEAMS:
+            continue
+        named = sorted({number for sample in samples for number in sample.ring_numbers[name]})
+        order = beam_finding.with_silent_rings(elevations, named)
+        view = sizing.view_keys(max(elevations.values()), min(elevations.values()), len(elevations))
+        keys = {"rows": "ring", "ring_field": name, "rings": order, **view}
+        row_of = np.zeros(max(order) + 1, np.int64)
+        row_of[order] = range(len(order))
+        kind = f"{len(order)} beams, numbered by the field '{name}'"
+        yield Rows(kind, keys, len(order), row_of[ring])
+
+
+def _rows_from_beams(rays: Rays) -> Iterator[Rows]:
+    """Even beams first, and even rows before a table, since they need no more keys."""
+    found = beam_finding.beam_tables(rays.elevation[rays.far])
+    tables = [np.unique(beam_finding.with_silent_beams(beams).round(3)) for beams in found]
+    for beams in sorted(
+        tables, key=lambda beams: (not beam_finding.evenly_spaced(beams), len(beams))
+    ):
+        count = len(beams)
+        if beam_finding.evenly_spaced(beams):
+            yield sizing.even_rows(rays, beams[-1], beams[0], count, f"{count} evenly spaced beams")
+        view = sizing.view_keys(beams[-1], beams[0], count)
+        keys = {"rows": "beams", "beams": beams[::-1].tolist(), **view}
+        rows = count - 1 - beam_finding.nearest_beam(rays.elevation, beams)
+        yield Rows(f"{count} beams, told apart by their elevations", keys, count, rows)
+
+
+def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) -> Iterator[Rows]:
+    """KITTI's beams cross each other in elevation, but its files hold them one after the other."""
+    starts = [beam_starts(*sample.xyz[:2]) for sample in samples]
+    # A scan that has been cropped, or merged from parts, has fewer or more.
+    counts = [len(own) + 1 for own in starts]
+    height = max(counts, key=lambda count: (counts.count(count), count))
+    if not 8 <= height <= beam_finding.MAX_BEAMS or np.median(counts) < 0.9 * height:
+        return
+    rows = np.concatenate(
+        [np.searchsorted(own, index, "right") for own, index in zip(starts, kept, strict=True)]
+    ).clip(max=height - 1)
+    elevations = beam_finding.ring_elevations(rows[rays.far], rays.elevation[rays.far])
+    if elevations and elevations[min(elevations)] > elevations[max(elevations)]:
+        view = sizing.view_keys(max(elevations.values()), min(elevations.values()), height)
+        kind = f"{height} beams, one after the other in the files"
+        yield Rows(kind, {"rows": "unfold", **view}, height, rows)

@@ -1,0 +1,202 @@
+"""`evaluate`, as a command and as a function."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rangeseg.common import files, outputs
+from rangeseg.common.errors import UserError, refuse
+from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
+from rangeseg.common.streams import in_threads
+from rangeseg.common.text import say, warn
+from rangeseg.config.data import SPLITS, Split
+from rangeseg.config.load import Config, Overrides, combined, load_config, restore_config
+from rangeseg.config.schema import choose
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.identity import copies_among
+from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.layouts import layout_of
+from rangeseg.dataset.provenance import RECORD
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import labelled_scans
+from rangeseg.modules.checkpoint.saved_model import find_checkpoint
+from rangeseg.modules.evaluation.class_matching import LeftOut, match_classes
+from rangeseg.modules.evaluation.report import render
+from rangeseg.modules.evaluation.scoring import Facts, LabelSource, score
+from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.predict.record import LABEL_FILES, Record
+from rangeseg.modules.user_code import Given
+
+# Scoring files needs only the points' places, so nothing else is asked of the scans.
+ONLY_XYZ = {
+    "dataset.sensor.intensity_field": "none",
+    "dataset.sensor.rows": "angle",
+    "dataset.sensor.features": ["range"],
+    "dataset.sensor.img_means": [0],
+    "dataset.sensor.img_stds": [1],
+}
+
+
+@dataclass(frozen=True)
+class Query:
+    """The arguments of `evaluate`. docs/python.md describes them."""
+
+    source: Path
+    scans: Path | None = None
+    data: str | Path | None = None
+    root: Path | None = None
+    split: str | None = None
+    running: LabellerOptions = field(default_factory=LabellerOptions)
+
+
+def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
+    if query.source.is_dir() and not find_checkpoint(query.source):
+        return _of_folder(query)
+    return _of_model(query, warn)
+
+
+def _with_data(config: Config, query: Query) -> Config:
+    """`config` with the scans of -d, if given, and the other arguments applied."""
+    if query.data:
+        data = load_config(None, query.data).data
+        root = data.root or config.data.root
+        same_ids = data.learning_map.keys() >= config.data.content.keys()
+        content = data.content or (config.data.content if same_ids else {})
+        config = replace(config, data=data).with_data(root=root, content=content)
+    if query.scans:
+        if query.root or query.split:
+            raise UserError("give either a folder of scans, or --root and --split.")
+        if not query.scans.is_dir():
+            raise UserError(f"{query.scans} is not a folder of labelled scans.")
+        # The folder `labels` may lie beside the scans' folder, so the root is above both.
+        folder = query.scans.resolve()
+        split = Split(valid=[folder.name])
+        config = config.with_data(layout="folder", split=split, label_root=None, name=folder.name)
+        config = config.with_data(root=str(folder.parent))
+    return config.changed(query.running.overrides, query.root)
+
+
+def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
+    model = open_model(query.source)
+    own = model.configured()
+    config = of_network = _with_data(own, query)
+    match = None
+    if query.data and ClassMap(config.data).names != ClassMap(own.data).names:
+        match = match_classes(own.data, config.data, query.data)
+        config, of_network = replace(config, data=match.data), replace(config, data=own.data)
+    split = query.split or "valid"
+    refs = labelled_scans(Reader(config), split)
+    loaded = query.running.load(model, of_network, warn)
+
+    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for done in loaded.label_all(wanted, Reader(config), labelled=True):
+            classes = done.labels.classes.cpu()
+            yield done.cloud, match.table[classes] if match else classes
+
+    seen = bool(copies_among(refs, model.trained_on, Reader(config)))
+    facts = Facts(str(query.source), config.data.name, split, len(refs), seen, **loaded.settings())
+    return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
+
+
+def _of_folder(query: Query) -> LabelSource:
+    folder = query.source
+    if query.scans:
+        raise UserError(f"{folder} holds no checkpoint. For predictions, pass -d and --root.")
+    record = Record.read(folder)
+    if record and record.file_format != LABEL_FILES:
+        raise UserError(
+            f"{folder} holds clouds for an editor. Score the model, or predict without --format."
+        )
+    if record:
+        config = _with_data(restore_config(record.config, str(folder)), query)
+    elif query.data:
+        config = load_config(
+            None, query.data, combined(ONLY_XYZ, query.running.overrides), query.root
+        )
+    else:
+        raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
+    split = query.split or (record.split if record else None) or "valid"
+    refs = labelled_scans(Reader(config), split)
+    _check_complete(folder, refs, record)
+    layout, classes = layout_of(config.data, split), ClassMap(config.data)
+
+    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for ref, cloud in zip(wanted, in_threads(Reader(config).cloud, wanted), strict=True):
+            predicted = layout.decode(folder / ref.prediction, len(cloud.valid), classes)
+            yield cloud, torch.from_numpy(predicted).long()
+
+    facts = Facts(str(folder), config.data.name, split, len(refs), seen_data=False)
+    if record:
+        seen = not set(record.seen).isdisjoint(ref.prediction for ref in refs)
+        known = {key: record.settings[key] for key in ("width", "precision", "post_processing")}
+        facts = replace(facts, seen_data=seen, **known)
+    return LabelSource(config, refs, label, facts)
+
+
+def _check_complete(folder: Path, refs: list[ScanRef], record: Record | None) -> None:
+    paths = {ref.prediction: folder / ref.prediction for ref in refs}
+    missing = [f"{path} is missing." for path in paths.values() if not path.is_file()]
+    refuse(missing, "Predict the whole split.", most=3)
+    if record:
+        foreign = [path for name, path in paths.items() if name not in record.sources]
+        problems = [f"{path} is not by the model of {RECORD}." for path in foreign]
+        refuse(problems, "Predict the whole split again, with --overwrite.", most=3)
+
+
+class Scores(dict[str, Any]):
+    """What `evaluate --json` writes. Printed, it gives the command's tables."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def evaluate(
+    source: str | Path,
+    scans: str | Path | None = None,
+    *,
+    data: str | Path | None = None,
+    root: str | Path | None = None,
+    split: str | None = None,
+    overrides: Overrides = (),
+    network: Given | None = None,
+    device: str | torch.device | None = None,
+    runtime: str | None = None,
+) -> Scores:
+    """Score a model or a folder of predictions. See docs/python.md."""
+    query = Query(
+        source=files.expand(source),
+        scans=files.expand(scans) if scans else None,
+        data=data,
+        root=files.expand(root) if root else None,
+        split=choose(split, SPLITS, "split") if split else None,
+        running=LabellerOptions(overrides, network, device, runtime),
+    )
+    with advising_on_memory(LESS_IN_LABELLING):
+        evaluation = score(open_source(query, warnings.warn))
+    scores = Scores(evaluation.summary())
+    scores.text = str(evaluation)
+    return scores
+
+
+def print_scores(
+    query: Query, json_file: Path | None, html_file: Path | None, overwrite: bool
+) -> None:
+    """The `evaluate` command."""
+    files.check_outputs(json_file, html_file, overwrite=overwrite)
+    with advising_on_memory(LESS_IN_LABELLING):
+        source = open_source(query, warn)
+        evaluation = score(source)
+        say(evaluation)
+        if json_file:
+            outputs.deliver(json_file, json.dumps(evaluation.summary(), indent=1) + "\n")
+        if html_file:
+            outputs.deliver(html_file, render(evaluation, source))
