@@ -59,7 +59,7 @@ class Size:
 # `large` gets the epoch of its goal: SemanticKITTI's 19,130 quarter scans and 4,071 to validate.
 FULL = {"large": Size(4783, 4071), "res": Size(600, 128)}
 SMALL = (
-    *("train.channels=4", "train.batch_size=2", "train.workers=1"),
+    *("network.channels=4", "train.batch_size=2", "train.workers=1"),
     "dataset.sensor.img_prop.width=64",
 )
 
@@ -166,7 +166,7 @@ class Baseline:
         self.scaler = torch.GradScaler(self.device.type, enabled=compute.on_gpu)
         self.weights = torch.tensor(ClassMap(data).weights(0.001), device=self.device).float()
         classes = np.zeros(65536, np.int64)
-        classes[list(data.learning_map)] = list(data.learning_map.values())
+        classes[list(data.class_of_id)] = list(data.class_of_id.values())
         train, valid = find_scans(data, "train"), find_scans(data, "valid")
         options = {"num_workers": min(keys.workers, cores()), "persistent_workers": True}
         self.train_batches = DataLoader(

@@ -17,11 +17,11 @@ from rangeseg.dataset.simulate.streets import write_streets
 
 # A checkpoint at every step, so that many kills land inside a write.
 SETTINGS = [
-    "train.channels=4",
+    "network.channels=4",
     "train.batch_size=2",
     "train.workers=1",
-    "train.save_minutes=0.0001",
-    "train.report_batch=1",
+    "logging.save_minutes=0.0001",
+    "logging.report_steps=1",
     "dataset.sensor.img_prop={width: 64, height: 16}",
 ]
 

@@ -91,7 +91,7 @@ def released_realtime(root: Path, output: Path) -> Path:
         subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=release, check=True)
     line = [sys.executable, "train.py", "-c", "realtime", "-d", "semantic-kitti", "--root", root]
     line += ["-n", "realtime", "--resume", "auto", "--set", SPLIT, *accuracy.SETTINGS]
-    line += ["train.max_epochs=30", "train.report_epoch=30"]
+    line += ["train.max_epochs=30", "train.validate_epochs=30"]
     subprocess.run(line, cwd=release, stdout=subprocess.DEVNULL, check=True)
     return release
 

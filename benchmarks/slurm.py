@@ -46,11 +46,11 @@ PartitionName=all Nodes=localhost Default=YES State=UP
 """
 TWO_CPU_TASKS = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gpus-per-node=0"]
 SETTINGS = [
-    "train.channels=8",
+    "network.channels=8",
     "train.batch_size=4",
     "train.workers=1",
-    "train.report_epoch=10",
-    "train.report_batch=1",
+    "train.validate_epochs=10",
+    "logging.report_steps=1",
     "dataset.sensor.img_prop={width: 256, height: 32}",
 ]
 

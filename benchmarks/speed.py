@@ -57,7 +57,7 @@ class Cases:
         self.compute = choose_compute(precision, device)
         settings = ["split.train=0", "dataset.sensor.wrap=false"]
         self.config = load_config("res", "semantic-kitti", settings, root)
-        self.train, self.refs = self.config.arch.train, find_scans(self.config.data, "train")
+        self.arch, self.refs = self.config.arch, find_scans(self.config.data, "train")
         self.samples = TrainingSamples(self.config, self.refs)
         self.classes = self.samples.reader.classes
         plain = TrainingSamples(self.config.changed(["train.augment.probability=0"]), self.refs)
@@ -71,7 +71,7 @@ class Cases:
 
     def step(self) -> Work:
         if self.product:
-            train_step = TrainStep(self.network, self.train, self.classes, self.compute, Ranks())
+            train_step = TrainStep(self.network, self.arch, self.classes, self.compute, Ranks())
             return lambda: train_step.step([self.batch], 1e-4, 0)
         optimizer = torch.optim.SGD(self.plain.parameters(), 1e-4, 0.9, weight_decay=1e-4)
         scaler = torch.GradScaler(self.compute.device.type, enabled=self.compute.on_gpu)
@@ -96,7 +96,7 @@ class Cases:
     def _losses(self, logits: torch.Tensor) -> Work:
         layout = torch.channels_last if self.product else torch.contiguous_format
         heads = [head.clone(memory_format=layout).requires_grad_() for head in logits]
-        criterion = Criterion(self.train, self.classes)
+        criterion = Criterion(self.arch.loss, self.classes)
 
         def work() -> object:
             if self.product:
@@ -109,7 +109,7 @@ class Cases:
     def loading(self) -> Work:
         torch.set_num_threads(1)
         lookup = np.zeros(65536, np.int64)
-        lookup[list(self.config.data.learning_map)] = list(self.config.data.learning_map.values())
+        lookup[list(self.config.data.class_of_id)] = list(self.config.data.class_of_id.values())
         turns, rng = itertools.count(), np.random.default_rng(0)
 
         def work() -> None:
@@ -128,7 +128,7 @@ class Cases:
         image, labels = project(cloud, self.config.sensor), self.targets[0]
         view = baseline.project(cloud.points.T.numpy(), 512)
         if self.product:
-            params = self.config.arch.post.KNN.params
+            params = self.config.arch.post.knn
             return lambda: back_projection.knn(labels, image, params, self.classes)
         return lambda: baseline.knn(view, labels)
 

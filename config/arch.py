@@ -21,11 +21,60 @@ MAX_PIXELS = 2**24
 MAX_EPOCH_STEPS = 100_000
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Blocks = Annotated[int, Field(ge=1, le=64)]
-CENET_LOSSES = {"cross_entropy": 1.0, "lovasz": 1.5, "boundary": 1.0}
+DEFAULT_TERMS = {"cross_entropy": 1.0, "lovasz": 1.5, "boundary": 1.0}
+
+
+class Network(Section):
+    """The network and its size."""
+
+    name: Name = "res"
+    """The network: `unet`, `res`, `hardnet` or `fid`. `--network` sets it to `custom`."""
+    activation: Literal["LeakyReLU", "Hardswish", "SiLU", "ReLU"] = "Hardswish"
+    """The activation function."""
+    channels: Annotated[int, Field(ge=2, le=1024)] = 128
+    """The network's width. 16 to 32 suit a CPU."""
+    blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (3, 4, 6, 3)
+    """The number of residual blocks in each of the four stages, if the network has such blocks."""
+    column_stride: Annotated[int, Field(ge=0, le=MAX_STRIDE)] = 0
+    """A network that groups columns takes this many together, and parts them again at its end. 0
+    means as many as make up 0.7 degrees, which are 4 of a full turn's 2,048."""
+    head_channels: Annotated[int, Field(ge=0, le=4096)] = 0
+    """The width of the head's first layer in CENet's three networks. 0 means twice `channels`, or
+    four times for `fid`."""
+    aux_heads: bool = True
+    """Whether auxiliary heads on the encoder's stages are trained with the same loss."""
+
+
+class Loss(Section):
+    """The loss, which is a weighted sum of terms."""
+
+    terms: dict[str, NonNegative] = Field(default_factory=DEFAULT_TERMS.copy)
+    """The weight of each term. `focal`, `dice` and `label_smoothing` exist beside these. A given
+    table replaces the default whole."""
+    aux_weight: NonNegative = 1
+    """The weight of each auxiliary head's loss."""
+    pixels: Natural = 0
+    """The loss and the training scores look at no more pixels of each image than this, evenly
+    scattered. 0 means all of them."""
+    weight_epsilon: Positive = 0.001
+    """A class's weight in the loss is 1 / (its share of the points + `weight_epsilon`)."""
+
+    @field_validator("terms")
+    @classmethod
+    def _some_term(cls, terms: dict[str, float]) -> dict[str, float]:
+        if not any(terms.values()):
+            raise ValueError("give some term a weight above 0, as in {cross_entropy: 1}.")
+        return terms
+
+    @model_validator(mode="after")
+    def _outlines_are_whole(self) -> Self:
+        if self.pixels and self.terms.get("boundary"):
+            raise ValueError("the boundary loss needs whole images. Set loss.pixels to 0.")
+        return self
 
 
 class Cosine(Section):
-    """The settings of `scheduler: consine`: a warm-up, a cosine fall, and restarts."""
+    """The settings of `schedule: cosine`: a warm-up, a cosine fall, and restarts."""
 
     min_lr: NonNegative = 0.0001
     """The learning rate at the start and at the end of each cycle."""
@@ -35,31 +84,31 @@ class Cosine(Section):
     """The length of the first cycle in epochs, its warm-up included."""
     cycle: Annotated[float, Field(ge=1)] = 1
     """Each restart makes the fall this many times longer."""
-    wup_epochs: NonNegative = 1
+    warmup_epochs: NonNegative = 1
     """The length of each cycle's warm-up, in epochs."""
     gamma: Positive = 1
     """Each restart multiplies `max_lr` by this."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.wup_epochs >= self.first_cycle or self.min_lr > self.max_lr:
-            raise ValueError("wup_epochs must be below first_cycle, and min_lr at most max_lr.")
+        if self.warmup_epochs >= self.first_cycle or self.min_lr > self.max_lr:
+            raise ValueError("warmup_epochs must be below first_cycle, and min_lr at most max_lr.")
         return self
 
 
 class Decay(Section):
-    """The settings of `scheduler: decay`: a warm-up, then an exponential fall."""
+    """The settings of `schedule: decay`: a warm-up, then an exponential fall."""
 
     lr: Positive = 0.01
     """The learning rate at the end of the warm-up."""
-    wup_epochs: NonNegative = 1
+    warmup_epochs: NonNegative = 1
     """The length of the warm-up, in epochs."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 0.99
     """The learning rate falls by this factor in each epoch."""
 
 
 class OneCycle(Section):
-    """The settings of `scheduler: one_cycle`: a warm-up, then a cosine fall to 0 at the end."""
+    """The settings of `schedule: one_cycle`: a warm-up, then a cosine fall to 0 at the end."""
 
     max_lr: Positive = 0.005
     """The learning rate at the end of the warm-up."""
@@ -67,8 +116,30 @@ class OneCycle(Section):
     """The share of the run that the warm-up takes."""
 
 
+class Optimizer(Section):
+    """The optimiser, and the schedule of its learning rate."""
+
+    name: Literal["sgd", "adamw", "muon"] = "sgd"
+    """The optimiser. `muon` takes the learning rate and the weight decay that suit `adamw`."""
+    momentum: Fraction = 0.9
+    """The momentum of SGD and Muon, and AdamW's beta 1. Beta 2 is 0.99."""
+    weight_decay: NonNegative = 0.0001
+    """The weight decay."""
+    decay_norms: bool = True
+    """Whether batch norms and biases get weight decay too."""
+    clip_norm: NonNegative = 0
+    """The gradient's norm is clipped to this. 0 turns clipping off."""
+    ema: Fraction = 0
+    """The decay of a moving average of the weights, which is then validated and saved. 0 is off."""
+    schedule: Literal["cosine", "decay", "one_cycle"] = "cosine"
+    """The schedule of the learning rate. Its settings are in the section of that name."""
+    cosine: Cosine = Cosine()
+    decay: Decay = Decay()
+    one_cycle: OneCycle = OneCycle()
+
+
 class Augment(Section):
-    """Random changes to the training scans. Each key means the same, whatever the crop."""
+    """Random changes to the training scans. Each key means the same, whatever `crop` is."""
 
     probability: Chance = 0.5
     """The share of the scans that get the changes from `drop` to `beam_drop`."""
@@ -94,9 +165,9 @@ class Augment(Section):
     beam_drop: Fraction = 0
     """Up to this share of the image's rows is dropped."""
     polar_swap: Chance = 0
-    """The chance that about half of a crop's columns come from another scan (PolarMix)."""
+    """The chance that about half of a sector's columns come from another scan (PolarMix)."""
     polar_paste: Chance = 0
-    """The chance that a crop gets another scan's `paste_classes`, where they are in front."""
+    """The chance that a sector gets another scan's `paste_classes`, where they are in front."""
     paste_classes: list[str] = Field(default_factory=list)
     """The names of the classes to paste. If empty, they are those under 2% of the points."""
     laser_mix: Chance = 0
@@ -104,78 +175,35 @@ class Augment(Section):
 
     @property
     def moves_points(self) -> bool:
-        """Whether a point can get into another pixel by more than mirroring."""
+        """Whether augmentation can move a point into another pixel, apart from mirroring."""
         return self.probability > 0 and any((self.shift, self.rotate, self.jitter))
 
     @property
     def mixes(self) -> bool:
+        """Whether a sector can take pixels from another scan."""
         return any((self.polar_swap, self.polar_paste, self.laser_mix))
 
 
 class Train(Section):
-    """The network, the loss, the optimiser and what a run writes."""
+    """The length of a run, its batches, and how it computes."""
 
-    pipeline: Name = "res"
-    """The network, such as `unet`, `res`, `hardnet` or `fid`. `--network` sets it to `custom`."""
-    act: Literal["LeakyReLU", "Hardswish", "SiLU", "ReLU"] = "Hardswish"
-    """The activation function."""
-    channels: Annotated[int, Field(ge=2, le=1024)] = 128
-    """The network's width. 16 to 32 suit a CPU."""
-    blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (3, 4, 6, 3)
-    """The number of residual blocks in each stage of `res` and `fid`. In `unet`, the second stage
-    is the view from above."""
-    column_stride: Annotated[int, Field(ge=0, le=MAX_STRIDE)] = 0
-    """`unet` takes this many columns together, and parts them again at its end. 0 means as many as
-    make up 0.7 degrees, which are 4 of a full turn's 2,048."""
-    head_channels: Annotated[int, Field(ge=0, le=4096)] = 0
-    """The width of the head's first layer. 0 means twice `channels`, or four times for `fid`.
-    `unet` has no such layer."""
-    freeze: list[str] = Field(default_factory=list)
-    """The parts that do not learn, by their names in the run's `model.txt`. `*` is a wildcard."""
-
-    losses: dict[str, NonNegative] = Field(default_factory=CENET_LOSSES.copy)
-    """The weight of each term of the loss, such as `focal`, `dice` or `label_smoothing` beside
-    these. A given table replaces the default whole."""
-    loss: Literal["xentropy"] = "xentropy"
-    """CENet's files hold this key. It has no effect; `losses` chooses the loss."""
-    aux_loss: bool = True
-    """Whether auxiliary heads on the encoder's stages are trained with the same loss."""
-    lamda: NonNegative = 1
-    """The weight of each auxiliary head's loss. The spelling `lambda` works too."""
-    loss_pixels: Natural = 0
-    """The loss and the training scores look at no more pixels of each image than this, evenly
-    scattered. 0 means all of them."""
-    epsilon_w: Positive = 0.001
-    """A class's weight in the loss is 1 / (its share of the points + `epsilon_w`)."""
-
-    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
-    """The optimiser. `muon` takes the learning rate and the weight decay that suit `adamw`."""
-    momentum: Fraction = 0.9
-    """The momentum of SGD and Muon, and AdamW's beta 1. Beta 2 is 0.99."""
-    w_decay: NonNegative = 0.0001
-    """The weight decay."""
-    decay_norms: bool = True
-    """Whether batch norms and biases get weight decay too."""
-    clip_norm: NonNegative = 0
-    """The gradient's norm is clipped to this. 0 turns clipping off."""
-    ema: Fraction = 0
-    """The decay of a moving average of the weights, which is then validated and saved. 0 is off."""
-    scheduler: Literal["consine", "decay", "one_cycle"] = "consine"
-    """The learning rate's schedule, which has a section of that name. `cosine` works too."""
-    consine: Cosine = Cosine()
-    decay: Decay = Decay()
-    one_cycle: OneCycle = OneCycle()
     max_epochs: Count = 100
     """The length of the run."""
     epoch_steps: Annotated[int, Field(ge=0, le=MAX_EPOCH_STEPS)] = 0
     """The number of steps in an epoch, however many scans there are. With 0, an epoch is one pass
     over the scans. `--minutes` sets this key and `max_epochs`."""
+    validate_epochs: Count = 1
+    """Validation runs after this many epochs, and after the last one."""
+    validation_scans: Natural = 0
+    """The validations before the last one score only this many scans, which also choose `best.pt`.
+    0 means all of them."""
     patience: Natural = 0
     """The run ends after this many validations at the last width without a better score.
     0 turns early stopping off."""
     max_skipped: Count = 20
     """The run fails after this many steps in a row whose loss or gradient was not finite."""
-
+    freeze: list[str] = Field(default_factory=list)
+    """The parts that do not learn, by their names in the run's `model.txt`. `*` is a wildcard."""
     batch_size: Count = 6
     """The number of scans in one optimiser step, over all devices together."""
     accumulate: Count = 1
@@ -189,15 +217,15 @@ class Train(Section):
     """With `balanced`, half of the draws pick a class, and then a scan by its points of it."""
     augment: Augment = Augment()
     crop: Annotated[float, Field(gt=0, le=1)] = 1
-    """Training sees this share of the image's width, at a random azimuth."""
+    """Training sees a sector of each scan: this share of the image's width, at a random azimuth."""
     sectors: Annotated[int, Field(ge=1, le=64)] = 1
-    """The number of crops that a step takes from each of its scans, evenly spaced. It takes no more
-    than fit side by side."""
+    """The number of sectors that a step takes from each of its scans, evenly spaced. It takes no
+    more than fit side by side."""
     widths: dict[Count, Width] = Field(default_factory=dict)
     """The image's width from a given epoch on, as in `{1: 512, 41: 1024}`. A checkpoint predicts
     at the width of its epoch."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """It decides the first weights, the order of the scans and their augmentation."""
+    """The seed decides the first weights, the order of the scans and their augmentation."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The network's number format. `auto` takes the fastest that the hardware has."""
     cpu_speedups: bool = True
@@ -208,33 +236,6 @@ class Train(Section):
     workers: Natural = 12
     """The number of loader processes of each rank, which gets at most its share of the cores."""
 
-    report_batch: Count = 50
-    """The log gets a line after this many steps."""
-    report_epoch: Count = 1
-    """Validation runs after this many epochs, and after the last one."""
-    validation_scans: Natural = 0
-    """The validations before the last one score only this many scans, which also choose `best.pt`.
-    0 means all of them."""
-    save_minutes: NonNegative = 15
-    """`last.pt` is written after this many minutes, as well as after each epoch. 0 is off."""
-    save_epochs: Natural = 0
-    """A checkpoint of its own is kept after this many epochs. 0 is off."""
-    save_summary: bool = False
-    """Whether TensorBoard gets histograms of the weights and gradients."""
-    save_scans: bool = True
-    """Whether each validation draws four of its scans."""
-    show_scans: bool = False
-    """Whether training scans are drawn too."""
-    save_batch: Count = 50
-    """With `show_scans`, a training scan is drawn after this many steps."""
-
-    @field_validator("losses")
-    @classmethod
-    def _some_loss(cls, losses: dict[str, float]) -> dict[str, float]:
-        if not any(losses.values()):
-            raise ValueError("give some term a weight above 0, as in {cross_entropy: 1}.")
-        return losses
-
     @field_validator("sync_bn", mode="wrap")
     @classmethod
     def _auto_or_switch(cls, value: object, as_declared: ValidatorFunctionWrapHandler) -> object:
@@ -243,35 +244,38 @@ class Train(Section):
         except ValidationError as error:  # which has one finding for each of the two types
             raise ValueError(f"should be auto, true or false; got {value!r}.") from error
 
-    @model_validator(mode="after")
-    def _depth_applies(self) -> Self:
-        if self.pipeline == "hardnet" and self.blocks != Train.model_fields["blocks"].default:
-            raise ValueError("hardnet has a fixed depth. Leave out blocks.")
-        return self
-
-    @model_validator(mode="after")
-    def _outlines_are_whole(self) -> Self:
-        if self.loss_pixels and self.losses.get("boundary"):
-            raise ValueError("the boundary loss needs whole images. Set loss_pixels to 0.")
-        return self
-
     @property
-    def sectors_a_scan(self) -> int:
-        """The number of crops that a step really takes from each scan."""
+    def sectors_per_scan(self) -> int:
+        """The number of sectors that a step takes from each scan: `sectors`, or as many as fit."""
         return min(self.sectors, math.floor(1 / self.crop + 1e-6))
 
-    @property
-    def uses_aux_heads(self) -> bool:
-        return self.aux_loss and self.lamda > 0
+
+class Logging(Section):
+    """What a run writes into its folder, and how often."""
+
+    report_steps: Count = 50
+    """The log gets a line after this many steps."""
+    save_minutes: NonNegative = 15
+    """`last.pt` is written after this many minutes, as well as after each epoch. 0 is off."""
+    save_epochs: Natural = 0
+    """A checkpoint of its own is kept after this many epochs. 0 is off."""
+    histograms: bool = False
+    """Whether TensorBoard gets histograms of the weights and gradients."""
+    draw_validation: bool = True
+    """Whether each validation draws four of its scans."""
+    draw_training: bool = False
+    """Whether training scans are drawn too."""
+    draw_steps: Count = 50
+    """With `draw_training`, a training scan is drawn after this many steps."""
 
 
-class KnnParams(Section):
+class Knn(Section):
     """The settings of the kNN vote."""
 
-    knn: Count = 7
+    neighbours: Count = 7
     """The number of pixels that vote on a point."""
-    search: Annotated[int, Field(ge=1, le=31)] = 7
-    """The side of the window that they come from. `nearest` uses it too."""
+    window: Annotated[int, Field(ge=1, le=31)] = 7
+    """The side of the window that they come from. The method `nearest` uses it too."""
     sigma: Positive = 1
     """The sigma, in pixels, of the Gaussian that favours the window's centre."""
     cutoff: float = 2
@@ -279,25 +283,17 @@ class KnnParams(Section):
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        if self.search % 2 == 0 or self.knn > self.search**2:
-            raise ValueError("search must be odd, and knn at most search x search.")
+        if self.window % 2 == 0 or self.neighbours > self.window**2:
+            raise ValueError("the window's side must be odd, and it must hold all the neighbours.")
         return self
 
 
-class Knn(Section):
-    """CENet's section on the kNN vote."""
-
-    use: bool = True
-    """With `method: auto`, this chooses between `knn` and `none`."""
-    params: KnnParams = KnnParams()
-
-
 class Post(Section):
-    """The way from the network's pixels back to the points."""
+    """The back-projection from the network's pixels to the points, and test-time augmentation."""
 
-    method: Literal["auto", "knn", "nearest", "blend", "smooth", "none"] = "auto"
-    """How a point gets its class from the pixels round it. `auto` follows `KNN.use`."""
-    KNN: Knn = Knn()
+    method: Literal["knn", "nearest", "blend", "smooth", "none"] = "knn"
+    """How a point gets its class from the pixels round it."""
+    knn: Knn = Knn()
     interleave: Annotated[int, Field(ge=1, le=8)] = 1
     """Each scan is dealt out to this many images, so that fewer of its points are hidden."""
     mirror: bool = False
@@ -305,17 +301,11 @@ class Post(Section):
     rotations: Annotated[int, Field(ge=1, le=16)] = 1
     """The prediction is averaged over this many evenly spaced turns of the scan."""
 
-    @property
-    def chosen(self) -> str:
-        if self.method == "auto":
-            return "knn" if self.KNN.use else "none"
-        return self.method
-
     def __str__(self) -> str:
-        parts = [self.chosen]
-        if self.chosen == "knn":
-            p = self.KNN.params
-            parts = [f"knn (k {p.knn}, window {p.search}, sigma {p.sigma:g}, cutoff {p.cutoff:g})"]
+        parts: list[str] = [self.method]
+        if self.method == "knn":
+            layout = "knn (k {neighbours}, window {window}, sigma {sigma:g}, cutoff {cutoff:g})"
+            parts = [layout.format(**dict(self.knn))]
         if self.interleave > 1:
             parts.append(f"{self.interleave} interleaved images")
         if self.mirror:
@@ -326,21 +316,19 @@ class Post(Section):
 
 
 class Dataset(Section):
-    """The sensor, and three keys that CENet's files hold."""
+    """What the network needs to know of the scans."""
 
-    labels: str = "kitti"
-    """It has no effect. The data file's `layout` decides how labels are found."""
-    scans: str = "kitti"
-    """It only marks CENet's SemanticPOSS weights, as `poss`. Prediction refuses those."""
-    max_points: Natural = 0
-    """It has no effect."""
     sensor: Sensor = Sensor()
 
 
 class Arch(Section):
     """The architecture file: the network, its training, and how scans become images."""
 
+    network: Network = Network()
+    loss: Loss = Loss()
+    optimizer: Optimizer = Optimizer()
     train: Train = Train()
+    logging: Logging = Logging()
     post: Post = Post()
     dataset: Dataset = Dataset()
 
@@ -355,21 +343,13 @@ class Arch(Section):
             raise ValueError(f"img_prop times post.interleave exceeds {MAX_PIXELS:,} pixels.")
         return dataset
 
-    @field_validator("dataset")
-    @classmethod
-    def _suits_network(cls, dataset: Dataset, info: ValidationInfo) -> Dataset:
-        train = info.data.get("train")
-        has_ranges = dataset.sensor.features[0] in ("log_range", "range")
-        if train and train.pipeline == "unet" and not has_ranges:
-            raise ValueError("unet goes by its first feature. Put log_range first in features.")
-        return dataset
-
     @property
     def wraps_in_training(self) -> bool:
+        """Whether the first and the last column of a training image are neighbours."""
         return self.dataset.sensor.wraps and self.train.crop == 1
 
     def width_at(self, epoch: int) -> int:
-        """The image width in `epoch`, counted from 0. `train.widths` counts from 1, as logs do."""
+        """Return the image's width in `epoch`, counted from 0. `train.widths` counts from 1."""
         begun = [first for first in self.train.widths if first <= epoch + 1]
         return self.train.widths[max(begun)] if begun else self.dataset.sensor.img_prop.width
 
@@ -379,13 +359,16 @@ class Arch(Section):
 
     @property
     def whole_stride(self) -> int:
-        """`column_stride`, in columns of the image that holds all interleaved ones."""
+        """The effective stride, counted in columns of the image that holds all interleaved ones."""
         return self.column_stride * self.post.interleave
 
     @property
     def column_stride(self) -> int:
-        """`train.column_stride` without its 0. With `train.widths`, the last width decides."""
+        """The effective stride: the key's value, or 0.7 degrees of columns if that is 0.
+
+        With `train.widths`, the columns are those of the last width.
+        """
         sensor, widths = self.dataset.sensor, self.train.widths
         if widths:
             sensor = sensor.at_width(widths[max(widths)])
-        return self.train.column_stride or sensor.coarse_columns
+        return self.network.column_stride or sensor.coarse_columns

@@ -1,17 +1,19 @@
 """The data file: where the scans are, their classes and their splits."""
 
+import re
+from collections import Counter
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
 from typing_extensions import Self
 
-from rangeseg.config.schema import Name, NonNegative, Section
+from rangeseg.config.schema import Name, NonNegative, Section, Tree
 
 # A .label file keeps the class in 16 bits, and 65535 stands for "no label" there.
 NO_LABEL = 65535
 RawId = Annotated[int, Field(ge=0, lt=NO_LABEL)]
 MAX_CLASSES = 1024
-ClassId = Annotated[int, Field(ge=0, lt=MAX_CLASSES)]
+ClassIndex = Annotated[int, Field(ge=0, lt=MAX_CLASSES)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 LabelType = Literal[
     "uint32", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64", "text"
@@ -36,10 +38,46 @@ class Split(Section):
     """Further scans to predict, which need no labels."""
 
 
+def _as_rgb(value: Any) -> Any:
+    """Return the three values of a colour, which may be written as "#ff8000" or as "1, 2, 3"."""
+    if value is None:
+        raise ValueError('has no value. A colour such as "#ff8000" needs its quotes.')
+    if not isinstance(value, str):
+        return value
+    if found := re.fullmatch(r"#?([0-9a-f]{6})", value.strip(), re.I):
+        return tuple(bytes.fromhex(found[1]))
+    if value.count(",") != 2:
+        raise ValueError(f'should be [red, green, blue] or as in "#ff8000"; got {value[:60]!r}.')
+    return value.split(",")
+
+
+class ClassEntry(Section):
+    """One entry of `classes`."""
+
+    name: Annotated[str, Field(min_length=1)]
+    """The name in scores and pictures. Classes of two models or data sets are matched by it."""
+    ids: list[RawId]
+    """The ids that mean this class in the label files. Predictions give the first of them."""
+    color: Annotated[tuple[Byte, Byte, Byte] | None, BeforeValidator(_as_rgb)] = None
+    """The colour, as `[red, green, blue]` or as in `"#ff8000"`. Without it, rangeseg picks one."""
+    ignore: bool = False
+    """Whether the class is left out of the loss and the score, and is never predicted."""
+
+    @model_validator(mode="after")
+    def _has_an_id(self) -> Self:
+        if not (self.ids or self.ignore):
+            raise ValueError("ids is empty. Only an ignored class can do without an id.")
+        return self
+
+    @model_serializer
+    def plain(self) -> Tree:
+        """Return the entry as it is written into a file."""
+        color = {"color": list(self.color)} if self.color else {}
+        return {"name": self.name, "ids": list(self.ids), **color, "ignore": self.ignore}
+
+
 class Data(Section):
-    """The data file. An id is a value in the label files, and a class an output of the network.
-    [One table, `classes`](configuration.md#classes-in-one-table), can stand for `labels` and all
-    the keys after it."""
+    """The data file. An id is a value in the label files, and a class an output of the network."""
 
     name: str = "data"
     """The name that is shown beside scores."""
@@ -69,33 +107,11 @@ class Data(Section):
     allow_overlap: bool = False
     """Whether validation scans may be trained on. Their scores are then marked as seen data."""
     split: Split
-    labels: dict[RawId, str]
-    """The name of each id."""
-    color_map: dict[RawId, tuple[Byte, Byte, Byte]] = Field(default_factory=dict)
-    """The colour of each id, as blue, green, red."""
+    classes: list[ClassEntry]
+    """The classes, in the order of the network's outputs."""
     content: dict[RawId, NonNegative] = Field(default_factory=dict)
     """Each id's share or count of the points, by which rare classes weigh more in the loss. If it
     is absent, it is measured on up to 2,000 training scans."""
-    learning_map: dict[RawId, ClassId]
-    """The class of each id. Several ids with one class are merged."""
-    learning_map_inv: dict[ClassId, RawId]
-    """The id that predictions give for each class."""
-    learning_ignore: dict[ClassId, bool] = Field(default_factory=dict)
-    """A class marked true is left out of the loss and the score, and is never predicted."""
-    class_names: dict[ClassId, str] = Field(default_factory=dict)
-    """A name for a class, where the name of its id does not fit."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _few_enough_classes(cls, raw: Any) -> Any:
-        """One line on the limit, instead of one for each class beyond it."""
-        classes = raw.get("learning_map_inv") if isinstance(raw, dict) else None
-        if isinstance(classes, dict) and len(classes) > MAX_CLASSES:
-            raise ValueError(
-                f"learning_map_inv has {len(classes):,} classes, and the limit is "
-                f"{MAX_CLASSES:,}. Merge classes in learning_map."
-            )
-        return raw
 
     @model_validator(mode="before")
     @classmethod
@@ -104,35 +120,55 @@ class Data(Section):
             return {"scoring": "present"} | raw
         return raw
 
-    @model_validator(mode="after")
-    def _tables_agree(self) -> Self:
-        classes, inverse = set(self.learning_map_inv), self.learning_map_inv
-        # Such a class is never predicted, so its id is never written.
-        unused = {c for c, ignored in self.learning_ignore.items() if ignored}
-        unused -= set(self.learning_map.values())
-        strays = {
-            "learning_map_inv must number the classes from 0, but lacks": (
-                set(range(len(classes))) - classes
-            ),
-            "learning_map_inv lacks these classes of learning_map:": (
-                set(self.learning_map.values()) - classes
-            ),
-            "learning_map_inv lacks these classes of learning_ignore:": (
-                set(self.learning_ignore) - classes
-            ),
-            "labels lacks these ids of learning_map_inv:": set(inverse.values()) - set(self.labels),
-            "learning_map lacks these ids of content:": (
-                {i for i, share in self.content.items() if share} - set(self.learning_map)
-            ),
-            "learning_map does not undo learning_map_inv for the classes": (
-                {c for c, i in inverse.items() if self.learning_map.get(i) != c} - unused
-            ),
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _is_a_list_of_classes(cls, raw: list[Any]) -> list[Any]:
+        if not (raw and all(isinstance(entry, dict) for entry in raw)):
+            raise ValueError("should list classes, as in '- {name: car, ids: [10]}'.")
+        if len(raw) > MAX_CLASSES:
+            raise ValueError(f"these are {len(raw):,}, and the limit is {MAX_CLASSES:,}.")
+        return raw
+
+    @field_validator("classes")
+    @classmethod
+    def _are_distinct(cls, classes: list[ClassEntry]) -> list[ClassEntry]:
+        uses = {
+            "id": Counter[object](raw_id for entry in classes for raw_id in set(entry.ids)),
+            "name": Counter[object](entry.name.lower() for entry in classes if not entry.ignore),
         }
-        problems = [f"{rule} {sorted(found)}." for rule, found in strays.items() if found]
-        if all(self.learning_ignore.get(c) for c in classes):
-            problems.append("learning_ignore leaves no class to learn.")
-        if self.content and not any(self.content.values()):
-            problems.append("content is all zero. Leave it out to have it measured.")
+        problems = [
+            f"{count} classes have the {kind} {value}. Make them one, or change it."
+            for kind, counter in uses.items()
+            for value, count in counter.items()
+            if count > 1
+        ]
+        if all(entry.ignore for entry in classes):
+            problems.append("all are ignored, which leaves no class to learn.")
         if problems:
             raise ValueError(" ".join(problems))
+        return classes
+
+    @model_validator(mode="after")
+    def _content_fits(self) -> Self:
+        counted = {raw_id for raw_id, share in self.content.items() if share}
+        if strays := counted - self.class_of_id.keys():
+            raise ValueError(f"no class has these ids of content: {sorted(strays)}.")
+        if self.content and not counted:
+            raise ValueError("content is all zero. Leave it out to have it measured.")
         return self
+
+    @property
+    def class_of_id(self) -> dict[int, int]:
+        """The index of each id's class."""
+        return {i: index for index, entry in enumerate(self.classes) for i in entry.ids}
+
+    def class_settings(self) -> Tree:
+        """Return each aspect of the classes under a key of its own, for comparing two runs."""
+        classes = dict(enumerate(self.classes))
+        return {
+            "classes.names": [entry.name for entry in self.classes],
+            "classes.predicted_ids": {c: e.ids[0] for c, e in classes.items() if e.ids},
+            "classes.ids": self.class_of_id,
+            "classes.colors": {c: list(e.color) for c, e in classes.items() if e.color},
+            "classes.ignored": [c for c, entry in classes.items() if entry.ignore],
+        }

@@ -1,26 +1,36 @@
-"""From files, presets and `--set` to one checked configuration."""
+"""Merges files, presets and `--set` into one checked configuration."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 from typing_extensions import Self
 
 from rangeseg.common.errors import UserError, refuse, suggest
 from rangeseg.common.files import expand
-from rangeseg.config import class_table, migrate, yaml_io
-from rangeseg.config.arch import CENET_LOSSES, Arch
+from rangeseg.config import cenet, migrate, yaml_io
+from rangeseg.config.arch import DEFAULT_TERMS, Arch
 from rangeseg.config.data import Data
 from rangeseg.config.presets import PRESETS, preset_names
-from rangeseg.config.schema import Section, choose, describe, is_section, match, normalise, type_at
+from rangeseg.config.schema import (
+    Section,
+    Tree,
+    choose,
+    describe,
+    is_section,
+    match,
+    normalise,
+    type_at,
+)
 from rangeseg.config.sensor import BASIC_FEATURES, Sensor
 
 Overrides = Sequence[str] | Mapping[str, Any]
-Tree = dict[str, Any]
 # For a key whose values are the entries of a table in the code, those entries.
 Choices = Mapping[str, Collection[str]]
 S = TypeVar("S", bound=Section)
@@ -41,18 +51,21 @@ class Config:
 
     @property
     def whole_sensor(self) -> Sensor:
-        """The sensor with all interleaved images side by side."""
+        """The sensor of the wide image that holds the columns of all interleaved images."""
         return self.sensor.at_width(self.sensor.img_prop.width * self.arch.post.interleave)
 
     def plain(self) -> Tree:
-        """Every key with its value, so that a later default cannot change a stored run."""
+        """Return every key with its value, so that a later default cannot change a stored run."""
         return {"arch": _plain(self.arch.model_dump()), "data": _plain(self.data.model_dump())}
 
     def flat(self) -> Tree:
-        """The same, by the dotted names that `--set` takes."""
-        return dict(chain(_flat(self.arch, ""), _flat(self.data, "")))
+        """Return every value by its dotted key, for comparing two configurations."""
+        keys = dict(chain(_flat(self.arch, ""), _flat(self.data, "")))
+        del keys["classes"]
+        return keys | self.data.class_settings()
 
     def with_data(self, **values: Any) -> Self:
+        """Return a copy with other values for some keys of the data file. They are not checked."""
         return replace(self, data=self.data.model_copy(update=values))
 
     def with_statistics(self, means: Sequence[float], stds: Sequence[float]) -> "Config":
@@ -61,10 +74,11 @@ class Config:
         )
 
     def changed(self, overrides: Overrides, root: Path | None = None) -> "Config":
+        """Return a checked copy, changed as `--set` and `--root` would change it."""
         return restore_config(self.plain(), "the stored configuration", overrides, root)
 
     def differences(self, other: "Config") -> Iterator[tuple[str, Any, Any]]:
-        """(key, own value, other value)."""
+        """Yield each key whose values differ, with this value and that of `other`."""
         own, theirs = self.flat(), other.flat()
         for key, value in own.items():
             if value != theirs[key]:
@@ -86,7 +100,7 @@ def _flat(section: Section, where: str) -> Iterator[tuple[str, Any]]:
 
 
 def locate(name: str | Path, kind: str) -> Path:
-    """The file `name`, or else the preset of that name; `kind` is "arch" or "data"."""
+    """Return the file `name`, or else the preset of that name. `kind` is "arch" or "data"."""
     path = expand(name)
     if path.is_file():
         return path
@@ -97,9 +111,10 @@ def locate(name: str | Path, kind: str) -> Path:
 
 
 def merge(base: Tree, top: Tree, kind: type[Section]) -> Tree:
-    """Sections merge key by key. So do tables such as train.widths, which `{}` also clears.
+    """Return the keys of `base` with those of `top` laid over them.
 
-    The table of losses is replaced whole, or no term could be left out.
+    Sections merge key by key. So do tables such as train.widths, which `{}` also clears. The loss's
+    terms are replaced whole, since otherwise no term could be left out.
     """
     result = dict(base)
     if kind is Sensor and isinstance(top.get("features"), list):
@@ -108,7 +123,7 @@ def merge(base: Tree, top: Tree, kind: type[Section]) -> Tree:
         inner, below = type_at(kind, [key]), result.get(key)
         if isinstance(value, dict) and is_section(inner):
             result[key] = merge(below if isinstance(below, dict) else {}, value, inner)
-        elif isinstance(value, dict) and isinstance(below, dict) and value and key != "losses":
+        elif isinstance(value, dict) and isinstance(below, dict) and value and key != "terms":
             result[key] = below | value
         else:
             result[key] = value
@@ -116,9 +131,9 @@ def merge(base: Tree, top: Tree, kind: type[Section]) -> Tree:
 
 
 def _statistics_that_stay(sensor: Tree, features: list[Any]) -> Tree:
-    """Means and stds go by position, so a new list of features keeps those before its first change.
+    """Return the means and stds that still hold when `features` replaces the sensor's list.
 
-    Training measures the others.
+    They go by position, so only those before the first change stay. Training measures the others.
     """
 
     def names(given: Any) -> list[str]:
@@ -138,63 +153,109 @@ def _statistics_that_stay(sensor: Tree, features: list[Any]) -> Tree:
     return {key: values[:kept] for key, values in lists.items() if isinstance(values, list | tuple)}
 
 
+class _Layer(NamedTuple):
+    """The keys that one file, preset or `--set` gives."""
+
+    source: str
+    keys: Tree
+    moved: dict[str, str]  # for each key that the source had in CENet's spelling, that spelling
+
+    def place_of(self, key: str) -> str:
+        """Return the start of a message on `key`: the source, and the key as it stands there."""
+        for ours, theirs in reversed(self.moved.items()):
+            if f"{key}.".startswith(f"{ours}."):
+                key = theirs + key[len(ours) :]
+        key = re.sub(r"^classes\.(\d+)\.?", lambda m: f"classes, entry {int(m[1]) + 1}: ", key)
+        return f"{self.source}: {key}".rstrip(": ")
+
+
 class _Assembly:
     """Collects the layers of both files, and every problem with its source."""
 
     def __init__(self) -> None:
         self.problems: list[str] = []
-        self.trees: dict[type[Section], Tree] = {Arch: {}, Data: {}}
-        self.layers: dict[type[Section], list[tuple[str, Tree]]] = {Arch: [], Data: []}
+        kinds = (Arch, Data, cenet.ClassTables)
+        self.trees: dict[type[Section], Tree] = {kind: {} for kind in kinds}
+        self.layers: dict[type[Section], list[_Layer]] = {kind: [] for kind in kinds}
+        self.knn_switch = cenet.KnnSwitch()
 
     def add(self, kind: type[Section], raw: Any, source: str, blank_clears: bool = False) -> None:
+        """Lay the keys `raw` of an architecture file or a data file over those added so far."""
         if not isinstance(raw, dict):
             self.problems.append(f"{source}: should hold 'key: value' lines.")
             return
-        if kind is Data and (expanded := class_table.with_tables(raw, source, self.problems)):
-            # The one table says all there is to say of the classes, so nothing below it stays.
-            below = self.trees[Data].items()
-            replaced = (*class_table.TABLES, "content")
-            self.trees[Data] = {key: value for key, value in below if key not in replaced}
-            raw = expanded
-        layer = normalise(raw, kind, f"{source}: ", self.problems, blank_clears)
-        self.trees[kind] = merge(self.trees[kind], layer, kind)
-        self.layers[kind].append((source, layer))
+        moved: dict[str, str] = {}
+        if kind is Arch:
+            raw, moved = self.translate_arch(raw, source)
+        elif kind is Data:
+            raw = self.split_off_tables(raw, source, blank_clears)
+        keys = normalise(raw, kind, f"{source}: ", self.problems, blank_clears)
+        self.trees[kind] = merge(self.trees[kind], keys, kind)
+        self.layers[kind].append(_Layer(source, keys, moved))
+
+    def translate_arch(self, raw: Tree, source: str) -> tuple[Tree, dict[str, str]]:
+        """Return architecture keys in our spelling, and CENet's name for those that had it."""
+        raw, moved = cenet.translate_keys(raw, f"{source}: ", self.problems)
+        post = self.trees[Arch].get("post")
+        try:
+            method = post.get("method") if isinstance(post, dict) else None
+            self.knn_switch = self.knn_switch.updated(raw, method)
+        except ValidationError as error:
+            self.problems.append(f"{source}: post.KNN.use: {describe(error)[0][1]}")
+        return raw, moved
+
+    def split_off_tables(self, raw: Tree, source: str, blank_clears: bool) -> Tree:
+        """Add those of a data file's keys that are CENet's tables, and return the others."""
+        tables = {key: raw[key] for key in raw if match(key, cenet.ClassTables.model_fields)}
+        if match("classes", raw):
+            if tables:
+                names = ", ".join(tables)
+                self.problems.append(
+                    f"{source}: classes takes the place of {names}. Keep one form."
+                )
+            # New classes make all that the layers below have said of the classes void.
+            self.trees[cenet.ClassTables] = {}
+            self.trees[Data].pop("content", None)
+        elif tables:
+            self.add(cenet.ClassTables, tables, source, blank_clears)
+        return {key: value for key, value in raw.items() if key not in tables}
 
     def anchor(self, folder: Path) -> None:
-        """Make the roots given so far absolute."""
+        """Make the roots that have been given so far absolute, as seen from `folder`."""
         for key in ("root", "label_root"):
             if isinstance(place := self.trees[Data].get(key), str):
                 self.trees[Data][key] = str((folder / expand(place)).resolve())
 
     def override(self, overrides: Overrides, root: Path | None) -> None:
+        """Add the layers of `--set` and `--root`."""
         for key, value in _pairs(overrides):
             first, *rest = key.split(".")
-            if len(rest) == 2 and [first.lower(), rest[0].lower()] == ["train", "losses"]:
-                value = self.losses_with(rest.pop(), value)
+            if cenet.our_key(key).lower().rpartition(".")[0] == "loss.terms":
+                value = self.terms_with(rest.pop(), value)
             for part in reversed(rest):
                 value = {part: value}
-            kind = next((k for k in (Arch, Data) if match(first, k.model_fields)), None)
-            kind = Data if match(first, [class_table.KEY]) else kind
-            if kind:
-                keys = migrate.lift_arch_keys({first: value})
-                self.add(kind, keys, "--set", blank_clears=True)
+            if match(first, Arch.model_fields):
+                self.add(Arch, migrate.lift_arch_keys({first: value}), "--set", blank_clears=True)
+            elif match(first, Data.model_fields | cenet.ClassTables.model_fields):
+                self.add(Data, {first: value}, "--set", blank_clears=True)
             else:
                 known = [*all_keys(Arch), *all_keys(Data)]
-                whole = [name for name in known if name.endswith(f".{key}")]
+                whole = [name for name in (*known, *cenet.KEYS) if name.endswith(f".{key}")]
                 hint = f"Did you mean '{whole[0]}'?" if whole else suggest(key, known)
                 self.problems.append(f"--set: {key}: unknown key. {hint}")
         if root:
             self.add(Data, {"root": str(root)}, "--root")
         self.anchor(Path.cwd())
 
-    def losses_with(self, term: str, weight: Any) -> Tree:
-        """`--set train.losses.TERM=WEIGHT` changes one term, and keeps the others."""
-        train = self.trees[Arch].get("train")
-        given = train.get("losses") if isinstance(train, dict) else None
-        losses = given if isinstance(given, dict) else CENET_LOSSES
-        return {**losses, match(term, losses) or term: weight}
+    def terms_with(self, term: str, weight: Any) -> Tree:
+        """Return the loss's terms with one weight changed, for `--set loss.terms.TERM=WEIGHT`."""
+        loss = self.trees[Arch].get("loss")
+        given = loss.get("terms") if isinstance(loss, dict) else None
+        terms = given if isinstance(given, dict) else DEFAULT_TERMS
+        return {**terms, match(term, terms) or term: weight}
 
     def check_choices(self, choices: Choices) -> None:
+        """Check that each key of `choices` has one of the values that are listed for it."""
         for key, known in choices.items():
             *sections, name = path = key.split(".")
             kind = Arch if path[0] in Arch.model_fields else Data
@@ -203,7 +264,7 @@ class _Assembly:
                 tree = tree.get(section) if isinstance(tree, dict) else None
             if isinstance(tree, dict) and isinstance(tree.get(name), str):
                 try:
-                    tree[name] = choose(tree[name], known, f"{self.source_of(kind, path)}: {key}")
+                    tree[name] = choose(tree[name], known, self.layer_of(kind, path).place_of(key))
                 except UserError as error:
                     self.problems.append(str(error))
 
@@ -212,12 +273,12 @@ class _Assembly:
             return kind.model_validate(self.trees[kind])
         except ValidationError as error:
             for key, problem in describe(error):
-                place = [self.source_of(kind, key.split(".")), key, problem]
-                self.problems.append(": ".join(filter(None, place)))
+                place = self.layer_of(kind, key.split(".")).place_of(key)
+                self.problems.append(f"{place}: {problem}")
             return None
 
-    def source_of(self, kind: type[Section], path: list[str]) -> str:
-        """The last layer that sets most of the key's path."""
+    def layer_of(self, kind: type[Section], path: list[str]) -> _Layer:
+        """Return the last of the layers that set the most of a key's path. Messages blame it."""
 
         def depth(tree: Any) -> int:
             for reached, part in enumerate(path):
@@ -227,10 +288,26 @@ class _Assembly:
             return len(path)
 
         layers = self.layers[kind]
-        source, layer = max(reversed(layers), key=lambda pair: depth(pair[1]))
-        return source if depth(layer) else layers[0][0]
+        deepest = max(reversed(layers), key=lambda layer: depth(layer.keys))
+        return deepest if depth(deepest.keys) else layers[0]
+
+    def translate_tables(self) -> None:
+        """Lay CENet's tables over the classes below them, and make the result the classes."""
+        tables, data = self.trees[cenet.ClassTables], self.trees[Data]
+        if "classes" in data:
+            with suppress(ValidationError):  # the check of the whole file reports it
+                below = Data.model_validate({"split": {}, "classes": data["classes"]}).classes
+                tables = merge(cenet.tables_of(below), tables, cenet.ClassTables)
+        self.trees[cenet.ClassTables] = tables
+        if checked := self.validate(cenet.ClassTables):
+            data["classes"] = checked.as_classes()
+        elif "classes" not in data:  # a stand-in, so that the other keys can still be checked
+            data |= {"classes": [{"name": "class", "ids": [0]}], "content": {}}
 
     def finish(self) -> Config:
+        """Check both files, and refuse all their problems together."""
+        if self.trees[cenet.ClassTables]:
+            self.translate_tables()
         arch, data = self.validate(Arch), self.validate(Data)
         refuse(self.problems)
         assert arch and data
@@ -238,6 +315,7 @@ class _Assembly:
 
 
 def all_keys(kind: type[Section], where: str = "") -> Iterator[str]:
+    """Yield the dotted name of every key in the section `kind` and in the sections inside it."""
     for name, field in kind.model_fields.items():
         inner: Any = field.annotation
         if is_section(inner):
@@ -258,9 +336,9 @@ def _pairs(overrides: Overrides) -> Iterator[tuple[str, Any]]:
 
 
 def _value_of(key: str, text: str) -> Any:
-    """A name or a path counts as typed, where YAML would cut `run #2` short. The rest is YAML."""
-    path = key.split(".")
-    kind = type_at(Arch, path) or type_at(Data, path)
+    """Read a value of `--set` as YAML. A name or a path stays as typed, as `run #2` needs to."""
+    path = cenet.our_key(key).split(".")
+    kind = type_at(Arch, path) or type_at(Data, path) or type_at(cenet.ClassTables, path)
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     nothing = text.lower() in ("", "~", "null")
     if kind is str:
@@ -273,14 +351,14 @@ def _value_of(key: str, text: str) -> Any:
 
 
 def combined(first: Mapping[str, Any], then: Overrides) -> Overrides:
-    """Both as one, in which `then` wins."""
+    """Join two sets of overrides into one. Where both have a key, `then` wins."""
     if isinstance(then, Mapping):
         return {**first, **then}
     return [*(f"{key}={json.dumps(value)}" for key, value in first.items()), *then]
 
 
 def sets(overrides: Overrides, key: str) -> bool:
-    """Whether `overrides` give the arch key `key`, however they spell it."""
+    """Tell whether `overrides` set the architecture key `key`, in any spelling."""
     assembly = _Assembly()
     assembly.override(overrides, None)
     tree = assembly.trees[Arch]
@@ -298,9 +376,10 @@ def load_config(
     choices: Choices | None = None,
     preset_format: int = migrate.FORMAT,
 ) -> Config:
-    """Later layers win: the data file's defaults for the arch, both files, `overrides`, `root`.
+    """Load an architecture file and a data file, either of which may be a preset's name.
 
-    A preset's name means that preset as it was in `preset_format`.
+    Later layers win: the data file's defaults for the architecture, both files, `overrides` and
+    `root`. A preset's name means that preset as it was in the format `preset_format`.
     """
     data_path = locate(data, "data")
     raw = migrate.lift_data_file(yaml_io.read_mapping(data_path), data)
@@ -328,7 +407,7 @@ def load_config(
     for table in filter(None, by_network):
         if not isinstance(table, dict):
             raise UserError(f"{data}: network_defaults: should list networks, as in 'unet:'.")
-        if name := match(config.arch.train.pipeline, map(str, table)):
+        if name := match(config.arch.network.name, map(str, table)):
             further.append((f"network_defaults.{name}", table[name]))
     return assemble(defaults + further) if further else config
 
@@ -364,14 +443,14 @@ def _read_arch(name: str | Path, preset_format: int) -> dict[str, Tree]:
 
 
 def _popped(raw: Tree, name: str) -> list[Any]:
-    """The values under that key, however it is spelt."""
+    """Remove the key `name` from `raw`, and return its value for each spelling that it had."""
     return [raw.pop(key) for key in list(raw) if match(key, [name])]
 
 
 def restore_config(
     stored: Tree, source: str, overrides: Overrides = (), root: Path | None = None
 ) -> Config:
-    """The inverse of `Config.plain`."""
+    """Rebuild a configuration from what `Config.plain` gave, and apply `overrides` and `root`."""
     assembly = _Assembly()
     assembly.add(Arch, stored.get("arch"), source)
     assembly.add(Data, stored.get("data"), source)

@@ -4,7 +4,8 @@ Each function takes the plain content of one kind of file, and returns it as thi
 have written it. A key that did not exist yet gets the value that keeps the old behaviour, which
 need not be today's default. So a default is free to change.
 
-Format 1 is that of version 0.1.0. Its first files lack keys that its last ones have.
+Format 1 is that of version 0.1.0. Its first files lack keys that its last ones have. Its keys and
+class tables are in CENet's spelling, which cenet.py translates whenever a configuration is loaded.
 
 To change a stored form, raise `FORMAT`, add the step below, and store samples of the last release
 under tests/stored.
@@ -13,10 +14,9 @@ under tests/stored.
 from typing import Any
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.schema import match
+from rangeseg.config.schema import Tree, match
 
 FORMAT = 2
-Tree = dict[str, Any]
 # In a prediction folder's record, this begins a source that is not known by its content.
 BY_TIME = "time:"
 
@@ -54,16 +54,12 @@ _ADDED_IN_FORMAT_1: Tree = {
 }
 # The keys that the first checkpoints of format 2 lack, with the values for "not known".
 _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
-# For each format, the `train` keys in which its presets differ from today's.
+# For each format, the keys in which its presets differ from today's.
 _FORMER_PRESETS: dict[int, dict[str, Tree]] = {
     1: {
         "large": {
-            "max_epochs": 100,
-            "batch_size": 8,
-            "sectors": 1,
-            "momentum": 0.9,
-            "w_decay": 0.1,
-            "one_cycle": {"max_lr": 0.01, "warmup": 0.1},
+            "train": {"max_epochs": 100, "batch_size": 8, "sectors": 1},
+            "optimizer": {"momentum": 0.9, "weight_decay": 0.1, "one_cycle": {"max_lr": 0.01}},
         }
     }
 }
@@ -115,7 +111,7 @@ def _is_switch(value: object) -> bool:
 def former_preset(name: str, content: Tree, version: int) -> Tree:
     """Return today's `content` of an architecture preset as it was in the format `version`."""
     changed = _FORMER_PRESETS.get(version, {}).get(name, {})
-    return content | {"train": content["train"] | changed}
+    return content | {section: content[section] | keys for section, keys in changed.items()}
 
 
 def former_data_preset(name: str, content: Tree, version: int) -> Tree:
@@ -195,7 +191,7 @@ def _from_public_metadata(metadata: Tree) -> Tree:
 
 
 def _lift_config(config: Tree) -> Tree:
-    """Lift the two files as a run, a record or an export stores them: with every key."""
+    """Lift the configuration that a checkpoint, a prediction folder or an export stores."""
     config = _with_missing(config, _ADDED_IN_FORMAT_1)
     config["arch"]["train"]["sectors"] = 1
     return config

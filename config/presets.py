@@ -6,5 +6,5 @@ PRESETS = Path(__file__).parent
 
 
 def preset_names(kind: str) -> list[str]:
-    """`kind` is "arch" or "data"."""
+    """Return the names of the presets of one `kind`, which is "arch" or "data"."""
     return sorted(preset.stem for preset in (PRESETS / kind).glob("*.yaml"))

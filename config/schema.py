@@ -1,9 +1,9 @@
-"""What both schemas share: value types, and matching keys as users spell them."""
+"""The value types that both schemas share, and the matching of keys as users spell them."""
 
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from rangeseg.common.errors import UserError, suggest
 
@@ -13,17 +13,13 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Chance = Annotated[float, Field(ge=0, le=1)]
 
-# Other spellings of keys and of named values.
-SYNONYMS = {"lambda": "lamda", "cosine": "consine", "hard": "hardnet", "val": "valid"}
+# The name of an entry in one of the code's tables, such as a network or a layout.
+Name = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
+# The content of a YAML file, or of one of its sections.
+Tree = dict[str, Any]
 
-
-def _plain_name(word: str) -> str:
-    plain = word.strip().lower()
-    return SYNONYMS.get(plain, plain)
-
-
-# The name of an entry in a table of the code above this layer, such as a network.
-Name = Annotated[str, AfterValidator(_plain_name)]
+# Other spellings that users give to keys.
+SYNONYMS = {"val": "valid", "id": "ids", "colour": "color", "ignored": "ignore"}
 
 
 class Section(BaseModel):
@@ -39,14 +35,14 @@ class Section(BaseModel):
 
 
 def match(word: object, known: Any) -> str | None:
-    """The entry of `known` that `word` means, whatever its letter case."""
+    """Return the entry of `known` that `word` means, whatever its letter case, or None."""
     plain = str(word).strip().lower().replace("-", "_")
-    names = {name.lower().replace("-", "_"): name for name in known}
+    names = {str(name).lower().replace("-", "_"): name for name in known}
     return names.get(plain) or names.get(SYNONYMS.get(plain, ""))
 
 
 def choose(word: str, known: Collection[str], key: str) -> str:
-    """Like `match`, but a word that means no entry is refused. `key` says where it was written."""
+    """Return the entry of `known` that `word` means, or refuse the word as a value of `key`."""
     if found := match(word, known):
         return found
     raise UserError(f"{key}: there is no '{word}'. {suggest(word, known)}")
@@ -57,7 +53,7 @@ def is_section(kind: Any) -> bool:
 
 
 def type_at(kind: Any, path: Sequence[str]) -> Any:
-    """The type of the key `path` below `kind`, or None if there is no such key."""
+    """Return the type of the key at `path` below the section `kind`, or None if there is none."""
     for part in path:
         if is_section(kind) and (name := match(part, kind.model_fields)):
             kind = kind.model_fields[name].annotation
@@ -69,13 +65,18 @@ def type_at(kind: Any, path: Sequence[str]) -> Any:
 
 
 def normalise(raw: Any, kind: Any, where: str, problems: list[str], blank_clears: bool) -> Any:
-    """`raw` in the spelling of the type `kind`. Unknown keys go to `problems` and are left out.
+    """Return `raw` in the spelling of the type `kind`. Unknown keys go to `problems` instead.
 
     In a file, a heading with nothing below it counts as absent, since its lines are usually just
     commented out. With `blank_clears`, as in `--set split.test=`, it empties a list or a table.
     """
     if get_origin(kind) is Literal:
         return match(raw, get_args(kind)) or raw
+    if get_origin(kind) is list and is_section(inner := get_args(kind)[0]):
+        return [
+            normalise(entry, inner, f"{where.rstrip('.')}, entry {number}: ", problems, False)
+            for number, entry in enumerate(_as_entries(raw), 1)
+        ]
     if get_origin(kind) in (list, tuple) and isinstance(raw, str | int | float):
         # `valid: 8`, and `train: 0, 1` without its brackets
         return [part.strip() for part in str(raw).split(",")]
@@ -104,13 +105,23 @@ def normalise(raw: Any, kind: Any, where: str, problems: list[str], blank_clears
     return result
 
 
+def _as_entries(raw: Any) -> list[Any]:
+    """Return the entries of `classes`, which users may also give by name: `{car: [10, 252]}`."""
+    if not isinstance(raw, dict):
+        return raw if isinstance(raw, list) else [raw]
+    return [
+        {"name": name, **(value if isinstance(value, dict) else {"ids": value})}
+        for name, value in raw.items()
+    ]
+
+
 def _number(key: object) -> object:
     text = str(key).strip()
     return int(text) if text.isdecimal() and len(text) < 20 else key
 
 
 def describe(error: ValidationError) -> list[tuple[str, str]]:
-    """(key, problem) for each of pydantic's findings."""
+    """Return the dotted key and a sentence for each problem that pydantic has found."""
     found = []
     for item in error.errors():
         key = ".".join(str(part) for part in item["loc"])

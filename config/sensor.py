@@ -10,7 +10,7 @@ from rangeseg.config.schema import NonNegative, Positive, Section
 Elevation = Annotated[float, Field(ge=-90, le=90)]
 Azimuth = Annotated[float, Field(ge=-360, le=360)]
 Width = Annotated[int, Field(ge=16, le=16384)]
-# What every point has, and CENet's input.
+# The features that every point has. They are CENet's input.
 BASIC_FEATURES = ("range", "x", "y", "z", "intensity")
 MAX_FEATURES = 64
 # Across less than this angle, the step between two points is mostly the sensor's noise.
@@ -40,9 +40,7 @@ class Sensor(Section):
     """How points are read, placed in the image and normalised. The defaults are KITTI's HDL-64."""
 
     name: str = "HDL64"
-    """A name for the reader. It has no effect."""
-    type: Literal["spherical"] = "spherical"
-    """CENet's files hold this key. There is no other projection."""
+    """The sensor's name, for people who read the file. It has no effect."""
     fov_up: Elevation = 3
     """The top of the image, in degrees above the horizon. Higher points go into the first row."""
     fov_down: Elevation = -25
@@ -71,7 +69,7 @@ class Sensor(Section):
     """The ring ids from the top beam down. If empty, they are 0, 1 and so on."""
     wrap: bool = False
     """Whether the first and last column of a full circle are neighbours, in the convolutions and
-    in post-processing. Training crops do not wrap."""
+    in post-processing. Training sectors do not wrap."""
     columns: list[str] = Field(default_factory=list)
     """The names of the values that each point has in `.bin` and `.npy` files."""
     value_type: Literal["float32", "float64", "float16", "int16", "int32"] = "float32"
@@ -130,7 +128,10 @@ class Sensor(Section):
         return self
 
     def _statistics_fit(self) -> bool:
-        """A short list is accepted only where it is plain which features it belongs to."""
+        """Tell whether `img_means` and `img_stds` can be matched with the features.
+
+        Shorter lists fit only if they cover leading basic features, so that no value is misplaced.
+        """
         given = len(self.img_means)
         if given != len(self.img_stds):
             return False
@@ -154,6 +155,7 @@ class Sensor(Section):
 
     @property
     def span(self) -> float:
+        """The horizontal field of view, in degrees."""
         return self.fov_left - self.fov_right
 
     @property
@@ -181,9 +183,10 @@ class Sensor(Section):
 
     @property
     def coarse_columns(self) -> int:
-        """How many columns make up `COARSE_DEGREES`."""
+        """The number of columns that make up `COARSE_DEGREES`."""
         return min(max(1, round(COARSE_DEGREES * self.img_prop.width / self.span)), MAX_STRIDE)
 
     def at_width(self, width: int) -> Self:
+        """Return the same sensor with an image of that many columns."""
         size = self.img_prop.model_copy(update={"width": width})
         return self.model_copy(update={"img_prop": size})

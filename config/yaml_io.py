@@ -63,6 +63,7 @@ class _Reader:
 
 
 def parse(text: bytes | str, source: str) -> Any:
+    """Return the one YAML document in `text`, with its scalars as text. Messages name `source`."""
     try:
         # The event stream is flat; composing recurses, so the depth is checked before.
         depth = 0
@@ -122,6 +123,7 @@ def dump(content: Any) -> str:
 
 
 def in_one_line(content: Any) -> str:
+    """Return `content` as YAML in a single line."""
     text = yaml.dump(
         [content], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES
     )

@@ -14,7 +14,7 @@ ON_NEW_IDS = "Add them to the data file, as `rangeseg init --update` does."
 
 
 def on_unknown_ids(source: object, ids: Iterable[int], advice: str = ON_NEW_IDS) -> str:
-    return f"{source} holds the label ids {sorted(ids)[:10]}, which learning_map lacks. {advice}"
+    return f"{source} holds the label ids {sorted(ids)[:10]}, which no class has. {advice}"
 
 
 def default_colour(index: int) -> tuple[int, int, int]:
@@ -34,42 +34,40 @@ class ClassMap:
     """Classes are 0..count-1. The extra value `count` means no class: tables have a row for it."""
 
     def __init__(self, data: Data) -> None:
-        self.count = len(data.learning_map_inv)
-        self.scoring = data.scoring
-        ids = [data.learning_map_inv[c] for c in range(self.count)]
-        names = [data.class_names.get(c, data.labels[i]) for c, i in enumerate(ids)]
-        uses = Counter(names)
-        self.names = [n if uses[n] == 1 else f"{n} ({i})" for n, i in zip(names, ids, strict=True)]
-        self.ignored = np.array([data.learning_ignore.get(c, False) for c in range(self.count)])
+        entries, class_of_id = data.classes, data.class_of_id
+        self.count, self.scoring = len(entries), data.scoring
+        ids = [entry.ids[0] if entry.ids else NO_LABEL for entry in entries]
+        uses = Counter(entry.name for entry in entries)
+        self.names = [
+            entry.name if uses[entry.name] == 1 else f"{entry.name} ({raw_id})"
+            for entry, raw_id in zip(entries, ids, strict=True)
+        ]
+        self.ignored = np.array([entry.ignore for entry in entries])
         self.scored = np.flatnonzero(~self.ignored)
-        self.ignored_ids = {i for i, c in data.learning_map.items() if self.ignored[c]}
+        self.ignored_ids = {raw_id for entry in entries if entry.ignore for raw_id in entry.ids}
         self.ids = np.array([*ids, NO_LABEL], np.uint32)
-
         colours = [
-            data.color_map[i][::-1] if i in data.color_map else self._colour(c)
-            for c, i in enumerate(ids)
+            entry.color or (IGNORED_COLOUR if entry.ignore else default_colour(index))
+            for index, entry in enumerate(entries)
         ]
         self.colours = np.array([*colours, (0, 0, 0)], np.uint8)
 
         self._classes = np.full(NO_LABEL + 1, -1, np.int16)
-        self._classes[list(data.learning_map)] = list(data.learning_map.values())
+        self._classes[list(class_of_id)] = list(class_of_id.values())
         self.shares = np.zeros(self.count)
         for raw, share in data.content.items():
-            self.shares[data.learning_map.get(raw, 0)] += share
+            self.shares[class_of_id.get(raw, 0)] += share
         # RELLIS-3D's file holds counts; true shares keep their exact values.
         if self.shares.any() and abs(self.shares.sum() - 1) > 0.01:
             self.shares /= self.shares.sum()
 
         # The training target of an empty pixel, and the answer for a no-return point.
-        self.void = min((data.learning_map[i] for i in self.ignored_ids), default=self.count)
+        self.void = min((class_of_id[i] for i in self.ignored_ids), default=self.count)
         # For each class, what a benchmark's server is told. Where it takes no ignored class,
         # the commonest one stands in. Scores count the same, to equal the server's.
         self.submitted = np.arange(self.count + 1)
         if data.layout in LAYOUTS_WITHOUT_IGNORED_CLASS:
             self.submitted[self.void] = self.scored[self.shares[self.scored].argmax()]
-
-    def _colour(self, index: int) -> tuple[int, int, int]:
-        return IGNORED_COLOUR if self.ignored[index] else default_colour(index)
 
     def to_classes(self, ids: np.ndarray, source: object, *, predicted: bool = False) -> np.ndarray:
         """Raw ids (N,) -> classes (N,), int16. A point without a label is like an empty pixel."""
@@ -81,7 +79,7 @@ class ClassMap:
             if predicted and ids.min() >= 0 and ids.max() < self.count:
                 advice = (
                     f"Its values look like the classes 0 to {self.count - 1}, and a prediction "
-                    "holds ids: map them through learning_map_inv."
+                    "holds ids: replace each class by the first of its ids."
                 )
             raise UserError(on_unknown_ids(source, unknown, advice))
         return classes
@@ -89,6 +87,11 @@ class ClassMap:
     def counts(self, classes: np.ndarray) -> np.ndarray:
         """How many of the classes (N,) each class (C,) has."""
         return np.bincount(classes, minlength=self.count)[: self.count]
+
+    def content(self, counts: np.ndarray) -> dict[int, float]:
+        """Return the data file's `content` for the classes' point counts (C,): shares, by id."""
+        shares = zip(self.ids.tolist(), (counts / counts.sum()).tolist(), strict=False)
+        return {raw_id: share for raw_id, share in shares if raw_id != NO_LABEL}
 
     def weights(self, epsilon: float) -> np.ndarray:
         return np.where(self.ignored, 0, 1 / (self.shares + epsilon))

@@ -115,7 +115,7 @@ class Truth:
 
     def unknown_ids(self) -> list[str]:
         """Return a sentence for each scan whose labels hold an id that the data file lacks."""
-        known = self.reader.data.learning_map.keys()
+        known = self.reader.data.class_of_id.keys()
         return [
             on_unknown_ids(self.reader.label_source(ref), unknown)
             for ref in self.true()

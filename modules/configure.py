@@ -5,7 +5,7 @@ from pathlib import Path
 from rangeseg.config.load import Config, Overrides, load_config
 from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.layouts import LAYOUTS
-from rangeseg.modules.networks import CUSTOM, NETWORKS
+from rangeseg.modules.networks import CUSTOM, NETWORKS, check_features
 
 
 def configure(
@@ -17,7 +17,10 @@ def configure(
     custom_network: bool = False,
     preset_format: int = FORMAT,
 ) -> Config:
-    """`load_config` cannot see these tables, which lie in the layers above it."""
-    choices = {"train.pipeline": [*NETWORKS, CUSTOM], "layout": list(LAYOUTS)}
+    """Load both files as `load_config` does, and check them against the networks and layouts."""
+    choices = {"network.name": [*NETWORKS, CUSTOM], "layout": list(LAYOUTS)}
     config = load_config(arch, data, overrides, root, choices, preset_format)
-    return config.changed({"train.pipeline": CUSTOM}) if custom_network else config
+    if custom_network:
+        config = config.changed({"network.name": CUSTOM})
+    check_features(config)
+    return config

@@ -80,8 +80,12 @@ def own_streets(streets, tmp_path):
 @pytest.fixture(scope="session")
 def trained(streets, tmp_path_factory):
     """A run folder with a small model that has learnt something."""
-    settings = [*TINY, "train.max_epochs=12", "train.report_epoch=12", "train.optimizer=adamw"]
-    settings += ["train.channels=8", "train.scheduler=one_cycle", "train.one_cycle.max_lr=0.02"]
+    settings = [*TINY, "train.max_epochs=12", "train.validate_epochs=12", "optimizer.name=adamw"]
+    settings += [
+        "network.channels=8",
+        "optimizer.schedule=one_cycle",
+        "optimizer.one_cycle.max_lr=0.02",
+    ]
     return train("res", streets, logs=tmp_path_factory.mktemp("trained"), overrides=settings).folder
 
 

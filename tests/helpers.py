@@ -21,8 +21,8 @@ from rangeseg.dataset.scan import Scan
 CHECKOUT = Path(__file__).resolve().parent.parent
 SHARED = CHECKOUT.parent / "shared"
 TINY = [
-    "train.channels=4",
-    "train.blocks=[1,1,1,1]",
+    "network.channels=4",
+    "network.blocks=[1,1,1,1]",
     "train.batch_size=2",
     "train.max_epochs=1",
     "train.workers=0",
@@ -33,7 +33,7 @@ TINY = [
 BOTH = ["-c", "own/arch.yaml", "-d", "own/data.yaml"]
 QUICK = [
     "--set",
-    "train.channels=4",
+    "network.channels=4",
     "train.max_epochs=1",
     "train.workers=0",
     "train.precision=fp32",

@@ -46,14 +46,14 @@ def real_scan(shared, width, sequence=8):
 )
 def test_parameter_counts(name, plain, with_aux):
     for aux, expected in ((False, plain), (True, with_aux)):
-        config = kitti(f"train.pipeline={name}", f"train.aux_loss={aux}")
+        config = kitti(f"network.name={name}", f"network.aux_heads={aux}")
         assert sum(p.numel() for p in build_network(config).parameters()) == expected
 
 
 @pytest.mark.parametrize("sped_up", [False, True])
 @pytest.mark.parametrize("name", ACTS)
 def test_network_outputs(shared, shapes, name, sped_up, monkeypatch):
-    network = build_network(kitti(f"train.pipeline={name}", f"train.act={ACTS[name]}"))
+    network = build_network(kitti(f"network.name={name}", f"network.activation={ACTS[name]}"))
     if sped_up:
         monkeypatch.setattr(winograd.WinogradConv, "_pays", lambda *_: True)  # not at this size
         winograd.use_winograd(network)
@@ -79,7 +79,7 @@ def test_losses_and_gradient(shared, values):
     np.testing.assert_allclose(classes.weights(0.001), values["class_weights"], rtol=1e-6)
     logits = torch.tensor(expected["logits"], requires_grad=True)
     targets = torch.tensor(expected["classes"]).long()
-    criterion = Criterion(kitti().arch.train, classes)
+    criterion = Criterion(kitti().arch.loss, classes)
     found = criterion([logits], targets)
     assert found.terms.tolist() == pytest.approx(
         [values["loss"][k] for k in ("nll", "lovasz", "boundary")], abs=1e-5
@@ -93,7 +93,7 @@ def test_losses_and_gradient(shared, values):
 @pytest.mark.parametrize("name", ["consine", "decay"])
 def test_schedules(values, name):
     expected = values["schedule_4_steps_per_epoch"][name]
-    config = kitti().changed({"train.scheduler": name, f"train.{name}": expected["settings"]})
+    config = kitti().changed({"optimizer.schedule": name, f"train.{name}": expected["settings"]})
     assert [learning_rate(config.arch.train, step, 4) for step in range(40)] == pytest.approx(
         expected["lr"], rel=1e-9
     )
@@ -115,7 +115,7 @@ def test_projection_and_knn(shared, values, width):
         assert (labels.numpy() == expected["classes_512"]).mean() >= 0.9999
 
     plain, voted = baseline.knn(view, labels)
-    found = knn(labels, image, kitti().arch.post.KNN.params, kitti_classes())
+    found = knn(labels, image, kitti().arch.post.knn, kitti_classes())
     for answer in (found, plain):
         assert (answer.numpy() == expected[f"knn_{width}"])[voted].mean() >= 0.999
     assert (found == image.read(labels, 0))[~voted].float().mean() >= 0.999
@@ -129,7 +129,7 @@ def test_score_of_perfect_pixels(shared, values, sequence, width):
     classes = kitti_classes()
     voted = baseline.knn(baseline.project(cloud.points.T.numpy(), width), labels)[1]
     # The expected figure has CENet's answer, car, for a point without a vote.
-    after_knn = torch.where(voted, knn(labels, image, kitti().arch.post.KNN.params, classes), 1)
+    after_knn = torch.where(voted, knn(labels, image, kitti().arch.post.knn, classes), 1)
     for key, points in (("own_pixel", image.read(labels, 0)), ("knn", after_knn)):
         score = ConfusionMatrix.of(points, cloud.classes, classes).miou_present
         assert score == pytest.approx(expected[key], abs=5.1e-5)  # given to four places

@@ -60,7 +60,9 @@ def test_training_and_resuming(streets, tmp_path, precision):
 def test_a_unet_learns_and_labels_as_the_cpu_does(streets, tmp_path, preset, precision):
     settings = [f"train.precision={precision}", "dataset.sensor.img_prop={width: 128, height: 16}"]
     settings += ["train={max_epochs: 1, epoch_steps: 60, channels: 8, batch_size: 2, workers: 1}"]
-    result = train(preset, streets, logs=tmp_path, overrides=[*settings, "train.blocks=[1,1,1,1]"])
+    result = train(
+        preset, streets, logs=tmp_path, overrides=[*settings, "network.blocks=[1,1,1,1]"]
+    )
     assert result.history[-1]["valid_acc"] > 0.8
     points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
     cpu, gpu = (Segmenter.load(result.folder, device=d) for d in ("cpu", "cuda"))
@@ -115,16 +117,16 @@ def test_the_gpu_builds_the_cpus_batch(streets, settings):
 
 def trainer_of(preset, streets, *settings):
     """The preset's own depth and batch on small images, since launches do not depend on sizes."""
-    small = ["train.channels=4", "dataset.sensor.img_prop={width: 128, height: 16}"]
-    small += ["train.workers=1", "train.epoch_steps=3", "train.column_stride=4"]
-    small += ["train.loss_pixels=256"] if preset != "res" else []
+    small = ["network.channels=4", "dataset.sensor.img_prop={width: 128, height: 16}"]
+    small += ["train.workers=1", "train.epoch_steps=3", "network.column_stride=4"]
+    small += ["loss.pixels=256"] if preset != "res" else []
     return trainer_for(preset, streets, None, [*small, *settings], torch.device("cuda:0"))
 
 
 @pytest.mark.parametrize("preset", ["res", "small", "large"])
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_step_does_not_wait_for_the_gpu(streets, preset, precision):
-    trainer = trainer_of(preset, streets, f"train.precision={precision}", "train.ema=0.9")
+    trainer = trainer_of(preset, streets, f"train.precision={precision}", "optimizer.ema=0.9")
     steps = trainer.remaining_steps()
     trainer.step(next(steps))
     loaded = next(steps)
@@ -148,14 +150,14 @@ def test_the_budget_of_launches(streets, preset, budget):
     assert validation["launches"] <= 120 * validation["scans"], validation["operators"]
 
 
-@pytest.mark.parametrize("settings", [[], ["post.interleave=2"], ["train.losses.dice=1"]])
+@pytest.mark.parametrize("settings", [[], ["post.interleave=2"], ["loss.terms.dice=1"]])
 def test_validation_equals_the_cpus(trained, settings):
     model, results = open_checkpoint(trained), []
     config = model.configured(settings)
     for device in ("cpu", "cuda"):
         compute, network = choose_compute("fp32", device), build_network(config)
         network.load_state_dict(model.weights)
-        criterion = Criterion(config.arch.train, ClassMap(config.data), compute.device)
+        criterion = Criterion(config.arch.loss, ClassMap(config.data), compute.device)
         read = validation_reader(config, compute, workers=1)
         validator = Validator(
             config, find_scans(config.data, "valid"), read, criterion, compute, Ranks()
@@ -195,11 +197,11 @@ def test_tiny_numbers_are_flushed_as_on_the_cpu():
 
 @pytest.mark.parametrize("term", TERMS)
 def test_the_loss_equals_the_cpus(term):
-    config = kitti(f"train.losses={{{term}: 1}}")
+    config = kitti(f"loss.terms={{{term}: 1}}")
     logits, targets = torch.randn(2, 20, 16, 64, requires_grad=True), torch.randint(12, (2, 16, 64))
     results = []
     for device in ("cpu", "cuda"):
-        loss = Criterion(config.arch.train, kitti_classes(), device)(
+        loss = Criterion(config.arch.loss, kitti_classes(), device)(
             [logits.to(device), logits.to(device)[..., ::2, ::2]], targets.to(device)
         ).total
         results.append((loss.cpu(), torch.autograd.grad(loss, logits)[0]))
@@ -219,7 +221,9 @@ def test_labels_equal_the_cpus(trained, streets, method):
 @pytest.mark.parametrize("name", ["res", "hardnet", "fid"])
 def test_wrapped_gradients_equal_the_cpus(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    config = kitti(*TINY, "train.blocks=[3,4,6,3]", f"train.pipeline={name}", "train.act=SiLU")
+    config = kitti(
+        *TINY, "network.blocks=[3,4,6,3]", f"network.name={name}", "network.activation=SiLU"
+    )
     network, image, grads = build_network(config), torch.randn(2, 5, 32, 128), []
     set_wrapping(network, True)
     for device in ("cpu", "cuda"):
@@ -250,7 +254,7 @@ def test_large_on_two_gpus_is_stopped_resumes_and_predicts_on_a_cpu(streets, tmp
     run = tmp_path / "run"
     # Of 10 scans, the last batch leaves one GPU without any.
     settings = [f"train.precision={precision}", "train.batch_size=3", "train.workers=1"]
-    settings += ["train.max_epochs=10", "train.report_epoch=5", "train.report_batch=1"]
+    settings += ["train.max_epochs=10", "train.validate_epochs=5", "logging.report_steps=1"]
     flags = ["-c", "large", "-d", streets, "-l", tmp_path, "-n", "run", "--resume", "auto"]
     line = command(*flags, "--devices", 2, "--set", *TINY, *settings)
     process = subprocess.Popen(line)

@@ -187,7 +187,7 @@ def test_other_label_files(cli, name, kind):
 
 def test_positions_in_a_list_with_gaps_are_no_new_ids(project, cli):
     points, labels = street(10)
-    known = sorted(load_config(None, "own/data.yaml").data.learning_map)
+    known = sorted(load_config(None, "own/data.yaml").data.class_of_id)
     save("scans/round2/000.bin", points)
     save_as_hitachi(
         Path("scans/round2/labels/000.pcd"), points[:, :3], np.searchsorted(known, labels)
@@ -298,7 +298,7 @@ def test_done_already_means_the_same_content_topic_and_settings(project, trained
     cli(*line)
     os.utime("next/000.bin", (1, 1))
     assert "2 were done already" in cli(*line)
-    assert "train.column_stride" in cli(*line, "--set", "train.column_stride=3", code=2)
+    assert "network.column_stride" in cli(*line, "--set", "network.column_stride=3", code=2)
     points = street(10)[0]
     points[1] += 1
     save("next/000.bin", points)

@@ -39,7 +39,7 @@ def test_the_key_table_has_every_key_with_its_real_default():
     rows = dict(re.findall(r"^\| `(.+?)` \| (.+?) \|", text_of("keys.md"), re.M))
     assert set(rows) == {*all_keys(Arch), *all_keys(Data)}
     defaults = [f"{key}={rows[key].strip('`')}" for key in all_keys(Arch)]
-    assert load_config("realtime", "nuscenes", defaults).arch == Arch()
+    assert load_config("res", "nuscenes", defaults).arch == Arch()
 
 
 def test_the_example_files_are_those_on_the_page_and_merge_as_they_say():
@@ -48,7 +48,7 @@ def test_the_example_files_are_those_on_the_page_and_merge_as_they_say():
     assert shown[:2] == [file.read_text("utf-8") for file in files]
     classes = ClassMap(load_config(*files).data)
     as_one_table = load_config(*files, overrides=yaml.safe_load(shown[2])).data
-    assert as_one_table.learning_map == load_config(*files).data.learning_map
+    assert as_one_table.learning_map == load_config(*files).data.class_of_id
     assert ClassMap(as_one_table).names == classes.names
     merged = classes.to_classes(np.array([50, 80]), "ids")
     assert [classes.names[index] for index in merged] == ["structure"] * 2

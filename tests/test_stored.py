@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from rangeseg import Segmenter, UserError, evaluate, train
+from rangeseg.config import cenet
 from rangeseg.config.load import load_config
 from rangeseg.config.migrate import FORMAT, lift_checkpoint
 from tests.helpers import history, read_points, stored
@@ -108,18 +109,20 @@ def test_a_stopped_run_of_c332879_resumes_with_its_own_preset(both, cli, command
 
 def test_compare_takes_the_runs_of_both_releases(both, cli):
     text = cli("compare", "format1/run", "c332879/stopped")
-    assert "train.pipeline" in text and "train.sectors" not in text
+    assert "network.name" in text and "train.sectors" not in text
 
 
 @pytest.mark.parametrize("run", ["format1/run", "c332879/stopped"])
 def test_a_lifted_checkpoint_has_every_key_and_relies_on_no_default(trained, run):
     def keys(tree, prefix=""):
-        inner = (keys(v, f"{prefix}{k}.") for k, v in tree.items() if isinstance(v, dict))
-        return {prefix + key for key in tree if isinstance(key, str)}.union(*inner)
+        inner = (keys(v, f"{prefix}{k}.".lower()) for k, v in tree.items() if isinstance(v, dict))
+        return {prefix + key.lower() for key in tree if isinstance(key, str)}.union(*inner)
 
     lifted, today = lift_checkpoint(stored(STORED / run), run), stored(trained)
     assert lifted.keys() == today.keys() and lifted["state"].keys() == today["state"].keys()
-    assert keys(today["config"]) - keys(lifted["config"]) <= {"arch.train.losses.boundary"}
+    arch, _ = cenet.translate_keys(lifted["config"]["arch"], "", [])
+    assert keys(today["config"]["arch"]) - keys(arch) <= {"loss.terms.boundary"}
+    assert keys(today["config"]["data"]) - keys(lifted["config"]["data"]) == {"classes"}
     assert lift_checkpoint(today, "today") is today
 
 

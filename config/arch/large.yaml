@@ -1,19 +1,22 @@
 # `small` at three times the width, for a GPU. The sensor comes from the data file's defaults.
 format: 2
-train:
-  pipeline: unet
+network:
+  name: unet
   channels: 48
   blocks: [2, 2, 2, 2]
-  act: ReLU
-  lamda: 0.4
-  losses: {cross_entropy: 1, lovasz: 1.5}
-  loss_pixels: 8192
-  epsilon_w: 0.1
-  optimizer: muon
+  activation: ReLU
+loss:
+  terms: {cross_entropy: 1, lovasz: 1.5}
+  aux_weight: 0.4
+  pixels: 8192
+  weight_epsilon: 0.1
+optimizer:
+  name: muon
   momentum: 0.8  # a step of 24 sectors needs little averaging
-  w_decay: 0.05
-  scheduler: one_cycle
+  weight_decay: 0.05
+  schedule: one_cycle
   one_cycle: {max_lr: 0.02, warmup: 0.1}
+train:
   max_epochs: 25  # each shows the network all four quarters of every scan
   batch_size: 6
   crop: 0.25

@@ -1,18 +1,21 @@
 # For a few labelled scans, a CPU and a robot. The sensor comes from the data file's defaults.
 format: 2
-train:
-  pipeline: unet
+network:
+  name: unet
   channels: 16
   blocks: [1, 1, 1, 1]
-  act: ReLU
-  lamda: 0.4
-  losses: {cross_entropy: 1, lovasz: 1.5}
-  loss_pixels: 2048
-  epsilon_w: 0.1
-  optimizer: muon
-  w_decay: 0.3
-  scheduler: one_cycle
+  activation: ReLU
+loss:
+  terms: {cross_entropy: 1, lovasz: 1.5}
+  aux_weight: 0.4
+  pixels: 2048
+  weight_epsilon: 0.1
+optimizer:
+  name: muon
+  weight_decay: 0.3
+  schedule: one_cycle
   one_cycle: {max_lr: 0.01, warmup: 0.1}
+train:
   max_epochs: 10
   epoch_steps: 400
   batch_size: 2

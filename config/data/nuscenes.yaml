@@ -39,20 +39,21 @@ network_defaults:
         fov_up: 11.33
         fov_down: -31.33
         img_prop: {width: 1088}
-labels: {
-  0: ignored, 1: ignored, 2: pedestrian, 3: pedestrian, 4: pedestrian, 5: ignored,
-  6: pedestrian, 7: ignored, 8: ignored, 9: barrier, 10: ignored, 11: ignored, 12: traffic_cone,
-  13: ignored, 14: bicycle, 15: bus, 16: bus, 17: car, 18: construction_vehicle, 19: ignored,
-  20: ignored, 21: motorcycle, 22: trailer, 23: truck, 24: driveable_surface, 25: other_flat,
-  26: sidewalk, 27: terrain, 28: manmade, 29: ignored, 30: vegetation, 31: ignored
-  }
-learning_map: {
-  0: 0, 1: 0, 2: 7, 3: 7, 4: 7, 5: 0, 6: 7, 7: 0, 8: 0, 9: 1, 10: 0, 11: 0, 12: 8, 13: 0, 14: 2,
-  15: 3, 16: 3, 17: 4, 18: 5, 19: 0, 20: 0, 21: 6, 22: 9, 23: 10, 24: 11, 25: 12, 26: 13,
-  27: 14, 28: 15, 29: 0, 30: 16, 31: 0
-  }
-learning_map_inv: {
-  0: 0, 1: 9, 2: 14, 3: 15, 4: 17, 5: 18, 6: 21, 7: 2, 8: 12, 9: 22, 10: 23, 11: 24, 12: 25,
-  13: 26, 14: 27, 15: 28, 16: 30
-  }
-learning_ignore: {0: true}
+classes:
+- {name: ignored, ids: [0, 1, 5, 7, 8, 10, 11, 13, 19, 20, 29, 31], ignore: true}
+- {name: barrier, ids: [9]}
+- {name: bicycle, ids: [14]}
+- {name: bus, ids: [15, 16]}
+- {name: car, ids: [17]}
+- {name: construction_vehicle, ids: [18]}
+- {name: motorcycle, ids: [21]}
+- {name: pedestrian, ids: [2, 3, 4, 6]}
+- {name: traffic_cone, ids: [12]}
+- {name: trailer, ids: [22]}
+- {name: truck, ids: [23]}
+- {name: driveable_surface, ids: [24]}
+- {name: other_flat, ids: [25]}
+- {name: sidewalk, ids: [26]}
+- {name: terrain, ids: [27]}
+- {name: manmade, ids: [28]}
+- {name: vegetation, ids: [30]}

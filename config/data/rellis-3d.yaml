@@ -9,7 +9,7 @@ split:
   test: [pt_test.lst]
 arch_defaults:
   post:
-    KNN: {params: {knn: 5, search: 5, sigma: 1.0, cutoff: 1.0}}
+    knn: {neighbours: 5, window: 5, sigma: 1.0, cutoff: 1.0}
   dataset:
     sensor:
       name: OS1-64
@@ -20,17 +20,20 @@ arch_defaults:
       img_stds: [6.0538, 5.6105, 5.2730, 0.8491, 0.002847]
 network_defaults:
   unet: {dataset: {sensor: {fov_up: 17.3, fov_down: -16.7}}}  # the beams span 17.0 to -16.4
-labels: {
-  0: void, 1: dirt, 3: grass, 4: tree, 5: pole, 6: water, 7: sky, 8: vehicle, 9: object,
-  10: asphalt, 12: building, 15: log, 17: person, 18: fence, 19: bush, 23: concrete,
-  27: barrier, 31: puddle, 33: mud, 34: rubble
-  }
-learning_map: {
-  0: 0, 1: 0, 3: 1, 4: 2, 5: 3, 6: 4, 7: 0, 8: 5, 9: 0, 10: 0, 12: 0, 15: 6, 17: 7, 18: 8,
-  19: 9, 23: 10, 27: 11, 31: 12, 33: 13, 34: 14
-  }
-learning_map_inv: {
-  0: 0, 1: 3, 2: 4, 3: 5, 4: 6, 5: 8, 6: 15, 7: 17, 8: 18, 9: 19, 10: 23, 11: 27, 12: 31,
-  13: 33, 14: 34
-  }
-learning_ignore: {0: true}
+classes:
+# with 1 dirt, 7 sky, 9 object, 10 asphalt, 12 building
+- {name: void, ids: [0, 1, 7, 9, 10, 12], ignore: true}
+- {name: grass, ids: [3]}
+- {name: tree, ids: [4]}
+- {name: pole, ids: [5]}
+- {name: water, ids: [6]}
+- {name: vehicle, ids: [8]}
+- {name: log, ids: [15]}
+- {name: person, ids: [17]}
+- {name: fence, ids: [18]}
+- {name: bush, ids: [19]}
+- {name: concrete, ids: [23]}
+- {name: barrier, ids: [27]}
+- {name: puddle, ids: [31]}
+- {name: mud, ids: [33]}
+- {name: rubble, ids: [34]}

@@ -18,31 +18,35 @@ arch_defaults:
       img_stds: [10.24, 12.295865, 9.4287, 0.8643, 0.1450]
 network_defaults:
   unet: {dataset: {sensor: {rows: unfold, img_prop: {width: 2048}}}}  # a pixel for every point
-labels: {
-  0: unlabeled, 1: outlier, 10: car, 11: bicycle, 13: bus, 15: motorcycle, 16: on-rails,
-  18: truck, 20: other-vehicle, 30: person, 31: bicyclist, 32: motorcyclist, 40: road,
-  44: parking, 48: sidewalk, 49: other-ground, 50: building, 51: fence, 52: other-structure,
-  60: lane-marking, 70: vegetation, 71: trunk, 72: terrain, 80: pole, 81: traffic-sign,
-  99: other-object, 252: moving-car, 253: moving-bicyclist, 254: moving-person,
-  255: moving-motorcyclist, 256: moving-on-rails, 257: moving-bus, 258: moving-truck,
-  259: moving-other-vehicle
-  }
-learning_map: {
-  0: 0, 1: 0, 10: 1, 11: 2, 13: 5, 15: 3, 16: 5, 18: 4, 20: 5, 30: 6, 31: 7, 32: 8, 40: 9,
-  44: 10, 48: 11, 49: 12, 50: 13, 51: 14, 52: 0, 60: 9, 70: 15, 71: 16, 72: 17, 80: 18, 81: 19,
-  99: 0, 252: 1, 253: 7, 254: 6, 255: 8, 256: 5, 257: 5, 258: 4, 259: 5
-  }
-learning_map_inv: {
-  0: 0, 1: 10, 2: 11, 3: 15, 4: 18, 5: 20, 6: 30, 7: 31, 8: 32, 9: 40, 10: 44, 11: 48, 12: 49,
-  13: 50, 14: 51, 15: 70, 16: 71, 17: 72, 18: 80, 19: 81
-  }
-learning_ignore: {0: true}
-color_map: {  # blue, green, red
-  0: [0, 0, 0], 10: [245, 150, 100], 11: [245, 230, 100], 15: [150, 60, 30], 18: [180, 30, 80],
-  20: [255, 0, 0], 30: [30, 30, 255], 31: [200, 40, 255], 32: [90, 30, 150], 40: [255, 0, 255],
-  44: [255, 150, 255], 48: [75, 0, 75], 49: [75, 0, 175], 50: [0, 200, 255], 51: [50, 120, 255],
-  70: [0, 175, 0], 71: [0, 60, 135], 72: [80, 240, 150], 80: [150, 240, 255], 81: [0, 0, 255]
-  }
+classes:
+# with 1 outlier, 52 other-structure, 99 other-object
+- {name: unlabeled, ids: [0, 1, 52, 99], color: [0, 0, 0], ignore: true}
+# with 252 moving-car
+- {name: car, ids: [10, 252], color: [100, 150, 245]}
+- {name: bicycle, ids: [11], color: [100, 230, 245]}
+- {name: motorcycle, ids: [15], color: [30, 60, 150]}
+# with 258 moving-truck
+- {name: truck, ids: [18, 258], color: [80, 30, 180]}
+# with 13 bus, 16 on-rails, 256 moving-on-rails, 257 moving-bus, 259 moving-other-vehicle
+- {name: other-vehicle, ids: [20, 13, 16, 256, 257, 259], color: [0, 0, 255]}
+# with 254 moving-person
+- {name: person, ids: [30, 254], color: [255, 30, 30]}
+# with 253 moving-bicyclist
+- {name: bicyclist, ids: [31, 253], color: [255, 40, 200]}
+# with 255 moving-motorcyclist
+- {name: motorcyclist, ids: [32, 255], color: [150, 30, 90]}
+# with 60 lane-marking
+- {name: road, ids: [40, 60], color: [255, 0, 255]}
+- {name: parking, ids: [44], color: [255, 150, 255]}
+- {name: sidewalk, ids: [48], color: [75, 0, 75]}
+- {name: other-ground, ids: [49], color: [175, 0, 75]}
+- {name: building, ids: [50], color: [255, 200, 0]}
+- {name: fence, ids: [51], color: [255, 120, 50]}
+- {name: vegetation, ids: [70], color: [0, 175, 0]}
+- {name: trunk, ids: [71], color: [135, 60, 0]}
+- {name: terrain, ids: [72], color: [150, 240, 80]}
+- {name: pole, ids: [80], color: [255, 240, 150]}
+- {name: traffic-sign, ids: [81], color: [255, 0, 0]}
 content: {  # share of all points
   0: 0.018889854628292943, 1: 0.0002937197336781505, 10: 0.040818519255974316,
   11: 0.00016609538710764618, 13: 2.7879693665067774e-05, 15: 0.00039838616015114444, 16: 0.0,

@@ -9,7 +9,7 @@ split:
   valid: [2]
 arch_defaults:
   post:
-    KNN: {params: {knn: 11, search: 11, sigma: 1.0, cutoff: 5.0}}
+    knn: {neighbours: 11, window: 11, sigma: 1.0, cutoff: 5.0}
   dataset:
     sensor:
       name: Pandora
@@ -19,18 +19,21 @@ arch_defaults:
       img_prop: {width: 1800, height: 40}
       img_means: [22.26779, 0.51144063, 1.5727469, -0.6350901, 13.875261]
       img_stds: [17.735949, 17.422485, 22.217215, 1.6433295, 14.0925865]
-labels: {
-  0: unlabeled, 1: unknown, 2: unknown, 3: unknown,
-  4: person, 5: people, 6: rider, 7: car, 8: trunk, 9: plants,
-  10: traffic-sign, 11: hanging-sign, 12: high-sign, 13: pole, 14: trash-can, 15: building,
-  16: cone-or-stone, 17: fence, 18: unknown, 19: unknown, 20: unknown, 21: bike, 22: ground
-  }
-learning_map: {
-  0: 0, 1: 0, 2: 0, 3: 0,
-  4: 1, 5: 1, 6: 2, 7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 6, 13: 7, 14: 8, 15: 9,
-  16: 10, 17: 11, 18: 0, 19: 0, 20: 0, 21: 12, 22: 13
-  }
-learning_map_inv: {
-  0: 0, 1: 4, 2: 6, 3: 7, 4: 8, 5: 9, 6: 10, 7: 13, 8: 14, 9: 15, 10: 16, 11: 17, 12: 21, 13: 22
-  }
-learning_ignore: {0: true}
+classes:
+# with 1 unknown, 2 unknown, 3 unknown, 18 unknown, 19 unknown, 20 unknown
+- {name: unlabeled, ids: [0, 1, 2, 3, 18, 19, 20], ignore: true}
+# with 5 people
+- {name: person, ids: [4, 5]}
+- {name: rider, ids: [6]}
+- {name: car, ids: [7]}
+- {name: trunk, ids: [8]}
+- {name: plants, ids: [9]}
+# with 11 hanging-sign, 12 high-sign
+- {name: traffic-sign, ids: [10, 11, 12]}
+- {name: pole, ids: [13]}
+- {name: trash-can, ids: [14]}
+- {name: building, ids: [15]}
+- {name: cone-or-stone, ids: [16]}
+- {name: fence, ids: [17]}
+- {name: bike, ids: [21]}
+- {name: ground, ids: [22]}

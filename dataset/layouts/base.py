@@ -16,8 +16,6 @@ from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.pairing import shared_file
 from rangeseg.dataset.scan import ScanRef, check_counts
 
-CLASS_KEYS = {"labels", "color_map", "learning_map", "learning_map_inv", "learning_ignore"}
-
 
 class MethodDescription(NamedTuple):
     """What a benchmark's leaderboard shows of a method."""

@@ -14,7 +14,7 @@ from rangeseg.config.data import SPLITS, Data
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats import read_labels
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.base import CLASS_KEYS, Layout, MethodDescription, preset_keys
+from rangeseg.dataset.layouts.base import Layout, MethodDescription, preset_keys
 from rangeseg.dataset.scan import check_counts
 
 SPLIT_FOLDERS = {"train": "train", "valid": "val", "test": "test"}
@@ -118,7 +118,7 @@ class NuScenes(Layout):
         whole, mini = (root / "v1.0-trainval").is_dir(), (root / "v1.0-mini").is_dir()
         if not (whole or mini):
             return None
-        known = preset_keys("nuscenes", CLASS_KEYS | {"split", "scoring", "score_no_returns"})
+        known = preset_keys("nuscenes", {"classes", "split", "scoring", "score_no_returns"})
         return known if whole else known | {"split": MINI_SPLIT}
 
     def encode(self, predicted: np.ndarray, classes: ClassMap) -> bytes:

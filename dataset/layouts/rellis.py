@@ -6,7 +6,7 @@ from typing import Any
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import Data
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.base import CLASS_KEYS, Layout, preset_keys
+from rangeseg.dataset.layouts.base import Layout, preset_keys
 
 
 class Rellis(Layout):
@@ -39,7 +39,7 @@ class Rellis(Layout):
     def detect(self, root: Path) -> dict[str, Any] | None:
         if not (root / "pt_train.lst").is_file():
             return None
-        return preset_keys("rellis-3d", CLASS_KEYS | {"split", "scoring", "score_no_returns"})
+        return preset_keys("rellis-3d", {"classes", "split", "scoring", "score_no_returns"})
 
     def claims(self, entries: list[str]) -> bool:
         """RELLIS-3D's own data file has no `layout`."""

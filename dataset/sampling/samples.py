@@ -95,7 +95,9 @@ class TrainingSamples:
             arch.crop_width(arch.width_at(epoch)) * arch.post.interleave,
         )
         swaps = [
-            draw_swap(*crop_size, config, rng) for rng in rngs for _ in range(train.sectors_a_scan)
+            draw_swap(*crop_size, config, rng)
+            for rng in rngs
+            for _ in range(train.sectors_per_scan)
         ]
         if config.mixes and len(scans) == 1:  # a spare scan is read, only to be mixed in
             rngs.append(np.random.default_rng([train.seed, epoch, *micro_batch.positions, SPARE]))

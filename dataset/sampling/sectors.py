@@ -29,7 +29,7 @@ def draw_crops(
 ) -> Crops:
     """Draw the sectors of a pass. `mirrored` (B,) and `rngs` cover a spare scan too, if any."""
     images, width = arch.post.interleave, arch.width_at(micro_batch.epoch)
-    kept, count = arch.crop_width(width), arch.train.sectors_a_scan
+    kept, count = arch.crop_width(width), arch.train.sectors_per_scan
     planned = len(micro_batch.scans)
 
     # A crop of a full turn may cross the seam.

@@ -158,18 +158,14 @@ def write_streets(
         points = np.column_stack([scan.xyz, scan.intensity]).astype("<f4")
         files.write(folder / "velodyne" / f"{frame:06d}.bin", points.tobytes())
         files.write(folder / "labels" / f"{frame:06d}.label", scan.labels.astype("<u4").tobytes())
-    kitti = load_config(None, "semantic-kitti").data
-    names = {0: "unlabeled"} | ({i: kitti.labels[i] for i in HARD} if hard else EASY)
+    kitti = {entry.ids[0]: entry for entry in load_config(None, "semantic-kitti").data.classes}
+    names = {0: "unlabeled"} | ({i: kitti[i].name for i in HARD} if hard else EASY)
     data: dict[str, Any] = {
         "format": FORMAT,
         "name": "simulated-streets",
         "root": ".",
         "split": {"train": [0], "valid": [1]},
-        "labels": names,
-        "color_map": {i: kitti.color_map[i] for i in names},
-        "learning_map": {i: c for c, i in enumerate(names)},
-        "learning_map_inv": dict(enumerate(names)),
-        "learning_ignore": {0: True},
+        "classes": [kitti[i].plain() | {"name": name, "ids": [i]} for i, name in names.items()],
     }
     files.write(root / "data.yaml", "# Simulated scans.\n" + yaml_io.dump(data))
     return root / "data.yaml"

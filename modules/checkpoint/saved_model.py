@@ -1,11 +1,12 @@
 """A checkpoint as a model to predict with or to start from, be it rangeseg's or CENet's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rangeseg.common import outputs
 from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import expand
+from rangeseg.config import cenet, yaml_io
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import BASIC_FEATURES
 from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, Weights, is_own, tensor_file
@@ -33,6 +34,7 @@ class SavedModel:
     weights: Weights
     config: Config | None
     from_cenet: bool = False
+    on_poss_images: bool = False  # trained on CENet's own images of SemanticPOSS
     profile: dict[str, float] = field(default_factory=dict)
     trained_on: list[str] = field(default_factory=list)  # keys for `KnownScans`
     user_code: list[CodeRecord] = field(default_factory=list)
@@ -49,7 +51,7 @@ class SavedModel:
                 f"{self.path} does not say its activation, sensor or classes. "
                 f"Put CENet's {' and '.join(CENET_CONFIGS)} beside it."
             )
-        if self.from_cenet and self.config.arch.dataset.scans.lower() == "poss":
+        if self.on_poss_images:
             raise UserError(
                 f"{self.path} was trained on CENet's own SemanticPOSS images, whose empty pixels "
                 "are not zero, and would mislabel rangeseg's. Fine-tune from it with train -p."
@@ -84,7 +86,7 @@ def read_checkpoint(path: Path, stored: bytes) -> SavedModel:
     content = tensor_file.parse(stored, path)
     if not is_own(content):
         weights = {key.removeprefix("module."): w for key, w in content["state_dict"].items()}
-        return SavedModel(path, digest, weights, _cenet_config(path), from_cenet=True)
+        return _cenet_model(path, digest, weights)
 
     checkpoint = Checkpoint.of(content, path)
     facts = checkpoint.facts
@@ -114,15 +116,18 @@ def _at_its_width(config: Config, width: int) -> Config:
     """Under a width schedule, the weights belong to the width of their epoch."""
     keys = {"dataset.sensor.img_prop.width": width, "train.widths": {}}
     if config.arch.train.widths:  # the stride has followed the schedule
-        keys["train.column_stride"] = config.arch.column_stride
+        keys["network.column_stride"] = config.arch.column_stride
     return config.changed(keys)
 
 
-def _cenet_config(checkpoint: Path) -> Config | None:
-    arch, data = (checkpoint.with_name(name) for name in CENET_CONFIGS)
+def _cenet_model(path: Path, digest: str, weights: Weights) -> SavedModel:
+    """Return CENet's weights as a model, with the configuration in the two files beside them."""
+    model = SavedModel(path, digest, weights, None, from_cenet=True)
+    arch, data = (path.with_name(name) for name in CENET_CONFIGS)
     if not (arch.is_file() and data.is_file()):
-        return None
+        return model
     config = load_config(arch, data)
-    if config.arch.train.pipeline == "hardnet":
-        return config.changed({"train.act": "LeakyReLU"})  # CENet's hardnet ignores the key
-    return config
+    if config.arch.network.name == "hardnet":  # CENet's hardnet ignores the file's activation
+        config = config.changed({"network.activation": "LeakyReLU"})
+    on_poss = cenet.was_trained_on_poss(yaml_io.read_mapping(arch))
+    return replace(model, config=config, on_poss_images=on_poss)

@@ -51,6 +51,9 @@ def match_classes(model: Data, data: Data, source: object) -> ClassMatch:
             f"{source} has other classes than the model, and none is named like one of its own "
             f"({', '.join(left_out.only_in_model[:30])}). Rename them, or fine-tune with train -p."
         )
-    ignored = data.learning_ignore | dict.fromkeys(only_in_data, True)
+    classes = [
+        entry.model_copy(update={"ignore": True}) if index in only_in_data else entry
+        for index, entry in enumerate(data.classes)
+    ]
     table = torch.tensor([pairs.get(c, theirs.count) for c in range(own.count + 1)])
-    return ClassMatch(data.model_copy(update={"learning_ignore": ignored}), table, left_out)
+    return ClassMatch(data.model_copy(update={"classes": classes}), table, left_out)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rangeseg.common.device import constant
 from rangeseg.common.exportable import exporting, least, look_up
-from rangeseg.config.arch import KnnParams, Post
+from rangeseg.config.arch import Knn, Post
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.projection import FAR, RangeImage
 
@@ -102,14 +102,14 @@ def _contested(labels: Tensor, image: RangeImage, window: tuple[int, int]) -> Te
     return image.read((both[0] + both[1]).clamp(0, 1), 0)
 
 
-def knn(labels: Tensor, image: RangeImage, params: KnnParams, classes: ClassMap) -> Tensor:
+def knn(labels: Tensor, image: RangeImage, params: Knn, classes: ClassMap) -> Tensor:
     """Pixel classes (H, W) -> point classes (N,), by RangeNet++'s vote (Milioto et al. 2019).
 
     Ties, in distance and in votes, go to the lower class. With no vote a point keeps its pixel's.
     """
-    window = (params.search, params.search)
+    window = (params.window, params.window)
     none = classes.count  # the class of an empty pixel
-    squares = (np.arange(params.search) - params.search // 2) ** 2
+    squares = (np.arange(params.window) - params.window // 2) ** 2
     gauss = np.exp(-(squares[:, None] + squares).ravel() / (2 * params.sigma**2))
     # One integer holds the distance, in `steps` up to the cutoff, in its high bits and the class in
     # its low ones. So one sort finds both, and every runtime breaks ties alike.
@@ -128,7 +128,9 @@ def knn(labels: Tensor, image: RangeImage, params: KnnParams, classes: ClassMap)
     def vote(pixel: Tensor, distance: Tensor, _xyz: Tensor) -> Tensor:
         gaps = near_ranges.index_select(0, pixel).sub_(distance[:, None]).abs_().mul_(factors)
         gaps = gaps.clamp_(max=steps + 1).int()
-        nearest, voters = _smallest(gaps, near_labels.index_select(0, pixel), base, params.knn)
+        nearest, voters = _smallest(
+            gaps, near_labels.index_select(0, pixel), base, params.neighbours
+        )
         within = (nearest < (steps + 1) * base) | (params.cutoff <= 0)
         votes = nearest.new_zeros(pixel.shape[0], none + 1).scatter_add_(
             1, voters.long(), within.int()
@@ -215,17 +217,17 @@ def to_points(
 
     `smooth` reads only the nearest pixel of each `stride` columns.
     """
-    if post.chosen == "smooth":
+    if post.method == "smooth":
         narrow, columns = image.narrowed(stride)
         columns = columns[..., None].expand(*columns.shape, probabilities.shape[-1])
         chosen = probabilities.gather(-2, columns)
         return smooth(chosen.clamp(min=1e-30).log().movedim(-1, 0), narrow, classes)
     labels = probabilities.max(-1).indices
-    match post.chosen:
+    match post.method:
         case "knn":
-            return knn(labels, image, post.KNN.params, classes)
+            return knn(labels, image, post.knn, classes)
         case "nearest":
-            return nearest(labels, image, post.KNN.params.search, classes)
+            return nearest(labels, image, post.knn.window, classes)
         case "blend":
             return blend(probabilities, labels, image, classes)
     return image.read(labels, classes.void)

@@ -41,8 +41,10 @@ def scans_per_batch(config: Config, compute: Compute) -> int:
     """Return how many scans the pipeline should take at once on that device."""
     pixels = CPU_PIXELS
     if compute.on_gpu:
-        pixel_bytes = ACTIVATIONS * config.arch.train.channels * DTYPES[compute.precision].itemsize
-        pixel_bytes += CLASS_MAPS * len(config.data.learning_map_inv) * 4 + BACK_PROJECTION_BYTES
+        pixel_bytes = (
+            ACTIVATIONS * config.arch.network.channels * DTYPES[compute.precision].itemsize
+        )
+        pixel_bytes += CLASS_MAPS * len(config.data.classes) * 4 + BACK_PROJECTION_BYTES
         pixels = int(GPU_MEMORY_SHARE * (total_memory(compute.device) or 0) / pixel_bytes)
     size = config.whole_sensor.img_prop
     return max(1, min(pixels // (size.height * size.width), MAX_BATCH_SCANS))
@@ -128,7 +130,7 @@ class PointPipeline(nn.Module):
         """Runs the network, and gives the way back to the points as a function."""
         post = self.post
         one_view = (post.interleave, post.rotations, post.mirror) == (1, 1, False)
-        if not (one_view and post.chosen == "smooth" and type(self.network) is UNet):
+        if not (one_view and post.method == "smooth" and type(self.network) is UNet):
             looked = self._look_at_all_views(image, features)
             return partial(self._by_pixels, image, features, *looked)
         # `smooth` needs no answer for each pixel, which would cost as much as the network.

@@ -35,15 +35,15 @@ def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> 
             "std. To change them, fine-tune it with train -p."
         )
     with torch.random.fork_rng(devices=[]):
-        network = build_network(config.changed({"train.aux_loss": False}), own)
+        network = build_network(config.changed({"network.aux_heads": False}), own)
     weights = {key: w for key, w in model.weights.items() if not key.startswith("aux_head")}
     wanted = {(key, w.shape) for key, w in network.state_dict().items()}
     found = {(key, w.shape) for key, w in weights.items()}
     if wanted != found:
-        train = config.arch.train
+        name, channels = config.arch.network.name, config.arch.network.channels
         raise UserError(
-            f"{model.path} does not fit a {train.pipeline} network of {train.channels} channels "
-            f"and {len(config.data.learning_map_inv)} classes: {min(wanted ^ found)[0]} differs."
+            f"{model.path} does not fit a {name} network of {channels} channels and "
+            f"{len(config.data.classes)} classes: {min(wanted ^ found)[0]} differs."
         )
     network.float().load_state_dict(weights)  # whatever the program's default dtype is
     return network

@@ -5,7 +5,7 @@ A term is a function `(logits, targets) -> scalar`:
 - `logits` (B, C, H, W) are in fp32 and have the size of the targets.
 - `targets` (B, H, W) are classes. An empty pixel has the first ignored class or, if the data set
   ignores none, `NO_CLASS`.
-- With `train.loss_pixels`, both hold scattered pixels in one row, so that H is 1.
+- With `loss.pixels`, both hold scattered pixels in one row, so that H is 1.
 
 A term may ask for two more arguments by their names:
 
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.device import constant
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Loss as LossConfig
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.losses import boundary, dice, lovasz, pixelwise
 from rangeseg.modules.losses.targets import NO_CLASS, scattered_pixels
@@ -30,7 +30,7 @@ from rangeseg.modules.networks.resize import upsample
 Term = Callable[..., Tensor]
 EXTRAS = ("class_weights", "probabilities")
 
-# By their names in `train.losses`.
+# By their names in `loss.terms`.
 TERMS: dict[str, Term] = {
     "cross_entropy": pixelwise.cross_entropy,
     "lovasz": lovasz.lovasz,
@@ -55,22 +55,22 @@ class Loss(NamedTuple):
 
 
 class Criterion:
-    """The terms that `train.losses` names, with their weights."""
+    """The terms that `loss.terms` names, with their weights."""
 
     def __init__(
         self,
-        config: Train,
+        config: LossConfig,
         classes: ClassMap,
         device: torch.device | None = None,
         user_terms: Mapping[str, Term] | None = None,
     ) -> None:
-        self.aux_weight = config.lamda
-        self.most_pixels = config.loss_pixels
+        self.aux_weight = config.aux_weight
+        self.most_pixels = config.pixels
         self.no_class = classes.count
         self.class_weights = torch.tensor(
-            classes.weights(config.epsilon_w), dtype=torch.float32, device=device
+            classes.weights(config.weight_epsilon), dtype=torch.float32, device=device
         )
-        self.weights = {name: weight for name, weight in config.losses.items() if weight > 0}
+        self.weights = {name: weight for name, weight in config.terms.items() if weight > 0}
         known = {**TERMS, **(user_terms or {})}
         self.terms = {name: known[name] for name in self.weights}
         self.extras = {name: extras_of(term) for name, term in self.terms.items()}

@@ -17,7 +17,7 @@ from rangeseg.modules.user_code import UserCode
 
 
 def with_user_terms(config: Config, own: Sequence[UserCode]) -> Config:
-    """`train.losses` with each name spelt as its term, and weight 1 for the user's that it lacks.
+    """`loss.terms` with each name spelt as its term, and weight 1 for the user's that it lacks.
 
     A user's term takes the place of a built-in one of the same name.
     """
@@ -26,19 +26,19 @@ def with_user_terms(config: Config, own: Sequence[UserCode]) -> Config:
         if own_names.count(name) > 1:
             raise UserError(f"--loss: two terms are called '{name}'. Rename one of them.")
     losses: dict[str, float] = {}
-    for given, weight in config.arch.train.losses.items():
+    for given, weight in config.arch.loss.terms.items():
         term = given if given in own_names else match(given, own_names) or match(given, TERMS)
         if term is None:
             raise UserError(
-                f"train.losses: there is no term '{given}'. {suggest(given, [*TERMS, *own_names])} "
+                f"loss.terms: there is no term '{given}'. {suggest(given, [*TERMS, *own_names])} "
                 f"For one of your own, pass --loss FILE.py:{given}"
             )
         if term in losses:
-            raise UserError(f"train.losses: '{given}' is the same term as '{term}'. Keep one.")
+            raise UserError(f"loss.terms: '{given}' is the same term as '{term}'. Keep one.")
         losses[term] = weight
     for name in own_names:
         losses.setdefault(name, 1)
-    return config.changed({"train.losses": losses})
+    return config.changed({"loss.terms": losses})
 
 
 def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) -> dict[str, Term]:
@@ -51,7 +51,7 @@ def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) ->
             logits.requires_grad_()
             targets = torch.randint(classes.count, (2, size.height, size.width)).to(device)
             targets[:, 0] = NO_CLASS if classes.void == classes.count else classes.void
-            weights = logits.new_tensor(classes.weights(config.arch.train.epsilon_w))
+            weights = logits.new_tensor(classes.weights(config.arch.loss.weight_epsilon))
             try:
                 _as_term(code, device)(logits, targets, weights, logits.softmax(1)).backward()
             except UserError:

@@ -11,16 +11,17 @@ import torch
 from torch import nn
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Network
 from rangeseg.config.load import Config
 from rangeseg.config.schema import choose
 from rangeseg.modules.networks import fidnet, hardnet, resnet, unet
 from rangeseg.modules.networks.custom import Custom
 from rangeseg.modules.networks.layers import Conv, InputConv, Pool
+from rangeseg.modules.networks.traits import Traits
 from rangeseg.modules.user_code import UserCode
 
-# By the value of `train.pipeline`: (config, in_channels, classes) -> the network.
-NETWORKS: dict[str, Callable[[Train, int, int], nn.Module]] = {
+# By the value of `network.name`: (config, in_channels, classes) -> the network.
+NETWORKS: dict[str, Callable[[Network, int, int], nn.Module]] = {
     "unet": unet.UNet,
     "res": resnet.ResNet,
     "hardnet": hardnet.HarDNet,
@@ -29,23 +30,47 @@ NETWORKS: dict[str, Callable[[Train, int, int], nn.Module]] = {
 CUSTOM = "custom"
 
 
+def traits_of(config: Config) -> Traits:
+    """Return what the configured network declares about itself."""
+    return getattr(NETWORKS.get(config.arch.network.name, Custom), "traits", Traits())
+
+
+def check_features(config: Config) -> None:
+    """Refuse input features that the network cannot work with."""
+    wanted = traits_of(config).first_features
+    if wanted and config.sensor.features[0] not in wanted:
+        raise UserError(
+            f"dataset.sensor.features: {config.arch.network.name} needs {' or '.join(wanted)} as "
+            "its first feature."
+        )
+
+
+def refuse_unused_keys(config: Config) -> None:
+    """Refuse a key that has been set although it has no effect on the network."""
+    network = config.arch.network
+    for key in traits_of(config).unused_keys:
+        if getattr(network, key) != getattr(Network(), key):
+            raise UserError(f"network.{key} has no effect on {network.name}. Leave it out.")
+
+
 def build_network(config: Config, own: UserCode | None = None) -> nn.Module:
-    """With random weights. `own` is the user's `--network`."""
-    train = config.arch.train
-    in_channels = len(config.sensor.features)
-    classes = len(config.data.learning_map_inv)
-    name = choose(train.pipeline, [*NETWORKS, CUSTOM], "train.pipeline")
+    """Return the configured network with random weights. `own` is the user's `--network`."""
+    arch = config.arch
+    in_channels, classes = len(config.sensor.features), len(config.data.classes)
+    aux_heads = arch.network.aux_heads and arch.loss.aux_weight > 0
+    name = choose(arch.network.name, [*NETWORKS, CUSTOM], "network.name")
     if name != CUSTOM:
         if own is not None:
             raise UserError(f"this model is the built-in '{name}'. Leave out --network.")
-        train = train.model_copy(update={"column_stride": config.arch.column_stride})
-        return channels_last(NETWORKS[name](train, in_channels, classes))
+        effective = {"column_stride": arch.column_stride, "aux_heads": aux_heads}
+        keys = arch.network.model_copy(update=effective)
+        return channels_last(NETWORKS[name](keys, in_channels, classes))
     if own is None:
         raise UserError(
-            "train.pipeline is custom, and rangeseg imports no code that a file names. "
+            "network.name is custom, and rangeseg imports no code that a file names. "
             "Pass --network FILE.py:NAME (in Python, network=...)."
         )
-    return channels_last(Custom(own.target, in_channels, classes, train.uses_aux_heads))
+    return channels_last(Custom(own.target, in_channels, classes, aux_heads))
 
 
 def channels_last(network: nn.Module) -> nn.Module:

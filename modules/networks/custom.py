@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from rangeseg.common.errors import UserError
+from rangeseg.modules.networks.traits import Traits
 
 # (input channels, classes) -> the module.
 Factory = Callable[[int, int], nn.Module]
@@ -12,6 +13,8 @@ Factory = Callable[[int, int], nn.Module]
 
 class Custom(nn.Module):
     """Checks what the user's module returns, and gives it as a list of logits like any network."""
+
+    traits = Traits(full_size_activations=False)
 
     def __init__(self, factory: Factory, in_channels: int, classes: int, aux: bool) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ It has the stages of `resnet.py`, but its stem and its head look at one pixel at
 
 from torch import Tensor, nn
 
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Network
 from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
     ConvNormAct,
@@ -17,10 +17,10 @@ from rangeseg.modules.networks.resnet import residual_stage
 class FIDNet(nn.Module):
     """A stem and a head of 1 x 1 convolutions, with four residual stages between them."""
 
-    def __init__(self, config: Train, in_channels: int, classes: int) -> None:
+    def __init__(self, config: Network, in_channels: int, classes: int) -> None:
         super().__init__()
         width = config.channels
-        act = ACTIVATIONS[config.act]
+        act = ACTIVATIONS[config.activation]
 
         self.conv1 = ConvNormAct(in_channels, width // 2, 1, act, first=True)
         self.conv2 = ConvNormAct(width // 2, width, 1, act)
@@ -36,7 +36,7 @@ class FIDNet(nn.Module):
         self.conv_1 = ConvNormAct(8 * width, head_width, 1, act)
         self.conv_2 = ConvNormAct(head_width, width, 1, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.has_aux_heads = config.uses_aux_heads
+        self.has_aux_heads = config.aux_heads
         if self.has_aux_heads:
             self.aux_head1 = nn.Conv2d(width, classes, 1)
             self.aux_head2 = nn.Conv2d(width, classes, 1)

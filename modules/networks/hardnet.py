@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Network
 from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
     Activation,
@@ -13,6 +13,7 @@ from rangeseg.modules.networks.layers import (
     Pool,
 )
 from rangeseg.modules.networks.resize import upsample_and_join
+from rangeseg.modules.networks.traits import Traits
 
 LAYERS_IN_BLOCK = 8
 # A layer with one more input is this many times wider.
@@ -56,10 +57,12 @@ class HarmonicBlock(nn.Module):
 class HarDNet(nn.Module):
     """A stem, four harmonic blocks with pooling between them, and the head of `resnet.py`."""
 
-    def __init__(self, config: Train, in_channels: int, classes: int) -> None:
+    traits = Traits(unused_keys=("blocks",))
+
+    def __init__(self, config: Network, in_channels: int, classes: int) -> None:
         super().__init__()
         width = config.channels
-        act = ACTIVATIONS[config.act]
+        act = ACTIVATIONS[config.activation]
 
         self.base = nn.ModuleList()
         self.base.append(conv_norm_act(in_channels, width // 2, 3, act, first=True))
@@ -76,7 +79,7 @@ class HarDNet(nn.Module):
         self.conv_1 = conv_norm_act(2 * width + 3 * block.width, head_width, 3, act)
         self.conv_2 = conv_norm_act(head_width, width, 3, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.has_aux_heads = config.uses_aux_heads
+        self.has_aux_heads = config.aux_heads
         if self.has_aux_heads:
             self.aux_head1 = nn.Conv2d(block.width, classes, 1)
             self.aux_head2 = nn.Conv2d(block.width, classes, 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Network
 from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
     Activation,
@@ -58,10 +58,10 @@ def residual_stage(inputs: int, width: int, depth: int, act: Activation, stride:
 class ResNet(nn.Module):
     """A stem, four residual stages and the head. The attributes have CENet's names."""
 
-    def __init__(self, config: Train, in_channels: int, classes: int) -> None:
+    def __init__(self, config: Network, in_channels: int, classes: int) -> None:
         super().__init__()
         width = config.channels
-        act = ACTIVATIONS[config.act]
+        act = ACTIVATIONS[config.activation]
 
         self.conv1 = ConvNormAct(in_channels, width // 2, 3, act, first=True)
         self.conv2 = ConvNormAct(width // 2, width, 3, act)
@@ -77,7 +77,7 @@ class ResNet(nn.Module):
         self.conv_1 = ConvNormAct(5 * width, head_width, 3, act)
         self.conv_2 = ConvNormAct(head_width, width, 3, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.has_aux_heads = config.uses_aux_heads
+        self.has_aux_heads = config.aux_heads
         if self.has_aux_heads:
             self.aux_head1 = nn.Conv2d(width, classes, 1)
             self.aux_head2 = nn.Conv2d(width, classes, 1)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from rangeseg.common.exportable import exporting, swapped_axes
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Network
 from rangeseg.modules.networks.columns import ColumnGroups
 from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
@@ -27,6 +27,7 @@ from rangeseg.modules.networks.layers import (
     fold_norm,
 )
 from rangeseg.modules.networks.resnet import BasicBlock
+from rangeseg.modules.networks.traits import Traits
 
 # The view from above has this many rings, evenly spaced in the image's first feature. That is the
 # logarithm of the range, in standard deviations from its mean, so the rings suit any sensor.
@@ -118,9 +119,15 @@ class ViewFromAbove(nn.Module):
 class UNet(nn.Module):
     """A stem, three stages that halve the size, and a way back that adds their maps up."""
 
-    def __init__(self, config: Train, in_channels: int, classes: int) -> None:
+    traits = Traits(
+        first_features=("log_range", "range"),
+        unused_keys=("head_channels",),
+        full_size_activations=False,
+    )
+
+    def __init__(self, config: Network, in_channels: int, classes: int) -> None:
         super().__init__()
-        width, act = config.channels, ACTIVATIONS[config.act]
+        width, act = config.channels, ACTIVATIONS[config.activation]
         self.stride = config.column_stride
 
         self.stem = Stem(in_channels, width, act)
@@ -135,7 +142,7 @@ class UNet(nn.Module):
         self.narrow = nn.Conv2d(2 * width, width, 1)
         self.head = Layer(Conv(width, 2 * width, 1), act)
         self.semantic_output = nn.Conv2d(2 * width, classes, 1)
-        self.aux_head = nn.Conv2d(2 * width, classes, 1) if config.uses_aux_heads else None
+        self.aux_head = nn.Conv2d(2 * width, classes, 1) if config.aux_heads else None
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """(B, in_channels, H, W) -> logits (B, classes, H, W), and those of the auxiliary head."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.errors import UserError
+from rangeseg.config.arch import Arch
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
@@ -61,11 +62,11 @@ class OnnxLabeller(Labeller):
         """A key that had no effect would give wrong labels without a word."""
         exported, asked = self.form.config, self.config
         keys = [key for key, _, _ in exported.differences(asked) if key not in READING_KEYS]
-        fixed = [key for key in keys if key.startswith(("dataset.", "post.", "train."))]
+        fixed = [key for key in keys if key.partition(".")[0] in Arch.model_fields]
         if exported.sensor.has_intensity != asked.sensor.has_intensity:
             fixed.append("dataset.sensor.intensity_field")
         if not np.array_equal(ClassMap(exported.data).ignored, self.classes.ignored):
-            fixed.append("learning_ignore")
+            fixed.append("which classes are ignored")
         if fixed:
             raise UserError(
                 f"{fixed[0]} is fixed in {self.model.path}. Export the checkpoint again with that "

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Optimizer
 from rangeseg.modules.optim.muon import Muon
 
 
@@ -27,16 +27,19 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:
     return learning
 
 
-def build_optimizer(parameters: list[nn.Parameter], config: Train) -> torch.optim.Optimizer:
+def build_optimizer(parameters: list[nn.Parameter], config: Optimizer) -> torch.optim.Optimizer:
     """Fused optimisers can skip a step on the device, by a flag that the host never reads."""
     kernels = [parameter for parameter in parameters if parameter.dim() > 1]
     norms_and_biases = [parameter for parameter in parameters if parameter.dim() <= 1]
     groups = [
-        {"params": kernels, "weight_decay": config.w_decay},
-        {"params": norms_and_biases, "weight_decay": config.w_decay if config.decay_norms else 0.0},
+        {"params": kernels, "weight_decay": config.weight_decay},
+        {
+            "params": norms_and_biases,
+            "weight_decay": config.weight_decay if config.decay_norms else 0.0,
+        },
     ]
-    if config.optimizer != "sgd":
-        kind = Muon if config.optimizer == "muon" else torch.optim.AdamW
+    if config.name != "sgd":
+        kind = Muon if config.name == "muon" else torch.optim.AdamW
         return kind(groups, betas=(config.momentum, 0.99), fused=True)
     optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
     if config.momentum:

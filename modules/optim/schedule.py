@@ -2,15 +2,16 @@
 
 import math
 
-from rangeseg.config.arch import Cosine, Decay, OneCycle, Train
+from rangeseg.config.arch import Cosine, Decay, OneCycle, Optimizer
 
 
-def learning_rate(config: Train, step: int, steps_per_epoch: int) -> float:
-    if config.scheduler == "consine":
-        return _cosine(config.consine, step, steps_per_epoch)
-    if config.scheduler == "decay":
+def learning_rate(config: Optimizer, step: int, steps_per_epoch: int, epochs: int) -> float:
+    """Return the learning rate at `step`, counted from 0, in a run of that many `epochs`."""
+    if config.schedule == "cosine":
+        return _cosine(config.cosine, step, steps_per_epoch)
+    if config.schedule == "decay":
         return _decay(config.decay, step, steps_per_epoch)
-    return _one_cycle(config.one_cycle, step, steps_per_epoch * config.max_epochs)
+    return _one_cycle(config.one_cycle, step, steps_per_epoch * epochs)
 
 
 def _rise_and_fall(step: float, warmup: int, falling: float) -> float:
@@ -20,7 +21,7 @@ def _rise_and_fall(step: float, warmup: int, falling: float) -> float:
 
 
 def _cosine(config: Cosine, step: int, steps_per_epoch: int) -> float:
-    warmup = int(config.wup_epochs * steps_per_epoch)
+    warmup = int(config.warmup_epochs * steps_per_epoch)
     falling = max(1, int(config.first_cycle * steps_per_epoch) - warmup)
     peak = config.max_lr
     while step >= warmup + falling:
@@ -30,7 +31,7 @@ def _cosine(config: Cosine, step: int, steps_per_epoch: int) -> float:
 
 
 def _decay(config: Decay, step: int, steps_per_epoch: int) -> float:
-    warmup = int(config.wup_epochs * steps_per_epoch)
+    warmup = int(config.warmup_epochs * steps_per_epoch)
     if step < warmup:
         return config.lr * (step + 1) / warmup
     return config.lr * config.lr_decay ** ((step - warmup) / steps_per_epoch)

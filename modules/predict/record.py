@@ -21,7 +21,7 @@ LABEL_FILES = "label"  # the value of --format that gives no clouds
 # These keys cannot change a label. Any other key might. The settings have the actual precision.
 HARMLESS = (
     *("name", "layout", "root", "topic", "label_*", "split.*", "skip_unlabelled", "scor*"),
-    *("allow_overlap", "labels", "class_names", "color_map", "content", "learning_map"),
+    *("allow_overlap", "classes.names", "classes.colors", "classes.ids", "content", "logging.*"),
     *("dataset.sensor.name", "train.precision", "train.workers", "train.cpu_speedups"),
 )
 
@@ -99,7 +99,6 @@ class Record:
 
     def _labelling(self) -> dict[str, Any]:
         keys = restore_config(self.config, RECORD).flat()
-        keys["learning_ignore"] = {c for c, ignored in keys["learning_ignore"].items() if ignored}
         return {
             "weights": self.weights,
             "precision": self.settings["precision"],

@@ -58,7 +58,9 @@ def verdict(speeds: Speeds, run_data: RunData, compute: Compute) -> str:
         limit = "the loader limits training: raise train.workers, or use a faster disk"
     plan = EpochPlan(len(run_data.train), run_data.config.arch.train)
     training = plan.samples / min(speeds.loader, speeds.device)
-    validation = len(run_data.valid) * speeds.validation / run_data.config.arch.train.report_epoch
+    validation = (
+        len(run_data.valid) * speeds.validation / run_data.config.arch.train.validate_epochs
+    )
     epoch = timedelta(seconds=round(training + validation))
     memory = f"{speeds.memory / 2**20:,.0f} MiB" if speeds.memory else "unknown"
     return (

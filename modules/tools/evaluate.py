@@ -67,7 +67,7 @@ def _with_data(config: Config, query: Query) -> Config:
     if query.data:
         data = load_config(None, query.data).data
         root = data.root or config.data.root
-        same_ids = data.learning_map.keys() >= config.data.content.keys()
+        same_ids = data.class_of_id.keys() >= config.data.content.keys()
         content = data.content or (config.data.content if same_ids else {})
         config = replace(config, data=data).with_data(root=root, content=content)
     if query.scans:

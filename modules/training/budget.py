@@ -62,20 +62,21 @@ class Budget:
             for first, width in sorted(train.widths.items())
             if first <= train.max_epochs
         }
+        cosine, decay = config.arch.optimizer.cosine, config.arch.optimizer.decay
         keys: dict[str, Any] = {
-            **vars(self),
-            "consine.first_cycle": train.consine.first_cycle * stretch,
-            "consine.wup_epochs": train.consine.wup_epochs * stretch,
-            "decay.wup_epochs": train.decay.wup_epochs * stretch,
+            **{f"train.{key}": value for key, value in vars(self).items()},
+            "train.validate_epochs": 1,
+            "train.patience": epochs(train.patience * train.validate_epochs),
+            "train.widths": widths,
+            "logging.save_epochs": epochs(config.arch.logging.save_epochs),
+            "optimizer.cosine.first_cycle": cosine.first_cycle * stretch,
+            "optimizer.cosine.warmup_epochs": cosine.warmup_epochs * stretch,
+            "optimizer.decay.warmup_epochs": decay.warmup_epochs * stretch,
             # The floor keeps a steep decay from rounding to 0, which the key does not take.
-            "decay.lr_decay": max(train.decay.lr_decay ** (1 / stretch), 1e-300),
-            "report_epoch": 1,
-            "patience": epochs(train.patience * train.report_epoch),
-            "save_epochs": epochs(train.save_epochs),
-            "widths": widths,
+            "optimizer.decay.lr_decay": max(decay.lr_decay ** (1 / stretch), 1e-300),
         }
         without_widths = config.changed({"train.widths": {}})  # or the tables would be merged
-        return without_widths.changed({f"train.{key}": value for key, value in keys.items()})
+        return without_widths.changed(keys)
 
 
 def check_minutes(minutes: float) -> None:

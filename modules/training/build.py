@@ -103,9 +103,7 @@ def build_train_step(
     set_wrapping(network, config.arch.wraps_in_training)
     notes = load_pretrained(network, pretrained, config) if pretrained else []
     terms = user_terms(own_losses, config, compute.device)
-    return TrainStep(
-        network, config.arch.train, ClassMap(config.data), compute, ranks, terms
-    ), notes
+    return TrainStep(network, config.arch, ClassMap(config.data), compute, ranks, terms), notes
 
 
 def _facts(start: Start, train_step: TrainStep) -> RunFacts:
@@ -141,7 +139,7 @@ def _summary(run_data: RunData, train_step: TrainStep, facts: RunFacts, workers:
     train, size = config.arch.train, config.sensor.img_prop
     terms = [f"{weight:g} x {name}" for name, weight in train_step.criterion.weights.items()]
     lines = [
-        f"network: {train.pipeline}, {facts.parameters:,} parameters, "
+        f"network: {config.arch.network.name}, {facts.parameters:,} parameters, "
         f"image {size.height} x {size.width}",
         f"features: {', '.join(config.sensor.features)}",
         f"loss: {' + '.join(terms)}",
@@ -149,8 +147,10 @@ def _summary(run_data: RunData, train_step: TrainStep, facts: RunFacts, workers:
         f"scans: {len(run_data.train):,} to train, {len(run_data.valid):,} to validate",
         f"post-processing: {config.arch.post}",
     ]
-    if train.sectors_a_scan > 1:
-        lines.append(f"a step: {train.sectors_a_scan} sectors of each of {train.batch_size} scans")
+    if train.sectors_per_scan > 1:
+        lines.append(
+            f"a step: {train.sectors_per_scan} sectors of each of {train.batch_size} scans"
+        )
     if train.epoch_steps:
         purpose = f", for --minutes {facts.minutes:g}" if facts.minutes else ""
         epochs = counted(train.max_epochs, "epoch")

@@ -58,7 +58,9 @@ def useful_gpus(config: Config) -> int:
     """Return the most GPUs that would each get enough scans and enough arithmetic in a pass."""
     train = config.arch.train
     scans = MIN_SCANS_PER_GPU
-    if train.pipeline != CUSTOM:  # a user's network is not imported before the ranks start
+    if (
+        config.arch.network.name != CUSTOM
+    ):  # a user's network is not imported before the ranks start
         scans = max(scans, math.ceil(MIN_FLOPS_PER_GPU / _flops_a_scan(config)))
     return max(1, train.batch_size // (scans * train.accumulate))
 
@@ -67,7 +69,7 @@ def _flops_a_scan(config: Config) -> float:
     """Count the network's arithmetic for one training scan, on tensors that hold no values."""
     arch, sensor = config.arch, config.sensor
     width = arch.crop_width(arch.width_at(arch.train.max_epochs - 1))
-    shape = (arch.train.sectors_a_scan, len(sensor.features), sensor.img_prop.height, width)
+    shape = (arch.train.sectors_per_scan, len(sensor.features), sensor.img_prop.height, width)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         build_network(config).eval()(torch.empty(shape))
     return 3 * counter.get_total_flops()  # the backward pass takes twice the forward pass's

@@ -7,6 +7,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.memory import LESS_IN_TRAINING, total_memory
 from rangeseg.config.arch import Train
 from rangeseg.config.load import Config
+from rangeseg.modules.networks import traits_of
 
 MAX_PADDED_BATCH = 256
 # The least that a built-in network keeps for the backward pass, in tensors of the image's size:
@@ -46,13 +47,12 @@ def check_memory(config: Config, scans: int, compute: Compute, ranks: int = 1) -
     size = config.sensor.img_prop
     always_full = train.epoch_steps or train.last_batch == "pad"
     batch = train.batch_size if always_full else min(train.batch_size, scans)
-    images = math.ceil(batch / (ranks * train.accumulate)) * train.sectors_a_scan
+    images = math.ceil(batch / (ranks * train.accumulate)) * train.sectors_per_scan
     width = round(max([size.width, *train.widths.values()]) * train.crop)
-    # `unet` has no map of the image's size, and of a user's network nothing is known.
-    channels = 0 if train.pipeline in ("unet", "custom") else train.channels
+    channels = config.arch.network.channels if traits_of(config).full_size_activations else 0
     pixel_bytes = FEATURE_MAPS * channels * DTYPES[compute.precision].itemsize
-    class_maps = 1 if train.loss_pixels else CLASS_MAPS
-    pixel_bytes += class_maps * len(config.data.learning_map_inv) * 4
+    class_maps = 1 if config.arch.loss.pixels else CLASS_MAPS
+    pixel_bytes += class_maps * len(config.data.classes) * 4
     least = images * size.height * width * pixel_bytes
     total = total_memory(compute.device)
     if total is None or least * MEMORY_MARGIN <= total:

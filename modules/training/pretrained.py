@@ -19,16 +19,16 @@ def _parts(keys: list[str]) -> str:
 
 def check_pretrained(model: SavedModel, config: Config) -> list[str]:
     """Warnings on settings that the weights will not suit, although their shapes fit."""
-    train = config.arch.train
-    if model.from_cenet and train.pipeline == "hardnet" and train.act != "LeakyReLU":
+    network = config.arch.network
+    if model.from_cenet and network.name == "hardnet" and network.activation != "LeakyReLU":
         raise UserError(
-            f"CENet's hardnet ignores train.act, so {model.path} needs LeakyReLU. "
-            "Add --set train.act=LeakyReLU"
+            f"CENet's hardnet ignores network.activation, so {model.path} needs LeakyReLU. "
+            "Add --set network.activation=LeakyReLU"
         )
     warnings = []
-    if model.config and (act := model.config.arch.train.act) != train.act:
-        warnings.append(f"warning: {model.path} was trained with {act}, not {train.act}")
-    if train.pipeline == CUSTOM and model.features != config.sensor.features:
+    if model.config and (act := model.config.arch.network.activation) != network.activation:
+        warnings.append(f"warning: {model.path} was trained with {act}, not {network.activation}")
+    if network.name == CUSTOM and model.features != config.sensor.features:
         features = ", ".join(model.features)
         warnings.append(f"warning: {model.path} was trained on the features {features}")
     return warnings
@@ -80,7 +80,7 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
     if 2 * sum(t.numel() for t in loaded.values()) < sum(t.numel() for t in own.values()):
         raise UserError(
             f"{model.path} fits less than half of this network. "
-            "Use its train.pipeline, train.channels and train.blocks."
+            "Use its network.name, network.channels and network.blocks."
         )
     network.load_state_dict(loaded, strict=False)
 

@@ -14,6 +14,7 @@ from rangeseg.config.migrate import FORMAT
 from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, RunFacts
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
 from rangeseg.modules.losses.user_terms import with_user_terms
+from rangeseg.modules.networks import refuse_unused_keys
 from rangeseg.modules.training.budget import Budget, check_minutes
 from rangeseg.modules.training.code_records import continued_records, new_records
 from rangeseg.modules.training.limits import check_accumulation
@@ -87,8 +88,7 @@ def _beginning(
 ) -> Start:
     folder.refuse_if_used()
     check_accumulation(config.arch.train)
-    if config.arch.train.pipeline == "unet" and config.arch.train.head_channels:
-        raise UserError("unet has no layer that train.head_channels could size. Leave it out.")
+    refuse_unused_keys(config)
     pretrained = open_checkpoint(request.pretrained) if request.pretrained else None
     warnings = check_pretrained(pretrained, config) if pretrained else []
     needs_timing = bool(request.minutes)
@@ -125,7 +125,7 @@ def _continuation(request: Request, folder: RunFolder, code: Sequence[UserCode])
         notes.append(folder.set_last_aside())
     train = config.arch.train
     planned_epochs = facts.config["arch"]["train"]["max_epochs"]
-    if train.scheduler == "one_cycle" and train.max_epochs != planned_epochs:
+    if config.arch.optimizer.schedule == "one_cycle" and train.max_epochs != planned_epochs:
         notes.append("warning: one_cycle now spans the new max_epochs, so the learning rate jumps")
     notes.append(f"resuming from {path} after step {step}")
     return Start(folder, run_data, records, notes, resumed=checkpoint, minutes=facts.minutes)

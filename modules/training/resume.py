@@ -28,12 +28,11 @@ CHANGEABLE = (
     "train.compile",
     "train.cpu_speedups",
     "train.workers",
-    "train.report_*",
-    "train.save_*",
-    "train.show_scans",
+    "train.validate_epochs",
+    "logging.*",
 )
 # These may gain entries, as when a scan turns out to hold an id that they lack.
-EXTENSIBLE = ("learning_map", "labels", "color_map")
+EXTENSIBLE = ("classes.ids", "classes.colors")
 
 
 def relative_root(config: Config, run: Path) -> str:

@@ -136,5 +136,4 @@ def _class_shares(reader: Reader, refs: list[ScanRef]) -> dict[int, float]:
     counts = reader.class_counts(refs).sum(0)
     if not counts[reader.classes.scored].any():
         raise UserError("split.train has no point of a class that is not ignored.")
-    shares = counts / counts.sum()
-    return dict(zip(reader.classes.ids.tolist(), shares.tolist(), strict=False))
+    return reader.classes.content(counts)

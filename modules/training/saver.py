@@ -27,7 +27,7 @@ class Saver:
 
     @property
     def overdue(self) -> bool:
-        minutes = self.arch.train.save_minutes
+        minutes = self.arch.logging.save_minutes
         return minutes > 0 and time.monotonic() - self._saved_at > 60 * minutes
 
     def save(self, state: TrainState, name: str = LAST) -> None:

@@ -131,8 +131,8 @@ class Scorekeeper:
         train, plan = self.arch.train, self.plan
         steps = train.max_epochs * plan.steps - plan.position(state.epoch, state.done)
         scans = steps * plan.samples / plan.steps
-        all_validations = math.ceil(train.max_epochs / train.report_epoch)
-        validations = all_validations - state.epoch // train.report_epoch
+        all_validations = math.ceil(train.max_epochs / train.validate_epochs)
+        validations = all_validations - state.epoch // train.validate_epochs
         subset = min(train.validation_scans or self.validation_scans, self.validation_scans)
         validated = (validations - 1) * subset + self.validation_scans
         # Until one is timed, a scan is taken to cost as much in validation as in training.
@@ -143,7 +143,7 @@ class Scorekeeper:
         self, state: TrainState, lr: float, validation: ValidationResult | None
     ) -> tuple[TrainState, list[str]]:
         """The state that the next epoch begins with, and the checkpoints that this one earns."""
-        train = self.arch.train
+        train, logging = self.arch.train, self.arch.logging
         last = self.progress(state, lr, report=True)
         after = deepcopy(state)
         after.history.append(self._row(state, last, validation))
@@ -159,7 +159,7 @@ class Scorekeeper:
             earned.append("best.pt")
         elif validation and last.epoch >= max(train.widths, default=0):
             after.stale += 1  # patience starts with the last width
-        if train.save_epochs and last.epoch % train.save_epochs == 0:
+        if logging.save_epochs and last.epoch % logging.save_epochs == 0:
             earned.append(f"epoch_{last.epoch:04d}.pt")
         return after, earned
 

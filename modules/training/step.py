@@ -15,7 +15,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from rangeseg.common.cpu import adapt_spinning
 from rangeseg.common.device import Compute, constant
 from rangeseg.common.distributed.ranks import Ranks
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Arch, Train
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.modules.checkpoint import OptimizerState, Weights
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     skipped: Tensor  # the same on all ranks
     unsound: Tensor  # whether a skip would be a fault, and not just fp16's scaler at work
     counts: Tensor  # pixels, (C + 1, C + 1)
-    predicted: Tensor  # (H, W), of the first image; whole only for `train.show_scans`
+    predicted: Tensor  # (H, W), of the first image; whole only for `logging.draw_training`
 
 
 def synchronises_norms(config: Train, on_gpu: bool, ranks: int) -> bool:
@@ -77,13 +77,14 @@ class TrainStep:
     def __init__(
         self,
         network: nn.Module,
-        config: Train,
+        arch: Arch,
         classes: ClassMap,
         compute: Compute,
         ranks: Ranks,
         user_terms: Mapping[str, Term] | None = None,
     ) -> None:
-        self.config, self.classes, self.compute, self.ranks = config, classes, compute, ranks
+        self.arch, self.classes, self.compute, self.ranks = arch, classes, compute, ranks
+        config = arch.train
         device = compute.device
         self.sound = True  # false if a step has failed half-way through changing the weights
 
@@ -91,13 +92,13 @@ class TrainStep:
         self.synced_norms = synchronise_norms(network) if synchronised else []
         self.network = network.to(device).train()
         self.parameters = freeze(network, config.freeze)
-        self.average = deepcopy(network).requires_grad_(False) if config.ema else None
+        self.average = deepcopy(network).requires_grad_(False) if arch.optimizer.ema else None
         self.statistics = Buffers([b for b in network.buffers() if b.is_floating_point()], device)
         self.counters = Buffers([b for b in network.buffers() if b.dtype == torch.long], device)
 
-        self.criterion = Criterion(config, classes, device, user_terms)
+        self.criterion = Criterion(arch.loss, classes, device, user_terms)
         self.barred = torch.from_numpy(classes.ignored).to(device)[:, None, None] * -1e30
-        self.optimizer = build_optimizer(self.parameters, config)
+        self.optimizer = build_optimizer(self.parameters, arch.optimizer)
         self.scaler = torch.GradScaler(device.type, enabled=compute.precision == "fp16")
 
         # `forward` is the network with all that makes it fast wrapped round it.
@@ -112,7 +113,7 @@ class TrainStep:
     def _over_all_ranks(self, network: nn.Module) -> DistributedDataParallel:
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first
         # step, which would change the order of sums, and so the bits, after a resume.
-        search = not self.compute.on_gpu or self.config.pipeline == CUSTOM
+        search = not self.compute.on_gpu or self.arch.network.name == CUSTOM
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             return DistributedDataParallel(
@@ -203,7 +204,7 @@ class TrainStep:
         predicted = self._classes_of(self.criterion.counted(logits, size))
         truth = self.criterion.counted(targets[:, None], size)
         counts = count_pairs(predicted[:real], truth[:real], self.classes.count)
-        if self.config.show_scans and self.config.loss_pixels:
+        if self.arch.logging.draw_training and self.arch.loss.pixels:
             predicted = self._classes_of(logits[:1])
         return share.detach(), loss.terms * weight, counts, predicted[0]
 
@@ -217,8 +218,8 @@ class TrainStep:
             group["lr"] = lr
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-        if self.config.clip_norm:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_norm, norm)
+        if clip_norm := self.arch.optimizer.clip_norm:
+            nn.utils.clip_grads_with_norm_(self.parameters, clip_norm, norm)
         skipped = ~(norm < torch.inf)  # `isfinite` takes four launches
         if not self.scaler.is_enabled():
             # This is how a scaler, if there is one, tells a fused optimiser to skip.
@@ -232,7 +233,7 @@ class TrainStep:
         if self.average is None:
             return
         # A short memory at first, or the random start would linger.
-        decay = min(self.config.ema, (1 + step) / (10 + step))
+        decay = min(self.arch.optimizer.ema, (1 + step) / (10 + step))
         averages = _floats_of(self.average)
         get_ema_multi_avg_fn(decay)(averages, _floats_of(self.network), step)
         flush_tiny(averages)

@@ -86,7 +86,7 @@ class Trainer:
             yield batches
 
     def step(self, loaded: list[Loaded]) -> None:
-        state, train = self.state, self.arch.train
+        state, train, logging = self.state, self.arch.train, self.arch.logging
         lr = self.learning_rate(self.plan.position(state.epoch, state.done))
         # For a user's network with dropout: its random numbers follow from the step too.
         seeds = np.random.SeedSequence([train.seed, state.step, self.ranks.rank, 2])
@@ -98,16 +98,22 @@ class Trainer:
         state.done += 1
 
         self.scores.collect(outcome)
-        report = state.done % train.report_batch == 0 or state.done == self.plan.steps
+        report = state.done % logging.report_steps == 0 or state.done == self.plan.steps
         # Reading a result waits for a GPU, so there it is done only for a report.
         if report or not self.train_step.compute.on_gpu:
             self.scores.read_back(state)
-        if train.show_scans and self.ranks.is_main and (state.done - 1) % train.save_batch == 0:
+        if (
+            logging.draw_training
+            and self.ranks.is_main
+            and (state.done - 1) % logging.draw_steps == 0
+        ):
             self.show_first_scan(batches[0], outcome)
         self.observer.progress(self.scores.progress(state, lr, report))
 
     def learning_rate(self, position: int) -> float:
-        return learning_rate(self.arch.train, position, self.plan.steps)
+        return learning_rate(
+            self.arch.optimizer, position, self.plan.steps, self.arch.train.max_epochs
+        )
 
     def show_first_scan(self, batch: Batch, outcome: Outcome) -> None:
         name = self.scores.scan_names[batch.micro_batch.scans[0]]
@@ -117,7 +123,7 @@ class Trainer:
     @property
     def validation_due(self) -> bool:
         train, finished_epochs = self.arch.train, self.state.epoch + 1
-        return finished_epochs % train.report_epoch == 0 or finished_epochs == train.max_epochs
+        return finished_epochs % train.validate_epochs == 0 or finished_epochs == train.max_epochs
 
     def validate(self) -> ValidationResult:
         def before_each_batch(done: int, total: int) -> None:

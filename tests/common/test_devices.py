@@ -70,7 +70,7 @@ def test_by_default_every_gpu_gets_two_scans_and_plain_norms(gpus, cli, monkeypa
         (["train.batch_size=32"], 4),
         (["train.batch_size=32", "train.accumulate=2"], 2),
         (["train.batch_size=32", "train.sectors=1"], 1),
-        (["train.pipeline=custom"], 3),
+        (["network.name=custom"], 3),
     ],
 )
 def test_a_further_gpu_is_taken_only_for_enough_arithmetic(settings, ranks):

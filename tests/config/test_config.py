@@ -40,16 +40,9 @@ def load(tmp_path):
 
 def test_cenet_spelling_keeps_cenet_behaviour(load):
     arch = load(CENET)
-    assert (arch.train.pipeline, arch.train.lamda, arch.train.consine.min_lr) == (
-        "hardnet",
-        0.5,
-        1e-4,
-    )
-    assert (arch.train.optimizer, arch.post.chosen, arch.dataset.sensor.wraps) == (
-        "sgd",
-        "knn",
-        False,
-    )
+    assert (arch.network.name, arch.loss.aux_weight) == ("hardnet", 0.5)
+    assert (arch.optimizer.name, arch.optimizer.cosine.min_lr) == ("sgd", 1e-4)
+    assert (arch.post.method, arch.post.knn.window, arch.dataset.sensor.wraps) == ("knn", 5, False)
 
 
 def test_files_as_people_save_them(load):
@@ -72,7 +65,7 @@ def test_files_as_people_save_them(load):
 
 def test_names_stay_as_written():
     data = kitti("split.train=[07, 010, 2011_09_26]", "split.valid=8", "labels.10=no").data
-    assert (data.split.train, data.split.valid, data.labels[10]) == (
+    assert (data.split.train, data.split.valid, data.classes[1].name) == (
         ["07", "010", "2011_09_26"],
         ["8"],
         "no",
@@ -92,10 +85,9 @@ def test_names_stay_as_written():
         ("a: &a [*a]", "contains itself"),
         ("a: " + "[" * 5000, "nest"),
         ("#" * 2**21, "larger than 1 MiB"),
-        ("post: {KNN: {params: {search: 4}}}", "search must be odd"),
-        ("train: {pipeline: hardnet, blocks: [1, 1, 1, 1]}", "fixed depth"),
+        ("post: {KNN: {params: {search: 4}}}", "side must be odd"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_bad_files_are_named(load, text, message):
     with pytest.raises(UserError, match=f"arch.yaml.*{message}"):
@@ -162,7 +154,7 @@ def test_set_takes_text_as_typed(text):
     data = kitti(
         f"name={text}", f"labels.10={text}", f"root=/x/{text}", f"split.valid=x{text}"
     ).data
-    assert (data.name, data.labels[10], data.split.valid) == (text, text, [f"x{text}"])
+    assert (data.name, data.classes[1].name, data.split.valid) == (text, text, [f"x{text}"])
     assert data.root.endswith(text)
 
 
@@ -188,12 +180,12 @@ def test_an_ignored_class_needs_no_id_of_its_own(tmp_path):
         "split: {}\nlabels: {0: other, 40: road}\nlearning_map: {0: 0, 40: 1}\n"
         "learning_map_inv: {0: 0, 1: 40, 2: 0}\nlearning_ignore: {0: true, 2: true}"
     )
-    assert len(load_config(None, tmp_path / "data.yaml").data.learning_map_inv) == 3
+    assert len(load_config(None, tmp_path / "data.yaml").data.classes) == 3
 
 
 def test_a_file_is_laid_over_the_preset_that_it_names(tmp_path):
     (tmp_path / "arch.yaml").write_text("Preset: Large\ntrain: {channels: 8}")
-    wanted = load_config("large", "nuscenes", ["train.channels=8"])
+    wanted = load_config("large", "nuscenes", ["network.channels=8"])
     assert load_config(tmp_path / "arch.yaml", "nuscenes") == wanted
     (tmp_path / "arch.yaml").write_text("preset: smal")
     with pytest.raises(UserError, match="Did you mean 'small'"):

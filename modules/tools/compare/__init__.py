@@ -11,7 +11,7 @@ from rangeseg.modules.tools.compare.groups import Group, group_runs
 from rangeseg.modules.tools.compare.runs import read_runs
 
 # Scores are not comparable between groups that differ in one of these.
-SCORING_KEYS = ("split.valid", "valid labels", "scoring", "learning_map", "learning_ignore")
+SCORING_KEYS = ("split.valid", "valid labels", "scoring", "classes.ids", "classes.ignored")
 
 
 def compare(

@@ -19,16 +19,14 @@ INCIDENTAL = (
     "root",
     "label_root",
     "split.test",
-    "color_map",
+    "classes.colors",
     "dataset.sensor.name",
     "train.seed",
     "train.workers",
     "train.compile",
     "train.cpu_speedups",
     "train.max_skipped",
-    "train.report_batch",
-    "train.save_*",
-    "train.show_scans",
+    "logging.*",
 )
 
 

@@ -8,7 +8,6 @@ from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
 from rangeseg.common.text import say, warn
-from rangeseg.config.class_table import as_entries
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.reader import Reader
@@ -65,7 +64,7 @@ def init(
         warn("the scans have no intensity. If a field holds it, set dataset.sensor.intensity_field")
     if config.data.content:
         say(f"classes: {classes.count}; ignored ids: {ignored}")
-        merged = [f"{e['name']} {e['ids']}" for e in as_entries(config.data) if e["ids"][1:]]
+        merged = [f"{entry.name} {entry.ids}" for entry in config.data.classes if entry.ids[1:]]
         if merged:
             say(f"as the benchmark has it, these classes merge several ids: {', '.join(merged)}")
     say(

@@ -10,7 +10,8 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from rangeseg.common import files
 from rangeseg.common.errors import reading
-from rangeseg.config import class_table
+from rangeseg.config import cenet
+from rangeseg.config.data import ClassEntry
 from rangeseg.config.load import load_config
 from rangeseg.config.schema import match
 
@@ -62,13 +63,16 @@ class DataFile:
         present = {int(str(own)) for own in table}
         table.update({own: _styled(value) for own, value in entries.items() if own not in present})
 
-    def add_class(self, entry: dict[str, Any]) -> None:
-        classes = self.tree[_spelling(self.tree, class_table.KEY)]
+    def add_class(self, entry: ClassEntry, index: int) -> None:
+        """Append a class, in the form in which the file has its others."""
+        classes, keys = self.tree.get(_spelling(self.tree, "classes")), entry.plain()
         if isinstance(classes, list):
-            classes.append(_styled(entry, one_line=True))
+            classes.append(_styled(keys, one_line=True))
+        elif classes:
+            classes[entry.name] = _styled({k: v for k, v in keys.items() if k != "name"}, True)
         else:
-            rest = {key: value for key, value in entry.items() if key != "name"}
-            classes[entry["name"]] = _styled(rest, one_line=True)
+            for key, entries in cenet.tables_of([entry], index).items():
+                self.add_to_table(key, entries)
 
     def add_to_split(self, split: str, before: list[str], entries: list[str]) -> None:
         splits = self.tree[_spelling(self.tree, "split")]

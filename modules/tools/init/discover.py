@@ -8,12 +8,12 @@ import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
-from rangeseg.config.data import NO_LABEL
+from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
+from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
 from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import LAYOUTS
-from rangeseg.dataset.layouts.base import CLASS_KEYS, preset_keys
 from rangeseg.dataset.provenance import id_counts
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
@@ -55,27 +55,24 @@ def ids_to_ignore(truth: Truth, ignore: Sequence[int]) -> list[int]:
     return [*ignore, *_ids_of_no_returns(truth.reader, truth.true(ignore))]
 
 
-def new_class(raw_id: int, index: int, ignored: bool) -> tuple[str, tuple[int, int, int]]:
-    """A name and an RGB colour, until the user gives better ones."""
-    return ("ignored", IGNORED_COLOUR) if ignored else (f"class_{raw_id}", default_colour(index))
+def new_class(raw_id: int, index: int, ignored: bool) -> ClassEntry:
+    """Return a class for one id, with a name and a colour that the user may improve."""
+    if ignored:
+        return ClassEntry(name="ignored", ids=[raw_id], color=IGNORED_COLOUR, ignore=True)
+    return ClassEntry(name=f"class_{raw_id}", ids=[raw_id], color=default_colour(index))
 
 
 def discover_classes(truth: Truth, ignore: Sequence[int]) -> dict[str, Any]:
-    """One class for each id that occurs, unless the ids are plainly SemanticKITTI's."""
+    """Return a class for each id that occurs, or SemanticKITTI's classes if the ids are its own."""
     ids, ignore = truth.ids(), ids_to_ignore(truth, ignore)
-    known = preset_keys("semantic-kitti", CLASS_KEYS)
-    if ids <= set(known["labels"]) and {40, 48, 50, 70} <= ids:
-        known["learning_ignore"] |= {known["learning_map"].get(i, 0): True for i in ignore}
-        return known
+    kitti = load_config(None, "semantic-kitti").data
+    if ids <= kitti.class_of_id.keys() and ids >= {40, 48, 50, 70}:
+        classes = [entry.plain() for entry in kitti.classes]
+        for raw_id in ignore:
+            classes[kitti.class_of_id.get(raw_id, 0)]["ignore"] = True
+        return {"classes": classes}
     order = sorted(ids | set(ignore))
-    if len(order) > 1024:
+    if len(order) > MAX_CLASSES:
         raise UserError(f"the labels hold {len(order):,} ids, and the limit is 1,024 classes.")
-    classes = {i: new_class(i, c, i in ignore) for c, i in enumerate(order)}
-    return {
-        "scoring": "present",
-        "labels": {i: name for i, (name, _) in classes.items()},
-        "color_map": {i: colour[::-1] for i, (_, colour) in classes.items()},
-        "learning_map": {i: c for c, i in enumerate(order)},
-        "learning_map_inv": dict(enumerate(order)),
-        "learning_ignore": {c: i in ignore for c, i in enumerate(order)},
-    }
+    classes = [new_class(i, index, i in ignore).plain() for index, i in enumerate(order)]
+    return {"scoring": "present", "classes": classes}

@@ -32,7 +32,7 @@ from rangeseg.modules.tools.init.new_scans import scans_of
 
 ROW_KEYS = ("rows", "rings", "beams")
 # Stands in until the classes are known, since a data file needs some.
-NO_CLASSES = {"labels": {0: "no labels yet"}, "learning_map": {0: 0}, "learning_map_inv": {0: 0}}
+NO_CLASSES = [{"name": "no labels yet", "ids": [0], "ignore": False}]
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Draft:
 
     def config(self) -> Config:
         arch = {**self.arch, "dataset": {**self.arch["dataset"], "sensor": self.sensor}}
-        files = {"arch": arch, "data": {**NO_CLASSES, **self.data}}
+        files = {"arch": arch, "data": {"classes": NO_CLASSES, **self.data}}
         return restore_config(files, str(self.root), self.overrides, self.root)
 
 
@@ -127,7 +127,7 @@ def _with_fields(refs: list[ScanRef]) -> list[ScanRef]:
 
 def share_out(draft: Draft, truth: Truth, ignore: Sequence[int]) -> list[ScanRef]:
     """Set the classes and, for plain folders, the splits. Return the scans that have labels."""
-    if truth.ids() - set(ignore) and draft.data.get("labels") in (None, NO_CLASSES["labels"]):
+    if truth.ids() - set(ignore) and draft.data.get("classes", NO_CLASSES) == NO_CLASSES:
         draft.data |= discover_classes(replace(truth, reader=Reader(draft.config())), ignore)
     config = draft.config()
     labelled = draft.labelled = truth.true(ClassMap(config.data).ignored_ids | set(ignore))

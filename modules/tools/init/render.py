@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rangeseg.common.files import relative_path
-from rangeseg.config import class_table, yaml_io
+from rangeseg.config import yaml_io
 from rangeseg.config.arch import Arch
 from rangeseg.config.load import PRESET, Config, load_arch, preset_of
 from rangeseg.config.migrate import FORMAT
@@ -29,9 +29,9 @@ def render(config: Config, folder: Path, recipe: str) -> dict[str, str]:
     root = relative_path(Path(config.data.root or "."), folder.resolve())
     data = config.with_data(root=root).data
     # Without `content`, training measures the shares, so they follow every edit of the table.
-    data_lines = _lines(data, None, left_out=(*class_table.TABLES, "content"))
-    data_lines += [ON_CLASSES, f"{class_table.KEY}:"]
-    data_lines += [f"- {yaml_io.in_one_line(entry)}" for entry in class_table.as_entries(data)]
+    data_lines = _lines(data, None, left_out=("classes", "content"))
+    data_lines += [ON_CLASSES, "classes:"]
+    data_lines += [f"- {yaml_io.in_one_line(entry.plain())}" for entry in data.classes]
 
     preset = preset_of(recipe)
     arch_lines = [ON_PRESET, f"{PRESET}: {preset}"] if preset else []

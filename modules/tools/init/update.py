@@ -8,7 +8,7 @@ from rangeseg.common import files
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import spread
 from rangeseg.common.text import counted, say
-from rangeseg.config import class_table
+from rangeseg.config import cenet
 from rangeseg.config.data import MAX_CLASSES, Data
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
@@ -41,7 +41,7 @@ def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) 
 
     memory = Memory.read(folder)
     notes: list[str] = []
-    if config.data.labels == NO_CLASSES["labels"]:
+    if config.plain()["data"]["classes"] == NO_CLASSES:
         config, changes = _first_labels(config, root, file, ignore)
     else:
         config, changes, notes = _add_scans(config, root, file, memory)
@@ -53,7 +53,7 @@ def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) 
     if len(labelled) < len(truth.refs) and not config.data.skip_unlabelled:
         file.set("skip_unlabelled", True)
         changes.append("some scans have no labels; skip_unlabelled: true passes over them")
-    if one_table and not file.has(class_table.KEY):
+    if one_table and not file.has("classes"):
         _write_classes(config.data, file, one_table=True)
         # The table has no place for the names of merged ids, or for the comments among them.
         before = shutil.copy2(data, files.unused(data.with_name(f"{data.name}.bak")))
@@ -68,13 +68,12 @@ def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) 
 
 def _write_classes(data: Data, file: DataFile, *, one_table: bool) -> None:
     if one_table:
-        for key in (*class_table.TABLES, "content"):
+        for key in (*cenet.ClassTables.model_fields, "content"):
             file.remove(key)
-        file.set(class_table.KEY, class_table.as_entries(data))
+        file.set("classes", [entry.plain() for entry in data.classes])
         return
-    for key in class_table.TABLES:
-        if table := getattr(data, key):
-            file.set(key, table)
+    for key, table in cenet.tables_of(data.classes).items():
+        file.set(key, table)
 
 
 def _set_root(file: DataFile, root: Path) -> None:
@@ -95,10 +94,10 @@ def _first_labels(
 
     config = draft.config()
     for key, value in config.plain()["data"].items():
-        if value != before["data"][key] and key not in class_table.TABLES:
+        if value != before["data"][key] and key != "classes":
             file.set(key, value)
     _set_root(file, root)
-    _write_classes(config.data, file, one_table=file.has(class_table.KEY))
+    _write_classes(config.data, file, one_table=file.has("classes"))
     names = ", ".join(ClassMap(config.data).names)
     return config, [f"{counted(len(labelled), 'scan')} with labels", f"classes: {names}"]
 
@@ -149,8 +148,8 @@ def _add_ids(
     """New classes come last, so that the others keep their numbers."""
     reader, refs = truth.reader, truth.true()
     ids, ignored = truth.ids(), ids_to_ignore(truth, ignore)
-    _refuse_positions(truth, config.data.learning_map)
-    known = config.data.learning_map
+    _refuse_positions(truth, config.data.class_of_id)
+    known = config.data.class_of_id
     if learnt := [i for i in ignore if i in known and not reader.classes.ignored[known[i]]]:
         raise UserError(f"--ignore {learnt[0]}: {file.path} has that id. Ignore its class there.")
     new = sorted((ids | set(ignore)) - known.keys())
@@ -161,30 +160,21 @@ def _add_ids(
         config = _with_class(config, file, raw_id, index, raw_id in ignored)
     if new and config.data.content:
         file.add_to_table("content", _shares(config, refs, new))
-    return config, [f"new id {i}, named {config.data.labels[i]}" for i in new]
+    added = config.data.classes[reader.classes.count :]
+    return config, [f"new id {entry.ids[0]}, named {entry.name}" for entry in added]
 
 
 def _with_class(config: Config, file: DataFile, raw_id: int, index: int, ignored: bool) -> Config:
-    name, colour = new_class(raw_id, index, ignored)
-    if name in config.data.labels.values():
-        name = f"{name}_{raw_id}"
-    tables: dict[str, dict[int, object]] = {
-        "labels": {raw_id: config.data.labels.get(raw_id, name)},
-        "color_map": {raw_id: list(config.data.color_map.get(raw_id, colour[::-1]))},
-        "learning_map": {raw_id: index},
-        "learning_map_inv": {index: raw_id},
-        "learning_ignore": {index: ignored},
-    }
-    if file.has(class_table.KEY):
-        file.add_class({"name": name, "ids": [raw_id], "color": colour, "ignore": ignored})
-    else:
-        for key, entries in tables.items():
-            file.add_to_table(key, entries)
-    return config.changed(tables)
+    """Add a class for one id to the file and to the configuration."""
+    entry = new_class(raw_id, index, ignored)
+    if any(other.name == entry.name for other in config.data.classes):
+        entry = entry.model_copy(update={"name": f"{entry.name}_{raw_id}"})
+    file.add_class(entry, index)
+    return config.with_data(classes=[*config.data.classes, entry])
 
 
 def _shares(config: Config, refs: list[ScanRef], ids: list[int]) -> dict[int, float]:
     """In the unit of the file's `content`, which may hold counts."""
     counts = Reader(config).class_counts(spread(refs, MAX_COUNTED_SCANS)).sum(0)
     scale = sum(config.data.content.values()) / max(counts.sum(), 1)
-    return {i: float(f"{counts[config.data.learning_map[i]] * scale:.6g}") for i in ids}
+    return {i: float(f"{counts[config.data.class_of_id[i]] * scale:.6g}") for i in ids}

@@ -60,5 +60,5 @@ def recorders(
     folder: Path, config: Config, network: nn.Module, step: int, history: list[dict[str, Any]]
 ) -> list[Observer]:
     """The observers that only write files."""
-    board = TensorBoard(folder, step, network if config.arch.train.save_summary else None)
+    board = TensorBoard(folder, step, network if config.arch.logging.histograms else None)
     return [History(folder, history), board, Pictures(folder, config, board)]

@@ -23,7 +23,7 @@ class Pictures(Observer):
 
     def epoch_end(self, record: EpochEnd) -> None:
         row = record.history[-1]
-        if record.validation and self.config.arch.train.save_scans:
+        if record.validation and self.config.arch.logging.draw_validation:
             for i, snapshot in enumerate(record.validation.snapshots):
                 name = f"predictions/epoch_{row['epoch']:04d}_{i}.png"
                 self._draw(snapshot, name, f"valid/scan_{i}", row["step"])

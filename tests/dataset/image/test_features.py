@@ -70,16 +70,18 @@ def test_a_field_and_a_users_loss_train_resume_predict_and_export(
 ):
     (tmp_path / "own_nll.py").write_text(LOSS)
     own = ["--loss", "own_nll.py:plain_nll"]
-    settings = [*TINY, SIX, "train.max_epochs=15", "train.report_epoch=15", "train.crop=1"]
+    settings = [*TINY, SIX, "train.max_epochs=15", "train.validate_epochs=15", "train.crop=1"]
+    settings += ["optimizer={name: adamw, schedule: one_cycle, one_cycle: {max_lr: 0.01}}"]
+    settings += ["network.aux_heads=false", "train.augment={drop: 0.1, shift: 0}"]
     flags = [
         "-c",
-        "realtime",
+        "res",
         "-d",
         painted,
         *own,
         "--set",
         *settings,
-        "train.losses={plain_nll: 2}",
+        "loss.terms={plain_nll: 2}",
     ]
     assert "mean and std of reflectivity: measured" in cli("train", "-n", "whole", *flags)
     with monkeypatch.context() as patch:
@@ -164,7 +166,7 @@ def test_where_a_derived_channel_is_undefined_it_is_the_mean(monkeypatch):
 
 def test_init_stats_check_and_preview_follow_the_list(painted, cli, tmp_path):
     seven = SIX.replace("]", ", elevation]")
-    cli("init", painted.parent, "-o", "own", "-c", "realtime", "--set", seven)
+    cli("init", painted.parent, "-o", "own", "-c", "res", "--set", seven)
     both = ["-c", "own/arch.yaml", "-d", "own/data.yaml"]
     sensor = load_config(tmp_path / "own/arch.yaml", tmp_path / "own/data.yaml").sensor
     values = np.concatenate([painted_scan(seed)["Reflectivity"] for seed in range(8)])

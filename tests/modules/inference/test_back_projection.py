@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rangeseg.config.arch import KnnParams, Post
+from rangeseg.config.arch import Knn, Post
 from rangeseg.modules.inference import back_projection
 from tests.dataset.image.test_projection import scene
 from tests.helpers import kitti_classes
@@ -32,7 +32,7 @@ def route(request, monkeypatch):
 @pytest.mark.parametrize(("seed", "wraps", "cutoff"), [(0, False, 2), (1, True, 1), (2, False, 0)])
 def test_knn(route, seed, wraps, cutoff):
     _, image, labels = scene(seed, wraps)
-    found = back_projection.knn(labels, image, KnnParams(knn=3, search=3, cutoff=cutoff), CLASSES)
+    found = back_projection.knn(labels, image, Knn(neighbours=3, window=3, cutoff=cutoff), CLASSES)
     total = 1 + 4 * math.exp(-0.5) + 4 * math.exp(-1)
     for point in image.placed.nonzero()[:, 0]:
         own, candidates = image.distance[point].item(), []

@@ -72,7 +72,7 @@ def test_each_view_is_the_image_of_the_moved_cloud(left, right, rotations):
 @pytest.mark.parametrize("width", [16, 19])
 def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width):
     size = f"dataset.sensor={{rows: angle, img_prop: {{width: {width}, height: 6}}}}"
-    config = load_config("small", "semantic-kitti", [size, "train.column_stride=4"])
+    config = load_config("small", "semantic-kitti", [size, "network.column_stride=4"])
     config = config.with_statistics([1] * 12, [1] * 12)
     torch.manual_seed(0)
     network = build_network(config)
@@ -95,7 +95,9 @@ def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width):
 )
 def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shapes, monkeypatch):
     size = "dataset.sensor={rows: angle, img_prop: {width: 19, height: 6}, up: [0.1, 0, 1]}"
-    config = load_config("small", "semantic-kitti", [size, "train.column_stride=4", f"post={post}"])
+    config = load_config(
+        "small", "semantic-kitti", [size, "network.column_stride=4", f"post={post}"]
+    )
     config = config.with_statistics([1] * 12, [1] * 12)
     torch.manual_seed(0)
     network = build_network(config)

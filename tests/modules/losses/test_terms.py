@@ -99,9 +99,9 @@ def test_a_mix_of_two_terms_is_torchs_label_smoothing():
 @pytest.mark.parametrize("name", TERMS)
 @pytest.mark.parametrize("ignore", ["{}", "{0: false}"])
 def test_every_term_is_finite_on_an_empty_image_and_on_certainty(name, ignore):
-    config = kitti(f"train.losses={{{name}: 1}}", f"learning_ignore={ignore}")
+    config = kitti(f"loss.terms={{{name}: 1}}", f"learning_ignore={ignore}")
     classes = ClassMap(config.data)
-    criterion = Criterion(config.arch.train, classes)
+    criterion = Criterion(config.arch.loss, classes)
     logits = (200 * torch.randn(1, 20, 8, 8)).requires_grad_()
     for targets in (torch.full((1, 8, 8), classes.void), logits.argmax(1), logits.argmin(1)):
         total = criterion([logits], targets).total
@@ -109,8 +109,8 @@ def test_every_term_is_finite_on_an_empty_image_and_on_certainty(name, ignore):
 
 
 def test_the_total_weighs_terms_and_auxiliary_heads():
-    config = kitti("train.losses={dice: 2, focal: 0.5, lovasz: 0}", "train.lamda=0.25")
-    criterion = Criterion(config.arch.train, kitti_classes())
+    config = kitti("loss.terms={dice: 2, focal: 0.5, lovasz: 0}", "loss.aux_weight=0.25")
+    criterion = Criterion(config.arch.loss, kitti_classes())
     heads, targets = torch.randn(3, 1, 20, 8, 8), torch.randint(20, (1, 8, 8))
     terms = [
         sum(
@@ -127,7 +127,7 @@ def test_the_total_weighs_terms_and_auxiliary_heads():
 def test_pixels_of_no_class_add_nothing_to_cross_entropy_or_lovasz():
     """A data set may ignore no class, and then empty pixels have the extra value."""
     config = kitti("learning_ignore={0: false}")
-    criterion = Criterion(config.arch.train, ClassMap(config.data))
+    criterion = Criterion(config.arch.loss, ClassMap(config.data))
     torch.manual_seed(0)
     logits, targets = torch.randn(1, 20, 8, 8, requires_grad=True), torch.randint(17, 21, (1, 8, 8))
     p = logits.softmax(1)
@@ -140,18 +140,18 @@ def test_pixels_of_no_class_add_nothing_to_cross_entropy_or_lovasz():
 
 def test_a_table_replaces_the_default_and_a_dotted_key_edits_it():
     def losses(*settings):
-        return with_user_terms(kitti(*settings), []).arch.train.losses
+        return with_user_terms(kitti(*settings), []).arch.loss.terms
 
     assert losses() == {"cross_entropy": 1, "lovasz": 1.5, "boundary": 1}
-    assert losses("train.losses={Cross-Entropy: 1e-1}") == {"cross_entropy": 0.1}
-    edited = losses("train.losses.lovasz=0", "train.losses.dice=2")
+    assert losses("loss.terms={Cross-Entropy: 1e-1}") == {"cross_entropy": 0.1}
+    edited = losses("loss.terms.lovasz=0", "loss.terms.dice=2")
     assert edited == {"cross_entropy": 1, "lovasz": 0, "boundary": 1, "dice": 2}
     for table, message in (
         ("{lovaz: 1}", "Did you mean 'lovasz'"),
         ("{dice: 0}", "weight above 0"),
         ("{}", "weight above 0"),
-        ("{dice: -1}", "train.losses.dice"),
+        ("{dice: -1}", "loss.terms.dice"),
         ("{dice: 1, Dice: 2}", "same term"),
     ):
         with pytest.raises(UserError, match=message):
-            losses(f"train.losses={table}")
+            losses(f"loss.terms={table}")

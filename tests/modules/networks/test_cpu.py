@@ -50,11 +50,11 @@ def test_winograd_in_fp32_over_several_chunks():
 def test_whole_step_with_recomputing_and_small_auxiliary_heads(monkeypatch):
     monkeypatch.setattr(recompute, "MIN_CHANNELS", 1)
     torch.manual_seed(0)
-    config = kitti("train.channels=8")
+    config = kitti("network.channels=8")
     plain, network = baseline.Res(8).double(), build_network(config).double()
     network.load_state_dict(plain.state_dict())
     images, targets = torch.randn(2, 5, 16, 40).double(), torch.randint(0, 9, (2, 16, 40))
-    criterion = Criterion(config.arch.train, kitti_classes())
+    criterion = Criterion(config.arch.loss, kitti_classes())
     wanted = baseline.loss(plain(images), targets, criterion.class_weights.double())
     found = criterion(speed_up(network, config.arch.train, CPU)(images), targets).total
     assert found.item() == pytest.approx(wanted.item(), rel=1e-5)
@@ -70,7 +70,9 @@ def test_whole_step_with_recomputing_and_small_auxiliary_heads(monkeypatch):
 def test_recomputing_keeps_less_and_changes_nothing(name, dtype, monkeypatch):
     monkeypatch.setattr(recompute, "MIN_CHANNELS", 1)
     torch.manual_seed(0)
-    network = build_network(kitti("train.channels=8", f"train.pipeline={name}", "train.act=SiLU"))
+    network = build_network(
+        kitti("network.channels=8", f"network.name={name}", "network.activation=SiLU")
+    )
     images, outer = torch.randn(2, 5, 16, 32), torch.randn(2, 20, 16, 32)
     results = []
     for copy in (recompute.Recomputing(deepcopy(network)), deepcopy(network)):
@@ -91,8 +93,12 @@ def test_recomputing_keeps_less_and_changes_nothing(name, dtype, monkeypatch):
 def test_the_key_turns_the_pass_off_and_both_ways_agree(name):
     results = []
     for wanted in (True, False):
-        settings = ["train.channels=64", "train.act=SiLU", f"train.cpu_speedups={wanted}"]
-        config = kitti(f"train.pipeline={name}", *settings)
+        settings = [
+            "network.channels=64",
+            "network.activation=SiLU",
+            f"train.cpu_speedups={wanted}",
+        ]
+        config = kitti(f"network.name={name}", *settings)
         torch.manual_seed(0)
         network = build_network(config)
         set_wrapping(network, True)
@@ -109,7 +115,7 @@ def test_the_key_turns_the_pass_off_and_both_ways_agree(name):
 
 
 def test_a_users_network_is_left_alone():
-    config = kitti("train.pipeline=custom")
+    config = kitti("network.name=custom")
     own = load_network(lambda inputs, _: nn.Sequential(Conv(inputs, 512, 3), nn.BatchNorm2d(512)))
     network = build_network(config, own)
     assert speed_up(network, config.arch.train, CPU) is network

@@ -95,7 +95,7 @@ def test_wrapping_adds_little_traffic(name, on_cpu, most, monkeypatch):
     monkeypatch.setattr(layers, "takes_cpu_kernels", lambda _: on_cpu)
 
     def traffic(wraps):
-        network = build_network(kitti(f"train.pipeline={name}")).to("meta")
+        network = build_network(kitti(f"network.name={name}")).to("meta")
         set_wrapping(network, wraps)
         with Operations() as operations:
             sum(
@@ -119,7 +119,7 @@ def test_upsampling_stays_narrow_and_its_gradient_exact():
 
 @pytest.mark.parametrize("name", ["res", "hardnet", "fid"])
 def test_the_input_is_not_rounded_and_no_weight_is_cast_again(name):
-    config = kitti(*TINY, "train.blocks=[3,4,6,3]", f"train.pipeline={name}")
+    config = kitti(*TINY, "network.blocks=[3,4,6,3]", f"network.name={name}")
     network = deployed(build_network(config), False, dtype=torch.bfloat16)
     image = torch.randn(1, 5, 16, 64)
     with Operations() as operations, torch.autocast("cpu", torch.bfloat16):
@@ -168,7 +168,7 @@ def with_circular_padding(network):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_wrapping_has_no_seam_and_folding_changes_nothing(name, wraps):
     torch.manual_seed(0)
-    network = build_network(kitti("train.channels=8", f"train.pipeline={name}"))
+    network = build_network(kitti("network.channels=8", f"network.name={name}"))
     images = torch.randn(2, 5, 16, 64)
     for _ in range(20):
         network(images)  # gives the norms statistics
@@ -194,7 +194,7 @@ def test_validation_in_batches_scores_as_scan_by_scan(trained, monkeypatch):
     for size in (4, 1):
         monkeypatch.setattr("rangeseg.modules.inference.pipeline.MAX_BATCH_SCANS", size)
         config = model.configured(["post={interleave: 2, mirror: true}"])
-        criterion = Criterion(config.arch.train, ClassMap(config.data))
+        criterion = Criterion(config.arch.loss, ClassMap(config.data))
         validator = Validator(
             config,
             find_scans(config.data, "valid"),

@@ -8,16 +8,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rangeseg import Segmenter, UserError, train
 from rangeseg.config.load import load_config
+from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.losses.targets import scattered_pixels
 from rangeseg.modules.networks import build_network, deployed, set_wrapping
 from rangeseg.modules.networks.columns import ColumnGroups
+from rangeseg.modules.tools.image_costs import count_rays
 from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import read_points, same_weights, signal_at, stored
 
 QUICK = [
-    "train={channels: 4, max_epochs: 2, epoch_steps: 30, workers: 0, precision: fp32}",
-    "train={column_stride: 3, loss_pixels: 200, show_scans: true}",
+    "train={max_epochs: 2, epoch_steps: 30, workers: 0, precision: fp32}",
+    *("network={channels: 4, column_stride: 3}", "loss.pixels=200", "logging.draw_training=true"),
     "dataset.sensor.img_prop={width: 128, height: 32}",
 ]
 
@@ -29,7 +32,7 @@ def network_of(preset, *settings):
 
 def operations(preset):
     """To label one of SemanticKITTI's scans at the preset's own image size."""
-    network, sensor = network_of(preset, "train.aux_loss=false")
+    network, sensor = network_of(preset, "network.aux_heads=false")
     image = torch.zeros(1, len(sensor.features), 64, sensor.img_prop.width, device="meta")
     with FlopCounterMode(display=False) as counter:
         network.to("meta").eval()(image)
@@ -45,24 +48,22 @@ def test_the_sizes_of_the_presets():
 
 
 @pytest.mark.parametrize(
-    ("preset", "data", "width", "rows", "stride"),
-    [
-        ("small", "semantic-kitti", 2048, "unfold", 4),
-        ("large", "nuscenes", 1088, "ring", 2),
-        ("realtime", "semantic-kitti", 512, "angle", 1),
-    ],
+    ("data", "scan"),
+    [("semantic-kitti", "kitti/sequences/*/velodyne/*"), ("nuscenes", "single/nuscenes-*")],
 )
-def test_the_data_presets_give_every_point_a_pixel(preset, data, width, rows, stride):
-    sensor = load_config(preset, data).sensor
-    assert (sensor.img_prop.width, sensor.rows, sensor.coarse_columns) == (width, rows, stride)
-    assert load_config(preset, data, ["dataset.sensor.rows=ring"]).sensor.rows == "ring"
+def test_the_data_presets_give_nearly_every_ray_of_a_real_scan_a_pixel(shared, data, scan):
+    config = load_config("small", data)
+    (ref,) = loose_scans([min((shared / "data").glob(scan))])
+    counts = count_rays(Reader(config).cloud(ref, labelled=False), config)
+    assert counts.share(counts.hidden) < 0.1
+    assert load_config("small", data, ["dataset.sensor.rows=ring"]).sensor.rows == "ring"
 
 
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
         ("dataset.sensor.features=[z, log_range]", "Put log_range first"),
-        ("train.losses.boundary=1", "Set loss_pixels to 0"),
+        ("loss.terms.boundary=1", "Set loss_pixels to 0"),
         ("dataset.sensor.up=[0, 0, -1]", "Turn the sensor over with mount"),
     ],
 )
@@ -93,7 +94,7 @@ def test_a_pole_keeps_its_group_and_the_wall_behind_it_takes_the_next():
 @pytest.mark.parametrize(("height", "width"), [(2, 16), (17, 131), (32, 64)])
 def test_every_pixel_is_read_and_answered_at_any_size(height, width):
     torch.manual_seed(0)
-    network, sensor = network_of("small", "train.channels=4")
+    network, sensor = network_of("small", "network.channels=4")
     image = torch.randn(2, len(sensor.features), height, width, requires_grad=True)
     set_wrapping(network, True)
     logits = network(image)[0]

@@ -11,7 +11,7 @@ def small(streets, tmp_path_factory):
     """A run of `small` that unfolds its rows, and takes its columns in groups."""
     settings = [
         "train={channels: 8, max_epochs: 1, epoch_steps: 80, workers: 0, precision: fp32}",
-        "train.column_stride=2",
+        "network.column_stride=2",
         "dataset.sensor={rows: unfold, img_prop: {width: 128, height: 64}}",
     ]
     logs = tmp_path_factory.mktemp("small")

@@ -53,7 +53,7 @@ def test_it_knows_its_training_data(exported, scan):
         (["--set", "dataset.sensor.intensity_scale=2"], "intensity_scale is fixed in"),
         (["--set", "dataset.sensor.intensity_field=none"], "intensity_field is fixed in"),
         (["--set", "post.mirror=true"], "post.mirror is fixed in"),
-        (["--set", "learning_ignore.2=true"], "learning_ignore is fixed in"),
+        (["--set", "learning_ignore.2=true"], "which classes are ignored is fixed in"),
         (["--device", "cuda"], "runs on the CPU"),
         (["--network", "net.py:Net"], "Leave out --network"),
     ],

@@ -112,7 +112,7 @@ def test_the_other_networks(streets, cli, tmp_path, name):
         "def Net(i, c): return nn.Sequential(nn.Conv2d(i, c, 3, 1, 1), nn.BatchNorm2d(c))"
     )
     own = ["--network", "exported_net.py:Net"] if name == "custom" else []
-    settings = [*TINY, "train.blocks=[3,4,6,3]" if name == "hardnet" else "train.seed=0"]
+    settings = [*TINY, "network.blocks=[3,4,6,3]" if name == "hardnet" else "train.seed=0"]
     cli(
         "train",
         "-c",
@@ -124,7 +124,7 @@ def test_the_other_networks(streets, cli, tmp_path, name):
         *own,
         "--set",
         *settings,
-        f"train.pipeline={name}",
+        f"network.name={name}",
     )
     cli("export", "logs/x", "-o", "m.onnx", "--image", *own)
 

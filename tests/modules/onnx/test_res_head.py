@@ -21,7 +21,7 @@ def at_any_width(monkeypatch):
 @pytest.mark.parametrize("wraps", [False, True])
 @pytest.mark.parametrize("size", [(32, 64), (13, 40), (4, 16)])
 def test_it_gives_the_plain_heads_logits(wraps, size):
-    network = deployed(build_network(kitti(*TINY, "train.aux_loss=false")), wraps)
+    network = deployed(build_network(kitti(*TINY, "network.aux_heads=false")), wraps)
     for parameter in network.conv_1.parameters():
         parameter.normal_()
     image = 30 * torch.randn(2, 5, *size)

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from rangeseg.config.arch import Train
+from rangeseg.config.arch import Optimizer
 from rangeseg.modules.optim.schedule import learning_rate
 
 
-def rates(steps, steps_per_epoch, **keys):
-    return [learning_rate(Train(**keys), step, steps_per_epoch) for step in range(steps)]
+def rates(steps, steps_per_epoch, epochs=100, **keys):
+    return [
+        learning_rate(Optimizer(**keys), step, steps_per_epoch, epochs) for step in range(steps)
+    ]
 
 
 def test_cosine_without_a_warm_up_is_torchs_sgdr():
@@ -22,23 +24,23 @@ def test_cosine_without_a_warm_up_is_torchs_sgdr():
         wanted.append(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
-    cosine = {"min_lr": 0.001, "max_lr": 0.1, "first_cycle": 2, "cycle": 2, "wup_epochs": 0}
-    assert rates(60, 4, consine=cosine) == pytest.approx(wanted)
+    cosine = {"min_lr": 0.001, "max_lr": 0.1, "first_cycle": 2, "cycle": 2, "warmup_epochs": 0}
+    assert rates(60, 4, cosine=cosine) == pytest.approx(wanted)
 
 
 def test_each_cosine_cycle_warms_up_again_to_a_lower_peak():
-    cosine = {"min_lr": 0, "max_lr": 1, "first_cycle": 3, "wup_epochs": 1, "gamma": 0.5}
+    cosine = {"min_lr": 0, "max_lr": 1, "first_cycle": 3, "warmup_epochs": 1, "gamma": 0.5}
     cycle = [0, 0.5, *((1 + math.cos(math.pi * step / 4)) / 2 for step in range(4))]
-    assert rates(12, 2, consine=cosine) == pytest.approx([*cycle, *(lr / 2 for lr in cycle)])
+    assert rates(12, 2, cosine=cosine) == pytest.approx([*cycle, *(lr / 2 for lr in cycle)])
 
 
 def test_decay_rises_in_a_line_and_then_falls_by_its_factor_each_epoch():
-    found = rates(9, 2, scheduler="decay", decay={"lr": 1, "wup_epochs": 2, "lr_decay": 0.25})
+    found = rates(9, 2, schedule="decay", decay={"lr": 1, "warmup_epochs": 2, "lr_decay": 0.25})
     assert found == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.5, 0.25, 0.125, 0.0625])
 
 
 def test_one_cycle_rises_then_falls_to_nearly_nothing():
     one_cycle = {"max_lr": 1, "warmup": 0.1}
-    found = rates(100, 10, scheduler="one_cycle", max_epochs=10, one_cycle=one_cycle)
+    found = rates(100, 10, schedule="one_cycle", epochs=10, one_cycle=one_cycle)
     assert found[:10] == pytest.approx(np.arange(1, 11) / 10)
     assert (np.diff(found[9:]) < 0).all() and 0 < found[-1] < 1e-3

@@ -28,7 +28,7 @@ class Dying(nn.Module):
 def subnormals_in_a_run(optimizer):
     """The most that any step leaves behind. Everything decays quickly here, to keep it short."""
     settings = "train={momentum: 0.5, w_decay: 5, ema: 0.5, losses: {cross_entropy: 1}}"
-    config = kitti(f"train.optimizer={optimizer}", settings).arch.train
+    config = kitti(f"optimizer.name={optimizer}", settings).arch
     torch.manual_seed(0)
     cpu = Compute(torch.device("cpu"), "fp32")
     train_step = step.TrainStep(Dying(), config, kitti_classes(), cpu, Ranks())

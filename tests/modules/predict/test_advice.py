@@ -95,7 +95,7 @@ def test_predictions_that_hold_classes(trained, streets, cli, tmp_path):
     cli("predict", trained, "-o", "out")
     for path in tmp_path.glob("out/*/*/*/*.label"):
         (np.arange(path.stat().st_size // 4, dtype="<u4") % 7).tofile(path)
-    assert "map them through learning_map_inv" in cli("evaluate", "out", code=2)
+    assert "replace each class by the first of its ids" in cli("evaluate", "out", code=2)
 
 
 def test_the_submission_has_a_description(trained, cli, tmp_path):

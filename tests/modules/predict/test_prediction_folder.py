@@ -23,7 +23,7 @@ def test_evaluate_credits_no_model_with_anothers_files(trained, cli):
 def test_other_ignored_classes_are_not_done_already(trained, cli):
     cli("predict", trained, "-o", "out")
     text = cli("predict", trained, "-o", "out", "--set", "learning_ignore.1=true", code=2)
-    assert "differ in learning_ignore" in text
+    assert "differ in classes.ignored" in text
 
 
 def test_no_confidence_outlives_its_labels(trained, cli, tmp_path):

@@ -13,17 +13,17 @@ from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import TINY, history, signal_at
 from tests.test_stored import STORED
 
-BASE = [*TINY, "train.max_epochs=2", "train.save_scans=false", "labels.10==1+1"]
+BASE = [*TINY, "train.max_epochs=2", "logging.draw_validation=false", "labels.10==1+1"]
 
 
 @pytest.fixture(scope="module")
 def logs(streets, tmp_path_factory):
     """Three seeds of one recipe, and two of another, whose name would be a formula."""
     folder = tmp_path_factory.mktemp("compared")
-    wide = ["train.channels=6", "train.losses={dice: 1}"]
+    wide = ["network.channels=6", "loss.terms={dice: 1}"]
     for name, seeds, settings in (("base", (0, 1, 2), []), ("=wide", (3, 4), wide)):
         for seed in seeds:
-            own = [f"train.seed={seed}", f"train.report_batch={seed + 1}"]
+            own = [f"train.seed={seed}", f"logging.report_steps={seed + 1}"]
             train(
                 "res",
                 streets,
@@ -42,8 +42,8 @@ def groups_of(cli, tmp_path, *runs):
 def test_mean_and_spread_beside_what_differs(logs, cli, tmp_path):
     (wide, base), text = groups_of(cli, tmp_path, logs)
     assert (base["name"], base["seeds"], wide["seeds"]) == ("base", [0, 1, 2], [3, 4])
-    assert wide["differences"] == {"train.channels": 6, "train.losses": {"dice": 1}}
-    assert "train.channels:\n  =wide: 6\n  base: 4" in text and "warning" not in text
+    assert wide["differences"] == {"network.channels": 6, "loss.terms": {"dice": 1}}
+    assert "network.channels:\n  =wide: 6\n  base: 4" in text and "warning" not in text
 
     runs = [logs / f"base-seed{seed}" for seed in range(3)]
     histories = [history(run) for run in runs]
@@ -71,7 +71,7 @@ def test_the_files_keep_text_as_text_and_are_not_replaced_unasked(logs, cli, tmp
     cli("compare", logs, "--csv", "c.csv", "--plot", "c.png")
     with (tmp_path / "c.csv").open(newline="") as file:
         first, second = csv.DictReader(file)
-    assert (first["name"], second["name"], first["train.channels"]) == ("'=wide", "base", "6")
+    assert (first["name"], second["name"], first["network.channels"]) == ("'=wide", "base", "6")
     assert float(first["iou_=1+1_mean"]) == wide["iou"]["=1+1"]["mean"]
     assert cv2.imread(str(tmp_path / "c.png")).std() > 10
     assert "exists already" in cli("compare", logs, "--csv", "c.csv", code=2)

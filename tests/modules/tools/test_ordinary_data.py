@@ -42,7 +42,7 @@ def init(cli, tmp_path):
     """Gives the config, `check`'s JSON, and what `init` has printed."""
 
     def run(*flags):
-        text = cli("init", "scans", "-o", "own", "-c", "realtime", *flags)
+        text = cli("init", "scans", "-o", "own", "-c", "res", *flags)
         return load_config(*(tmp_path / name for name in BOTH[1::2])), checked(cli, tmp_path), text
 
     return run
@@ -94,7 +94,7 @@ FORMS = {
 
 def share_of(raw_id, config):
     counts = Reader(config).class_counts(find_scans(config.data, "train")).sum(0)
-    return counts[config.data.learning_map[raw_id]] / counts.sum()
+    return counts[config.data.class_of_id[raw_id]] / counts.sum()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -102,7 +102,7 @@ def test_every_form_gives_the_same_data_set(write, init, form):
     write(FORMS[form])
     config, found, _ = init()
     assert [len(find_scans(config.data, split)) for split in ("train", "valid")] == [4, 2]
-    assert set(config.data.labels) == IDS and config.sensor.has_intensity
+    assert set(config.data.class_of_id) == IDS and config.sensor.has_intensity
     assert (config.sensor.img_prop.height, config.sensor.img_prop.width) == (16, 256)
     truth = np.concatenate([scan.label for scan in SCANS[:4]])
     assert share_of(40, config) == pytest.approx(np.mean(truth == 40))
@@ -161,7 +161,7 @@ def test_slots_without_a_return_are_no_points(write, init, cli, tmp_path):
 def test_minus_one_is_neither_learnt_nor_scored(write, init, cli):
     write(plain(labels=lambda scan: np.where(scan.label == 50, -1, scan.label).astype("i4")))
     config, _, _ = init("--ignore", "-1")
-    assert set(config.data.labels) == IDS - {50}
+    assert set(config.data.class_of_id) == IDS - {50}
     cli(
         "train", *BOTH, "-n", "run", *QUICK, "train.augment.polar_paste=1", "train.sampler=balanced"
     )
@@ -205,9 +205,9 @@ def test_labels_in_another_tree(write, init, cli, tmp_path):
     for sequence in ("00", "01"):
         shutil.move(tmp_path / f"scans/{sequence}/labels", tmp_path / f"truth/{sequence}/labels")
     flags = ["--root", "scans", "--set", "split={train: [0], valid: [1], test: []}"]
-    line = ["check", "-c", "realtime", "-d", "semantic-kitti", *flags]
+    line = ["check", "-c", "res", "-d", "semantic-kitti", *flags]
     assert "label_root" in cli(*line, code=2) and "no errors" in cli(*line, "label_root=truth")
-    assert set(init("--set", "label_root=truth")[0].data.labels) == IDS
+    assert set(init("--set", "label_root=truth")[0].data.class_of_id) == IDS
 
 
 def test_new_scans_need_no_label_column(write, init, cli, tmp_path):

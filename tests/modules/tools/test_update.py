@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from rangeseg.config.class_table import TABLES
 
 from rangeseg.config import yaml_io
-from rangeseg.config.class_table import TABLES
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.layouts import find_scans
@@ -71,7 +71,7 @@ def test_new_ids_and_scans_join_the_users_edits(cli, tmp_path, form, line_end):
     assert "no change" in cli(*UPDATE) and file.read_bytes() == content
     assert "6 to train" in cli("train", *BOTH, "-n", "run")
     stored = (tmp_path / "logs/run/data.yaml").read_text()
-    assert "learning_map_inv:" in stored and "\nclasses:" not in stored
+    assert "learning_map_inv:" not in stored and "\nclasses:" in stored
 
 
 def test_the_gap_before_the_validation_frames_stays(cli, tmp_path):

@@ -31,7 +31,7 @@ def confusions(run, ranks):
         find_scans(model.config.data, "valid"),
     )
     network.conv1.bn.running_mean += ranks.rank  # as after training, only rank 0's count
-    criterion = Criterion(model.config.arch.train, ClassMap(model.config.data))
+    criterion = Criterion(model.config.arch.loss, ClassMap(model.config.data))
     read = validation_reader(model.config, CPU, 0)
     validators = [
         Validator(model.config, part, read, criterion, CPU, ranks) for part in (refs, refs[:1])
@@ -42,9 +42,7 @@ def confusions(run, ranks):
 def skipped_cleanly(run, ranks):
     model = open_checkpoint(run)
     network = restore_network(model, model.config, None)
-    train_step = TrainStep(
-        network, model.config.arch.train, ClassMap(model.config.data), CPU, ranks
-    )
+    train_step = TrainStep(network, model.config.arch, ClassMap(model.config.data), CPU, ranks)
     before = deepcopy(network.state_dict())
     images = torch.randn(1, 5, 16, 64) * (np.nan if ranks.rank == ranks.size - 1 else 1)
     outcome = train_step.step(

@@ -28,7 +28,7 @@ def test_features_network_and_loss_are_one_graph_each(
     settings = [
         *TINY,
         "train.epoch_steps=3",
-        "train.loss_pixels=0" if preset == "res" else "train.loss_pixels=64",
+        "loss.pixels=0" if preset == "res" else "loss.pixels=64",
         *settings,
     ]
     plain, compiled = (

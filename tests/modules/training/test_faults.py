@@ -73,9 +73,7 @@ def test_resume_restores_more_than_weights(streets, tmp_path):
 def tiny_step(compute=None):
     config = kitti(*TINY)
     compute = compute or Compute(torch.device("cpu"), "fp32")
-    train_step = TrainStep(
-        build_network(config), config.arch.train, kitti_classes(), compute, Ranks()
-    )
+    train_step = TrainStep(build_network(config), config.arch, kitti_classes(), compute, Ranks())
     return train_step, Batch(
         torch.randn(2, 5, 16, 32),
         torch.randint(20, (2, 16, 32)),
@@ -119,7 +117,7 @@ def test_validation_scores_points_with_the_training_loss(trained):
     )
     network.load_state_dict(model.weights)
     set_wrapping(network, True)
-    criterion, losses, pairs = Criterion(config.arch.train, loaded.classes), [], []
+    criterion, losses, pairs = Criterion(config.arch.loss, loaded.classes), [], []
     for ref in find_scans(config.data, "valid"):
         scan, cloud = Reader(config).scan_and_cloud(ref)
         image = project(cloud, config.sensor)
@@ -184,7 +182,7 @@ def test_no_labelled_pixel_and_another_ignored_class():
     config = kitti("learning_ignore={0: false, 5: true}")
     classes = ClassMap(config.data)
     heads = [torch.randn(1, 20, 8, 8, requires_grad=True) for _ in range(4)]
-    criterion = Criterion(config.arch.train, classes)
+    criterion = Criterion(config.arch.loss, classes)
     nothing = criterion(heads, torch.full((1, 8, 8), classes.void)).total
     assert classes.void == 5 and nothing == 4  # only each head's boundary term, at its constant
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(nothing, heads))
@@ -193,7 +191,7 @@ def test_no_labelled_pixel_and_another_ignored_class():
 
 def test_workers_do_not_run_dry(tmp_path):
     data = write_streets(tmp_path / "two", 2, 1, columns=64)
-    settings = [*TINY, "train.workers=2", "train.max_epochs=10", "train.report_epoch=10"]
+    settings = [*TINY, "train.workers=2", "train.max_epochs=10", "train.validate_epochs=10"]
     rows = train("res", data, logs=tmp_path, overrides=settings).history
     assert [row["step"] for row in rows] == list(range(1, 11))
 
@@ -217,12 +215,12 @@ def test_statistics_are_pooled(streets):
     found = measure(Reader(config), refs)
     np.testing.assert_allclose([found.mean, found.std], [values.mean(0), values.std(0)], rtol=1e-10)
     labels = np.concatenate([np.fromfile(ref.label, "<u4") for ref in refs])
-    assert found.classes.tolist() == [(labels == i).sum() for i in config.data.learning_map]
+    assert found.classes.tolist() == [(labels == i).sum() for i in config.data.class_of_id]
 
 
 @pytest.mark.parametrize("act", ["LeakyReLU", "Hardswish", "SiLU"])
 def test_histograms_and_fid_with_any_activation_run_without_cuda(streets, tmp_path, act):
-    settings = [*TINY, "train.pipeline=fid", f"train.act={act}", "train.save_summary=true"]
+    settings = [*TINY, "network.name=fid", f"network.activation={act}", "logging.histograms=true"]
     run = train("res", streets, logs=tmp_path, overrides=settings).folder
     assert {"weights/conv4.conv.weight", "gradients/conv4.conv.weight"} <= set(
         events(run).Tags()["histograms"]

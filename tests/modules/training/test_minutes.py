@@ -85,7 +85,7 @@ def test_each_width_counts_with_its_own_speed():
 
 @pytest.mark.parametrize("scheduler", ["cosine", "decay", "one_cycle"])
 def test_every_scheduler_keeps_its_shape(scheduler):
-    config = kitti(f"train.scheduler={scheduler}", "train.max_epochs=100")
+    config = kitti(f"optimizer.schedule={scheduler}", "train.max_epochs=100")
     stretched = Budget(4, 5000).applied_to(config).arch.train
     for share in (0.005, 0.1, 0.3, 0.49, 0.52, 0.8, 0.95):
         before = learning_rate(config.arch.train, round(share * 100 * 1000), 1000)
@@ -125,7 +125,12 @@ def test_a_stopped_run_ends_as_its_config_does_unbroken(streets, tmp_path, rehea
 
 
 def test_the_subset_chooses_the_best_and_the_last_score_is_of_all(streets, tmp_path):
-    settings = [*TINY, "train.max_epochs=2", "train.validation_scans=1", "train.cosine.max_lr=0.1"]
+    settings = [
+        *TINY,
+        "train.max_epochs=2",
+        "train.validation_scans=1",
+        "optimizer.cosine.max_lr=0.1",
+    ]
     run = train("res", streets, logs=tmp_path, overrides=settings).folder
     first, last = history(run)
     assert last["valid_iou"] == pytest.approx(evaluate(run / "last.pt")["miou"])

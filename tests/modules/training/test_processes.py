@@ -29,7 +29,7 @@ from tests.helpers import (
 )
 from tests.modules.training import rank_probe
 
-LONG = ["train.max_epochs=3", "train.report_batch=1", "train.save_scans=false"]
+LONG = ["train.max_epochs=3", "logging.report_steps=1", "logging.draw_validation=false"]
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_what_cannot_work_is_refused_before_the_first_run(flags, cli, tmp_path):
 def test_two_ranks_go_through_the_seeds_with_a_users_loss(streets, tmp_path):
     (tmp_path / "term.py").write_text("def squares(logits, _): return logits.square().mean()")
     flags = ["-c", "res", "-d", streets, "--devices", 2, "--device", "cpu", "--seeds", 0, 1]
-    line = command(*flags, "--loss", "term.py:squares", "--set", *TINY, "train.losses={squares: 2}")
+    line = command(*flags, "--loss", "term.py:squares", "--set", *TINY, "loss.terms={squares: 2}")
     subprocess.run(line, cwd=tmp_path, check=True, timeout=240)
     first, second = sorted(tmp_path.glob("logs/*"))
     assert second.name == first.name.replace("-seed0", "-seed1")

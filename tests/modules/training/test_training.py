@@ -43,10 +43,10 @@ def run(streets, tmp_path):
 def test_each_network_trains_on_real_scans_with_cenets_flags(shared, cli, tmp_path, name):
     settings = [
         *TINY,
-        "train.blocks=[3,4,6,3]",
+        "network.blocks=[3,4,6,3]",
         "split.train=[0]",
         "train.max_epochs=2",
-        "train.show_scans=true",
+        "logging.draw_training=true",
     ]
     text = cli(
         "train",
@@ -60,7 +60,7 @@ def test_each_network_trains_on_real_scans_with_cenets_flags(shared, cli, tmp_pa
         "x",
         "--set",
         *settings,
-        "train.save_epochs=2",
+        "logging.save_epochs=2",
     )
     folder = tmp_path / "logs/x"
     first, second = history(folder)
@@ -166,9 +166,9 @@ def test_pretrained_heads_match_by_name_and_frozen_parts_stay(trained, streets, 
         "x",
         "--set",
         *TINY,
-        "train.channels=8",
+        "network.channels=8",
         "dataset.sensor.img_prop.width=32",
-        "train.aux_loss=false",
+        "network.aux_heads=false",
         frozen,
         *swapped,
     )
@@ -239,7 +239,7 @@ def test_resume_names_what_cannot_change(own_streets, tmp_path):
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped"])
 def test_a_damaged_checkpoint_falls_back_and_no_step_shows_twice(run, capsys, damage):
-    folder = run("train.max_epochs=2", "train.report_batch=1")
+    folder = run("train.max_epochs=2", "logging.report_steps=1")
     before, content = history(folder), bytearray((folder / "last.pt").read_bytes())
     place = content.index(stored(folder)["state_dict"]["conv_2.bn.weight"].numpy().tobytes())
     content[place] ^= 1
@@ -280,7 +280,7 @@ def test_a_non_finite_step_is_skipped_whole(run, monkeypatch, optimizer):
         return batch
 
     monkeypatch.setattr(TrainingSamples, "batch", poisoned)
-    folder = run(f"train.optimizer={optimizer}")
+    folder = run(f"optimizer.name={optimizer}")
     assert history(folder)[0]["skipped_steps"] == 1 and np.isfinite(
         history(folder)[0]["train_loss"]
     )
@@ -308,7 +308,7 @@ def test_two_jobs_cannot_write_into_one_run(run, monkeypatch):
 
 
 def test_early_stopping(run):
-    still = "train.cosine={min_lr: 0, max_lr: 1e-30}"
+    still = "optimizer.cosine={min_lr: 0, max_lr: 1e-30}"
     assert (
         len(
             history(
@@ -321,17 +321,17 @@ def test_early_stopping(run):
 
 def test_clipping_decay_and_the_moving_average_follow_their_formulas(run):
     still = [
-        "train.scheduler=decay",
-        "train.decay={lr: 0.5, wup_epochs: 0}",
-        "train.momentum=0",
+        "optimizer.schedule=decay",
+        "optimizer.decay={lr: 0.5, warmup_epochs: 0}",
+        "optimizer.momentum=0",
         "train.batch_size=10",
     ]
     folder = run(
         *still,
-        "train.w_decay=0.1",
-        "train.decay_norms=false",
-        "train.clip_norm=0.01",
-        "train.ema=0.9",
+        "optimizer.weight_decay=0.1",
+        "optimizer.decay_norms=false",
+        "optimizer.clip_norm=0.01",
+        "optimizer.ema=0.9",
     )
     start, end = stored(folder, "previous.pt")["live_weights"], stored(folder)
     live = end["live_weights"]
@@ -394,7 +394,7 @@ def test_only_a_flag_imports_a_users_network(streets, cli, tmp_path):
 
 def test_a_checkpoint_predicts_at_the_width_of_its_epoch(run, monkeypatch):
     signal_at(monkeypatch, Trainer, "step", 7)
-    folder = run("train.max_epochs=2", "train.widths={1: 32, 2: 48}", "train.save_epochs=1")
+    folder = run("train.max_epochs=2", "train.widths={1: 32, 2: 48}", "logging.save_epochs=1")
     between_epochs, in_the_second = (
         evaluate(folder / name) for name in ("epoch_0001.pt", "last.pt")
     )

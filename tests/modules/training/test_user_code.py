@@ -53,7 +53,7 @@ def start(streets, cli, tmp_path):
 
 
 def test_each_term_is_logged_under_its_name(start, tmp_path):
-    text = start("train.losses={focal: 2, lovasz: 0.5}", "--loss", "own_terms.py:entropy")
+    text = start("loss.terms={focal: 2, lovasz: 0.5}", "--loss", "own_terms.py:entropy")
     assert "loss: 2 x focal + 0.5 x lovasz + 1 x entropy" in text
     (row,), board = history(tmp_path / "logs/run"), events(tmp_path / "logs/run")
     weights = {"focal": 2, "lovasz": 0.5, "entropy": 1}
@@ -66,8 +66,8 @@ def test_each_term_is_logged_under_its_name(start, tmp_path):
 
 
 def test_a_users_term_trains_as_the_built_in_one_of_its_formula(start, tmp_path):
-    start("train.losses={cross_entropy: 3}", name="built-in")
-    start("train.losses={weighted: 3}", "--loss", "own_terms.py:Weighted", name="own")
+    start("loss.terms={cross_entropy: 3}", name="built-in")
+    start("loss.terms={weighted: 3}", "--loss", "own_terms.py:Weighted", name="own")
     (one,), (other,) = (history(tmp_path / "logs" / name) for name in ("built-in", "own"))
     assert one["valid_loss"] == pytest.approx(other["valid_loss"], rel=1e-4)
 
