@@ -5,35 +5,31 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from unittest.mock import patch
 
-import torch
-
-from rangeseg.common.distributed.ranks import Ranks
-from rangeseg.common.distributed.signals import StopRequest
-from rangeseg.modules.training.build import build
-from rangeseg.modules.training.job import Job
-from rangeseg.modules.training.observers.records import Observer
-from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.resolve import resolve
-from rangeseg.modules.training.run import build_trainer
+from rangeseg.cli import main
 from rangeseg.modules.training.trainer import Trainer
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+T = TypeVar("T")
 KITTI_90_SPLIT = "split={train: [0, 1, 2, 3, 4, 5, 7], valid: [8, 10]}"
 
 
-def trainer_for(
-    preset: str, data: Path | str, root: Path | None, settings: list[str], device: torch.device
-) -> Trainer:
-    """Return the trainer that `train` would run on that device, without a run folder."""
-    with tempfile.TemporaryDirectory() as logs:
-        start = resolve(Request(preset, data, root, logs, "run", settings), [], ExitStack())
-    job = Job(Ranks(), device, StopRequest())
-    return build_trainer(build(start, [], job), Observer(), job)
+def with_trainer(arguments: Sequence[object], work: Callable[[Trainer], T]) -> T:
+    """Start `rangeseg train ARGUMENTS`, and call `work` with its trainer in the place of the run.
+
+    This goes through the command, which every release has, whatever its modules are called.
+    """
+    results = []
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        patch.object(Trainer, "run", lambda trainer: results.append(work(trainer))),
+    ):
+        main(["train", "-l", logs, *map(str, arguments)])
+    return results[0]
 
 
 def answer_of(checkout: Path, arguments: Sequence[object]) -> Any:

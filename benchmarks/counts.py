@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
-from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, trainer_for
-from rangeseg.common.cpu import tune_allocator
+from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of
 from rangeseg.common.text import table
 from rangeseg.modules.training.trainer import Trainer
 
@@ -84,9 +82,12 @@ def measure_loader(trainer: Trainer) -> dict[str, float]:
 
 def count_here(preset: str, flags: argparse.Namespace) -> dict[str, Any]:
     """Return all counts of a preset. This process must have the stand-in device."""
-    tune_allocator()
     settings = [KITTI_90_SPLIT, f"train.epoch_steps={LOADED_STEPS}", *flags.set]
-    trainer = trainer_for(preset, "semantic-kitti", flags.scans, settings, torch.device("cuda:0"))
+    files = ["-c", preset, "-d", "semantic-kitti", "--root", flags.scans]
+    return with_trainer([*files, "--device", "cuda:0", "--set", *settings], count_all)
+
+
+def count_all(trainer: Trainer) -> dict[str, Any]:
     return {
         "loader": measure_loader(trainer),
         "step": count_step(trainer),

@@ -20,7 +20,6 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import baseline
-from benchmarks.checkouts import trainer_for
 from rangeseg.common import files
 from rangeseg.common.cpu import tune_allocator
 from rangeseg.common.device import Compute, choose_compute
@@ -32,6 +31,8 @@ from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.dataset.simulate.streets import write_streets
 from rangeseg.modules.inference.pipeline import PointPipeline
+from rangeseg.modules.training.build import trial_trainer
+from rangeseg.modules.training.request import Request
 
 CASES = ("training", "validation", "labelling")
 STREETS = 12  # different simulated scans in each split
@@ -90,7 +91,8 @@ class Product:
     ) -> None:
         tune_allocator()
         settings = [*size.settings(), f"train.compile={compiled}"]
-        self.trainer = trainer_for(preset, "semantic-kitti", root, settings, compute.device)
+        request = Request(preset, "semantic-kitti", root, overrides=settings, device=compute.device)
+        self.trainer, _ = trial_trainer(request)
         self.size, self.compute = size, compute
         config = self.trainer.validator.config.changed(
             {"dataset.sensor.img_prop.width": size.labelling_width}

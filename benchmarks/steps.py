@@ -10,11 +10,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-import torch
-
-from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, trainer_for
-from rangeseg.common.cpu import tune_allocator
+from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, with_trainer
 from rangeseg.common.text import table
+from rangeseg.modules.training.trainer import Trainer
 
 WARM_UP_STEPS, TIMED_STEPS = 50, 150
 
@@ -22,11 +20,12 @@ WARM_UP_STEPS, TIMED_STEPS = 50, 150
 def steps_a_second(flags: argparse.Namespace) -> float:
     """Time the preset in this process. The loader's workers share the one core."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    tune_allocator()
     settings = [KITTI_90_SPLIT, f"train.epoch_steps={WARM_UP_STEPS + TIMED_STEPS}", *flags.set]
-    trainer = trainer_for(
-        flags.preset, "semantic-kitti", flags.scans, settings, torch.device("cpu")
-    )
+    files = ["-c", flags.preset, "-d", "semantic-kitti", "--root", flags.scans]
+    return with_trainer([*files, "--device", "cpu", "--set", *settings], time_steps)
+
+
+def time_steps(trainer: Trainer) -> float:
     for step, loaded in enumerate(trainer.remaining_steps()):
         if step == WARM_UP_STEPS:
             began = time.perf_counter()

@@ -78,6 +78,10 @@ class Truth:
             if not own.predicted and (own.counts.keys() - ignored or not own.slots)
         ]
 
+    def is_meant_to_be_labelled(self) -> bool:
+        """Tell whether any scan has labels, or the data file demands that all have some."""
+        return bool(self.true() or self.faults) or not self.reader.data.skip_unlabelled
+
     def ids(self) -> set[int]:
         """Return those that occur in true labels."""
         return {i for own in self.labels.values() if not own.predicted for i in own.counts}

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from rangeseg.common.errors import UserError, describe
 from rangeseg.common.files import expand
+from rangeseg.modules.checkpoint import CodeRecord
 
 # `path/file.py:Name`, `package.module:Name`, or from Python the function or class itself.
 Given = str | Callable[..., Any]
@@ -35,6 +36,12 @@ class UserCode:
     @property
     def sha256(self) -> str | None:
         return None if self.source is None else hashlib.sha256(self.source).hexdigest()
+
+    def record(self, step: int) -> CodeRecord:
+        """Return the entry with which a run lists this code, having used it from `step` on."""
+        # The digest keeps an edited file from replacing its earlier copy.
+        copy = f"user_code/{self.file.stem}-{(self.sha256 or '')[:8]}.py" if self.file else None
+        return CodeRecord(self.flag, self.name, self.argument, self.sha256, copy, step)
 
     @classmethod
     def load(cls, flag: str, given: Given) -> "UserCode":
@@ -114,10 +121,6 @@ def _forget_namesakes(earlier: Path, folder: Path) -> None:
             del sys.modules[name]
 
 
-def load_network(given: Given | None) -> UserCode | None:
-    return None if given is None else UserCode.load("--network", given)
-
-
 def load_user_code(network: Given | None, loss: Given | Sequence[Given] | None) -> list[UserCode]:
     """The network, if there is one, and then the losses."""
     code = [] if network is None else [UserCode.load("--network", network)]
@@ -126,3 +129,8 @@ def load_user_code(network: Given | None, loss: Given | Sequence[Given] | None) 
     elif loss is not None:
         code.append(UserCode.load("--loss", cast(Given, loss)))
     return code
+
+
+def given_by(flag: str, code: Sequence[UserCode]) -> list[UserCode]:
+    """Return the part of the user's code that came with that flag, --network or --loss."""
+    return [own for own in code if own.flag == flag]

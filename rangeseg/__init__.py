@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rangeseg.common.errors import UserError
     from rangeseg.modules.predict.segmenter import Segmenter
     from rangeseg.modules.tools.evaluate import evaluate
-    from rangeseg.modules.training.api import train
+    from rangeseg.modules.training.run import train
 
 __version__ = "0.2.0"
 __all__ = ["Segmenter", "UserError", "evaluate", "train"]
@@ -26,7 +26,7 @@ _HOMES = {
     "Segmenter": "rangeseg.modules.predict.segmenter",
     "UserError": "rangeseg.common.errors",
     "evaluate": "rangeseg.modules.tools.evaluate",
-    "train": "rangeseg.modules.training.api",
+    "train": "rangeseg.modules.training.run",
 }
 
 

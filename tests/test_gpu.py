@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.checkouts import trainer_for
 from benchmarks.counts import count_step, count_validation
 from benchmarks.kills import kill_tree
 from rangeseg import Segmenter, evaluate, train
@@ -29,6 +28,8 @@ from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.networks.resize import upsample_and_join
 from rangeseg.modules.networks.unet import doubled
 from rangeseg.modules.optim.subnormals import flush_tiny
+from rangeseg.modules.training.build import trial_trainer
+from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.validation import Validator, validation_reader
 from tests.helpers import (
     TINY,
@@ -120,7 +121,9 @@ def trainer_of(preset, streets, *settings):
     small = ["network.channels=4", "dataset.sensor.img_prop={width: 128, height: 16}"]
     small += ["train.workers=1", "train.epoch_steps=3", "network.column_stride=4"]
     small += ["loss.pixels=256"] if preset != "res" else []
-    return trainer_for(preset, streets, None, [*small, *settings], torch.device("cuda:0"))
+    return trial_trainer(Request(preset, streets, overrides=[*small, *settings], device="cuda:0"))[
+        0
+    ]
 
 
 @pytest.mark.parametrize("preset", ["res", "small", "large"])

@@ -15,7 +15,7 @@ from rangeseg.common import files
 from rangeseg.dataset import formats
 from rangeseg.dataset.layouts import nuscenes
 from rangeseg.modules.inference.pipeline import PointPipeline
-from rangeseg.modules.training import limits
+from rangeseg.modules.training import devices
 from tests.helpers import TINY, kitti, save_cloud
 
 
@@ -57,7 +57,7 @@ def test_too_many_points_are_refused_unread(tmp_path, suffix):
     ],
 )
 def test_sizes_that_would_crawl_or_not_fit(streets, cli, tmp_path, monkeypatch, settings, cause):
-    monkeypatch.setattr(limits, "total_memory", lambda _: 4e9)
+    monkeypatch.setattr(devices, "total_memory", lambda _: 4e9)
     for command in ("train", "bench"):
         assert cause in cli(command, "-c", "res", "-d", streets, "--set", *TINY, *settings, code=2)
     assert not os.listdir(tmp_path)

@@ -70,7 +70,7 @@ class Layout(ABC):
         check_counts(path, len(ids), points)
         return classes.to_classes(ids, path, predicted=True)
 
-    def submission_extras(self, split: str | None, about: MethodDescription) -> dict[str, str]:
+    def submission_extras(self, split: str | None, method: MethodDescription) -> dict[str, str]:
         """The text files, by path, that the benchmark's archive holds beside the predictions."""
         return {}
 

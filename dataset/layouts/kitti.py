@@ -137,6 +137,10 @@ class SemanticKitti(Layout):
     ) -> Iterator[str]:
         return _pairing(root, label_root).problems([ref.scan for ref in refs])
 
-    def submission_extras(self, split: str | None, about: MethodDescription) -> dict[str, str]:
-        lines = [f"name: {about.name}", f"pdf url: {about.pdf_url}", f"code url: {about.code_url}"]
-        return {"description.txt": "\n".join(lines) + "\n"}
+    def submission_extras(self, split: str | None, method: MethodDescription) -> dict[str, str]:
+        lines = [
+            f"name: {method.name}",
+            f"pdf url: {method.pdf_url}",
+            f"code url: {method.code_url}",
+        ]
+        return {"description.txt": "".join(" ".join(line.split()) + "\n" for line in lines)}

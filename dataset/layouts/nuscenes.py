@@ -134,7 +134,7 @@ class NuScenes(Layout):
             )
         return predicted
 
-    def submission_extras(self, split: str | None, about: MethodDescription) -> dict[str, str]:
+    def submission_extras(self, split: str | None, method: MethodDescription) -> dict[str, str]:
         assert split
-        meta = SUBMISSION_META | {"use_external": about.external_data}
+        meta = SUBMISSION_META | {"use_external": method.external_data}
         return {f"{SPLIT_FOLDERS[split]}/submission.json": json.dumps({"meta": meta})}

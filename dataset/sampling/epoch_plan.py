@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rangeseg.common.errors import UserError
 from rangeseg.config.arch import Train
+
+MAX_PADDED_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class MicroBatch:
     scans: tuple[int, ...]
     real: int
     weight: float  # its share of the step's loss
-    filler: bool = False  # only keeps this rank in step with the others
+    is_padding: bool = False  # it only keeps this rank in step with the others
 
 
 def balanced_chances(counts: np.ndarray, scored: np.ndarray) -> np.ndarray:
@@ -78,7 +81,7 @@ class EpochPlan:
         for start in range(done * size, self.samples, size):
             end = min(start + size, self.samples)
             padded = start + size if self.config.last_batch == "pad" else end
-            # A short batch needs fewer passes: none consists of fillers alone.
+            # A short batch needs fewer passes: none consists of padding scans alone.
             each = min(self.config.accumulate, math.ceil((padded - start) / ranks))
             # Dealing the shares out in turn spreads an uneven batch evenly over the ranks.
             shares = np.array_split(np.arange(start, padded), ranks * each)[rank::ranks]
@@ -89,7 +92,7 @@ class EpochPlan:
                 scans = tuple(int(order[p % len(order)]) for p in positions)
                 weight = real / (end - start)
                 micro_batches.append(
-                    MicroBatch(epoch, positions, scans, real, weight, filler=not len(share))
+                    MicroBatch(epoch, positions, scans, real, weight, is_padding=not len(share))
                 )
             steps.append(micro_batches)
         return steps
@@ -98,3 +101,27 @@ class EpochPlan:
         """The scans of one step of the epoch, over all ranks."""
         size = self.config.batch_size
         return self.order(epoch)[step * size : (step + 1) * size].tolist()
+
+
+def check_accumulation(train: Train) -> None:
+    if train.accumulate > train.batch_size:
+        raise UserError(
+            f"train.accumulate: a batch of {train.batch_size} cannot be split into "
+            f"{train.accumulate} passes. Lower it, or raise train.batch_size, which counts "
+            "them all."
+        )
+
+
+def check_last_batch(train: Train, scans: int) -> None:
+    if train.epoch_steps:
+        return  # every batch is full
+    if train.last_batch == "drop" and scans < train.batch_size:
+        raise UserError(
+            f"train.last_batch: drop leaves nothing of {scans} scans at batch_size "
+            f"{train.batch_size}. Use keep, or a smaller batch."
+        )
+    if train.last_batch == "pad" and train.batch_size > max(scans, MAX_PADDED_BATCH):
+        raise UserError(
+            f"train.last_batch: pad would repeat {scans} scans to fill a batch_size of "
+            f"{train.batch_size:,}. Use keep, or a smaller batch."
+        )

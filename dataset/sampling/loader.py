@@ -1,4 +1,4 @@
-"""Running a function over planned jobs in persistent worker processes."""
+"""Running a function over planned tasks in persistent worker processes."""
 
 import os
 import pickle
@@ -19,7 +19,7 @@ from rangeseg.common.distributed.signals import keeping_handler
 from rangeseg.common.errors import RunError, UserError, describe, first_line
 from rangeseg.common.text import warn
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
@@ -40,17 +40,17 @@ class _Copied:
 
 
 class _Work(Dataset[Any]):
-    """The workers' side: does a job, and makes sure that some answer arrives."""
+    """The workers' side: does a task, and makes sure that some answer arrives."""
 
     def __init__(self, work: Callable[[Any], Any]) -> None:
         self.work = work
         self._packed: Tensor | None = None
 
-    def __getitem__(self, job: Any) -> Any:
+    def __getitem__(self, task: Any) -> Any:
         if get_worker_info() is None:
-            return self.work(job)
+            return self.work(task)
         try:
-            result = self.work(job)
+            result = self.work(task)
         except UserError as error:
             return _Failure(error, traceback.format_exc())
         except Exception as error:
@@ -96,16 +96,17 @@ def _hiding_the_script() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
-class Loader(Generic[Job, Result]):
-    """The trainer's side: hands out jobs, and gives their results or the cause of a failure."""
+class Loader(Generic[Task, Result]):
+    """The trainer's side: hands out tasks, and gives their results or the cause of a failure."""
 
-    def __init__(self, work: Callable[[Job], Result], workers: int, pin: bool = False) -> None:
-        self._jobs: list[Job] = []
+    def __init__(self, work: Callable[[Task], Result], workers: int, pin: bool = False) -> None:
+        self.workers = workers
+        self._tasks: list[Task] = []
         self._warned = False
         self._loader = DataLoader(
             _Work(work),
             batch_size=None,
-            sampler=self._jobs,
+            sampler=self._tasks,
             num_workers=workers,
             persistent_workers=workers > 0,
             collate_fn=_unchanged,
@@ -114,9 +115,9 @@ class Loader(Generic[Job, Result]):
             generator=torch.Generator(),  # leaves the global generator alone
         )
 
-    def __call__(self, jobs: Sequence[Job]) -> Iterator[Result]:
-        """The results, in the order of `jobs`."""
-        self._jobs[:] = jobs
+    def __call__(self, tasks: Sequence[Task]) -> Iterator[Result]:
+        """The results, in the order of `tasks`."""
+        self._tasks[:] = tasks
         try:
             # The loader installs a handler that raises at any line of the trainer when a worker
             # dies. Without it, the death is noticed here, where the trainer can still save.
@@ -125,7 +126,7 @@ class Loader(Generic[Job, Result]):
             for answer in answers:
                 yield self._unpack(answer)
         except (RuntimeError, OSError, EOFError) as error:
-            if not self._loader.num_workers:
+            if not self.workers:
                 raise
             raise RunError(
                 f"a loader worker has died or could not start ({first_line(error)}). If memory "

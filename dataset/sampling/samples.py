@@ -16,7 +16,7 @@ from rangeseg.dataset.image.projection import with_places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.augment import as_tensors, draw_changes, thinned
 from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
-from rangeseg.dataset.sampling.epoch_plan import MicroBatch
+from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
 from rangeseg.dataset.sampling.sectors import draw_crops
 from rangeseg.dataset.scan import ScanRef
@@ -133,6 +133,14 @@ class TrainingSamples:
         if size < self._room_a_scan:
             self._kept[scan] = sensor.img_prop.width, cloud
         return cloud
+
+
+def sampling_chances(config: Config, refs: Sequence[ScanRef]) -> np.ndarray | None:
+    """Return each scan's chance of being drawn under `train.sampler`, or None if all are equal."""
+    if config.arch.train.sampler == "uniform":
+        return None
+    reader = Reader(config)
+    return balanced_chances(reader.class_counts(refs), reader.classes.scored)
 
 
 @cache

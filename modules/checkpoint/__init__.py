@@ -1,6 +1,6 @@
 """What a checkpoint holds. Only this file knows the keys under which it is stored."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +8,47 @@ from torch import Tensor
 
 from rangeseg.common.device import map_tensors
 from rangeseg.common.errors import UserError
+from rangeseg.config.arch import Train
 from rangeseg.config.migrate import FORMAT, lift_checkpoint
 from rangeseg.modules.checkpoint import tensor_file
-from rangeseg.modules.checkpoint.state import TrainState
+
+
+@dataclass
+class TrainState:
+    """The counters and scores of a run. The names are those that checkpoints store."""
+
+    epoch: int = 0  # finished epochs
+    done: int = 0  # steps of the current epoch; times batch_size, the samples consumed
+    step: int = 0
+
+    # The current epoch so far, over all ranks.
+    loss_sum: float = 0
+    samples: int = 0
+    term_sums: dict[str, float] = field(default_factory=dict)
+    term_samples: int = 0  # the samples that `term_sums` covers
+    counts: list[list[int]] | None = None
+    skipped: int = 0
+    seconds: float = 0
+
+    skipped_in_a_row: int = 0
+    best_train: float = -1
+    best_valid: float = -1
+    stale: int = 0  # validations since the best one
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    def out_of_patience(self, train: Train) -> bool:
+        return train.patience > 0 and self.stale >= train.patience
+
+    def finished(self, train: Train) -> bool:
+        return self.epoch >= train.max_epochs or self.out_of_patience(train)
+
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self.done = self.samples = self.term_samples = self.skipped = 0
+        self.loss_sum = self.seconds = 0
+        self.term_sums = {}
+        self.counts = None
+
 
 Weights = dict[str, Tensor]
 
@@ -29,21 +67,21 @@ class CodeRecord:
 
 @dataclass(frozen=True)
 class RunFacts:
-    """What every checkpoint of a run repeats."""
+    """The facts about a run that each of its checkpoints repeats."""
 
-    config: dict[str, Any]  # see `Config.plain`
-    profile: dict[str, float]  # of the training scans; see `drift`
-    trained_on: list[str]  # see `scan_key`
-    relative_root: str  # the way from the run folder to the scans
-    fingerprint: str  # of both splits' scans, in order
-    validated_on: list[str]  # likewise; empty if they are not known
-    user_code: list[CodeRecord]
-    parameters: int
-    pretrained: str | None  # the SHA-256 of the checkpoint that the run began with
-    minutes: float | None  # from which its length was chosen
-    preset_format: int  # the format in which the run began, and whose presets its command means
+    config: dict[str, Any]  # as `Config.plain` gives it
+    profile: dict[str, float]  # the figures of a typical training scan, for `drift`
+    trained_on: list[str]  # the `scan_key` of each training scan
+    validated_on: list[str]  # that of each validation scan; empty if they are not known
     also_seen: list[str]  # further keys for `KnownScans`, such as those that came with -p
+    fingerprint: str  # a digest of the names and sizes of both splits' scans, in order
     label_digests: dict[str, str]  # by split; empty if they are not known
+    relative_root: str  # the path from the run folder to the scans
+    user_code: list[CodeRecord] = field(default_factory=list)
+    parameters: int = 0  # the network's
+    pretrained: str | None = None  # the SHA-256 of the checkpoint that the run began with
+    minutes: float | None = None  # the time from which the run's length was chosen
+    preset_format: int = FORMAT  # the format whose presets the run's first command means
 
 
 @dataclass(frozen=True)

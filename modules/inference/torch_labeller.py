@@ -24,7 +24,7 @@ from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.labeller import Labeller, PointLabels
 from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
 from rangeseg.modules.networks import build_network
-from rangeseg.modules.user_code import Given, UserCode, load_network
+from rangeseg.modules.user_code import Given, UserCode
 
 
 def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> nn.Module:
@@ -118,7 +118,7 @@ class TorchLabeller(Labeller):
         self.compute, self.precision = compute, compute.precision
         if compute.on_gpu:
             self.batch_size = scans_per_batch(config, compute)
-        own = load_network(network)
+        own = None if network is None else UserCode.load("--network", network)
         self.pipeline = PointPipeline(restore_network(model, config, own), config, compute)
         if edited := _edited_network(model, own):
             warn(edited)

@@ -18,7 +18,7 @@ from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.onnx.forms import Form, ImageForm, PointsForm
 from rangeseg.modules.onnx.graph import set_metadata
-from rangeseg.modules.onnx.int8 import Int8, Int8Job
+from rangeseg.modules.onnx.int8 import Int8Job, Int8Options
 from rangeseg.modules.onnx.metadata import (
     graph_columns,
     graph_input,
@@ -51,7 +51,7 @@ def export(
     *,
     points: bool,
     sample: Path | None,
-    int8: Int8 | None,
+    int8: Int8Options | None,
     root: Path | None,
     overrides: Sequence[str],
     network: str | None,

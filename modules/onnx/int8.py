@@ -28,7 +28,7 @@ CALIBRATION_SCANS, SCORED_SCANS = 16, 200
 
 
 @dataclass(frozen=True)
-class Int8:
+class Int8Options:
     """The flags that go with --int8."""
 
     calibrate: Sequence[Path]
@@ -40,7 +40,7 @@ class Int8:
 class Int8Job:
     """Finds its scans when it is made, so that a mistake shows before the long work."""
 
-    def __init__(self, wanted: Int8, config: Config) -> None:
+    def __init__(self, wanted: Int8Options, config: Config) -> None:
         self.max_loss, self.runtime = wanted.max_loss, choose_runtime(wanted.runtime)
         self.reader = reader = Reader(config)
         scans = loose_scans(wanted.calibrate, wanted.topic) if wanted.calibrate else None

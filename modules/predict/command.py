@@ -24,9 +24,9 @@ def predict(
     *,
     root: Path | None,
     split: str | None,
-    running: LabellerOptions,
+    options: LabellerOptions,
     submission: Path | None,
-    about: MethodDescription,
+    method: MethodDescription,
     wanted: Wanted,
     html: Path | None,
     topic: str | None,
@@ -41,8 +41,8 @@ def predict(
     check_format(wanted.format)
     _check_outputs(output, submission, html, overwrite)
     saved = open_model(model)
-    about = about._replace(external_data=saved.pretrained)
-    config = saved.configured(running.overrides, root)
+    method = method._replace(external_data=saved.pretrained)
+    config = saved.configured(options.overrides, root)
     if inputs:
         refs, layout = loose_scans(inputs, topic), LAYOUTS["folder"]
     else:
@@ -52,12 +52,12 @@ def predict(
     refs = refs[::every]
     if submission and (problem := incomplete(config.data, refs)):
         warn(problem)
-    if submission and not (split and layout.submission_extras(split, about)):
+    if submission and not (split and layout.submission_extras(split, method)):
         warn(f"these scans are no benchmark's split, so {submission} is only an archive of labels")
     Reader(config).preflight(refs)
 
     with advising_on_memory(LESS_IN_LABELLING):
-        loaded = running.load(saved, config, warn)
+        loaded = options.load(saved, config, warn)
         if html or wanted.confidence or wanted.clouds:
             loaded.need_confidence()
         with files.locked(output):
@@ -65,7 +65,7 @@ def predict(
             job = PredictJob(loaded, output, layout, wanted, gallery)
             done = job.run(refs, split, overwrite)
             if submission and not (job.failures or job.kept):
-                write_submission(submission, output, refs, layout.submission_extras(split, about))
+                write_submission(submission, output, refs, layout.submission_extras(split, method))
         readable = [ref for ref in refs if ref not in job.failures]
         if html and gallery and readable:
             outputs.deliver(html, gallery.page(readable))

@@ -45,8 +45,8 @@ class Segmenter:
         runtime: str | None = None,
     ) -> Self:
         model = open_model(path)
-        running = LabellerOptions(overrides, network, device, runtime)
-        loaded = running.load(model, model.configured(overrides), _warn)
+        options = LabellerOptions(overrides, network, device, runtime)
+        loaded = options.load(model, model.configured(overrides), _warn)
         return cls(loaded, own_columns=sets(overrides, "dataset.sensor.columns"))
 
     @property

@@ -24,6 +24,7 @@ from rangeseg.dataset.scan import ScanRef
 # Enough for means and stds that a network cannot tell from those of all scans.
 SAMPLE_SCANS = 200
 BEAM_SCANS = 16
+CONTENT_SCANS = 2000
 # Further from 0 than this many stds, the 32 bits of a value leave it few distinct levels.
 MAX_MEAN_IN_STDS = 1e4
 
@@ -171,3 +172,15 @@ def with_measured_features(config: Config, refs: list[ScanRef]) -> tuple[Config,
     notes = [f"mean and std of {names}: measured on {len(sample)} training scans"]
     notes += [f"warning: {finding}" for finding in statistics.useless_fields(sensor)]
     return config.with_statistics(means, stds), notes
+
+
+def with_class_shares(config: Config, refs: list[ScanRef]) -> tuple[Config, list[str]]:
+    """Return `config` with the classes' shares measured if it lacks them, and lines for the log."""
+    if config.data.content:
+        return config, []
+    reader, sample = Reader(config), spread(refs, CONTENT_SCANS)
+    counts = reader.class_counts(sample).sum(0)
+    if not counts[reader.classes.scored].any():
+        raise UserError("split.train has no point of a class that is not ignored.")
+    note = f"class shares: measured on {len(sample)} training scans"
+    return config.with_data(content=reader.classes.content(counts)), [note]

@@ -32,20 +32,20 @@ WHOLE = "points to labels"
 Stages = Callable[[Scan, Cloud, Timer], None]
 
 
-def latency(
+def bench_labelling(
     model: Path,
     inputs: Sequence[Path],
     root: Path | None,
     topic: str | None,
-    running: LabellerOptions,
+    options: LabellerOptions,
     count: int,
 ) -> None:
     saved = open_model(model)
-    config = saved.configured(running.overrides, root)
+    config = saved.configured(options.overrides, root)
     scans = _scans(config, inputs, topic)
     times: dict[str, list[float]] = defaultdict(list)
     with advising_on_memory(LESS_IN_LABELLING):
-        loaded = running.load(saved, config, warn)
+        loaded = options.load(saved, config, warn)
         assert isinstance(loaded, TorchLabeller | OnnxLabeller)
         in_stages = (
             _of_checkpoint(loaded) if isinstance(loaded, TorchLabeller) else _of_graph(loaded)

@@ -8,9 +8,9 @@ from pathlib import Path
 from rangeseg.common.device import choose_device
 from rangeseg.common.text import say
 from rangeseg.dataset.simulate.streets import write_streets
+from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.configure import configure
-from rangeseg.modules.training.api import train
-from rangeseg.modules.training.run_folder import RunFolder
+from rangeseg.modules.training.run import train
 
 SCANS = (24, 8)  # to train and to validate
 SETTINGS = [

@@ -53,7 +53,7 @@ class Query:
     data: str | Path | None = None
     root: Path | None = None
     split: str | None = None
-    running: LabellerOptions = field(default_factory=LabellerOptions)
+    options: LabellerOptions = field(default_factory=LabellerOptions)
 
 
 def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
@@ -80,7 +80,7 @@ def _with_data(config: Config, query: Query) -> Config:
         split = Split(valid=[folder.name])
         config = config.with_data(layout="folder", split=split, label_root=None, name=folder.name)
         config = config.with_data(root=str(folder.parent))
-    return config.changed(query.running.overrides, query.root)
+    return config.changed(query.options.overrides, query.root)
 
 
 def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
@@ -93,7 +93,7 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
         config, of_network = replace(config, data=match.data), replace(config, data=own.data)
     split = query.split or "valid"
     refs = labelled_scans(Reader(config), split)
-    loaded = query.running.load(model, of_network, warn)
+    loaded = query.options.load(model, of_network, warn)
 
     def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
         for done in loaded.label_all(wanted, Reader(config), labelled=True):
@@ -118,7 +118,7 @@ def _of_folder(query: Query) -> LabelSource:
         config = _with_data(restore_config(record.config, str(folder)), query)
     elif query.data:
         config = load_config(
-            None, query.data, combined(ONLY_XYZ, query.running.overrides), query.root
+            None, query.data, combined(ONLY_XYZ, query.options.overrides), query.root
         )
     else:
         raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
@@ -178,7 +178,7 @@ def evaluate(
         data=data,
         root=files.expand(root) if root else None,
         split=choose(split, SPLITS, "split") if split else None,
-        running=LabellerOptions(overrides, network, device, runtime),
+        options=LabellerOptions(overrides, network, device, runtime),
     )
     with advising_on_memory(LESS_IN_LABELLING):
         evaluation = score(open_source(query, warnings.warn))

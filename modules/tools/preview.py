@@ -9,36 +9,32 @@ import numpy as np
 from rangeseg.common import files, outputs
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
-from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
-from rangeseg.dataset.sampling.samples import TrainingSamples
-from rangeseg.dataset.truth import Truth, labelled_scans
+from rangeseg.dataset.sampling.samples import TrainingSamples, sampling_chances
+from rangeseg.dataset.truth import truth_of
 from rangeseg.modules.drawing import views
-from rangeseg.modules.sensor.statistics import with_measured_features
-from rangeseg.modules.training.run_data import find_run_data
+from rangeseg.modules.sensor.statistics import (
+    with_class_shares,
+    with_measured_beams,
+    with_measured_features,
+)
 
 
 def preview(config: Config, output: Path | None, count: int, overwrite: bool) -> None:
     folder = output or files.unused(Path("preview"))
     paths = [folder / f"{number:03d}.png" for number in range(count)]
     files.check_outputs(*paths, overwrite=overwrite)
-    reader = Reader(config)
-    refs = find_scans(config.data, "train")
-    labelled = not config.data.skip_unlabelled or bool(Truth.of(reader, refs).true())
-    chances = None
-    if labelled and config.data.split.valid:
-        run_data = find_run_data(config)
-        config, refs, chances, notes = (
-            run_data.config,
-            run_data.train,
-            run_data.chances,
-            run_data.notes,
-        )
-    else:
-        refs = labelled_scans(reader, "train") if labelled else refs
-        config, notes = with_measured_features(config, refs)
+    truth = truth_of(Reader(config), "train")
+    labelled = truth.is_meant_to_be_labelled()
+    refs = truth.usable("train") if labelled else truth.refs
+    config, on_beams = with_measured_beams(config, refs)
+    config, notes = with_measured_features(config, refs)
+    if labelled:
+        config, _ = with_class_shares(config, refs)
+
     samples = TrainingSamples(config, refs, labelled=labelled)
+    chances = sampling_chances(config, refs) if labelled else None
     plan = EpochPlan(len(refs), config.arch.train, chances)
     classes, sensor = samples.reader.classes, config.sensor
     # As pictures, x, y and z show little that the range does not.
@@ -53,7 +49,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
             parts["target"] = views.class_view(target, features, classes)
         legend = target if labelled else target[:0]
         outputs.deliver(path, views.png(views.sheet(parts, classes, legend)))
-    for note in notes:
+    for note in notes + on_beams:
         say(note)
     say(f"wrote the first {len(paths)} training samples into {folder}")
 

@@ -33,7 +33,7 @@ def stats(config: Config, output: Path | None, overwrite: bool) -> None:
     for split, refs in splits.items():
         reader.preflight(refs)
         truth = Truth.of(reader, refs if split != "test" else [])
-        if truth.refs and (truth.true() or truth.faults or not config.data.skip_unlabelled):
+        if truth.refs and truth.is_meant_to_be_labelled():
             labelled[split] = truth.usable(split)
     splits |= labelled
     found = {

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.arch import MAX_EPOCH_STEPS, Train
-from rangeseg.config.load import Config
+from rangeseg.config.arch import MAX_EPOCH_STEPS
+from rangeseg.config.load import Config, Overrides, restore_config, sets
+from rangeseg.modules.checkpoint import RunFacts
 
 MAX_MINUTES = 30 * 24 * 60
 # Of the run, for validation, checkpoints and pictures.
@@ -46,7 +48,14 @@ class Budget:
     validation_scans: int = 0
 
     @classmethod
-    def of(cls, train: Train) -> Self:
+    def stored_in(cls, facts: RunFacts, run: Path, minutes: float) -> Self:
+        """Return the length that a run was given for `minutes`. It is never timed again."""
+        if facts.minutes != minutes:
+            began = f"with --minutes {facts.minutes:g}" if facts.minutes else "without --minutes"
+            raise UserError(
+                f"{run} began {began}, and its length is fixed. Repeat that, or start a new run."
+            )
+        train = restore_config(facts.config, str(run)).arch.train
         return cls(train.max_epochs, train.epoch_steps, train.validation_scans)
 
     def applied_to(self, config: Config) -> Config:
@@ -79,9 +88,13 @@ class Budget:
         return without_widths.changed(keys)
 
 
-def check_minutes(minutes: float) -> None:
+def check_minutes(minutes: float, overrides: Overrides) -> None:
+    """Refuse a time beyond the limits, and `overrides` that fix the run's length as well."""
     if not 0 < minutes <= MAX_MINUTES:
         raise UserError(f"--minutes {minutes:g}: give a time above 0 and up to {MAX_MINUTES:,}.")
+    for key in ("train.max_epochs", "train.epoch_steps", "train.validation_scans"):
+        if sets(overrides, key):
+            raise UserError(f"--minutes chooses {key} itself. Leave out one of the two.")
 
 
 def fit_budget(minutes: float, timings: Timings, config: Config, valid_scans: int) -> Budget:

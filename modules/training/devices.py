@@ -6,20 +6,26 @@ import os
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rangeseg.common.device import choose_device
+from rangeseg.common.device import DTYPES, Compute, choose_device
 from rangeseg.common.distributed.cluster import launched_as
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
+from rangeseg.common.memory import LESS_IN_TRAINING, total_memory
 from rangeseg.common.text import report, warn
 from rangeseg.config.load import Config
-from rangeseg.modules.networks import CUSTOM, build_network
+from rangeseg.modules.networks import CUSTOM, build_network, traits_of
 from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.resolve import planned_config
+from rangeseg.modules.training.resume import resumed_config
 from rangeseg.modules.training.step import MIN_SCANS_PER_GPU
 
 # A pass is about 1,000 launches, however few scans it has. With less arithmetic than this, a GPU
 # ends each before the host has sent the next, so sharing the batch out would shorten nothing.
 MIN_FLOPS_PER_GPU = 500e9
+# The least that a built-in network keeps for the backward pass, in tensors of the image's size:
+# this many activations of `channels` channels, and this many with a channel for each class.
+ACTIVATIONS, CLASS_TENSORS = 10, 3
+# A step takes up to this many times as much.
+MEMORY_MARGIN = 4
 
 
 def ranks_to_start(request: Request, devices: int | None) -> int:
@@ -44,7 +50,7 @@ def _rank_count(request: Request, devices: int | None) -> int:
         raise UserError(f"--devices {devices}: {limit}.")
     if devices or gpus == 1:
         return devices or 1
-    config = planned_config(request)
+    config = _planned_config(request)
     count = min(gpus, useful_gpus(config))
     if count < gpus:
         report(
@@ -83,3 +89,40 @@ def _warn_of_unused_devices(request: Request, devices: int | None, place: Ranks)
             f"only {place.local_size} of {wanted} devices are used: the launcher has started that "
             "many ranks on this machine. Raise --ntasks-per-node or --nproc-per-node."
         )
+
+
+def check_memory(config: Config, scans: int, compute: Compute, ranks: int = 1) -> list[str]:
+    """Refuse a step that cannot fit, and give a warning for one that may not."""
+    train = config.arch.train
+    size = config.sensor.img_prop
+    always_full = train.epoch_steps or train.last_batch == "pad"
+    batch = train.batch_size if always_full else min(train.batch_size, scans)
+    images = math.ceil(batch / (ranks * train.accumulate)) * train.sectors_per_scan
+    width = round(max([size.width, *train.widths.values()]) * train.crop)
+    channels = config.arch.network.channels if traits_of(config).full_size_activations else 0
+    pixel_bytes = ACTIVATIONS * channels * DTYPES[compute.precision].itemsize
+    class_tensors = 1 if config.arch.loss.pixels else CLASS_TENSORS
+    pixel_bytes += class_tensors * len(config.data.classes) * 4
+    least = images * size.height * width * pixel_bytes
+    total = total_memory(compute.device)
+    if total is None or least * MEMORY_MARGIN <= total:
+        return []
+    text = (
+        f"a pass over {images} images of {size.height} x {width} needs at least "
+        f"{least / 1e9:.1f} GB, and the device has {total / 1e9:.1f} GB. {LESS_IN_TRAINING}"
+    )
+    if least > total:
+        raise UserError(text)
+    return [f"warning: memory may run out: {text}"]
+
+
+def _planned_config(request: Request) -> Config:
+    """Return the run's configuration, without touching its scans or changing its folder."""
+    given = request.given_config()
+    if given and not (request.resume and request.folder().resumable):
+        return given
+    folder = request.folder()
+    facts = folder.newest_whole()[1].facts
+    if given := request.given_config(facts.preset_format):
+        return given
+    return resumed_config(facts, folder.path, None, request.overrides, request.root_path)

@@ -2,25 +2,23 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from timeit import repeat
 
+from rangeseg.common.distributed.cluster import Job
 from rangeseg.common.streams import spread
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
+from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.training.budget import Budget, Timings, fit_budget
-from rangeseg.modules.training.build import build
-from rangeseg.modules.training.job import Job
-from rangeseg.modules.training.observers.observer_list import ObserverList, recorders
-from rangeseg.modules.training.observers.records import Observer
-from rangeseg.modules.training.resolve import Start
-from rangeseg.modules.training.run import build_trainer
-from rangeseg.modules.training.run_folder import RunFolder
+from rangeseg.modules.training.build import build_trainer
+from rangeseg.modules.training.observers.run_files import file_observers
+from rangeseg.modules.training.request import Request
+from rangeseg.modules.training.start import Start
 from rangeseg.modules.training.trainer import Trainer
 from rangeseg.modules.training.validation import ValidationResult
-from rangeseg.modules.user_code import UserCode
 
 # In these, kernels are chosen or compiled, and the loader starts and fills its memory.
 WARM_UP_STEPS = 2
@@ -30,43 +28,39 @@ STEP_SHARE, VALIDATION_SHARE = 0.04, 0.01
 LONGEST_RUN = 3600
 
 
-def fitted_to_minutes(start: Start, code: Sequence[UserCode], job: Job, began: float) -> Start:
-    """`start` with the length that takes its `minutes`, counted from the time `began`."""
-    minutes, run_data = start.minutes, start.run_data
+def fitted_to_minutes(start: Start, request: Request, job: Job) -> Start:
+    """Time this machine, and return `start` with the length that fills the request's minutes."""
+    minutes = request.minutes
     assert minutes
     if job.ranks.is_main:
         say(f"timing this machine, to fit the run into --minutes {minutes:g}")
-    timings = _rehearse(start, code, job, began, min(60 * minutes, LONGEST_RUN))
+    timings = _rehearse(start, request, job, min(60 * minutes, LONGEST_RUN))
     # The ranks work in step, so that rank 0's timings hold for all.
-    budget = job.ranks.on_main(
-        lambda: fit_budget(minutes, timings, run_data.config, len(run_data.valid))
-    )
-    return start.with_config(budget.applied_to(run_data.config))
+    budget = job.ranks.on_main(lambda: fit_budget(minutes, timings, start.config, len(start.valid)))
+    return replace(start, config=budget.applied_to(start.config))
 
 
-def _rehearse(
-    start: Start, code: Sequence[UserCode], job: Job, began: float, run_seconds: float
-) -> Timings:
-    config = _an_epoch_for_each_width(start.run_data.config)
+def _rehearse(start: Start, request: Request, job: Job, run_seconds: float) -> Timings:
+    config = _an_epoch_for_each_width(start.config)
     widths = list(config.arch.train.widths.values())
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        parts = build(replace(start.with_config(config), folder=RunFolder(folder)), code, job)
-        observer = Observer()
+    with ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
+        trial = replace(start, config=config, folder=RunFolder(folder))
+        trainer, _ = build_trainer(trial, request.code, job)
         if job.ranks.is_main:
-            observer = ObserverList(*recorders(folder, config, parts.train_step.network, 0, []))
-        with closing(observer):
-            trainer = build_trainer(parts, observer, job)
-            warm_up, step = 0.0, {}
-            for epoch, width in enumerate(widths):
-                trainer.state.epoch, trainer.state.done = epoch, 0
-                first, step[width] = _time_steps(trainer, STEP_SHARE * run_seconds / len(widths))
-                warm_up += max(0, first - WARM_UP_STEPS * step[width])
-            validation, scan = _time_validation(trainer, VALIDATION_SHARE * run_seconds)
-            # The first also loads fonts and the like.
-            epoch_end = min(_seconds(lambda: _end_epoch(trainer, validation)) for _ in range(2))
+            network = trainer.train_step.network
+            for observer in file_observers(folder, config, network, trainer.state):
+                trainer.observers.append(held.enter_context(closing(observer)))
+        warm_up, step = 0.0, {}
+        for epoch, width in enumerate(widths):
+            trainer.state.epoch, trainer.state.done = epoch, 0
+            first, step[width] = _time_steps(trainer, STEP_SHARE * run_seconds / len(widths))
+            warm_up += max(0, first - WARM_UP_STEPS * step[width])
+        validation, scan = _time_validation(trainer, VALIDATION_SHARE * run_seconds)
+        # Each try ends the epoch of a copy. The first one also loads fonts and the like.
+        epoch_end = min(repeat(lambda: replace(trainer).end_epoch(validation), number=1, repeat=2))
     # The run itself will have to warm up as well.
-    return Timings(time.monotonic() - began + warm_up, step, scan, epoch_end)
+    return Timings(time.monotonic() - request.began + warm_up, step, scan, epoch_end)
 
 
 def _an_epoch_for_each_width(config: Config) -> Config:
@@ -75,12 +69,6 @@ def _an_epoch_for_each_width(config: Config) -> Config:
     widths = dict.fromkeys(arch.width_at(epoch) for epoch in [0, *changes])
     budget = Budget(len(widths), WARM_UP_STEPS + MAX_TIMED_STEPS)
     return budget.applied_to(config).changed({"train.widths": dict(enumerate(widths, 1))})
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.monotonic()
-    work()
-    return time.monotonic() - began
 
 
 def _time_steps(trainer: Trainer, seconds: float) -> tuple[float, float]:
@@ -122,8 +110,3 @@ def _time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult
     if batches or trainer.train_step.compute.on_gpu:
         return validate(batch * max(batches, 1))
     return result, each
-
-
-def _end_epoch(trainer: Trainer, validation: ValidationResult) -> None:
-    """On a copy of the trainer, so that it can be repeated."""
-    replace(trainer).end_epoch(validation)

@@ -4,6 +4,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,9 +13,9 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.files import expand
 from rangeseg.config.load import Config, Overrides
 from rangeseg.config.migrate import FORMAT
+from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.configure import configure
-from rangeseg.modules.training.run_folder import RunFolder
-from rangeseg.modules.user_code import Given, UserCode
+from rangeseg.modules.user_code import Given, UserCode, load_user_code
 
 Place = str | Path
 
@@ -25,7 +26,7 @@ class Request:
 
     arch: Place | None = None
     data: Place | None = None
-    root: Path | None = None
+    root: Place | None = None
     logs: Place = "logs"
     name: str | None = None
     overrides: Overrides = ()
@@ -38,6 +39,15 @@ class Request:
     began: float = field(default_factory=time.monotonic)  # `minutes` count from here
     seed: int | None = None  # one of --seeds
     as_long_as: RunFolder | None = None  # another seed's run, whose timing stands for this one's
+
+    @cached_property
+    def code(self) -> list[UserCode]:
+        """The user's own network and loss terms, which are imported when this is first read."""
+        return load_user_code(self.network, self.loss)
+
+    @property
+    def root_path(self) -> Path | None:
+        return expand(self.root) if self.root else None
 
     @property
     def names_a_run(self) -> bool:
@@ -54,7 +64,7 @@ class Request:
             self.arch,
             self.data,
             self.overrides,
-            self.root,
+            self.root_path,
             custom_network=self.network is not None,
             preset_format=preset_format,
         )
@@ -76,9 +86,9 @@ class Request:
             )
         return folder
 
-    def resume_command(self, folder: Path, code: Sequence[UserCode]) -> str:
+    def resume_command(self, folder: Path) -> str:
         command = ["rangeseg", "train", "--resume", str(folder)]
-        for own in code:
+        for own in self.code:
             command += [own.flag, own.argument or f"FILE.py:{own.name}"]
         if self.device is not None:
             command += ["--device", str(self.device)]

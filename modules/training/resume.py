@@ -1,16 +1,17 @@
 """What may change when a run continues."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.files import relative_path
 from rangeseg.config.load import Config, Overrides, restore_config
 from rangeseg.dataset.identity import KnownScans
+from rangeseg.dataset.sampling.epoch_plan import check_accumulation
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.checkpoint import RunFacts
-from rangeseg.modules.training.limits import check_accumulation
-from rangeseg.modules.training.run_data import RunData
+from rangeseg.modules.checkpoint import CodeRecord, RunFacts
+from rangeseg.modules.checkpoint.run_folder import CODE_LISTING
+from rangeseg.modules.user_code import UserCode, given_by
 
 CHANGEABLE = (
     "root",
@@ -33,10 +34,6 @@ CHANGEABLE = (
 )
 # These may gain entries, as when a scan turns out to hold an id that they lack.
 EXTENSIBLE = ("classes.ids", "classes.colors")
-
-
-def relative_root(config: Config, run: Path) -> str:
-    return relative_path(Path(config.data.root or "."), run.resolve())
 
 
 def resumed_config(
@@ -82,30 +79,30 @@ def _with_measurements(config: Config, stored: Config) -> Config:
     return config
 
 
-def compare_scans(facts: RunFacts, run_data: RunData, checkpoint: Path) -> list[str]:
-    """Refuse other scans than the run's. A few that were removed or mended give a warning."""
-    run = checkpoint.parent
-    changed = []
-    for refs, keys, stored in (
-        (run_data.train, run_data.train_keys, facts.trained_on),
-        (run_data.valid, run_data.valid_keys, facts.validated_on),
+def compare_scans(
+    earlier: RunFacts, now: RunFacts, refs: list[ScanRef], checkpoint: Path
+) -> list[str]:
+    """Refuse scans other than those that the run began with. Warn if a few are gone or mended."""
+    run, changed = checkpoint.parent, []
+    for stored, keys in (
+        (earlier.trained_on, now.trained_on),
+        (earlier.validated_on, now.validated_on),
     ):
         if not stored:
             continue  # then only the fingerprint can show a change
         known = KnownScans(stored)
-        added = [ref.id for ref in refs if ref.id not in known.ids]
-        same = {ref.id for ref, key in zip(refs, keys, strict=True) if known.holds(key)}
-        lost = sorted(known.ids - same)
+        added = sorted(KnownScans(keys).ids - known.ids)
+        lost = sorted(known.ids - KnownScans(filter(known.holds, keys)).ids)
         if added or len(lost) > max(2, len(known.ids) // 2):
             what = f"{added[0]} is new" if added else f"{len(lost):,} are missing or differ"
             raise UserError(
-                f"the scans under {run_data.config.data.root} are not those that {run} began "
+                f"the scans under {now.config['data']['root']} are not those that {run} began "
                 f"with: {what}. Restore them, or start a new run from its weights: -p {run}"
             )
         changed += lost
-    changed += _edited_since(checkpoint, [*run_data.train, *run_data.valid])
-    same_labels = facts.label_digests in ({}, run_data.label_digests)
-    if not changed and same_labels and run_data.fingerprint == facts.fingerprint:
+    changed += _edited_since(checkpoint, refs)
+    same_labels = earlier.label_digests in ({}, now.label_digests)
+    if not changed and same_labels and now.fingerprint == earlier.fingerprint:
         return []
     example = f", such as {changed[0]}" if changed else ""
     return [f"warning: scans were removed or changed{example}, so the run is no longer bit-exact"]
@@ -117,3 +114,46 @@ def _edited_since(checkpoint: Path, refs: list[ScanRef]) -> list[str]:
     edited = [ref.id for ref in refs if ref.modified(labels=True) > saved]
     # If most are new, they were copied, as onto a node's own disk at the start of each job.
     return edited if len(edited) <= len(refs) // 2 else []
+
+
+def continued_records(
+    stored: Sequence[CodeRecord], code: Sequence[UserCode], run: Path, step: int
+) -> tuple[list[CodeRecord], list[str]]:
+    """The records of a run that resumes with `code`, and a warning for each edited file."""
+    _refuse_other_losses(stored, code, run)
+    records, warnings = list(stored), []
+    for own in code:
+        # There is one network, whatever it is called now, and there may be several losses.
+        earlier = [
+            record
+            for record in stored
+            if record.flag == own.flag and (own.flag == "--network" or record.name == own.name)
+        ]
+        if earlier and (earlier[-1].name, earlier[-1].sha256) == (own.name, own.sha256):
+            continue
+        records.append(own.record(step))
+        if earlier:
+            before = earlier[-1].copy or CODE_LISTING
+            warnings.append(
+                f"warning: {own.flag} {own.argument or own.name} is not the code that the run has "
+                f"used so far, which {run / before} shows"
+            )
+    return records, warnings
+
+
+def _refuse_other_losses(stored: Sequence[CodeRecord], code: Sequence[UserCode], run: Path) -> None:
+    """The config alone cannot tell, since a user's term may have the name of a built-in one."""
+    used = {record.name: record for record in stored if record.flag == "--loss"}
+    given = [own.name for own in given_by("--loss", code)]
+    for name, record in used.items():
+        if name not in given:
+            raise UserError(
+                f"{run} trains with the loss '{name}', and rangeseg imports no code that a file "
+                f"names. Pass --loss {record.argument or f'FILE.py:{name}'} (in Python, loss=...)."
+            )
+    for name in given:
+        if name not in used:
+            raise UserError(
+                f"{run} began without --loss {name}, and its loss cannot change on resume. "
+                f"Start a new run from its weights instead: -p {run}"
+            )

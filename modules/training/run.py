@@ -1,64 +1,93 @@
-"""The third stage of `train`: take the folder, run the trainer, and say how it ended."""
+"""`train`: resolve the request, build the trainer, take the run's folder, run, and report."""
 
+import json
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rangeseg.common import files
-from rangeseg.common.device import idle_gpu_note
+from rangeseg.common.device import has_precision, idle_gpu_note
+from rangeseg.common.distributed.cluster import Job, joining_job
 from rangeseg.common.errors import add_note, describe
+from rangeseg.common.text import counted, say
 from rangeseg.config import yaml_io
+from rangeseg.config.load import Overrides
 from rangeseg.config.migrate import FORMAT
-from rangeseg.modules.training.build import Parts
-from rangeseg.modules.training.code_records import write_records
-from rangeseg.modules.training.job import Job
-from rangeseg.modules.training.observers.observer_list import watch
-from rangeseg.modules.training.observers.records import Observer
-from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.run_folder import RunFolder
-from rangeseg.modules.training.scorekeeper import Scorekeeper
+from rangeseg.modules.checkpoint.run_folder import CODE_LISTING, RunFolder
+from rangeseg.modules.training.budget import check_minutes
+from rangeseg.modules.training.build import build_trainer
+from rangeseg.modules.training.observers.console import Console
+from rangeseg.modules.training.observers.run_files import file_observers
+from rangeseg.modules.training.rehearsal import fitted_to_minutes
+from rangeseg.modules.training.request import Place, Request
+from rangeseg.modules.training.start import Start, resolve
 from rangeseg.modules.training.trainer import Trainer
-from rangeseg.modules.user_code import UserCode
+from rangeseg.modules.user_code import Given, UserCode
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """What `train` returns."""
+    """The outcome of `train`."""
 
     folder: Path
     finished: bool  # false after a stop on request
     history: list[dict[str, Any]]  # the lines of metrics.jsonl
 
 
-def run(
-    parts: Parts, request: Request, code: Sequence[UserCode], job: Job, held: ExitStack
+def train(
+    arch: Place | None = None,
+    data: Place | None = None,
+    *,
+    root: Place | None = None,
+    logs: Place = "logs",
+    name: str | None = None,
+    overrides: Overrides = (),
+    pretrained: Place | None = None,
+    resume: Place | None = None,
+    network: Given | None = None,
+    loss: Given | Sequence[Given] | None = None,
+    device: str | torch.device | None = None,
+    minutes: float | None = None,
 ) -> TrainResult:
-    folder = parts.saver.folder
-    if parts.is_new:
-        job.ranks.on_main(lambda: _claim(folder, held))
-        # Before any other file, so that a folder that is not empty can always be resumed.
-        parts.saver.save(parts.state)
-    observer = _describe_and_watch(parts, code) if job.ranks.is_main else Observer()
-    trainer = build_trainer(parts, observer, job)
-    resume_command = request.resume_command(folder.path, code)
+    """Train a model in this process, as one rank of the job if torchrun or srun started it."""
+    request = Request(**locals())
+    with joining_job(device) as job:
+        return run(request, job)
 
-    with closing(observer):
-        for note in (f"run folder: {folder.path}", *parts.notes):
-            observer.note(note)
-        if request.device is None and (idle := idle_gpu_note()):
-            observer.note(f"warning: no GPU is used. {idle}")
-        try:
-            finished = trainer.run()
-        except Exception as error:
-            _salvage(trainer, error, resume_command)
-            raise
-        if finished:
-            _report_finish(trainer)
-        else:
-            observer.note(f"stopped and saved. To continue: {resume_command}")
-    return TrainResult(folder.path, finished, trainer.state.history)
+
+def run(request: Request, job: Job) -> TrainResult:
+    """Train one run as a part of `job`. Bad input is refused before the run's folder is made."""
+    if request.minutes is not None:
+        check_minutes(request.minutes, request.overrides)
+    code = request.code  # every rank imports it
+    with ExitStack() as held:  # the lock on the run's folder, and the observers
+        start = job.ranks.on_main(lambda: resolve(request, held))
+        if request.minutes and not (start.resumed or request.as_long_as):
+            start = fitted_to_minutes(start, request, job)
+        trainer, notes = build_trainer(start, code, job)
+        is_new = start.resumed is None
+        # This frees the copy of the weights that the start holds.
+        start = replace(start, pretrained=None, resumed=None, notes=start.notes + notes)
+        if is_new:
+            job.ranks.on_main(lambda: _claim(start.folder, held))
+            # Before any other file, so that a folder that is not empty can always be resumed.
+            trainer.saver.save(trainer.state)
+        if job.ranks.is_main:
+            _describe_run(trainer, code)
+            folder, state = start.folder.path, trainer.state
+            recorders = file_observers(folder, start.config, trainer.train_step.network, state)
+            for observer in (Console(folder, state.step), *recorders):
+                trainer.observers.append(held.enter_context(closing(observer)))
+            _log_settings(trainer, start)
+            if request.device is None and (idle := idle_gpu_note()):
+                trainer.note(f"warning: no GPU is used. {idle}")
+        finished = _train_or_salvage(trainer, request.resume_command(start.folder.path))
+    return TrainResult(start.folder.path, finished, trainer.state.history)
 
 
 def _claim(folder: RunFolder, held: ExitStack) -> None:
@@ -66,68 +95,87 @@ def _claim(folder: RunFolder, held: ExitStack) -> None:
     folder.refuse_if_used()  # another job may have begun since the first look
 
 
-def _describe_and_watch(parts: Parts, code: Sequence[UserCode]) -> Observer:
-    """Write the files that tell a reader what the run is, and open its logs."""
-    path, facts = parts.saver.folder.path, parts.saver.facts
-    network = parts.train_step.network
+def _describe_run(trainer: Trainer, code: Sequence[UserCode]) -> None:
+    """Write the configuration, the network's layers and the user's code into the run's folder."""
+    folder, facts = trainer.saver.folder.path, trainer.saver.facts
     for kind, content in facts.config.items():
-        files.write(path / f"{kind}.yaml", yaml_io.dump({"format": FORMAT, **content}))
-    files.write(path / "model.txt", f"{network}\n")
-    write_records(path, facts.user_code, code)
-    return watch(path, parts.run_data.config, network, parts.state.step, parts.state.history)
+        files.write(folder / f"{kind}.yaml", yaml_io.dump({"format": FORMAT, **content}))
+    files.write(folder / "model.txt", f"{trainer.train_step.network}\n")
+    for own in code:
+        if (copy := own.record(0).copy) and own.source is not None:
+            files.write(folder / copy, own.source)
+    if facts.user_code:
+        listing = json.dumps([asdict(record) for record in facts.user_code], indent=1)
+        files.write(folder / CODE_LISTING, listing + "\n")
 
 
-def build_trainer(parts: Parts, observer: Observer, job: Job) -> Trainer:
-    run_data, train_step = parts.run_data, parts.train_step
-    scores = Scorekeeper(
-        arch=run_data.config.arch,
-        plan=parts.plan,
-        classes=train_step.classes,
-        scan_names=[ref.id for ref in run_data.train],
-        term_names=list(train_step.criterion.terms),
-        validation_scans=len(run_data.valid),
-        ranks=job.ranks,
-        note=observer.note,
-    )
-    return Trainer(
-        arch=run_data.config.arch,
-        state=parts.state,
-        plan=parts.plan,
-        loader=parts.loader,
-        samples=parts.samples,
-        train_step=train_step,
-        validator=parts.validator,
-        scores=scores,
-        saver=parts.saver,
-        observer=observer,
-        ranks=job.ranks,
-        stop=job.stop,
-    )
+def _log_settings(trainer: Trainer, start: Start) -> None:
+    """Print what is trained and all warnings, and write the run's main settings into log.txt."""
+    step, facts, ranks = trainer.train_step, trainer.saver.facts, trainer.ranks
+    arch, sensor, train = trainer.arch, start.config.sensor, trainer.arch.train
+    length = counted(train.max_epochs, "epoch") + f" of {counted(trainer.plan.steps, 'step')}"
+    purpose = f", for --minutes {facts.minutes:g}" if facts.minutes else ""
+    trainer.note(f"run folder: {start.folder.path}")
+    trainer.note(f"scans: {len(start.train):,} to train, {len(start.valid):,} to validate")
+    trainer.note(f"length: {length}{purpose}; device: {ranks.size} x {step.compute}")
+    terms = [f"{weight:g} x {name}" for name, weight in step.criterion.weights.items()]
+    details = [
+        f"network: {arch.network.name}, {facts.parameters:,} parameters, "
+        f"image {sensor.img_prop.height} x {sensor.img_prop.width}",
+        f"features: {', '.join(sensor.features)}",
+        f"loss: {' + '.join(terms)}",
+        f"post-processing: {arch.post}",
+        f"a step: {counted(train.sectors_per_scan, 'sector')} of each of {train.batch_size} scans",
+        f"loader: {trainer.loader.workers} workers for each rank",
+    ]
+    if ranks.size > 1:
+        scope = "all ranks' scans" if step.synced_norms else "each rank's own scans"
+        details.append(f"batch norm: over {scope} (train.sync_bn)")
+    for line in details:
+        trainer.note(line, shown=False)
+    if train.batch_size % ranks.size:
+        trainer.note(f"batch_size {train.batch_size} is shared unevenly; each counts by its size")
+    if not has_precision(step.compute.device, step.compute.precision):
+        trainer.note(f"warning: this device emulates {step.compute.precision}, which is slow")
+    if start.overlaps_training:
+        trainer.note("warning: validation scans have been trained on; scores are of SEEN DATA")
+    for line in start.notes:
+        trainer.note(line, shown=": measured on " not in line)
 
 
-def _report_finish(trainer: Trainer) -> None:
-    state, observer = trainer.state, trainer.observer
-    if trainer.state.out_of_patience(trainer.arch.train):
-        observer.note(f"stopped early: no better score in {state.stale} validations")
-    seen = " on SEEN DATA" if trainer.validator.overlaps_training else ""
-    best = trainer.saver.folder.path / "best.pt"
-    scans, subset = len(trainer.validator.refs), len(trainer.validator.on_subset().refs)
-    part = f" on {subset:,} of {scans:,} scans" if subset < scans else ""
-    observer.note(f"finished; best mIoU {state.best_valid:.4f}{part}{seen}, in {best}")
-
-
-def _salvage(trainer: Trainer, error: Exception, resume_command: str) -> None:
-    """Save what can be saved, and say in the error and in the log how to go on."""
+def _train_or_salvage(trainer: Trainer, resume_command: str) -> bool:
+    """Run the trainer and say how it ended. After a failure, save what is sound and raise again."""
     try:
-        trainer.rescue(error)
-    except Exception as second:
-        add_note(error, f"Saving failed too: {describe(second)}")
-    if not trainer.ranks.is_main:
-        return
-    advice = (
-        f"The run is saved up to step {trainer.saver.saved_step}. Once the cause is mended or the "
-        f"damaged scan removed, continue with: {resume_command}"
-    )
-    add_note(error, advice)
-    with suppress(OSError):  # a full disk has no room for the log either
-        trainer.observer.failure(f"error: {describe(error)}\n{advice}")
+        finished = trainer.run()
+    except Exception as error:
+        try:
+            trainer.rescue(error)
+        except Exception as second:
+            add_note(error, f"Saving failed too: {describe(second)}")
+        if trainer.ranks.is_main:
+            advice = (
+                f"The run is saved up to step {trainer.saver.saved_step}. Once the cause is mended "
+                f"or the damaged scan removed, continue with: {resume_command}"
+            )
+            add_note(error, advice)
+            with suppress(OSError):  # a full disk has no room for the log either
+                trainer.note(f"error: {describe(error)}\n{advice}", shown=False)
+        raise
+    if finished:
+        _report_result(trainer)
+    else:
+        trainer.note(f"stopped and saved. To continue: {resume_command}")
+    return finished
+
+
+def _report_result(trainer: Trainer) -> None:
+    state, validator = trainer.state, trainer.validator
+    if state.out_of_patience(trainer.arch.train):
+        trainer.note(f"stopped early: no better score in {state.stale} validations")
+    scans, subset = len(validator.refs), len(validator.on_subset().refs)
+    part = f" on {subset:,} of {scans:,} scans" if subset < scans else ""
+    seen = " on SEEN DATA" if validator.overlaps_training else ""
+    best = trainer.saver.folder.path / "best.pt"
+    trainer.note(f"finished; best mIoU {state.best_valid:.4f}{part}{seen}, in {best}")
+    if trainer.ranks.is_main:
+        say(f"For each class's IoU: {shlex.join(['rangeseg', 'evaluate', str(best.parent)])}")

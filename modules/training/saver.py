@@ -3,11 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
-from rangeseg.common.distributed.ranks import Ranks
-from rangeseg.config.arch import Arch
-from rangeseg.modules.checkpoint import Checkpoint, RunFacts
-from rangeseg.modules.checkpoint.state import TrainState
-from rangeseg.modules.training.run_folder import RunFolder
+from rangeseg.modules.checkpoint import Checkpoint, RunFacts, TrainState
+from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.training.step import TrainStep
 
 LAST = "last.pt"
@@ -19,20 +16,18 @@ class Saver:
 
     folder: RunFolder
     facts: RunFacts
-    arch: Arch
     train_step: TrainStep
-    ranks: Ranks
     saved_step: int  # that of last.pt
     _saved_at: float = field(default_factory=time.monotonic)
 
     @property
     def overdue(self) -> bool:
-        minutes = self.arch.logging.save_minutes
+        minutes = self.train_step.arch.logging.save_minutes
         return minutes > 0 and time.monotonic() - self._saved_at > 60 * minutes
 
     def save(self, state: TrainState, name: str = LAST) -> None:
         """Every rank calls this. Rank 0 writes, and all fail if it does."""
-        self.ranks.on_main(lambda: self.save_alone(state, name))
+        self.train_step.ranks.on_main(lambda: self.save_alone(state, name))
         self._saved_at = time.monotonic()
 
     def save_alone(self, state: TrainState, name: str = LAST) -> None:
@@ -41,7 +36,7 @@ class Saver:
         checkpoint = Checkpoint(
             facts=self.facts,
             weights=self.train_step.eval_network.state_dict(),
-            width=self.arch.width_at(last_trained_epoch),
+            width=self.train_step.arch.width_at(last_trained_epoch),
             state=state,
             optimizer=self.train_step.optimizer_state(),
         )

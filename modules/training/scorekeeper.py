@@ -2,24 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import RunError
-from rangeseg.config.arch import Arch
-from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
-from rangeseg.modules.checkpoint.state import TrainState
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.checkpoint import TrainState
 from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
-from rangeseg.modules.training.observers.records import Progress
-from rangeseg.modules.training.step import Outcome
+from rangeseg.modules.training.observers import Observer, Progress
+from rangeseg.modules.training.step import Outcome, TrainStep
 from rangeseg.modules.training.validation import NOT_VALIDATED, ValidationResult
 
 
@@ -27,24 +24,26 @@ class Diverged(RunError):
     """The weights no longer give finite results, and must not replace the last checkpoint."""
 
 
-@dataclass
 class Scorekeeper:
     """Enters the steps' results into a `TrainState`.
 
     Reading a result waits for a GPU, so results are collected, and then read several at a time.
     """
 
-    arch: Arch
-    plan: EpochPlan
-    classes: ClassMap
-    scan_names: Sequence[str]
-    term_names: Sequence[str]
-    validation_scans: int
-    ranks: Ranks
-    note: Callable[[str], None]
-    seconds_a_scan: float | None = None  # in the latest validation
-    _unread: list[Outcome] = field(default_factory=list)
-    _read_at: float = field(default_factory=time.monotonic)
+    def __init__(
+        self,
+        step: TrainStep,
+        plan: EpochPlan,
+        train: Sequence[ScanRef],
+        validation_scans: int,
+        observers: list[Observer],
+    ) -> None:
+        self.arch, self.classes, self.ranks = step.arch, step.classes, step.ranks
+        self.plan, self.validation_scans, self.observers = plan, validation_scans, observers
+        self.scan_names, self.term_names = [ref.id for ref in train], list(step.criterion.terms)
+        self.seconds_a_scan: float | None = None  # in the latest validation
+        self._unread: list[Outcome] = []
+        self._read_at = time.monotonic()
 
     def start_clock(self) -> None:
         """The time before this does not count as training."""
@@ -91,12 +90,13 @@ class Scorekeeper:
     def _enter_skip(self, state: TrainState, index: int, unsound: bool) -> None:
         state.skipped += 1
         step = state.step - state.done + index + 1
-        if not unsound:
-            self.note(f"step {step}: skipped, and the loss scale lowered, as is normal in fp16")
-            return
-        state.skipped_in_a_row += 1
         names = ", ".join(self.scan_names[i] for i in self.plan.scans_of(state.epoch, index))
-        self.note(f"step {step}: skipped for a non-finite loss or gradient; scans {names}")
+        cause = ", and the loss scale lowered, as is normal in fp16"
+        if unsound:
+            state.skipped_in_a_row += 1
+            cause = f" for a non-finite loss or gradient; scans {names}"
+        for observer in self.observers:
+            observer.note(f"step {step}: skipped{cause}")
         if state.skipped_in_a_row >= self.arch.train.max_skipped:
             raise Diverged(
                 f"{state.skipped_in_a_row} steps in a row were not finite, the last on {names}. "

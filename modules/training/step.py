@@ -186,7 +186,7 @@ class TrainStep:
         targets = batch.targets.to(self.compute.device, non_blocking=True)
         real, weight = batch.real, batch.micro_batch.weight
         for norm in self.synced_norms:
-            norm.counted = not batch.micro_batch.filler
+            norm.counted = not batch.micro_batch.is_padding
 
         with self.compute.autocast():
             heads = self.forward(images)

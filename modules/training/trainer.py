@@ -16,14 +16,13 @@ from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan, MicroBatch
 from rangeseg.dataset.sampling.loader import Loader
 from rangeseg.dataset.sampling.samples import Loaded, TrainingSamples
-from rangeseg.modules.checkpoint.state import TrainState
+from rangeseg.modules.checkpoint import TrainState
 from rangeseg.modules.optim.schedule import learning_rate
-from rangeseg.modules.training.observers.records import EpochEnd, Observer
+from rangeseg.modules.training.observers import EpochEnd, Observer
 from rangeseg.modules.training.saver import LAST, Saver
 from rangeseg.modules.training.scorekeeper import Diverged, Scorekeeper
-from rangeseg.modules.training.snapshot import Snapshot
 from rangeseg.modules.training.step import Outcome, TrainStep
-from rangeseg.modules.training.validation import ValidationResult, Validator
+from rangeseg.modules.training.validation import Snapshot, ValidationResult, Validator
 
 
 class _Stopped(Exception):
@@ -43,7 +42,7 @@ class Trainer:
     validator: Validator
     scores: Scorekeeper
     saver: Saver
-    observer: Observer  # logs and draws, and changes nothing
+    observers: list[Observer]  # they log and draw on rank 0, and change nothing
     ranks: Ranks
     stop: StopRequest
 
@@ -108,7 +107,8 @@ class Trainer:
             and (state.done - 1) % logging.draw_steps == 0
         ):
             self.show_first_scan(batches[0], outcome)
-        self.observer.progress(self.scores.progress(state, lr, report))
+        for observer in self.observers:
+            observer.progress(self.scores.progress(state, lr, report))
 
     def learning_rate(self, position: int) -> float:
         return learning_rate(
@@ -118,7 +118,8 @@ class Trainer:
     def show_first_scan(self, batch: Batch, outcome: Outcome) -> None:
         name = self.scores.scan_names[batch.micro_batch.scans[0]]
         snapshot = Snapshot.of(name, batch.images[0], outcome.predicted, batch.targets[0])
-        self.observer.snapshot(self.state.step, snapshot)
+        for observer in self.observers:
+            observer.snapshot(self.state.step, snapshot)
 
     @property
     def validation_due(self) -> bool:
@@ -127,7 +128,8 @@ class Trainer:
 
     def validate(self) -> ValidationResult:
         def before_each_batch(done: int, total: int) -> None:
-            self.observer.validating(done, total)
+            for observer in self.observers:
+                observer.validating(done, total)
             [stopping] = self.ranks.any(bool(self.stop))
             if stopping:
                 raise _Stopped
@@ -147,7 +149,12 @@ class Trainer:
         for name in (*earned, LAST):
             self.saver.save(next_state, name)
         self.state = next_state
-        self.observer.epoch_end(EpochEnd(tuple(next_state.history), validation, tuple(earned)))
+        for observer in self.observers:
+            observer.epoch_end(EpochEnd(tuple(next_state.history), validation, tuple(earned)))
+
+    def note(self, text: str, *, shown: bool = True) -> None:
+        for observer in self.observers:
+            observer.note(text, shown=shown)
 
     def save(self) -> None:
         self.scores.read_back(self.state)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import Self
 
 from rangeseg.common.cpu import adapt_spinning
@@ -28,12 +29,24 @@ from rangeseg.modules.evaluation.confusion_matrix import (
 )
 from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.training.snapshot import Snapshot
 
 PICTURES = 4
 NOT_VALIDATED = {"valid_loss": None, "valid_acc": None, "valid_iou": None}
 # From the scans of some batches to their clouds, in that order.
 BatchReader = Callable[[Sequence[Sequence[ScanRef]]], Iterator[Cloud]]
+
+
+class Snapshot(NamedTuple):
+    """One scan's input, prediction and truth, as arrays on the CPU, for drawing a picture."""
+
+    name: str
+    features: np.ndarray  # (channels, H, W)
+    predicted: np.ndarray  # (H, W)
+    truth: np.ndarray  # (H, W)
+
+    @classmethod
+    def of(cls, name: str, features: Tensor, predicted: Tensor, truth: Tensor) -> Self:
+        return cls(name, features.cpu().numpy(), predicted.cpu().numpy(), truth.cpu().numpy())
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,37 @@
-from argparse import Namespace
+"""Time a model's labelling stage by stage, or with -c and -d, training and its memory."""
 
+from argparse import Namespace
+from pathlib import Path
+
+from rangeseg.commands import COUNT, Parser
 from rangeseg.common.errors import UserError
-from rangeseg.modules.configure import configure
-from rangeseg.modules.predict.load_labeller import LabellerOptions
-from rangeseg.modules.tools.bench_labelling import latency
-from rangeseg.modules.tools.bench_training import bench
-from rangeseg.modules.user_code import load_user_code
+
+
+def declare(parser: Parser) -> None:
+    parser.flag("model", nargs="?", type=Path, help="checkpoint, run folder or ONNX file")
+    parser.flag("inputs", nargs="*", type=Path, metavar="SCANS", help="default: the model's own")
+    parser.config_files(required=False)
+    parser.shared("--network", "--loss", "--device", "--runtime", "--topic")
+    parser.flag("--steps", type=COUNT, help="timed steps (default: 5) or scans (default: 100)")
 
 
 def run(flags: Namespace) -> None:
+    from rangeseg.modules.predict.load_labeller import LabellerOptions
+    from rangeseg.modules.tools.bench_labelling import bench_labelling
+    from rangeseg.modules.tools.bench_training import bench_training
+    from rangeseg.modules.training.request import Request
+
     if flags.model:
         if flags.arch or flags.data or flags.loss:
             raise UserError("a model carries its configuration. Leave out -c, -d and --loss.")
-        running = LabellerOptions(flags.set, flags.network, flags.device, flags.runtime)
-        latency(flags.model, flags.inputs, flags.root, flags.topic, running, flags.steps or 100)
+        options, count = (
+            LabellerOptions(flags.set, flags.network, flags.device, flags.runtime),
+            flags.steps,
+        )
+        bench_labelling(flags.model, flags.inputs, flags.root, flags.topic, options, count or 100)
         return
     if not (flags.arch and flags.data) or flags.runtime or flags.topic:
         raise UserError("give -c and -d to time training, or a model to time its labelling.")
-    custom = flags.network is not None
-    config = configure(flags.arch, flags.data, flags.set, flags.root, custom_network=custom)
-    bench(config, load_user_code(flags.network, flags.loss), flags.device, flags.steps or 5)
+    own = {"network": flags.network, "loss": flags.loss, "device": flags.device}
+    request = Request(flags.arch, flags.data, flags.root, overrides=flags.set, **own)
+    bench_training(request, flags.steps or 5)

@@ -1,24 +1,34 @@
-from argparse import Namespace
+"""Write arch.yaml and data.yaml for a folder of scans or a bag, with or without labels."""
 
+from argparse import Namespace
+from pathlib import Path
+
+from rangeseg.commands import Parser
 from rangeseg.common.errors import UserError
-from rangeseg.modules.tools.init import init
-from rangeseg.modules.tools.init.update import update
+
+
+def declare(parser: Parser) -> None:
+    parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder, or a bag")
+    parser.output("DIR", "where to write")
+    parser.flag("-c", "--arch", help="preset or file to start from, such as large (default: small)")
+    parser.flag(
+        "--ignore", type=int, nargs="+", default=[], metavar="ID", help="ids not to learn or score"
+    )
+    parser.switch("--class-table", "with --update: turn six tables of classes into one")
+    parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
+    parser.shared("--topic", "--set")
 
 
 def run(flags: Namespace) -> None:
+    from rangeseg.modules.tools.init import init
+    from rangeseg.modules.tools.init.update import update
+
+    root, output = flags.root, flags.output
     if not flags.update:
-        init(
-            flags.root,
-            flags.output,
-            flags.arch,
-            flags.ignore,
-            flags.set,
-            topic=flags.topic,
-            overwrite=flags.overwrite,
-        )
+        init(root, output, flags.arch, flags.ignore, flags.set, flags.topic, flags.overwrite)
         return
-    others = {"-c": flags.arch, "--set": flags.set, "--overwrite": flags.overwrite}
-    for flag, given in {**others, "--topic": flags.topic}.items():
-        if given:
+    for name in ("arch", "set", "overwrite", "topic"):
+        if getattr(flags, name):
+            flag = "-c" if name == "arch" else f"--{name}"
             raise UserError(f"--update keeps what the files say. Leave out {flag}, and edit them.")
-    update(flags.root, flags.output, flags.ignore, one_table=flags.class_table)
+    update(root, output, flags.ignore, one_table=flags.class_table)

@@ -11,7 +11,7 @@ from rangeseg.common.files import expand, natural
 from rangeseg.common.text import warn
 from rangeseg.config.load import restore_config
 from rangeseg.modules.checkpoint import RunFacts
-from rangeseg.modules.training.run_folder import RunFolder
+from rangeseg.modules.checkpoint.run_folder import RunFolder
 
 # Keys that change where a run's files lie, what it logs or how fast it is, but not what it learns.
 INCIDENTAL = (

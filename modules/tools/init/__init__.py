@@ -26,7 +26,6 @@ def init(
     recipe: str | None,
     ignore: Sequence[int],
     overrides: Sequence[str],
-    *,
     topic: str | None,
     overwrite: bool,
 ) -> None:

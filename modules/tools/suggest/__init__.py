@@ -51,7 +51,7 @@ def suggest(
     file_format: str | None,
     topic: str | None,
     every: int,
-    running: LabellerOptions,
+    options: LabellerOptions,
     overwrite: bool,
 ) -> None:
     files.check_outputs(output / RANKING, overwrite=overwrite)
@@ -63,7 +63,7 @@ def suggest(
             f"these are {len(refs):,} scans, and the limit is {MAX_CANDIDATES:,}. Add --every "
             f"{every * math.ceil(len(refs) / MAX_CANDIDATES)}."
         )
-    overrides = running.overrides
+    overrides = options.overrides
     config = saved.configured(overrides) if saved else _plain_config(refs, overrides)
     reader = Reader(config)
     reader.preflight(refs)
@@ -74,7 +74,7 @@ def suggest(
         candidates = _seen(refs, reader, failures)
     else:
         with advising_on_memory(LESS_IN_LABELLING):
-            loaded = running.load(saved, config, warn)
+            loaded = options.load(saved, config, warn)
             loaded.need_confidence()
             known = _Labelled.of(saved.configured())
             candidates = _judged(refs, reader, loaded, failures)

@@ -1,6 +1,7 @@
 """Bars on a terminal, plain lines elsewhere, and log.txt."""
 
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,12 @@ from tqdm import tqdm
 
 from rangeseg.common import files
 from rangeseg.common.text import counted, interactive, printable, say
-from rangeseg.modules.training.observers.records import EpochEnd, Observer, Progress
+from rangeseg.modules.training.observers import EpochEnd, Observer, Progress
 
 # An entry of the log that belongs to a step, with its indented lines.
 STEP_ENTRY = re.compile(r"^step (\d+):.*\n(?:  .*\n)*", re.MULTILINE)
+# Without a terminal, the progress is printed this seldom.
+QUIET_SECONDS = 30
 
 
 class Console(Observer):
@@ -24,16 +27,12 @@ class Console(Observer):
         kept = STEP_ENTRY.sub(lambda entry: entry[0] if int(entry[1]) <= step else "", old)
         files.write(self.path, kept)
         self.interactive = interactive()
+        self.shown_at = time.monotonic()
         self.bar: tqdm[Any] | None = None
 
-    def note(self, text: str) -> None:
-        say(text)
-        self._log(text)
-
-    def failure(self, text: str) -> None:
-        self._log(text)
-
-    def _log(self, text: str) -> None:
+    def note(self, text: str, *, shown: bool = True) -> None:
+        if shown:
+            say(text)
         with self.path.open("a", encoding="utf-8") as file:
             file.write(printable(text) + "\n")
 
@@ -58,11 +57,9 @@ class Console(Observer):
         self._show(title, record.done, record.steps, figures)
         if record.report:
             place = f"step {record.step}: {title}, batch {record.done}/{record.steps}"
-            line = f"{place}, lr {record.lr:.2e}, {figures}"
-            if self.interactive:
-                self._log(line)  # the bar shows it already
-            else:
-                self.note(line)
+            shown = not self.interactive and time.monotonic() - self.shown_at > QUIET_SECONDS
+            self.shown_at = time.monotonic() if shown else self.shown_at
+            self.note(f"{place}, lr {record.lr:.2e}, {figures}", shown=shown)
 
     def validating(self, done: int, total: int) -> None:
         self._show("validating", done, total)
@@ -74,6 +71,7 @@ class Console(Observer):
             f"step {row['step']}: end of epoch {row['epoch']}; training loss "
             f"{row['train_loss']:.3f}, pixel mIoU {row['train_iou']:.3f}"
         ]
+        headline = f"epoch {row['epoch']}: training loss {row['train_loss']:.3f}"
         if scores:
             seen = " on SEEN DATA" if scores.overlaps_training else ""
             lines.append(
@@ -81,10 +79,12 @@ class Console(Observer):
                 f"{scores.points.miou:.4f}, pixel mIoU {scores.pixels.miou:.4f}, "
                 f"accuracy {scores.points.accuracy:.4f}, on {counted(scores.scans, 'scan')}"
             )
+            headline += f", validation mIoU {scores.points.miou:.4f}{seen}"
             lines += str(scores.points).splitlines()
         if record.saved:
             lines.append(f"saved {', '.join(record.saved)}")
-        self.note("\n  ".join(lines))
+        say(headline)
+        self.note("\n  ".join(lines), shown=False)
 
     def close(self) -> None:
         if self.bar is not None:

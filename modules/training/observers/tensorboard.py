@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from rangeseg.modules.drawing import charts
-from rangeseg.modules.training.observers.records import EpochEnd, Observer, Progress
+from rangeseg.modules.training.observers import EpochEnd, Observer, Progress
 
 
 class TensorBoard(Observer):

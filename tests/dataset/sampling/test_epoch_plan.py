@@ -28,7 +28,7 @@ def test_ranks_share_one_order(scans, batch, ranks, accumulate, last, balanced):
     used = []
     for step in zip(*by_rank, strict=True):
         (passes,) = {len(micro_batches) for micro_batches in step}
-        assert passes <= accumulate and not any(micro_batch.filler for micro_batch in step[0])
+        assert passes <= accumulate and not any(micro_batch.is_padding for micro_batch in step[0])
         micro_batches = [micro_batch for own in step for micro_batch in own]
         assert sum(micro_batch.weight for micro_batch in micro_batches) == pytest.approx(1)
         assert all(micro_batch.scans for micro_batch in micro_batches)

@@ -16,7 +16,7 @@ from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks import NETWORKS, build_network, set_wrapping
 from rangeseg.modules.networks.cpu import recompute, speed_up, winograd
 from rangeseg.modules.networks.layers import Conv
-from rangeseg.modules.user_code import load_network
+from rangeseg.modules.user_code import UserCode
 from tests.helpers import kitti, kitti_classes
 
 CPU = torch.device("cpu")
@@ -116,7 +116,9 @@ def test_the_key_turns_the_pass_off_and_both_ways_agree(name):
 
 def test_a_users_network_is_left_alone():
     config = kitti("network.name=custom")
-    own = load_network(lambda inputs, _: nn.Sequential(Conv(inputs, 512, 3), nn.BatchNorm2d(512)))
+    own = UserCode.load(
+        "--network", lambda inputs, _: nn.Sequential(Conv(inputs, 512, 3), nn.BatchNorm2d(512))
+    )
     network = build_network(config, own)
     assert speed_up(network, config.arch.train, CPU) is network
 

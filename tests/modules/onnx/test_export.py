@@ -10,7 +10,7 @@ from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.onnx import tracing
 from rangeseg.modules.onnx.runtimes import RUNTIMES, OpenVino
-from rangeseg.modules.user_code import load_network
+from rangeseg.modules.user_code import UserCode
 from tests.helpers import CHECKOUT, SHARED, TINY, cloud_of, read_points
 from tests.modules.onnx.tensorrt import assert_tensorrt_lists
 
@@ -130,7 +130,9 @@ def test_the_other_networks(streets, cli, tmp_path, name):
 
     assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
     model = open_checkpoint("logs/x")
-    network = build_network(model.config, load_network(own[1] if own else None)).eval()
+    network = build_network(
+        model.config, UserCode.load("--network", own[1] if own else None)
+    ).eval()
     network.load_state_dict(model.weights)
     set_wrapping(network, True)
     image = torch.randn(1, 5, 16, 64)

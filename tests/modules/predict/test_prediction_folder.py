@@ -8,7 +8,7 @@ import numpy as np
 from rangeseg.common import files
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import KnownScans, scan_key, short_key
-from rangeseg.modules.predict.command import PredictJob
+from rangeseg.modules.predict.job import PredictJob
 
 OTHER = ["--set", "post.method=none"]
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from rangeseg.config.class_table import TABLES
 
 from rangeseg.config import yaml_io
 from rangeseg.config.load import load_config
@@ -103,8 +102,7 @@ def test_six_tables_become_one(cli, tmp_path):
     cli(*UPDATE, "--class-table")
     assert (tmp_path / "own/data.yaml.bak").read_text() == text
     assert "learning_map" not in (tmp_path / "own/data.yaml").read_text()
-    for key in ("labels", "learning_map", "learning_map_inv", "learning_ignore", "color_map"):
-        assert getattr(data_of(tmp_path), key) == getattr(before, key)
+    assert data_of(tmp_path).classes == before.classes
 
 
 def test_a_new_sequence(own_streets, cli, tmp_path):

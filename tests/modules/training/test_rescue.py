@@ -12,8 +12,8 @@ from rangeseg import UserError, train
 from rangeseg.common.errors import RunError
 from rangeseg.config.arch import Train
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
+from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.training.observers.console import Console
-from rangeseg.modules.training.run_folder import RunFolder
 from rangeseg.modules.training.step import TrainStep
 from tests.helpers import TINY, history, same_weights, stored
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rangeseg import Segmenter, UserError, train
-from rangeseg.modules.user_code import load_network
+from rangeseg.modules.user_code import UserCode
 from tests.helpers import TINY, events, history, same_weights
 
 LOSSES = """
@@ -148,5 +148,7 @@ def test_files_of_one_name_stay_apart(tmp_path, monkeypatch):
         (tmp_path / name / "twin.py").write_text(
             f"from twin_part import NAME\ndef Net(): return NAME, {name!r}"
         )
-    found = [load_network(f"{tmp_path / name}/twin.py:Net").target() for name in "aba"]
+    found = [
+        UserCode.load("--network", f"{tmp_path / name}/twin.py:Net").target() for name in "aba"
+    ]
     assert found == [("a", "a"), ("b", "b"), ("a", "a")]

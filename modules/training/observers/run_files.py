@@ -1,14 +1,36 @@
 """Range, prediction and truth as pictures, in the run folder and in TensorBoard."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from rangeseg.common import files
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.modules.drawing import views
-from rangeseg.modules.training.observers.records import EpochEnd, Observer
+from rangeseg.modules.checkpoint import TrainState
+from rangeseg.modules.drawing import charts, views
+from rangeseg.modules.training.observers import EpochEnd, Observer
 from rangeseg.modules.training.observers.tensorboard import TensorBoard
-from rangeseg.modules.training.snapshot import Snapshot
+from rangeseg.modules.training.validation import Snapshot
+
+
+class History(Observer):
+    """Keeps a line and a point of each curve for every epoch."""
+
+    def __init__(self, folder: Path, rows: Sequence[dict[str, Any]]) -> None:
+        self.folder = folder
+        self._write(rows)
+
+    def epoch_end(self, record: EpochEnd) -> None:
+        self._write(record.history)
+
+    def _write(self, rows: Sequence[dict[str, Any]]) -> None:
+        files.write(self.folder / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        if rows:
+            files.write(self.folder / "curves.png", views.png(charts.curves(rows)))
 
 
 class Pictures(Observer):
@@ -41,3 +63,11 @@ class Pictures(Observer):
         picture = views.sheet(parts, classes, snapshot.predicted, snapshot.truth)
         files.write(self.folder / name, views.png(picture))
         self.board.picture(tag, picture, step)
+
+
+def file_observers(
+    folder: Path, config: Config, network: nn.Module, state: TrainState
+) -> list[Observer]:
+    """Return the observers that only write files. They drop what was logged after `state`."""
+    board = TensorBoard(folder, state.step, network if config.arch.logging.histograms else None)
+    return [History(folder, state.history), board, Pictures(folder, config, board)]

@@ -8,6 +8,8 @@ from rangeseg.common.text import printable
 from rangeseg.modules.checkpoint import Checkpoint
 from rangeseg.modules.checkpoint.tensor_file import DamagedCheckpoint
 
+CODE_LISTING = "user_code.json"
+
 
 class RunFolder:
     """Where a run keeps its checkpoints, and which of them to continue from."""

@@ -1,0 +1,206 @@
+"""The first stage of `train`: check the request, and find and measure the scans.
+
+Only rank 0 runs it, and it writes nothing into a new run's folder.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common.errors import UserError
+from rangeseg.common.files import locked, relative_path
+from rangeseg.common.outputs import digest
+from rangeseg.common.streams import in_threads, spread
+from rangeseg.config.load import Config
+from rangeseg.config.migrate import FORMAT
+from rangeseg.dataset.identity import (
+    KnownScans,
+    copies_among,
+    point_key,
+    point_keys,
+    scan_key,
+    short_key,
+)
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sampling.epoch_plan import check_accumulation, check_last_batch
+from rangeseg.dataset.sampling.samples import sampling_chances
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import truth_of
+from rangeseg.modules.checkpoint import Checkpoint, RunFacts
+from rangeseg.modules.checkpoint.run_folder import RunFolder
+from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
+from rangeseg.modules.losses.user_terms import with_user_terms
+from rangeseg.modules.networks import refuse_unused_keys
+from rangeseg.modules.sensor.drift import Profile, drift, profile_of, typical, with_own_differences
+from rangeseg.modules.sensor.statistics import (
+    with_class_shares,
+    with_measured_beams,
+    with_measured_features,
+)
+from rangeseg.modules.training.budget import Budget
+from rangeseg.modules.training.pretrained import check_pretrained
+from rangeseg.modules.training.request import Request
+from rangeseg.modules.training.resume import compare_scans, continued_records, resumed_config
+from rangeseg.modules.user_code import given_by
+
+PROFILE_SCANS = 48
+
+
+@dataclass(frozen=True)
+class Start:
+    """A new run or the continuation of one, as rank 0 sends it to the other ranks."""
+
+    folder: RunFolder
+    config: Config  # with all that has been measured on the scans
+    train: list[ScanRef]
+    valid: list[ScanRef]
+    chances: np.ndarray | None  # of each training scan to be drawn; None if all are equal
+    overlaps_training: bool  # some validation scans are trained on, or were before -p
+    facts: RunFacts
+    notes: list[str]  # for the top of the log
+    pretrained: SavedModel | None = None
+    resumed: Checkpoint | None = None
+
+
+def resolve(request: Request, held: ExitStack) -> Start:
+    """Return the start of the requested run. A resumed run stays locked while `held` is open."""
+    given = _given_config(request)
+    folder = request.folder()
+    if not (request.resume and folder.resumable):
+        assert given
+        return _new_run(request, folder, given)
+    if request.pretrained and request.names_a_run:
+        raise UserError("-p starts a new run and --resume continues one. Give one.")
+    held.enter_context(locked(folder.path))
+    return _resumed_run(request, folder)
+
+
+def _given_config(request: Request, preset_format: int = FORMAT) -> Config | None:
+    given = request.given_config(preset_format)
+    return given and with_user_terms(given, given_by("--loss", request.code))
+
+
+def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
+    folder.refuse_if_used()
+    check_accumulation(config.arch.train)
+    refuse_unused_keys(config)
+    pretrained = open_checkpoint(request.pretrained) if request.pretrained else None
+    warnings = check_pretrained(pretrained, config) if pretrained else []
+    if request.minutes and (other := request.as_long_as):
+        budget = Budget.stored_in(other.newest_whole()[1].facts, other.path, request.minutes)
+        config = budget.applied_to(config)
+    start = _with_scans(folder, config, pretrained.trained_on if pretrained else ())
+    facts = replace(
+        start.facts,
+        user_code=[own.record(0) for own in request.code],
+        pretrained=pretrained.digest if pretrained else None,
+        minutes=request.minutes,
+    )
+    return replace(start, facts=facts, notes=start.notes + warnings, pretrained=pretrained)
+
+
+def _resumed_run(request: Request, folder: RunFolder) -> Start:
+    path, checkpoint = folder.newest_whole()
+    assert checkpoint.state
+    earlier, step = checkpoint.facts, checkpoint.state.step
+    # The command that began the run must continue it, even if its preset has changed since.
+    given = _given_config(request, earlier.preset_format)
+    records, notes = continued_records(earlier.user_code, request.code, folder.path, step)
+    if request.minutes:
+        budget = Budget.stored_in(earlier, folder.path, request.minutes)
+        given = given and budget.applied_to(given)
+    config = resumed_config(earlier, folder.path, given, request.overrides, request.root_path)
+    start = _with_scans(folder, config, earlier.also_seen, resuming=True)
+    notes += compare_scans(earlier, start.facts, [*start.train, *start.valid], path)
+    if path != folder.last:
+        notes.append(folder.set_last_aside())
+    same_length = config.arch.train.max_epochs == earlier.config["arch"]["train"]["max_epochs"]
+    if config.arch.optimizer.schedule == "one_cycle" and not same_length:
+        notes.append("warning: one_cycle now spans the new max_epochs, so the learning rate jumps")
+    notes.append(f"resuming from {path} after step {step}")
+    facts = replace(
+        start.facts,
+        # A scan that has been removed since was still trained on.
+        trained_on=list(dict.fromkeys(earlier.trained_on + start.facts.trained_on)),
+        validated_on=list(dict.fromkeys(earlier.validated_on + start.facts.validated_on)),
+        user_code=records,
+        pretrained=earlier.pretrained,
+        minutes=earlier.minutes,
+        preset_format=earlier.preset_format,
+    )
+    return replace(start, facts=facts, notes=notes, resumed=checkpoint)
+
+
+def _with_scans(
+    folder: RunFolder, config: Config, seen_before: Sequence[str], *, resuming: bool = False
+) -> Start:
+    """Find, check and measure both splits. `seen_before` are the scans behind the first weights."""
+    reader = Reader(config)
+    splits, label_digests = [], {}
+    for split in ("train", "valid"):
+        truth = truth_of(reader, split, resuming=resuming)
+        splits.append(truth.usable(split))
+        label_digests[split] = truth.digest(splits[-1])
+    train, valid = splits
+    check_last_batch(config.arch.train, len(train))
+    trained_on, points = list(in_threads(scan_key, train, 8)), point_keys(reader, train)
+    overlaps_training = _check_splits(reader, train, valid, [*trained_on, *points])
+
+    # A run that continues keeps the rows that it began with.
+    config, on_beams = (config, []) if resuming else with_measured_beams(config, train)
+    config, on_features = with_measured_features(config, train)
+    config, on_shares = with_class_shares(config, train)
+    notes = [*on_features, *on_beams, *on_shares]
+    reader = Reader(config)
+    profile = _profile(reader, train, valid)
+    for finding in drift(profile, None, config.sensor):
+        notes.append(f"warning: the scans do not suit dataset.sensor; {finding.text}")
+    if not overlaps_training and (seen := copies_among(valid, seen_before, reader)):
+        overlaps_training = True
+        notes.append(f"warning: the weights have been trained on {seen[0].id} of split.valid")
+
+    listing = "\n".join([*map(short_key, train), "", *map(short_key, valid)])
+    facts = RunFacts(
+        config=config.plain(),
+        profile=profile,
+        trained_on=trained_on,
+        validated_on=list(in_threads(scan_key, valid, 8)),
+        also_seen=list(dict.fromkeys([*points, *seen_before])),
+        fingerprint=digest(listing.encode(errors="backslashreplace")),
+        label_digests=label_digests,
+        relative_root=relative_path(Path(config.data.root or "."), folder.path.resolve()),
+    )
+    chances = sampling_chances(config, train)
+    return Start(folder, config, train, valid, chances, overlaps_training, facts, notes)
+
+
+def _profile(reader: Reader, train: list[ScanRef], valid: list[ScanRef]) -> Profile:
+    """Return the figures of a typical training scan, and how far the run's scans stray from it."""
+
+    def of(refs: list[ScanRef]) -> list[Profile]:
+        sample = spread(refs, PROFILE_SCANS)
+        return list(in_threads(lambda ref: profile_of(reader.cloud(ref), reader.sensor), sample))
+
+    trained = of(train)
+    return with_own_differences(typical(trained), [*trained, *of(valid)], reader.sensor)
+
+
+def _check_splits(
+    reader: Reader, train: list[ScanRef], valid: list[ScanRef], train_keys: list[str]
+) -> bool:
+    """Returns whether they share scans, which the data file must allow."""
+    shared = copies_among(valid, train_keys, reader)
+    # Two scans whose middles hold no returns have one key, so their points decide.
+    sizes = {ref.size() for ref in shared}
+    alike = [ref for ref in train if ref.size() in sizes]
+    known = KnownScans([*train_keys, *(point_key(reader.scan(ref).xyz) for ref in alike)])
+    shared = [ref for ref in shared if known.holds(point_key(reader.scan(ref).xyz))]
+    if shared and not reader.data.allow_overlap:
+        raise UserError(
+            f"split.train and split.valid share {len(shared)} scans, such as {shared[0].id}. "
+            "Separate them, or set allow_overlap: true to get scores marked as seen data."
+        )
+    return bool(shared)
