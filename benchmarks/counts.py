@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of
+from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, with_trainer
 from rangeseg.common.text import table
 from rangeseg.modules.training.trainer import Trainer
 

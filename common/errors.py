@@ -33,7 +33,7 @@ def refuse(problems: Sequence[str], advice: str = "", most: int = 30) -> None:
     raise UserError("\n".join([*lines, advice]).strip())
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or all of them."""
     names = {name.lower(): name for name in known}
     if nearest := get_close_matches(word.lower(), names, n=1):

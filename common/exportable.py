@@ -1,4 +1,4 @@
-"""Operations on tensors that are quick in torch one way, and in an exported graph another.
+"""Tensor operations that have one fast form in torch, and another in an exported graph.
 
 ONNX runtimes are quick at arithmetic on whole planes, at lookups in a flat table and at transposing
 a matrix. They are slow at anything along a short last axis.
@@ -19,7 +19,7 @@ def exporting() -> bool:
 
 @contextmanager
 def as_in_a_graph() -> Iterator[None]:
-    """Within this, each operation takes the way that suits an exported graph."""
+    """Within this context, each operation takes the form that suits an exported graph."""
     global _exporting
     before, _exporting = _exporting, True
     try:
@@ -29,14 +29,14 @@ def as_in_a_graph() -> Iterator[None]:
 
 
 def finite(values: Tensor) -> Tensor:
-    """With 0 in the place of NaN and the infinities."""
+    """Return `values` with 0 in the place of NaN and the infinities."""
     if exporting():  # in one selection and not three, and OpenVINO 2026 can get IsNaN wrong
         return values.where(values.abs() < torch.inf, 0)
     return values.nan_to_num(0, 0, 0)
 
 
 def look_up(table: Tensor, index: Tensor) -> Tensor:
-    """`table.flatten()[index]`."""
+    """Return `table.flatten()[index]`, in the shape of `index`."""
     return table.flatten().index_select(0, index.flatten()).view_as(index)
 
 
@@ -46,7 +46,7 @@ def look_up_by_scan(table: Tensor, index: Tensor) -> Tensor:
 
 
 def least(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """`values.min(dim)` of finite values, for the first or the last dimension."""
+    """Return the minima of finite `values` and their indices, along the first or the last axis."""
     if not exporting():
         return values.min(dim)
     count = values.shape[dim]
@@ -57,14 +57,47 @@ def least(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return lowest.view(shape), places.amin(0).long().view(shape)
 
 
-def sums_of_columns(image: Tensor, count: int) -> Tensor:
-    """(..., W) -> (..., W / count), as a product with a matrix of ones and zeros."""
+def pick_in_groups(image: Tensor, place: Tensor, count: int) -> Tensor:
+    """Return one pixel (B, C, H, w) of each `count` columns of (B, C, H, W): that at `place`.
+
+    `place` (B, H, w) counts from 0 within each group.
+    """
+    batch, channels, height, width = image.shape
+    if exporting():  # there the channels come first in memory
+        starts = torch.arange(0, image.numel(), count).view(batch, channels, height, -1)
+        return look_up(image, starts + place[:, None])
+    starts = torch.arange(0, batch * height * width, count, device=image.device)
+    pixels = image.permute(0, 2, 3, 1).reshape(-1, channels)
+    chosen = pixels.index_select(0, starts + place.flatten())
+    return chosen.view(batch, height, -1, channels).permute(0, 3, 1, 2)
+
+
+def mean_in_groups(image: Tensor, occupied: Tensor) -> Tensor:
+    """Return the mean (B, C, H, w) of (B, C, H, W) over each group's `occupied` (B, H, w, count)."""
+    count = occupied.shape[3]
+    if exporting():
+        points = _sums_of_columns(occupied.flatten(2), count)[:, None]
+        return _sums_of_columns(image, count) / points.clamp(min=1)
+    first, *others = image.permute(0, 2, 3, 1).unflatten(2, (-1, count)).unbind(3)
+    points = occupied.sum(3, keepdim=True).clamp(min=1)
+    return (sum(others, first) / points).permute(0, 3, 1, 2)
+
+
+def mix_rows(weights: Tensor, x: Tensor) -> Tensor:
+    """Multiply each column of `x` (B, C, h, w) by its matrix (B, w, n, h), giving (B, C, n, w)."""
+    if exporting():  # a runtime is slow to swap three axes at once
+        return _swapped_axes(weights @ _swapped_axes(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+    return (weights @ x.permute(0, 3, 2, 1)).permute(0, 3, 2, 1)
+
+
+def _sums_of_columns(image: Tensor, count: int) -> Tensor:
+    """Sum each `count` columns of (..., W) to (..., W / count), as a matrix product."""
     sums = next(n for n in (8, 4, 2, 1) if image.shape[-1] % (n * count) == 0)
     matrix = torch.eye(sums).repeat_interleave(count, 0)
     return (image.reshape(-1, sums * count) @ matrix).view(*image.shape[:-1], -1)
 
 
-def swapped_axes(maps: Tensor) -> Tensor:
-    """(B, a, b, C) -> (B, b, a, C), as a lookup of whole pixels."""
-    places = torch.arange(maps.shape[:3].numel()).view(maps.shape[:3]).mT
-    return maps.flatten(0, 2).index_select(0, places.flatten()).unflatten(0, places.shape)
+def _swapped_axes(x: Tensor) -> Tensor:
+    """Turn (B, a, b, C) into (B, b, a, C), as a lookup of whole pixels."""
+    places = torch.arange(x.shape[:3].numel()).view(x.shape[:3]).mT
+    return x.flatten(0, 2).index_select(0, places.flatten()).unflatten(0, places.shape)

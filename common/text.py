@@ -1,5 +1,6 @@
 """Text for the console. Trouble with the console never ends the work."""
 
+import json
 import os
 import sys
 import unicodedata
@@ -13,6 +14,11 @@ from tqdm import tqdm
 def printable(text: str, encoding: str = "utf-8") -> str:
     """With escapes for what `encoding` lacks, such as the stray bytes of an old file name."""
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def decoded(content: bytes) -> str:
+    """Return a user's file as text. It may be UTF-8, or the UTF-16 that spreadsheets save."""
+    return content.decode(json.detect_encoding(content), "replace")
 
 
 def _width(text: str) -> int:

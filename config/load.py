@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 from typing_extensions import Self
 
-from rangeseg.common.errors import UserError, refuse, suggest
+from rangeseg.common.errors import UserError, did_you_mean, refuse
 from rangeseg.common.files import expand
 from rangeseg.config import cenet, migrate, yaml_io
 from rangeseg.config.arch import DEFAULT_TERMS, Arch
@@ -22,10 +22,10 @@ from rangeseg.config.schema import (
     Section,
     Tree,
     choose,
-    describe,
     is_section,
     match,
     normalise,
+    problems_in,
     type_at,
 )
 from rangeseg.config.sensor import BASIC_FEATURES, Sensor
@@ -107,7 +107,7 @@ def locate(name: str | Path, kind: str) -> Path:
     presets = preset_names(kind)
     if found := match(name, presets):
         return PRESETS / kind / f"{found}.yaml"
-    raise UserError(f"{name} is neither a file nor a preset. {suggest(str(name), presets)}")
+    raise UserError(f"{name} is neither a file nor a preset. {did_you_mean(str(name), presets)}")
 
 
 def merge(base: Tree, top: Tree, kind: type[Section]) -> Tree:
@@ -201,7 +201,7 @@ class _Assembly:
             method = post.get("method") if isinstance(post, dict) else None
             self.knn_switch = self.knn_switch.updated(raw, method)
         except ValidationError as error:
-            self.problems.append(f"{source}: post.KNN.use: {describe(error)[0][1]}")
+            self.problems.append(f"{source}: post.KNN.use: {problems_in(error)[0][1]}")
         return raw, moved
 
     def split_off_tables(self, raw: Tree, source: str, blank_clears: bool) -> Tree:
@@ -241,7 +241,7 @@ class _Assembly:
             else:
                 known = [*all_keys(Arch), *all_keys(Data)]
                 whole = [name for name in (*known, *cenet.KEYS) if name.endswith(f".{key}")]
-                hint = f"Did you mean '{whole[0]}'?" if whole else suggest(key, known)
+                hint = f"Did you mean '{whole[0]}'?" if whole else did_you_mean(key, known)
                 self.problems.append(f"--set: {key}: unknown key. {hint}")
         if root:
             self.add(Data, {"root": str(root)}, "--root")
@@ -272,7 +272,7 @@ class _Assembly:
         try:
             return kind.model_validate(self.trees[kind])
         except ValidationError as error:
-            for key, problem in describe(error):
+            for key, problem in problems_in(error):
                 place = self.layer_of(kind, key.split(".")).place_of(key)
                 self.problems.append(f"{place}: {problem}")
             return None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from rangeseg.common.errors import UserError, suggest
+from rangeseg.common.errors import UserError, did_you_mean
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -45,7 +45,7 @@ def choose(word: str, known: Collection[str], key: str) -> str:
     """Return the entry of `known` that `word` means, or refuse the word as a value of `key`."""
     if found := match(word, known):
         return found
-    raise UserError(f"{key}: there is no '{word}'. {suggest(word, known)}")
+    raise UserError(f"{key}: there is no '{word}'. {did_you_mean(word, known)}")
 
 
 def is_section(kind: Any) -> bool:
@@ -91,7 +91,9 @@ def normalise(raw: Any, kind: Any, where: str, problems: list[str], blank_clears
     for key, value in raw.items():
         name = match(key, kind.model_fields)
         if name is None:
-            problems.append(f"{where}{key}: unknown key. {suggest(str(key), kind.model_fields)}")
+            problems.append(
+                f"{where}{key}: unknown key. {did_you_mean(str(key), kind.model_fields)}"
+            )
         elif name in result:
             problems.append(f"{where}{key}: the same key as '{name}'. Keep one of them.")
         else:
@@ -120,7 +122,7 @@ def _number(key: object) -> object:
     return int(text) if text.isdecimal() and len(text) < 20 else key
 
 
-def describe(error: ValidationError) -> list[tuple[str, str]]:
+def problems_in(error: ValidationError) -> list[tuple[str, str]]:
     """Return the dotted key and a sentence for each problem that pydantic has found."""
     found = []
     for item in error.errors():

@@ -90,7 +90,7 @@ class ClassMap:
 
     def content(self, counts: np.ndarray) -> dict[int, float]:
         """Return the data file's `content` for the classes' point counts (C,): shares, by id."""
-        shares = zip(self.ids.tolist(), (counts / counts.sum()).tolist(), strict=False)
+        shares = zip(self.ids.tolist(), (counts / max(1, counts.sum())).tolist(), strict=False)
         return {raw_id: share for raw_id, share in shares if raw_id != NO_LABEL}
 
     def weights(self, epsilon: float) -> np.ndarray:

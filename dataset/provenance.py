@@ -15,11 +15,10 @@ from rangeseg.common.errors import reading
 from rangeseg.common.outputs import digest
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.migrate import BY_TIME, lift_prediction_record
-from rangeseg.dataset.class_fields import class_field, is_as_proposed, is_blank
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.formats.edited import is_cloud
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef, returns_of
+from rangeseg.dataset.scan import ScanRef, class_field, is_as_proposed, is_blank, returns_of
 
 RECORD = "rangeseg.json"
 ACCEPTED = "accepted.sha256"

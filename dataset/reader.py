@@ -1,5 +1,6 @@
 """Reading the scans of a configured data set."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import in_batches, in_threads, progress, spread
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import Config
+from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.image.cloud import Cloud, to_cloud
@@ -26,7 +28,9 @@ ON_MISSING_LABELS = (
 class Reader:
     """Reads scans with the configuration's sensor keys, and turns their ids into classes."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, confirms_all: bool = False) -> None:
+        self.confirms_all = confirms_all  # whether to guess the format of every file, for `check`
+        self._confirmed: set[str] = set()
         self.sensor, self.data = config.sensor, config.data
         self.label_field = config.data.label_field
         self.classes = ClassMap(config.data)
@@ -42,15 +46,25 @@ class Reader:
             )
 
     def scan(self, ref: ScanRef, *, labelled: bool = False) -> Scan:
-        try:
-            return ref.read(self.sensor, labelled=labelled, label_field=self.label_field)
-        except UserError as error:
-            if labelled or self._without_label_column is None:
-                raise
+        """Read a scan. The format of a folder is guessed on its first scan, and then trusted."""
+        if labelled:
+            self._confirm(ref, self.sensor)
+            return ref.read(self.sensor, labelled=True, label_field=self.label_field)
+        errors = []
+        for sensor in filter(None, (self.sensor, self._without_label_column)):
             try:
-                return ref.read(self._without_label_column)
-            except UserError:
-                raise error from None
+                self._confirm(ref, sensor)
+                return ref.read(sensor)
+            except UserError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _confirm(self, ref: ScanRef, sensor: Sensor) -> None:
+        folder = os.path.dirname(ref.source)
+        # With two possible sets of columns, only each file's own content can tell which it has.
+        if self.confirms_all or self._without_label_column or folder not in self._confirmed:
+            ref.confirm_format(sensor)
+            self._confirmed.add(folder)
 
     def has_labels(self, ref: ScanRef) -> bool:
         """Return whether it has a source of labels. `Truth` says what they are worth."""

@@ -2,17 +2,15 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common.errors import UserError, suggest
+from rangeseg.common.errors import UserError, did_you_mean
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.class_fields import has_editors_labels, is_as_proposed, is_blank
-from rangeseg.dataset.image.features import FEATURES, file_fields
 
 # A value (N,) for each point, by the field's name in lower case.
 Fields = dict[str, np.ndarray]
@@ -123,6 +121,9 @@ class ScanRef(ABC):
     def check(self, sensor: Sensor, *, labelled: bool) -> None:  # noqa: B027
         """Refuse what can be seen to be wrong without reading the points."""
 
+    def confirm_format(self, sensor: Sensor) -> None:  # noqa: B027
+        """Guess the format from the content, and refuse a scan that `sensor` would misread."""
+
     def check_labels(self, labels: int, points: int) -> None:
         """Refuse a number of labels that is not that of the points."""
         check_counts(self.label_source, labels, points)
@@ -142,7 +143,7 @@ class ScanRef(ABC):
             self.check_labels(len(labels), len(scan))
             return labels
         if label_field.lower() not in scan.fields:
-            advice = suggest(label_field, scan.fields)
+            advice = did_you_mean(label_field, scan.fields)
             raise UserError(f"{self.missing_labels(label_field)} {advice}")
         return whole_numbers(scan.fields[label_field.lower()], self.source)
 
@@ -158,7 +159,7 @@ def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:
 
     def named(name: str, hint: str = "") -> np.ndarray:
         if name.lower() not in fields:
-            advice = ON_DROPPED_FIELDS if has_editors_labels(fields) else suggest(name, fields)
+            advice = ON_DROPPED_FIELDS if has_editors_labels(fields) else did_you_mean(name, fields)
             raise UserError(f"{source} has no field '{name}'{hint}. {advice}")
         return fields[name.lower()]
 
@@ -171,14 +172,6 @@ def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:
         intensity = named(name, " (set dataset.sensor.intensity_field to a field, or to none)")
     if sensor.rows == "ring":
         ring = named(sensor.ring_field, " (dataset.sensor.ring_field)")
-    for name in file_fields(sensor):
-        if name not in fields:
-            raise UserError(
-                f"{source} has no field '{name}' (dataset.sensor.features; the fields of a bare "
-                f"array are named by dataset.sensor.columns). {suggest(name, [*FEATURES, *fields])}"
-            )
-        if fields[name].shape != (len(xyz),) or fields[name].dtype.kind not in "fiub":
-            raise UserError(f"{source}: the feature '{name}' must be one number for each point.")
     return Scan(xyz, intensity, ring, fields=fields)
 
 
@@ -216,3 +209,56 @@ def check_point_limit(points: int, source: object) -> int:
             f"{source} has {points:,} points, and a single scan at most {MAX_POINTS:,}."
         )
     return points
+
+
+LABEL_FIELDS = (
+    *("label", "labels", "semantic", "semantic_label"),
+    *("class", "segment", "classification"),
+)
+# In a file for an editor, this field keeps the labels as rangeseg wrote them.
+PROPOSED = "proposed"
+
+
+def has_editors_labels(names: Collection[str]) -> bool:
+    """Whether these are the fields of a file for an editor, or those that Hitachi's editor saves.
+
+    A `label` by itself need not be one: drivers and filters have such a field too.
+    """
+    return "label" in names and any(name in names for name in ("confidence", PROPOSED, "object"))
+
+
+def is_blank(values: np.ndarray) -> bool:
+    """Whether nobody has filled a field in. LAS's classification, for one, starts at 0."""
+    return not ((values > 0) & (values != NO_LABEL)).any()
+
+
+def is_as_proposed(fields: Mapping[str, np.ndarray]) -> bool:
+    """Whether a file for an editor still has every label that rangeseg gave it."""
+    return {"label", PROPOSED} <= fields.keys() and np.array_equal(
+        fields["label"], fields[PROPOSED]
+    )
+
+
+def class_field(fields: Mapping[str, np.ndarray], stated: str | None, source: object) -> str | None:
+    """Return the field that holds the classes, and refuse two that differ.
+
+    `stated` is the data file's `label_field`. It decides, except where that would drop
+    corrections: in a file for an editor, every field that is filled in is somebody's work.
+    """
+    stated = (stated or "").lower()
+    names = [name for name in dict.fromkeys([stated, *LABEL_FIELDS]) if name in fields]
+    filled = [name for name in names if fields[name].ndim == 1 and not is_blank(fields[name])]
+    if stated in filled and (
+        PROPOSED not in fields or (stated != "label" and is_as_proposed(fields))
+    ):
+        return stated
+    for other in filled[1:]:
+        if not np.array_equal(fields[other], fields[filled[0]], equal_nan=True):
+            advice = "Set label_field to the one that does"
+            if PROPOSED in fields:
+                advice = "Put all corrections into 'label', and delete the other field"
+            raise UserError(
+                f"{source} has the fields '{filled[0]}' and '{other}', which differ, and either "
+                f"could hold the class. {advice}."
+            )
+    return next(iter(filled or names), None)

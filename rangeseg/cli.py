@@ -11,7 +11,7 @@ from importlib import import_module
 from rangeseg import __version__
 from rangeseg.commands import Parser
 from rangeseg.common.cpu import allow_spin_control, tune_allocator
-from rangeseg.common.errors import UserError, describe, suggest
+from rangeseg.common.errors import UserError, describe, did_you_mean
 from rangeseg.common.text import report
 
 # The modules of rangeseg.commands, in the order of the help.
@@ -36,7 +36,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = commands.choices[arguments[0]]
     flags, unknown = parser.parse_known_intermixed_args(arguments[1:])
     if unknown:
-        raise UserError(f"unknown argument {unknown[0]}. {suggest(unknown[0], parser.known_flags)}")
+        raise UserError(
+            f"unknown argument {unknown[0]}. {did_you_mean(unknown[0], parser.known_flags)}"
+        )
     flags.command, flags.arguments = arguments[0], list(arguments)
     flags.began = time.monotonic()  # before the command's imports, which take seconds
     return flags

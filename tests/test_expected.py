@@ -15,7 +15,7 @@ from rangeseg.modules.inference.back_projection import knn
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks import build_network, deployed
 from rangeseg.modules.networks.cpu import winograd
-from rangeseg.modules.networks.resize import upsample
+from rangeseg.modules.networks.layers import upsample
 from rangeseg.modules.optim.schedule import learning_rate
 from rangeseg.modules.sensor.statistics import measure
 from tests.helpers import kitti, kitti_classes, reference_weights

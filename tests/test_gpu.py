@@ -25,7 +25,7 @@ from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.losses import TERMS, Criterion
 from rangeseg.modules.networks import build_network, set_wrapping
-from rangeseg.modules.networks.resize import upsample_and_join
+from rangeseg.modules.networks.layers import upsample_and_join
 from rangeseg.modules.networks.unet import doubled
 from rangeseg.modules.optim.subnormals import flush_tiny
 from rangeseg.modules.training.build import trial_trainer

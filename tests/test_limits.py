@@ -64,7 +64,9 @@ def test_sizes_that_would_crawl_or_not_fit(streets, cli, tmp_path, monkeypatch, 
 
 
 def test_labelling_without_memory_names_the_keys(trained, cli, monkeypatch):
-    monkeypatch.setattr(PointPipeline, "_look", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        PointPipeline, "_probabilities", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     assert "Lower post.interleave" in cli("evaluate", trained, code=1)
     assert "Lower post.interleave" in cli("predict", trained, "-o", "out", code=1)
 

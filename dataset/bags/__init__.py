@@ -41,7 +41,7 @@ def bag_files(place: Path) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Frame:
+class BagCloud:
     """One cloud of a bag, and the way back to it."""
 
     name: str  # its time, as SECONDS_NANOSECONDS
@@ -86,7 +86,7 @@ class Bag:
                 counts[replace(topic, count=0)] += topic.count
         return [replace(topic, count=count) for topic, count in counts.items() if count]
 
-    def frames(self) -> Iterator[tuple[Frame, memoryview]]:
+    def frames(self) -> Iterator[tuple[BagCloud, memoryview]]:
         """Each with its message. They are streamed, so a bag may be larger than the memory."""
         uses: Counter[int] = Counter()
         frame_ids: list[str] = []
@@ -101,7 +101,7 @@ class Bag:
                         time = stamp_of(data, topic) or message.recorded
                         uses[time] += 1
                         name = _name(time, uses[time])
-                        yield Frame(name, topic, part, message.place, len(data)), data
+                        yield BagCloud(name, topic, part, message.place, len(data)), data
         if len(frame_ids) > 1 and not self.frame_id:
             warn(f"the frame_id of {self.topic.name} changes: {', '.join(frame_ids[:8])}")
         if self.frame_id and not uses:

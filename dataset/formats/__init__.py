@@ -48,7 +48,8 @@ def count_points(path: Path, sensor: Sensor) -> int:
 
 def read_fields(path: Path, sensor: Sensor) -> Fields:
     """Every per-point field of a file, by its name in lower case."""
-    count_points(path, sensor)
+    if path.suffix.lower() not in TEXT_SUFFIXES:  # for text, counting would be a second reading
+        count_points(path, sensor)
     with reading(path):
         fields = _format_of(path).read(path, sensor)
     # CloudCompare puts this before the name of every field that it has read.

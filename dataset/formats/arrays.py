@@ -35,7 +35,7 @@ def count_bin(path: Path, sensor: Sensor) -> int:
     return size // record_bytes
 
 
-def evident_columns(values: np.ndarray) -> int | None:
+def _evident_columns(values: np.ndarray) -> int | None:
     """How many floats a point the values (n,) show, if they show it.
 
     The size cannot tell. But x, z and intensity have different magnitudes, and these line up in
@@ -76,30 +76,37 @@ def _could_be_places(content: bytes, kind: str, columns: int) -> bool:
     return len(absurd) < 2 or bool(np.isin(magnitudes, absurd).mean() < 0.1)
 
 
-def evident_type(content: bytes, sensor: Sensor, columns: int) -> str | None:
-    """The type under which the values can be a scan, the stated one first."""
-    kinds = dict.fromkeys([sensor.value_type, "float32", "float64", "int32", "float16", "int16"])
-    return next((kind for kind in kinds if _could_be_places(content, kind, columns)), None)
-
-
 def read_bin(path: Path, sensor: Sensor) -> Fields:
+    """Read a .bin file strictly as the sensor's `value_type` and `columns` describe it."""
     names = columns_of(path, sensor)
-    count_bin(path, sensor)
-    content = path.read_bytes()
-    kind = evident_type(content, sensor, len(names))
+    values = np.frombuffer(path.read_bytes(), f"<{np.dtype(sensor.value_type).char}")
+    return fields_of(values.reshape(-1, len(names)), names, path)
+
+
+def guess_bin(path: Path, sensor: Sensor) -> tuple[str | None, int | None]:
+    """Return the type and the number of a point's values that a .bin file's content suggests."""
+    content, columns = path.read_bytes(), len(columns_of(path, sensor))
+    kinds = dict.fromkeys([sensor.value_type, "float32", "float64", "int32", "float16", "int16"])
+    kind = next((kind for kind in kinds if _could_be_places(content, kind, columns)), None)
+    own = np.dtype(kind or sensor.value_type).newbyteorder("<")
+    values = np.frombuffer(content, own, len(content) // own.itemsize)
+    count = _evident_columns(values)
+    return kind, count if count and len(values) % count == 0 else None
+
+
+def confirm_bin(path: Path, sensor: Sensor) -> None:
+    """Refuse a .bin file whose content contradicts the sensor's `value_type` or `columns`."""
+    kind, evident = guess_bin(path, sensor)
     if kind != sensor.value_type:
         advice = "Check dataset.sensor.value_type and columns."
         if kind:
             advice = f"They fit {kind}: set dataset.sensor.value_type={kind}"
         raise UserError(f"{path}: as {sensor.value_type}, its values cannot be a scan. {advice}")
-    values = np.frombuffer(content, f"<{np.dtype(kind).char}")
-    evident = evident_columns(values)
-    if evident and len(names) % evident and len(values) % evident == 0:
+    if evident and (stated := len(columns_of(path, sensor))) % evident:
         raise UserError(
-            f"{path} holds {evident} floats a point, not {len(names)}. "
+            f"{path} holds {evident} floats a point, not {stated}. "
             f"Add --set 'dataset.sensor.columns=[{','.join(usual_columns(evident))}]'"
         )
-    return fields_of(values.reshape(-1, len(names)), names, path)
 
 
 def count_npy(path: Path, _sensor: Sensor) -> int:

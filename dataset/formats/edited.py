@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-import cv2
 import numpy as np
+from scipy.spatial import KDTree
 
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.class_fields import class_field
 from rangeseg.dataset.formats import las, pcd, ply, read_fields
 from rangeseg.dataset.formats.writing import SCALAR
-from rangeseg.dataset.scan import ids_in, returns_of
+from rangeseg.dataset.scan import class_field, ids_in, returns_of
 
 NAME_READERS = {
     ".pcd": pcd.field_names,
@@ -22,7 +21,6 @@ NAME_READERS = {
 # In metres along each axis. It allows for text with two decimals, and is well below a LiDAR's
 # noise, so the next frame of a robot that stands still does not pass.
 SAME_PLACE = 0.006
-EXACT_TREE = {"algorithm": 4, "leaf_max_size": 10}  # FLANN's single k-d tree
 
 
 def field_names(path: Path) -> set[str]:
@@ -75,10 +73,7 @@ def labels_from(
 
 
 def _nearest(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each of `wanted` (n, 3), the index of the nearest of `points`."""
-    middle = np.median(points, 0)  # map coordinates would lose their millimetres in 32 bits
-    points, wanted = (np.ascontiguousarray(p - middle, np.float32) for p in (points, wanted))
-    # A search visits every copy of a point, and a driver's fillers are thousands of copies.
-    _, distinct = np.unique(points.view("V12"), return_index=True)
-    tree = cv2.flann.Index(points[distinct], EXACT_TREE)  # type: ignore[arg-type]
-    return distinct[tree.knnSearch(wanted, 1, params={"checks": -1})[0][:, 0].astype(int)]
+    """Return the index of the nearest of `points` (m, 3) for each of `wanted` (n, 3)."""
+    # A search visits every copy of a point, and a driver's placeholders are thousands of copies.
+    distinct, indices = np.unique(points, axis=0, return_index=True)
+    return indices[KDTree(distinct).query(wanted)[1]]

@@ -8,10 +8,20 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset import formats
-from rangeseg.dataset.class_fields import class_field, has_editors_labels, is_as_proposed, is_blank
+from rangeseg.dataset.formats.arrays import confirm_bin
 from rangeseg.dataset.formats.edited import field_names, is_cloud, labels_from
 from rangeseg.dataset.formats.labels import type_that_fits, wrong_type
-from rangeseg.dataset.scan import Fields, Scan, ScanRef, ids_in, returns_of
+from rangeseg.dataset.scan import (
+    Fields,
+    Scan,
+    ScanRef,
+    class_field,
+    has_editors_labels,
+    ids_in,
+    is_as_proposed,
+    is_blank,
+    returns_of,
+)
 
 
 @dataclass(frozen=True)
@@ -129,9 +139,14 @@ class FileScan(ScanRef):
             return
         labels = self.count_labels()
         if labels is not None and points != labels:
-            # Wrong columns make the counts differ too; reading the scan names that cause.
-            self.read_fields(sensor)
+            self.confirm_format(sensor)  # wrong columns make the counts differ too
             self.check_labels(labels, points)
+
+    def confirm_format(self, sensor: Sensor) -> None:
+        if self.scan.suffix.lower() == ".bin":  # every other format describes itself
+            self.count_points(sensor)
+            with reading(self.scan):
+                confirm_bin(self.scan, sensor)
 
     def check_labels(self, labels: int, points: int) -> None:
         if labels != points and self.label:

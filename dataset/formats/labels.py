@@ -1,12 +1,12 @@
 """Label files: one id for each point, raw, as an array or as text."""
 
-import json
 import re
 from pathlib import Path
 
 import numpy as np
 
 from rangeseg.common.errors import UserError
+from rangeseg.common.text import decoded
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.formats import npy
 from rangeseg.dataset.scan import check_point_limit, whole_numbers
@@ -109,7 +109,7 @@ def _holds_floats(content: bytes, size: int) -> bool | None:
 
 def _numbers_in(content: bytes, path: Path) -> np.ndarray:
     """The numbers (n,) of a text file, which may have a title on top and # comments."""
-    text = re.sub(r"#[^\r\n]*", "", content.decode(json.detect_encoding(content))).strip()
+    text = re.sub(r"#[^\r\n]*", "", decoded(content)).strip()
     text = re.sub(r"^(?!nan\b)[^\r\n]*[^\W\deE][^\r\n]*", "", text, flags=re.I)  # a title
     try:
         return np.array(re.sub(r'[,;"]', " ", text).split(), float)

@@ -7,6 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from rangeseg.common.errors import UserError
+from rangeseg.common.text import decoded
 from rangeseg.dataset.scan import Fields
 
 MAX_HEADER_LINES, MAX_LINE_BYTES = 4096, 65536
@@ -19,7 +20,7 @@ def read_header(file: BinaryIO, last: str) -> list[list[str]]:
         line = file.readline(MAX_LINE_BYTES)
         if not line.endswith(b"\n"):
             break
-        if words := line.decode("utf-8-sig", "replace").split():
+        if words := decoded(line).split():
             lines.append([words[0].lower(), *words[1:]])
             if lines[-1][0] == last:
                 return lines

@@ -1,7 +1,6 @@
 """Scans as lines of numbers, the way programs and spreadsheets save them."""
 
 import csv
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rangeseg.common.errors import UserError
+from rangeseg.common.text import decoded
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats.arrays import fields_of
 from rangeseg.dataset.scan import Fields, check_point_limit
@@ -34,10 +34,6 @@ class Table:
     separator: str | None  # None for spaces
     width: int
     names: list[str]  # of the columns; empty without a header
-
-
-def _lines(content: bytes) -> list[str]:
-    return content.decode(json.detect_encoding(content), "replace").splitlines()
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
@@ -99,13 +95,13 @@ def _table_of(lines: list[str]) -> Table | None:
 def peek(path: Path) -> Table | None:
     """None unless the file begins like a table of points."""
     with path.open("rb") as file:
-        return _table_of(_lines(file.read(HEAD_BYTES)))
+        return _table_of(decoded(file.read(HEAD_BYTES)).splitlines())
 
 
 def _point_lines(path: Path) -> tuple[Table, list[tuple[int, str]]]:
     """Each with its number in the file."""
     check_point_limit(path.stat().st_size // MAX_LINE_BYTES, f"{path}, by size,")
-    lines = _lines(path.read_bytes())
+    lines = decoded(path.read_bytes()).splitlines()
     table = _table_of(lines)
     if table is None:
         raise UserError(f"{path} should have a line of numbers for each point: x, y, z, intensity.")
@@ -121,6 +117,7 @@ def count_text(path: Path, _sensor: Sensor) -> int:
 def read_text(path: Path, sensor: Sensor) -> Fields:
     table, numbered = _point_lines(path)
     lines = [line for _, line in numbered]
+    check_point_limit(len(lines), path)
     if table.separator != ",":
         _refuse_thousands(lines, table, path)
         lines = [line.replace(",", ".") for line in lines]

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rangeseg.common.errors import require
-from rangeseg.dataset.class_fields import LABEL_FIELDS, PROPOSED, is_blank
+from rangeseg.dataset.scan import LABEL_FIELDS, PROPOSED, is_blank
 
 # Open3D skips a field of any other type.
 PLY_TYPES = {"u1": "uchar", "i4": "int", "f4": "float", "f8": "double"}
@@ -54,13 +54,13 @@ def for_labelling(
     height: int,
     file_format: str,
     ids: np.ndarray | None = None,
-    confidence: np.ndarray | None = None,
+    **extras: np.ndarray | None,
 ) -> np.ndarray:
     """Return a scan's points with a field `label`, which is empty unless there are `ids` (N,)."""
     if ids is None:
         # Hitachi's editor, which takes PCD, cannot show -1. Its own empty label is 0.
         ids = np.full(len(fields["x"]), 0 if file_format == "pcd" else -1, np.int32)
-    added = {"label": ids, "confidence": confidence, PROPOSED: ids}
+    added = {"label": ids, "confidence": None, PROPOSED: ids} | extras
     own = {}
     for name, values in fields.items():
         if name == PROPOSED or (name == "label" and PROPOSED in fields and is_blank(values)):
@@ -143,7 +143,7 @@ def write_pcd(points: np.ndarray, file: BinaryIO, viewpoint: list[str] | None = 
     _write_records(file, points, kinds)
 
 
-def write_ply(points: np.ndarray, file: BinaryIO, prefix: str = SCALAR) -> None:
+def write_ply(points: np.ndarray, file: BinaryIO) -> None:
     kinds = _kinds(points)
     words = _words(kinds)
     for name, kind in kinds.items():
@@ -151,7 +151,7 @@ def write_ply(points: np.ndarray, file: BinaryIO, prefix: str = SCALAR) -> None:
             kinds[name] = np.dtype("<i4" if _fits(points[name], -(2**31), 2**31 - 1) else "<f8")
     lines = ["ply", "format binary_little_endian 1.0", f"element vertex {points.size}"]
     for name, kind in kinds.items():
-        shown = name if name in PLY_OWN_NAMES else prefix + words[name]
+        shown = name if name in PLY_OWN_NAMES else SCALAR + words[name]
         lines.append(f"property {PLY_TYPES[kind.str[1:]]} {shown}")
     file.write("\n".join([*lines, "end_header\n"]).encode())
     _write_records(file, points, kinds)

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 from typing_extensions import Self
 
 from rangeseg.common.device import constant, map_tensors, to_device
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, did_you_mean
 from rangeseg.common.exportable import exporting, finite
 from rangeseg.config.sensor import Mount, Sensor
-from rangeseg.dataset.image.features import file_fields
+from rangeseg.dataset.image.features import FEATURES, file_fields
 from rangeseg.dataset.image.rows import given_rows, rows_by_angle, rows_of_beams
 from rangeseg.dataset.scan import Scan, check_point_limit
 
@@ -85,18 +86,8 @@ def without_wild(intensity: np.ndarray) -> np.ndarray:
 
 
 def rotation(roll: float, pitch: float, yaw: float) -> np.ndarray:
-    """MethodDescription x, then y, then z, in degrees."""
-    matrix = np.eye(3)
-    for (i, j), angle in zip(((1, 2), (2, 0), (0, 1)), np.radians([roll, pitch, yaw]), strict=True):
-        turn = np.eye(3)
-        turn[[i, i, j, j], [i, j, i, j]] = (
-            np.cos(angle),
-            -np.sin(angle),
-            np.sin(angle),
-            np.cos(angle),
-        )
-        matrix = turn @ matrix
-    return matrix
+    """Return the matrix (3, 3) that turns about x, then y, then z, by these angles in degrees."""
+    return Rotation.from_euler("xyz", [roll, pitch, yaw], degrees=True).as_matrix()
 
 
 def transform(points: Tensor, matrix: np.ndarray, shift: np.ndarray) -> Tensor:
@@ -160,7 +151,7 @@ def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
     points[:3] = scan.xyz.T
     points[3] = 0 if scan.intensity is None else scan.intensity
     for row, name in enumerate(fields, 4):
-        points[row] = scan.fields[name]
+        points[row] = _feature_field(scan, name, source)
 
     cloud = calibrate(torch.from_numpy(points), sensor)
     _refuse_far_points(cloud, sensor, source)
@@ -174,6 +165,18 @@ def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
     rows, were_wrong = given_rows(frames, *masks, ring, sensor, source)
     placed = _with_unknown_rings(torch.from_numpy(rows), cloud.points, sensor)
     return replace(cloud, rows=placed, rows_were_wrong=were_wrong)
+
+
+def _feature_field(scan: Scan, name: str, source: object) -> np.ndarray:
+    """Return the values (N,) of a field that `dataset.sensor.features` names, or refuse the scan."""
+    if name not in scan.fields:
+        raise UserError(
+            f"{source} has no field '{name}' (dataset.sensor.features; the fields of a bare array "
+            f"are named by dataset.sensor.columns). {did_you_mean(name, [*FEATURES, *scan.fields])}"
+        )
+    if scan.fields[name].shape != (len(scan),) or scan.fields[name].dtype.kind not in "fiub":
+        raise UserError(f"{source}: the feature '{name}' must be one number for each point.")
+    return scan.fields[name]
 
 
 def _refuse_far_points(cloud: Cloud, sensor: Sensor, source: object) -> None:

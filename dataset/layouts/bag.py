@@ -10,7 +10,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress
 from rangeseg.config.data import Data
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.bags import Bag, Frame, bag_files
+from rangeseg.dataset.bags import Bag, BagCloud, bag_files
 from rangeseg.dataset.formats.records import with_grid
 from rangeseg.dataset.formats.writing import as_file, fields_of_points
 from rangeseg.dataset.layouts.base import Layout
@@ -22,7 +22,7 @@ from rangeseg.dataset.scan import Fields, Scan, ScanRef, check_point_limit
 class BagScan(ScanRef):
     """One message. It reads as the PCD file does that `extract` makes of it."""
 
-    frame: Frame
+    frame: BagCloud
 
     def read_fields(self, sensor: Sensor) -> Fields:
         points = self.frame.points()
@@ -79,7 +79,7 @@ def bag_scans(place: Path, topic: str | None, folder: str = "") -> list[BagScan]
 
 
 @lru_cache(16)
-def _frames(place: Path, topic: str | None, _state: object) -> list[Frame]:
+def _frames(place: Path, topic: str | None, _state: object) -> list[BagCloud]:
     """Takes a pass over the bag, which a command need not repeat while the files are unchanged."""
     bag = Bag(place, topic)
     return [frame for frame, _ in progress(bag.frames(), bag.topic.count, f"reading {place.name}")]

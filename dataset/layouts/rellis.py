@@ -4,6 +4,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rangeseg.common.errors import UserError, reading
+from rangeseg.common.text import decoded
 from rangeseg.config.data import Data
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.base import Layout, preset_keys
@@ -16,7 +17,7 @@ class Rellis(Layout):
         refs = []
         for entry in getattr(data.split, split):
             with reading(root / entry):
-                lines = (root / entry).read_text("utf-8-sig").splitlines()
+                lines = decoded((root / entry).read_bytes()).splitlines()
             for number, line in enumerate(lines, 1):
                 paths = line.partition("#")[0].replace("\\", "/").replace(",", " ").split()
                 if not paths:

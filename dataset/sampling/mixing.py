@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rangeseg.common.errors import UserError, suggest
+from rangeseg.common.errors import UserError, did_you_mean
 from rangeseg.config.arch import Augment
 from rangeseg.dataset.classes import ClassMap
 
@@ -39,7 +39,7 @@ def pasted_classes(config: Augment, classes: ClassMap) -> np.ndarray:
     """Return a mask (C + 1,) of the classes that `polar_paste` copies. The last is no class."""
     for name in config.paste_classes:
         if name not in classes.names:
-            hint = suggest(name, classes.names)
+            hint = did_you_mean(name, classes.names)
             raise UserError(f"train.augment.paste_classes: '{name}' is no class. {hint}")
     if config.paste_classes:
         return np.append(np.isin(classes.names, config.paste_classes), False)

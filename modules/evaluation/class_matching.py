@@ -27,7 +27,7 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class ClassMatch:
-    """The way from a model's classes to those of another data file."""
+    """The mapping from a model's classes to those of another data file."""
 
     data: Data  # in which the classes that the model lacks are ignored
     table: Tensor  # for each of the model's classes and for "no class", that of the data
@@ -35,6 +35,7 @@ class ClassMatch:
 
 
 def match_classes(model: Data, data: Data, source: object) -> ClassMatch:
+    """Match a model's classes with those of `data` by name, and refuse if none is shared."""
     own, theirs = ClassMap(model), ClassMap(data)
     pairs = {
         mine: other

@@ -1,4 +1,4 @@
-"""Scores. Every IoU in the project comes from a `ConfusionMatrix`."""
+"""The confusion matrix, from which every IoU and accuracy in the project is computed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +16,12 @@ FEW_POINTS = 1000
 
 
 def count_pairs(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
-    """Return counts (C + 1, C + 1) of two tensors of one size, truth by row."""
+    """Count the pairs of true and predicted classes, as (C + 1, C + 1) with the truth by row."""
     return count_pairs_by_scan(predicted.flatten()[None], truth.flatten()[None], classes)[0]
 
 
 def count_pairs_by_scan(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
-    """Return counts (B, C + 1, C + 1) of classes (B, N). `bincount` would wait for a GPU."""
+    """Count each scan's pairs of classes (B, N), as (B, C + 1, C + 1), without waiting for a GPU."""
     size = classes + 1
     pairs = truth.long() * size + predicted
     counts = pairs.new_zeros(len(pairs), size * size).scatter_add_(1, pairs, torch.ones_like(pairs))
@@ -30,19 +30,19 @@ def count_pairs_by_scan(predicted: Tensor, truth: Tensor, classes: int) -> Tenso
 
 @dataclass(frozen=True)
 class ConfusionMatrix:
-    """How often each true class got each answer. Those of several scans can be added."""
+    """How often each true class was predicted as each class. Matrices can be added."""
 
     counts: np.ndarray  # int64 (C + 1, C + 1), truth by row; the last index is "no class"
     classes: ClassMap
 
     @classmethod
     def of(cls, predicted: Tensor, truth: Tensor, classes: ClassMap) -> Self:
-        """Of points (N,)."""
+        """Return the matrix of the predicted and the true classes (N,) of some points."""
         return cls.of_points(count_pairs(predicted, truth, classes.count).cpu().numpy(), classes)
 
     @classmethod
     def of_points(cls, counts: np.ndarray, classes: ClassMap) -> Self:
-        """With each answer counted as the class that a submission would give in its place."""
+        """Return the matrix of `counts`, with each class counted as a benchmark's server gets it."""
         submitted = np.zeros_like(counts)
         np.add.at(submitted.T, classes.submitted, counts.T)
         return cls(submitted, classes)
@@ -61,12 +61,12 @@ class ConfusionMatrix:
 
     @property
     def support(self) -> np.ndarray:
-        """True points (S,). Those predicted as an ignored class count, as false negatives."""
+        """The number of true points (S,) of each scored class, whatever they were predicted as."""
         return self.counts[self.classes.scored].sum(1)
 
     @property
     def few_points(self) -> np.ndarray:
-        """(S,): the classes that are present, but too rare for their IoU to be trusted."""
+        """The mask (S,) of the classes that are present, but too rare for a trustworthy IoU."""
         return (self.support > 0) & (self.support < FEW_POINTS)
 
     @property
@@ -79,7 +79,7 @@ class ConfusionMatrix:
 
     @property
     def averaged(self) -> np.ndarray:
-        """(S,): the classes of the mean, which the data file's `scoring` chooses."""
+        """The mask (S,) of the classes in the mIoU, which the data file's `scoring` chooses."""
         if self.classes.scoring == "present":
             return self.support > 0
         return (self.union > 0) | (self.classes.scoring == "all")
@@ -94,12 +94,12 @@ class ConfusionMatrix:
 
     @property
     def accuracy(self) -> float:
-        """As SemanticKITTI has it: among the points predicted as a scored class."""
+        """SemanticKITTI's accuracy: the right share of the points predicted as a scored class."""
         return float(self.scored.trace() / max(self.scored.sum(), 1))
 
     @property
     def right_share(self) -> float:
-        """Among all scored points."""
+        """The share of all scored points that were predicted rightly."""
         return float(self.scored.trace() / max(self.support.sum(), 1))
 
     @property

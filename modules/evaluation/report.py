@@ -10,7 +10,7 @@ from rangeseg.modules.evaluation.scoring import Evaluation, LabelSource
 
 
 def _pictures(ref: ScanRef, source: LabelSource, reader: Reader) -> dict[str, tuple[str, str]]:
-    """Range view and bird's-eye view, by what they show."""
+    """Return a scan's range view and view from above, for its truth, prediction and errors."""
     [(cloud, labels)] = source.label([ref])
     classes = reader.classes
     assert cloud.classes is not None

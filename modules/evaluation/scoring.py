@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, field
 from itertools import compress, pairwise
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from rangeseg.common.streams import progress
@@ -17,7 +19,33 @@ from rangeseg.dataset.image.cloud import Cloud, norm
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.evaluation.class_matching import LeftOut
 from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
-from rangeseg.modules.evaluation.interval import MAX_RUNS, Interval, interval, run_of
+
+# Neighbouring frames show the same things, so blocks of them are left out, and not single scans.
+MAX_BLOCKS = 10
+
+Interval = tuple[float, float]
+
+
+def block_of(index: int, scans: int) -> int:
+    """Return the block of neighbouring scans to which scan `index` of `scans` belongs."""
+    return index * min(scans, MAX_BLOCKS) // scans
+
+
+def interval(blocks: list[ConfusionMatrix], averaged: np.ndarray) -> Interval | None:
+    """Return the jackknife's 95% interval of the mean IoU over the classes `averaged` (S,)."""
+    blocks = [block for block in blocks if block.support.any()]
+    if len(blocks) < 2 or not averaged.any():
+        return None
+    total = sum(blocks[1:], blocks[0])
+    scores = []
+    for block in blocks:
+        rest = ConfusionMatrix(total.counts - block.counts, total.classes)
+        # Of a class that only this block has, the others tell nothing.
+        scores.append(np.where(rest.support > 0, rest.iou, total.iou)[averaged].mean())
+    error = np.sqrt(len(blocks) - 1) * np.std(scores)
+    middle, margin = total.iou[averaged].mean(), stdtrit(len(blocks) - 1, 0.975) * error
+    return float(max(middle - margin, 0)), float(min(middle + margin, 1))
+
 
 EDGES = (10, 20, 30, 50)
 BANDS = [*(f"{near}-{far} m" for near, far in pairwise((0, *EDGES))), f"over {EDGES[-1]} m"]
@@ -26,7 +54,7 @@ WORST = 6
 
 @dataclass(frozen=True)
 class Facts:
-    """What a score is a score of. The last three are unknown for another program's predictions."""
+    """What was scored, and how. The last three are unknown for another program's predictions."""
 
     source: str
     data: str
@@ -57,7 +85,7 @@ class Evaluation:
     by_distance: dict[str, ConfusionMatrix]
     worst: list[tuple[float, ScanRef]]  # by the share of wrong points
     facts: Facts
-    runs: list[ConfusionMatrix]  # of neighbouring scans
+    blocks: list[ConfusionMatrix]  # of neighbouring scans
     left_out: LeftOut
 
     @property
@@ -66,17 +94,17 @@ class Evaluation:
         return sum(rest, first)
 
     def accuracy(self, scores: ConfusionMatrix) -> float:
-        """The benchmark's would pass over the answers that only the model has a class for."""
+        """Return the accuracy, counting a predicted class that the data lacks as wrong."""
         return scores.right_share if self.left_out.only_in_model else scores.accuracy
 
     def intervals(self) -> dict[str, Interval | None]:
         return {
-            "miou_interval": interval(self.runs, self.total.averaged),
-            "miou_present_interval": interval(self.runs, self.total.support > 0),
+            "miou_interval": interval(self.blocks, self.total.averaged),
+            "miou_present_interval": interval(self.blocks, self.total.support > 0),
         }
 
     def notes(self) -> list[str]:
-        """Sentences on how to read the score."""
+        """Return sentences on how to read the score, such as its confidence interval."""
         notes = self.left_out.notes()
         of_all, of_present = self.intervals().values()
         if not (of_all and of_present):
@@ -128,9 +156,10 @@ class Evaluation:
 
 
 def score(source: LabelSource) -> Evaluation:
+    """Label all scans of `source`, and score them in all and by distance."""
     classes, refs = ClassMap(source.config.data), source.refs
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
-    runs = [ConfusionMatrix.empty(classes) for _ in range(MAX_RUNS)]
+    blocks = [ConfusionMatrix.empty(classes) for _ in range(MAX_BLOCKS)]
     worst: list[tuple[float, int]] = []
     for index, (cloud, predicted) in enumerate(progress(source.label(refs), len(refs), "scoring")):
         truth = cloud.classes
@@ -140,9 +169,9 @@ def score(source: LabelSource) -> Evaluation:
         parts = [ConfusionMatrix.of(predicted[mask], truth[mask], classes) for mask in masks]
         totals = [total + part for total, part in zip(totals, parts, strict=True)]
         own = sum(parts[1:], parts[0])
-        runs[run_of(index, len(refs))] += own
+        blocks[block_of(index, len(refs))] += own
         wrong = (own.support.sum() - own.scored.trace()) / max(own.support.sum(), 1)
         worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
     by_distance = dict(zip(BANDS, totals, strict=True))
     worst_refs = [(share, refs[i]) for share, i in worst]
-    return Evaluation(by_distance, worst_refs, source.facts, runs, source.left_out)
+    return Evaluation(by_distance, worst_refs, source.facts, blocks, source.left_out)

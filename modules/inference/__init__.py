@@ -1,1 +1,1 @@
-"""From a checkpoint to labelled points."""
+"""From a cloud to a class for each point: the pipeline, the back-projection, and labellers."""

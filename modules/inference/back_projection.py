@@ -1,4 +1,4 @@
-"""From pixels back to points. Validation, prediction and the exported graph all run this code.
+"""Back-projection: the methods of `post.method`, which give each point a class from the pixels.
 
 On the CPU and in a graph, the methods skip the points whose answer is known. A GPU does better
 with fixed shapes, and works through all points for the same result.
@@ -37,7 +37,7 @@ def _eager_cpu(x: Tensor) -> bool:
 
 
 def pad(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> Tensor:
-    """(..., H, W) with a border of half a window."""
+    """Add a border of half a `window` to (..., H, W). With `wraps`, the columns are circular."""
     rows, columns = window[0] // 2, window[1] // 2
     if wraps and columns:
         x, columns = torch.cat([x[..., -columns:], x, x[..., :columns]], -1), 0
@@ -45,13 +45,13 @@ def pad(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> Tens
 
 
 def windows(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> Tensor:
-    """Each pixel's neighbours, row by row. (H, W) -> (all pixels, window area)."""
+    """Return the window round each pixel of (H, W), row by row, as (all pixels, window area)."""
     padded = pad(x, window, wraps, outside)
     return padded.unfold(-2, window[0], 1).unfold(-2, window[1], 1).flatten(-2).flatten(0, -2)
 
 
 def _smallest(gaps: Tensor, labels: Tensor, base: int, count: int) -> tuple[Tensor, Tensor]:
-    """Of gaps and labels (n, S), the `count` least of gap * `base` + label, and their labels."""
+    """Return the `count` smallest keys gap * `base` + label in each row (n, S), and their labels."""
     keys = (gaps * base).add_(labels)
     if _eager_cpu(keys):  # numpy's vectorised sort is several times faster than `topk`
         keys.numpy().sort(1)
@@ -88,7 +88,7 @@ def _by_point(
 
 
 def _contested(labels: Tensor, image: RangeImage, window: tuple[int, int]) -> Tensor:
-    """(N,): 1 for the points in whose window the occupied pixels disagree, and else 0.
+    """Return 1 for each point (N,) in whose window the occupied pixels disagree, and else 0.
 
     They do where the window's highest class is above its lowest. A window's maximum is the maximum
     over its columns of the maxima over its rows, and the minimum is the negated classes' maximum.
@@ -103,7 +103,7 @@ def _contested(labels: Tensor, image: RangeImage, window: tuple[int, int]) -> Te
 
 
 def knn(labels: Tensor, image: RangeImage, params: Knn, classes: ClassMap) -> Tensor:
-    """Pixel classes (H, W) -> point classes (N,), by RangeNet++'s vote (Milioto et al. 2019).
+    """Give each point a class (N,) by RangeNet++'s vote among the pixels (Milioto et al. 2019).
 
     Ties, in distance and in votes, go to the lower class. With no vote a point keeps its pixel's.
     """
@@ -143,7 +143,7 @@ def knn(labels: Tensor, image: RangeImage, params: Knn, classes: ClassMap) -> Te
 
 
 def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -> Tensor:
-    """The class of the window's pixel closest in range (Zhao et al. 2021); in a tie, its own."""
+    """Give each point the class of the window's pixel closest in range (Zhao et al. 2021)."""
     window = (search, search)
     ranges, near_labels = (
         pad(image.range, window, image.wraps, FAR),
@@ -168,7 +168,7 @@ def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -
 
 
 def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
-    """Average the window's probabilities (H, W, C) by how close their points are in 3-D."""
+    """Give each point the best class of its window's probabilities, weighted by closeness in 3-D."""
     count = probabilities.shape[-1]
     places = torch.arange(labels.numel(), device=labels.device).view_as(labels)
     # The place after the last pixel is empty, and stands for all that is outside the image.
@@ -189,7 +189,7 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
 
 
 def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
-    """Average the logits (C, H, W) along the columns and then the rows, by closeness in range.
+    """Smooth the logits (C, H, W) among pixels of similar range, and give each point a class.
 
     That is about as good as `blend`, and its cost does not grow with the number of points.
     """
@@ -205,7 +205,7 @@ def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
 
 
 def _closeness(gap: Tensor) -> Tensor:
-    """1 for a neighbour whose log range is the same, and soon 0 beyond `BLEND_SOFTENING`."""
+    """Return a neighbour's weight: 1 at the same log range, and near 0 beyond `BLEND_SOFTENING`."""
     softened = BLEND_SOFTENING**2 / (gap * gap + BLEND_SOFTENING**2)
     return softened * softened
 
@@ -213,7 +213,7 @@ def _closeness(gap: Tensor) -> Tensor:
 def to_points(
     probabilities: Tensor, image: RangeImage, post: Post, classes: ClassMap, stride: int = 1
 ) -> Tensor:
-    """Pixel probabilities (H, W, C) -> point classes (N,); `void` where in no pixel.
+    """Back-project probabilities (H, W, C) to classes (N,). A point in no pixel gets `void`.
 
     `smooth` reads only the nearest pixel of each `stride` columns.
     """

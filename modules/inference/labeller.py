@@ -1,4 +1,4 @@
-"""What a loaded checkpoint and a loaded ONNX file have in common."""
+"""The base class that labels scans with a checkpoint or an ONNX file, and warns of unlike data."""
 
 import math
 import threading
@@ -6,9 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import in_threads
@@ -19,27 +17,13 @@ from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.checkpoint.saved_model import SavedModel
+from rangeseg.modules.inference.pipeline import PointLabels
 from rangeseg.modules.sensor.drift import Finding, Profile, drift, profile_of
 
 # A finding that an odd place could explain is warned of only if half of the last 15 scans show it.
 RECENT_SCANS = 15
 # If so many scans fail before the first one is read, the settings are at fault.
 HOPELESS_SCANS = 50
-
-
-class PointLabels(Protocol):
-    """The answer for a scan of N points."""
-
-    @property
-    def classes(self) -> Tensor:
-        """(N,)."""
-
-    @property
-    def placed(self) -> Tensor:
-        """(N,): the points that are in the image."""
-
-    def confidence(self) -> Tensor:
-        """(N,): the probability of each point's class at its pixel; 0 for a no-return."""
 
 
 class LabelledScan(NamedTuple):
@@ -52,7 +36,7 @@ class LabelledScan(NamedTuple):
 
 
 def mean_confidence(labels: PointLabels) -> float:
-    """Over the points that are in the image. 1 if there are none, as nothing is in doubt."""
+    """Return the mean confidence of the points that are in the image, or 1 if there are none."""
     return float(labels.confidence()[labels.placed].mean()) if labels.placed.any() else 1.0
 
 
@@ -63,7 +47,7 @@ class Labeller(ABC):
     """
 
     precision: str
-    batch_size = 1  # the number of scans that `answers` should get at once
+    batch_size = 1  # the number of scans that `predict_batch` should get at once
 
     def __init__(self, model: SavedModel, config: Config, warn: Callable[[str], None]) -> None:
         self.model, self.config, self.warn = model, config, warn
@@ -74,9 +58,9 @@ class Labeller(ABC):
         self._drift_lock = threading.Lock()
 
     def label(self, scan: Scan, cloud: Cloud, source: object) -> PointLabels:
-        """Label one scan. `cloud` is that of `scan`."""
+        """Label one scan, whose cloud is `cloud`, and warn if it is unlike the training data."""
         self._warn_of_drift(cloud, source)
-        return self.answer(scan, cloud)
+        return self.predict(scan, cloud)
 
     def label_all(
         self,
@@ -110,25 +94,27 @@ class Labeller(ABC):
             own_refs, scans, clouds = zip(*batch, strict=True)
             for ref, cloud in zip(own_refs, clouds, strict=True):
                 self._warn_of_drift(cloud, ref.source)
-            yield from map(LabelledScan, own_refs, scans, clouds, self.answers(scans, clouds))
+            yield from map(LabelledScan, own_refs, scans, clouds, self.predict_batch(scans, clouds))
 
     @abstractmethod
-    def answer(self, scan: Scan, cloud: Cloud) -> PointLabels:
-        """Without any check of the scan."""
+    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
+        """Label one scan without comparing it with the training data."""
 
-    def answers(self, scans: Sequence[Scan], clouds: Sequence[Cloud]) -> Sequence[PointLabels]:
-        """Return the `answer` for each scan."""
-        return list(map(self.answer, scans, clouds))
+    def predict_batch(
+        self, scans: Sequence[Scan], clouds: Sequence[Cloud]
+    ) -> Sequence[PointLabels]:
+        """Label several scans without comparing them with the training data."""
+        return list(map(self.predict, scans, clouds))
 
     def _warn_of_drift(self, cloud: Cloud, source: object) -> None:
         if notes := self._new_drift(cloud):
             self.warn(f"{source} is unlike the training data: {'; '.join(notes)}")
 
-    def need_confidence(self) -> None:  # noqa: B027
-        """Refuse now, if the answers will have none."""
+    def require_confidence(self) -> None:  # noqa: B027
+        """Refuse now if this model's predictions will have no confidence."""
 
     def _new_drift(self, cloud: Cloud) -> list[str]:
-        """What this scan's own figures show, if some of it has not been warned of."""
+        """Describe how this scan is unlike the training data, if some of that is new."""
         sensor = self.config.sensor
         # Against the view that the model has learnt, which no override changes.
         learnt = (self.model.config or self.config).sensor
@@ -152,7 +138,7 @@ class Labeller(ABC):
         return 2 * sum(finding.kind in kinds for kinds in self._recent) >= RECENT_SCANS
 
     def settings(self) -> dict[str, Any]:
-        """What a score depends on, apart from the weights."""
+        """Return the settings on which a score depends, apart from the weights."""
         return {
             "width": self.config.sensor.img_prop.width,
             "precision": self.precision,

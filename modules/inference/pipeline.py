@@ -1,4 +1,4 @@
-"""From a cloud to a class for each point: the one route of validation, prediction and export.
+"""From a cloud to a class for each point. Validation, prediction and export all run this code.
 
 The shapes are given for one scan. For a batch of B scans, (N,) is (B, N) and (H, W) is (B, H, W).
 """
@@ -23,15 +23,14 @@ from rangeseg.dataset.image.projection import RangeImage, merge_columns, project
 from rangeseg.dataset.sampling.augment import mirror_matrix
 from rangeseg.modules.inference.back_projection import smooth, to_points
 from rangeseg.modules.networks import deployed
-from rangeseg.modules.networks.columns import ColumnGroups
+from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.cpu import speed_up
-from rangeseg.modules.networks.unet import UNet
 
 # In one batch on a GPU: enough that it has work between the launches.
 MAX_BATCH_SCANS = 16
 GPU_MEMORY_SHARE = 0.25
-# At most so many activations of `channels` channels, and fp32 maps of all classes, exist at once.
-ACTIVATIONS, CLASS_MAPS = 24, 6
+# The most activations of `channels` channels, and fp32 tensors of all classes, that exist at once.
+ACTIVATIONS, CLASS_TENSORS = 24, 6
 BACK_PROJECTION_BYTES = 1024  # for each pixel
 # A CPU is fastest on no more pixels than its cache holds.
 CPU_PIXELS = 2**16
@@ -44,14 +43,17 @@ def scans_per_batch(config: Config, compute: Compute) -> int:
         pixel_bytes = (
             ACTIVATIONS * config.arch.network.channels * DTYPES[compute.precision].itemsize
         )
-        pixel_bytes += CLASS_MAPS * len(config.data.classes) * 4 + BACK_PROJECTION_BYTES
+        pixel_bytes += CLASS_TENSORS * len(config.data.classes) * 4 + BACK_PROJECTION_BYTES
         pixels = int(GPU_MEMORY_SHARE * (total_memory(compute.device) or 0) / pixel_bytes)
     size = config.whole_sensor.img_prop
     return max(1, min(pixels // (size.height * size.width), MAX_BATCH_SCANS))
 
 
-class Labelled(NamedTuple):
-    """With K interleaved images, `image` and `probabilities` are K times as wide as the heads."""
+class Prediction(NamedTuple):
+    """The points' classes, with the image and the pixels' probabilities from which they come.
+
+    With K interleaved images, `image` and `probabilities` are K times as wide as the heads.
+    """
 
     classes: Tensor  # (N,)
     image: RangeImage
@@ -59,45 +61,25 @@ class Labelled(NamedTuple):
     probabilities: Tensor  # (H, W * K, C); 0 for ignored classes
     heads: list[Tensor]  # logits, (K, C, h, w) each, or (B * K, C, h, w)
 
-    @property
-    def placed(self) -> Tensor:
-        return self.image.placed
 
-    def confidence(self) -> Tensor:
-        """(N,): the probability of each point's class at its pixel; 0 for a no-return."""
-        return _looked_up(self.probabilities, self.image.pixel, self.classes)
-
-
-class LabelledByGroups(NamedTuple):
-    """The same answers from the groups of columns in which `unet` works."""
+class PointLabels(NamedTuple):
+    """The prediction for a scan of N points."""
 
     classes: Tensor  # (N,)
-    image: RangeImage
-    logits: Tensor  # (C, H, w)
-    groups: ColumnGroups
-
-    @property
-    def placed(self) -> Tensor:
-        return self.image.placed
-
-    def confidence(self) -> Tensor:
-        height, width = self.logits.shape[-2:]
-        sources = self.groups.sources().view_as(self.image.occupied)
-        if sources.dim() == 3:
-            sources = sources % (height * width)  # they are counted through the batch
-        group = self.image.read(sources, height * width)
-        return _looked_up(self.logits.movedim(0, -1).softmax(-1), group, self.classes)
+    placed: Tensor  # (N,): the points that are in the image
+    # This computes the probability (N,) of each point's class at its pixel; 0 for a no-return.
+    confidence: Callable[[], Tensor]
 
 
 def _looked_up(probabilities: Tensor, pixel: Tensor, classes: Tensor) -> Tensor:
-    """Of (H, W, C), at points (N,). 0 for one that is in no pixel, which may have no class."""
+    """Return each point's probability (N,) of its class in (H, W, C), or 0 if it has no pixel."""
     table, count = probabilities.flatten(-3), probabilities.shape[-1]
     place = (pixel * count + classes).clamp(max=table.shape[-1])
     return look_up_by_scan(F.pad(table, (0, 1)), place)
 
 
 class PointPipeline(nn.Module):
-    """Projection, a frozen copy of the network, its further views, and post-processing."""
+    """Projection, a frozen copy of the network, test-time augmentation and back-projection."""
 
     barred: Tensor
 
@@ -113,27 +95,27 @@ class PointPipeline(nn.Module):
         self.register_buffer("barred", torch.from_numpy(self.classes.ignored).float() * -1e30)
         self.to(compute.device).eval()
 
-    def forward(self, cloud: Cloud) -> Labelled:
+    def forward(self, cloud: Cloud) -> Prediction:
         """Label one scan or a batch. Each scan's result is what it would be alone."""
         image = project(cloud, self.sensor)
         features = image.features
-        return self._by_pixels(image, features, *self._look_at_all_views(image, features))
+        probabilities, heads = self._augmented_probabilities(image, features)
+        classes = self._by_pixels(image, probabilities).classes
+        return Prediction(classes, image, features, probabilities, heads)
 
-    def label(self, cloud: Cloud) -> Labelled | LabelledByGroups:
-        """Only what concerns the points, which may be quicker."""
-        image = project(cloud, self.sensor)
-        return self.look(image, image.features)()
+    def label(self, image: RangeImage) -> PointLabels:
+        """Label a projected cloud as `forward` would, without the pixels' results if it can."""
+        return self.run_network(image, image.features)()
 
-    def look(
-        self, image: RangeImage, features: Tensor
-    ) -> Callable[[], Labelled | LabelledByGroups]:
-        """Runs the network, and gives the way back to the points as a function."""
+    def run_network(self, image: RangeImage, features: Tensor) -> Callable[[], PointLabels]:
+        """Run the network on a projected image. Return a function that back-projects the result."""
         post = self.post
-        one_view = (post.interleave, post.rotations, post.mirror) == (1, 1, False)
-        if not (one_view and post.method == "smooth" and type(self.network) is UNet):
-            looked = self._look_at_all_views(image, features)
-            return partial(self._by_pixels, image, features, *looked)
-        # `smooth` needs no answer for each pixel, which would cost as much as the network.
+        one_image = (post.interleave, post.rotations, post.mirror) == (1, 1, False)
+        if not (one_image and post.method == "smooth" and isinstance(self.network, GroupedNetwork)):
+            return partial(
+                self._by_pixels, image, self._augmented_probabilities(image, features)[0]
+            )
+        # `smooth` needs no logits for each pixel, which would cost as much as the network.
         images = features if features.dim() == 4 else features[None]
         groups = ColumnGroups(images.contiguous(memory_format=torch.channels_last), self.stride)
         with self.compute.autocast():
@@ -141,33 +123,41 @@ class PointPipeline(nn.Module):
         logits = logits.transpose(0, 1) if features.dim() == 4 else logits[0]
         return partial(self._by_groups, image, logits, groups)
 
-    def _by_pixels(
-        self, image: RangeImage, features: Tensor, probabilities: Tensor, heads: list[Tensor]
-    ) -> Labelled:
+    def _by_pixels(self, image: RangeImage, probabilities: Tensor) -> PointLabels:
         classes = to_points(probabilities, image, self.post, self.classes, self.stride)
-        return Labelled(classes, image, features, probabilities, heads)
+        confidence = partial(_looked_up, probabilities, image.pixel, classes)
+        return PointLabels(classes, image.placed, confidence)
 
-    def _by_groups(
-        self, image: RangeImage, logits: Tensor, groups: ColumnGroups
-    ) -> LabelledByGroups:
+    def _by_groups(self, image: RangeImage, logits: Tensor, groups: ColumnGroups) -> PointLabels:
+        """Back-project the logits (C, H, w) of a `GroupedNetwork`'s column groups."""
         logits = logits.float().contiguous() + self.barred.view(-1, *[1] * (logits.dim() - 1))
         classes = smooth(logits, image.narrowed(self.stride)[0], self.classes)
-        return LabelledByGroups(classes, image, logits, groups)
 
-    def _look_at_all_views(
+        def confidence() -> Tensor:
+            count = logits.shape[-2:].numel()
+            sources = groups.sources().view_as(image.occupied)
+            if sources.dim() == 3:
+                sources = sources % count  # they are counted through the batch
+            return _looked_up(
+                logits.movedim(0, -1).softmax(-1), image.read(sources, count), classes
+            )
+
+        return PointLabels(classes, image.placed, confidence)
+
+    def _augmented_probabilities(
         self, image: RangeImage, features: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        """As `_look`, with the probabilities' mean over the mirrored and the turned views."""
-        probabilities, heads = self._look(features)
+        """Return the heads, and the probabilities averaged over the mirrored and turned images."""
+        probabilities, heads = self._probabilities(features)
         mirrors = (False, True) if self.post.mirror else (False,)
-        views = [(m, turn) for m in mirrors for turn in range(self.post.rotations)]
-        if len(views) > 1:
-            others = (self._look_moved(image, *view) for view in views[1:])
-            probabilities = sum(others, probabilities) / len(views)
+        variants = [(m, turn) for m in mirrors for turn in range(self.post.rotations)]
+        if len(variants) > 1:
+            others = (self._moved_probabilities(image, *variant) for variant in variants[1:])
+            probabilities = sum(others, probabilities) / len(variants)
         return probabilities, heads
 
-    def _look(self, features: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Return the probabilities (H, W * K, C) and the heads for `Labelled.features`."""
+    def _probabilities(self, features: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Run the network on `features`. Return the probabilities (H, W * K, C) and the heads."""
         count = self.post.interleave
         images = split_columns(features, count).movedim(0, -4).flatten(0, -4)
         with self.compute.autocast():
@@ -176,23 +166,23 @@ class PointPipeline(nn.Module):
         logits = merge_columns(by_image).movedim(-3, -1)
         return (logits + self.barred).softmax(-1), heads
 
-    def _look_moved(self, image: RangeImage, mirrored: bool, turn: int) -> Tensor:
-        """Turning by whole columns and mirroring only move pixels, so both are undone exactly."""
+    def _moved_probabilities(self, image: RangeImage, mirrored: bool, turn: int) -> Tensor:
+        """Return the probabilities of the mirrored and turned image, moved back to their pixels."""
         columns = self.sensor.img_prop.width * turn // self.post.rotations
-        probabilities = self._look(self._moved(image, mirrored, columns))[0]
+        probabilities = self._probabilities(self._moved(image, mirrored, columns))[0]
         axis = probabilities.dim() - 2
         probabilities = probabilities.roll(-columns, axis)
         return probabilities.flip(axis) if mirrored else probabilities
 
     def _moved(self, image: RangeImage, mirrored: bool, columns: int) -> Tensor:
-        """The features (channels, H, W * K) of the cloud, were it mirrored and then turned."""
+        """Return the features (channels, H, W * K) of the cloud, mirrored and then turned."""
         sensor = self.sensor
         matrix = rotation(0, 0, -360 * columns / sensor.img_prop.width)
         matrix = matrix @ (mirror_matrix(sensor) if mirrored else np.eye(3))
         xyz = constant(matrix, image.values).mm(image.xyz.flatten(1)).view_as(image.xyz)
         values = torch.cat([image.values[:1], xyz, image.values[4:]])
 
-        def placed(maps: Tensor) -> Tensor:
-            return (maps.flip(-1) if mirrored else maps).roll(columns, -1)
+        def placed(x: Tensor) -> Tensor:
+            return (x.flip(-1) if mirrored else x).roll(columns, -1)
 
         return Pixels(placed(values), placed(image.occupied), sensor).features

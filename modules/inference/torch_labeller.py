@@ -1,12 +1,12 @@
-"""A checkpoint, loaded onto a device and ready to label scans."""
+"""Labels scans with a checkpoint, in PyTorch on any device."""
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
+from itertools import starmap
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rangeseg.common.cpu import adapt_spinning
 from rangeseg.common.device import (
@@ -19,16 +19,17 @@ from rangeseg.common.device import (
 from rangeseg.common.errors import UserError
 from rangeseg.config.load import Config, Overrides, sets
 from rangeseg.dataset.image.cloud import Cloud, stacked
+from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.scan import MAX_POINTS, Scan
 from rangeseg.modules.checkpoint.saved_model import SavedModel
-from rangeseg.modules.inference.labeller import Labeller, PointLabels
-from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.pipeline import PointLabels, PointPipeline, scans_per_batch
 from rangeseg.modules.networks import build_network
 from rangeseg.modules.user_code import Given, UserCode
 
 
 def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> nn.Module:
-    """The model's network without its auxiliary heads."""
+    """Build the model's network, without auxiliary heads, and load its weights."""
     if config.sensor.unmeasured or (model.config and config.sensor.features != model.features):
         raise UserError(
             f"{model.path} takes the features {', '.join(model.features)}, each with its mean and "
@@ -50,7 +51,7 @@ def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> 
 
 
 def _edited_network(model: SavedModel, own: UserCode | None) -> str | None:
-    """A warning if the file is not the one that trained the weights. They may fit all the same."""
+    """Return a warning if --network is not the code that trained the weights, and else None."""
     used = [record for record in model.user_code if record.flag == "--network"]
     # Code that Python has passed lies in some script, which differs between training and use.
     if not (own and used and own.argument and used[-1].argument):
@@ -69,7 +70,7 @@ def labelling_compute(
     device: str | torch.device | None,
     warn: Callable[[str], None],
 ) -> Compute:
-    """What the user asks for is done or refused. What merely came with the model may give way."""
+    """Choose the device and precision. Fall back only where the user did not name one."""
     try:
         chosen = choose_device(device)
     except UnusableGpu as error:
@@ -83,28 +84,8 @@ def labelling_compute(
     return choose_compute(precision, chosen)
 
 
-@dataclass(frozen=True)
-class _ScanOfBatch:
-    """One scan's part of a batch's answers. Each is fetched from the device once for all scans."""
-
-    fetch: Callable[[str], Tensor]  # gives (B, N) by the name of a part of `PointLabels`
-    row: int
-    points: int
-
-    @property
-    def classes(self) -> Tensor:
-        return self.fetch("classes")[self.row, : self.points]
-
-    @property
-    def placed(self) -> Tensor:
-        return self.fetch("placed")[self.row, : self.points]
-
-    def confidence(self) -> Tensor:
-        return self.fetch("confidence")[self.row, : self.points]
-
-
 class TorchLabeller(Labeller):
-    """A checkpoint's network, with the way from points to it and back."""
+    """A labeller that runs a checkpoint's network in a `PointPipeline`."""
 
     def __init__(
         self,
@@ -124,21 +105,26 @@ class TorchLabeller(Labeller):
             warn(edited)
 
     @torch.no_grad()
-    def answer(self, scan: Scan, cloud: Cloud) -> PointLabels:
+    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
         adapt_spinning()
-        return self.pipeline.label(cloud.to(self.compute.device))
+        return self.pipeline.label(project(cloud.to(self.compute.device), self.pipeline.sensor))
 
     @torch.no_grad()
-    def answers(self, scans: Sequence[Scan], clouds: Sequence[Cloud]) -> Sequence[PointLabels]:
+    def predict_batch(
+        self, scans: Sequence[Scan], clouds: Sequence[Cloud]
+    ) -> Sequence[PointLabels]:
         if len(clouds) == 1 or len(clouds) * max(map(len, scans)) > MAX_POINTS:
-            return super().answers(scans, clouds)
-        result = self.pipeline.label(stacked(clouds, self.classes.void).to(self.compute.device))
+            return super().predict_batch(scans, clouds)
+        batch = self.predict(scans[0], stacked(clouds, self.classes.void))
+        # Each part comes from the device once for all scans, and the confidence only if asked for.
+        classes, placed = batch.classes.cpu(), batch.placed.cpu()
+        confidence = cache(lambda: batch.confidence().cpu())
 
-        @cache
-        def fetch(part: str) -> Tensor:
-            return (result.confidence() if part == "confidence" else getattr(result, part)).cpu()
+        def of_scan(row: int, scan: Scan) -> PointLabels:
+            own = row, slice(len(scan))
+            return PointLabels(classes[own], placed[own], lambda: confidence()[own])
 
-        return [_ScanOfBatch(fetch, row, len(scan)) for row, scan in enumerate(scans)]
+        return list(starmap(of_scan, enumerate(scans)))
 
     def __str__(self) -> str:
         return str(self.compute)

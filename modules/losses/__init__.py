@@ -25,7 +25,7 @@ from rangeseg.config.arch import Loss as LossConfig
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.losses import boundary, dice, lovasz, pixelwise
 from rangeseg.modules.losses.targets import NO_CLASS, scattered_pixels
-from rangeseg.modules.networks.resize import upsample
+from rangeseg.modules.networks.layers import upsample
 
 Term = Callable[..., Tensor]
 EXTRAS = ("class_weights", "probabilities")
@@ -55,7 +55,7 @@ class Loss(NamedTuple):
 
 
 class Criterion:
-    """The terms that `loss.terms` names, with their weights."""
+    """The loss function: the terms that `loss.terms` names, with their weights."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Criterion:
         self.extras = {name: extras_of(term) for name, term in self.terms.items()}
 
     def __call__(self, heads: Sequence[Tensor], targets: Tensor) -> Loss:
-        """Logits (B, C, h, w) of each head, the main one first, and classes (B, H, W)."""
+        """Return the loss of each head's logits (B, C, h, w) against the classes (B, H, W)."""
         size = targets.shape[1:]
         targets = self.counted(targets[:, None], size)[:, 0].long().contiguous()
         targets = targets.masked_fill(targets == self.no_class, NO_CLASS)
@@ -108,14 +108,14 @@ class Criterion:
             return False
         return VMAPPABLE.issuperset(self.terms.values())
 
-    def counted(self, maps: Tensor, size: Sequence[int]) -> Tensor:
-        """Maps (B, C, h, w) of an image of `size`, at the pixels that the loss looks at."""
+    def counted(self, values: Tensor, size: Sequence[int]) -> Tensor:
+        """Return `values` (B, C, h, w) at the pixels that the loss uses of an image of `size`."""
         if 0 < self.most_pixels < size[0] * size[1]:
-            return scattered_pixels(maps, size, self.most_pixels)
-        return maps
+            return scattered_pixels(values, size, self.most_pixels)
+        return values
 
     def _terms_of(self, head: Tensor, targets: Tensor) -> Tensor:
-        """Each term's value (T,) for one head."""
+        """Return the value of each term (T,) for one head's logits."""
         # Not channels-last: the terms work on one class's map at a time.
         logits = head.contiguous()
         offered = {"class_weights": self.class_weights, "probabilities": logits.softmax(1)}
@@ -127,6 +127,6 @@ class Criterion:
 
 
 def extras_of(term: Term) -> list[str]:
-    """Those that it has as parameters after the logits and the targets."""
+    """Return the names of the `EXTRAS` that a term takes after the logits and the targets."""
     further = list(inspect.signature(term).parameters)[2:]
     return [name for name in EXTRAS if name in further]

@@ -20,7 +20,10 @@ PAIRS = ((-1, -1), (-1, 1), (-2, -1), (-2, 1))
 
 
 def plain_boundary(probabilities: Tensor, targets: Tensor) -> Tensor:
-    """(B, C, H, W) and classes (B, H, W). As in CENet, an ignored class has an outline too."""
+    """Return the boundary loss of probabilities (B, C, H, W) against classes (B, H, W).
+
+    As in CENet, an ignored class has an outline too.
+    """
     classes = torch.arange(probabilities.shape[1], device=targets.device)[:, None, None]
     one_hot = (targets[:, None] == classes).to(probabilities.dtype)
     true = one_hot + F.max_pool2d(-one_hot, 3, 1, 1)
@@ -43,7 +46,7 @@ def boundary(logits: Tensor, targets: Tensor, probabilities: Tensor) -> Tensor:
 
 
 def boundary_scores(probabilities: Tensor, targets: Tensor) -> Tensor:
-    """The F1 score (B, K) of each image and class. Classes that score 0 may be left out."""
+    """Return the outlines' F1 score (B, K) by image and class, for the K classes present."""
     # The true boundary is 1 in a pixel's own class if a neighbour differs, and 0 everywhere else.
     lowest, negated_highest = lowest_neighbour(torch.stack([targets, -targets]).float())[0]
     edge = ((lowest + negated_highest < 0) & (targets >= 0)).flatten(1).float()
@@ -59,13 +62,13 @@ def boundary_scores(probabilities: Tensor, targets: Tensor) -> Tensor:
 
 
 class _BoundarySums(torch.autograd.Function):
-    """The predicted boundary's overlap with the true one, and its length: (B, K) each."""
+    """Computes the predicted outline's overlap with the true one, and its length, (B, K) each."""
 
     @staticmethod
     def forward(
         ctx: Any, probabilities: Tensor, own_class: Tensor, edge: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """(B, K, H, W), and each pixel's class and true boundary, (B, H * W) each."""
+        """Take probabilities (B, K, H, W), and each pixel's class and true edge (B, H * W)."""
         lowest, taken = lowest_neighbour(probabilities)
         predicted = torch.sub(probabilities, lowest, out=lowest).flatten(2)
         on_edge = predicted.gather(1, own_class[:, None])[:, 0] * edge
@@ -93,13 +96,13 @@ class _BoundarySums(torch.autograd.Function):
 
 
 def _pair(x: Tensor, axis: int, direction: int) -> tuple[Tensor, Tensor]:
-    """Views of the pixels that have a neighbour in that direction, and of those neighbours."""
+    """Return views of the pixels that have a neighbour in that direction, and of the neighbours."""
     early, late = (x.narrow(axis, start, x.shape[axis] - 1) for start in (0, 1))
     return (early, late) if direction > 0 else (late, early)
 
 
 def lowest_neighbour(x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The 3x3 minimum of (..., H, W), and for each of `PAIRS` where the neighbour was taken."""
+    """Return the 3 x 3 minimum of (..., H, W), and for each of `PAIRS` where the neighbour won."""
     x, taken = x.clone(), []
     for axis, direction in PAIRS:
         own, neighbour = _pair(x, axis, direction)

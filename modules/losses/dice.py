@@ -7,7 +7,7 @@ from rangeseg.modules.losses.targets import pixel_weights, weighted_mean
 
 
 def dice(logits: Tensor, targets: Tensor, class_weights: Tensor, probabilities: Tensor) -> Tensor:
-    """1 - 2 |P * T| / (|P| + |T|) over the batch, as a mean over the classes that it has."""
+    """Return 1 - 2 |P * T| / (|P| + |T|) over the batch, as a mean over the classes in it."""
     counted = (pixel_weights(targets, class_weights) > 0)[:, None]
     classes = torch.arange(logits.shape[1], device=logits.device)[:, None, None]
     truth = (targets[:, None] == classes) & counted

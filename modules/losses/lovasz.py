@@ -1,7 +1,7 @@
 """Lovasz-softmax (Berman et al. 2018), a smooth stand-in for 1 - mIoU.
 
-`plain_lovasz` is the paper's formula. Training takes one of the two kernels below it, which give
-the same value and gradient several times faster.
+Training takes one of two kernels, which give the value and the gradient of the paper's formula
+several times faster.
 
 Both rest on this: once a class's errors are in falling order, the loss is a weighted sum of them.
 Let `missing` be the class's own pixels that come after a place in that order, and `union` all of
@@ -29,28 +29,14 @@ UNSCORED = -1
 
 
 def lovasz(logits: Tensor, targets: Tensor, class_weights: Tensor, probabilities: Tensor) -> Tensor:
-    """The mean over the classes that the batch has. The weights only say which are ignored."""
+    """Return the mean Lovasz loss of the classes in the batch. A weight of 0 ignores a class."""
     labels = targets.masked_fill(pixel_weights(targets, class_weights) == 0, UNSCORED)
     kernel = LovaszByClass.apply if takes_cpu_kernels(logits) else lovasz_at_once
     return kernel(probabilities, labels)
 
 
-def plain_lovasz(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """(B, C, H, W), and classes (B, H, W) that are `UNSCORED` where a pixel does not count."""
-    scored = labels != UNSCORED
-    losses = []
-    for index in labels[scored].unique():
-        own = (labels[scored] == index).to(probabilities.dtype)
-        errors, order = (own - probabilities[:, index][scored]).abs().sort(descending=True)
-        intersection = own.sum() - own[order].cumsum(0)
-        union = own.sum() + (1 - own[order]).cumsum(0)
-        jaccard_loss = 1 - intersection / union
-        losses.append(errors @ jaccard_loss.diff(prepend=jaccard_loss.new_zeros(1)))
-    return torch.stack(losses).mean()
-
-
 def lovasz_at_once(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """For a GPU: one sort of fixed shape, so that the device never waits for the host."""
+    """Compute the loss for a GPU, with one sort of fixed shape and no wait for the host."""
     labels = labels.flatten()
     own = labels == torch.arange(probabilities.shape[1], device=labels.device)[:, None]
     excess = probabilities.transpose(0, 1).flatten(1) - own.float()
@@ -70,7 +56,7 @@ def lovasz_at_once(probabilities: Tensor, labels: Tensor) -> Tensor:
 
 
 class LovaszByClass(torch.autograd.Function):
-    """For a CPU: sorts only what can have weight, with numpy's vectorised sort."""
+    """The loss for a CPU. It sorts, with numpy, only the errors that can have weight."""
 
     @staticmethod
     def forward(ctx: Any, probabilities: Tensor, labels: Tensor) -> Tensor:
@@ -109,7 +95,7 @@ class _Ranking(NamedTuple):
 
 
 def _rank_errors(probabilities: np.ndarray, own: np.ndarray, unscored: np.ndarray) -> _Ranking:
-    """One class's probabilities (P,), which are overwritten, and the mask (P,) of its pixels."""
+    """Sort one class's errors. Its `probabilities` (P,) are overwritten; `own` masks its pixels."""
     own_pixels = np.flatnonzero(own)
     errors = probabilities
     errors[own_pixels] = 1 - errors[own_pixels]

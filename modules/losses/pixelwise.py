@@ -14,7 +14,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, class_weights: Tensor) -> Ten
 
 
 def focal(logits: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
-    """Cross-entropy that fades for pixels that are right already (Lin et al. 2017)."""
+    """Return the focal loss, a cross-entropy that fades where it is right (Lin et al. 2017)."""
     losses = F.cross_entropy(logits, targets, reduction="none")
     true_probability = (-losses).exp()
     faded = (1 - true_probability) ** FOCAL_GAMMA * losses
@@ -22,7 +22,7 @@ def focal(logits: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
 
 
 def label_smoothing(logits: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
-    """Cross-entropy against an even spread over the scored classes (Szegedy et al. 2016).
+    """Return the cross-entropy against equal shares of all scored classes (Szegedy et al. 2016).
 
     So `{cross_entropy: 0.9, label_smoothing: 0.1}` is label smoothing by 0.1.
     """

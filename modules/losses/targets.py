@@ -1,4 +1,4 @@
-"""What the terms need to know about their targets."""
+"""Helpers of the loss's terms: the pixels' weights, and the subset of pixels that counts."""
 
 import math
 from collections.abc import Sequence
@@ -14,19 +14,22 @@ NO_CLASS = -100
 
 
 def pixel_weights(targets: Tensor, class_weights: Tensor) -> Tensor:
-    """(B, H, W): the weight of each pixel's class. It is 0 where the pixel does not count."""
+    """Return the weight (B, H, W) of each pixel's class, which is 0 where it does not count."""
     table = F.pad(class_weights, (1, 0))  # the first entry serves NO_CLASS
     rows = targets.clamp(min=-1).add_(1)
     return table.index_select(0, rows.flatten()).view_as(targets)
 
 
-def scattered_pixels(maps: Tensor, size: Sequence[int], most: int) -> Tensor:
-    """(B, C, h, w) -> (B, C, 1, n): the values at up to `most` pixels of an image of `size`.
+def scattered_pixels(values: Tensor, size: Sequence[int], most: int) -> Tensor:
+    """Return `values` (B, C, h, w) at up to `most` scattered pixels, as (B, C, 1, n).
 
-    Maps that are smaller than the image give the value of the cell in which a pixel lies.
+    The pixels are those of an image of `size`. A smaller tensor gives the value of the cell in
+    which a pixel lies.
     """
-    cells = _scattered_cells(size[0], size[1], maps.shape[2], maps.shape[3], most, maps.device)
-    by_pixel = maps.permute(0, 2, 3, 1).flatten(1, 2)  # no copy, since maps are channels-last
+    cells = _scattered_cells(
+        size[0], size[1], values.shape[2], values.shape[3], most, values.device
+    )
+    by_pixel = values.permute(0, 2, 3, 1).flatten(1, 2)  # no copy, since maps are channels-last
     return by_pixel.index_select(1, cells).mT[:, :, None]
 
 
@@ -34,7 +37,7 @@ def scattered_pixels(maps: Tensor, size: Sequence[int], most: int) -> Tensor:
 def _scattered_cells(
     height: int, width: int, map_height: int, map_width: int, most: int, device: torch.device
 ) -> Tensor:
-    """Return the places (n,) in a map of up to `most` evenly scattered pixels of its image."""
+    """Return the flat indices (n,), in a smaller tensor, of `most` scattered image pixels."""
     # A step that shares no factor with the width meets every column equally often.
     step = math.ceil(height * width / most)
     while math.gcd(step, width) > 1:
@@ -45,5 +48,5 @@ def _scattered_cells(
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
-    """0, not NaN, if no pixel counts."""
+    """Return the weighted mean of `values`, which is 0 and not NaN if all weights are 0."""
     return (values * weights).sum() / weights.sum().clamp(min=1e-30)

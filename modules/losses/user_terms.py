@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rangeseg.common.errors import UserError, describe, suggest
+from rangeseg.common.errors import UserError, describe, did_you_mean
 from rangeseg.config.load import Config
 from rangeseg.config.schema import match
 from rangeseg.dataset.classes import ClassMap
@@ -17,7 +17,7 @@ from rangeseg.modules.user_code import UserCode
 
 
 def with_user_terms(config: Config, own: Sequence[UserCode]) -> Config:
-    """`loss.terms` with each name spelt as its term, and weight 1 for the user's that it lacks.
+    """Return `config` with the user's terms in `loss.terms`, at weight 1 unless it names them.
 
     A user's term takes the place of a built-in one of the same name.
     """
@@ -29,8 +29,9 @@ def with_user_terms(config: Config, own: Sequence[UserCode]) -> Config:
     for given, weight in config.arch.loss.terms.items():
         term = given if given in own_names else match(given, own_names) or match(given, TERMS)
         if term is None:
+            hint = did_you_mean(given, [*TERMS, *own_names])
             raise UserError(
-                f"loss.terms: there is no term '{given}'. {suggest(given, [*TERMS, *own_names])} "
+                f"loss.terms: there is no term '{given}'. {hint} "
                 f"For one of your own, pass --loss FILE.py:{given}"
             )
         if term in losses:
@@ -42,7 +43,7 @@ def with_user_terms(config: Config, own: Sequence[UserCode]) -> Config:
 
 
 def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) -> dict[str, Term]:
-    """By name. Each is tried once, so that a mistake in it shows before the run has a folder."""
+    """Return the user's terms by name. Each is tried once, so that a mistake shows early."""
     classes = ClassMap(config.data)
     size = config.sensor.img_prop
     with torch.random.fork_rng(devices=[]):
@@ -64,7 +65,7 @@ def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) ->
 
 
 def _as_term(code: UserCode, device: torch.device) -> Term:
-    """The user's function, or an instance of the user's class, as a term that checks its result."""
+    """Wrap the user's function, or an instance of the user's class, so that its result is checked."""
     where = f"--loss {code.argument or code.name}"
     function: Any = code.target
     if inspect.isclass(code.target):

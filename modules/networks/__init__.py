@@ -15,9 +15,9 @@ from rangeseg.config.arch import Network
 from rangeseg.config.load import Config
 from rangeseg.config.schema import choose
 from rangeseg.modules.networks import fidnet, hardnet, resnet, unet
-from rangeseg.modules.networks.custom import Custom
 from rangeseg.modules.networks.layers import Conv, InputConv, Pool
 from rangeseg.modules.networks.traits import Traits
+from rangeseg.modules.networks.user_network import Custom
 from rangeseg.modules.user_code import UserCode
 
 # By the value of `network.name`: (config, in_channels, classes) -> the network.
@@ -81,14 +81,14 @@ def channels_last(network: nn.Module) -> nn.Module:
 
 
 def set_wrapping(network: nn.Module, wraps: bool) -> None:
-    """Say whether the first and the last column of the coming images are neighbours."""
+    """Tell the network's layers whether the first and the last column are neighbours."""
     for module in network.modules():
         if isinstance(module, Conv | Pool):
             module.wraps = wraps
 
 
 def deployed(network: nn.Module, wraps: bool, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """A frozen copy. A built-in one has its norms folded and its weights cast to `dtype`."""
+    """Return a frozen copy for prediction. A built-in one is folded and cast to `dtype`."""
     copy = deepcopy(network).eval().requires_grad_(False)
     set_wrapping(copy, wraps)
     if isinstance(copy, Custom):

@@ -10,11 +10,10 @@ from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
     ConvNormAct,
 )
-from rangeseg.modules.networks.resize import upsample_and_join
-from rangeseg.modules.networks.resnet import residual_stage
+from rangeseg.modules.networks.resnet import JoinedStages, residual_stage
 
 
-class FIDNet(nn.Module):
+class FIDNet(JoinedStages):
     """A stem and a head of 1 x 1 convolutions, with four residual stages between them."""
 
     def __init__(self, config: Network, in_channels: int, classes: int) -> None:
@@ -36,22 +35,13 @@ class FIDNet(nn.Module):
         self.conv_1 = ConvNormAct(8 * width, head_width, 1, act)
         self.conv_2 = ConvNormAct(head_width, width, 1, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.has_aux_heads = config.aux_heads
-        if self.has_aux_heads:
-            self.aux_head1 = nn.Conv2d(width, classes, 1)
-            self.aux_head2 = nn.Conv2d(width, classes, 1)
-            self.aux_head3 = nn.Conv2d(width, classes, 1)
+        self.add_aux_heads([width] * 3 if config.aux_heads else [], classes)
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        """(B, in_channels, H, W) -> the main logits (B, classes, H, W), then the auxiliary ones."""
+        """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""
         stem = self.conv4(self.conv3(self.conv2(self.conv1(image))))
         stage1 = self.layer1(stem)  # H x W
         stage2 = self.layer2(stage1)  # H/2 x W/2
         stage3 = self.layer3(stage2)  # H/4 x W/4
         stage4 = self.layer4(stage3)  # H/8 x W/8
-
-        mixed = self.conv_1(upsample_and_join([stem, stage1, stage2, stage3, stage4]))
-        logits = self.semantic_output(self.conv_2(mixed))
-        if not self.has_aux_heads:
-            return [logits]
-        return [logits, self.aux_head1(stage2), self.aux_head2(stage3), self.aux_head3(stage4)]
+        return self.classify(stem, stage1, stage2, stage3, stage4)

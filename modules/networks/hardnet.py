@@ -12,7 +12,7 @@ from rangeseg.modules.networks.layers import (
     ConvNormAct,
     Pool,
 )
-from rangeseg.modules.networks.resize import upsample_and_join
+from rangeseg.modules.networks.resnet import JoinedStages
 from rangeseg.modules.networks.traits import Traits
 
 LAYERS_IN_BLOCK = 8
@@ -26,7 +26,7 @@ conv_norm_act = partial(ConvNormAct, norm_name="norm")
 
 
 def links_of(layer: int) -> list[int]:
-    """Layer k reads layer k - p for each power of two p that divides k. 0 is the block's input."""
+    """Return the layers that a layer k reads: k - p for each power of two p that divides k."""
     powers = [2**exponent for exponent in range(layer.bit_length())]
     return [layer - power for power in powers if layer % power == 0]
 
@@ -54,7 +54,7 @@ class HarmonicBlock(nn.Module):
         return torch.cat([*outputs[1::2], outputs[-1]], 1)
 
 
-class HarDNet(nn.Module):
+class HarDNet(JoinedStages):
     """A stem, four harmonic blocks with pooling between them, and the head of `resnet.py`."""
 
     traits = Traits(unused_keys=("blocks",))
@@ -79,24 +79,14 @@ class HarDNet(nn.Module):
         self.conv_1 = conv_norm_act(2 * width + 3 * block.width, head_width, 3, act)
         self.conv_2 = conv_norm_act(head_width, width, 3, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.has_aux_heads = config.aux_heads
-        if self.has_aux_heads:
-            self.aux_head1 = nn.Conv2d(block.width, classes, 1)
-            self.aux_head2 = nn.Conv2d(block.width, classes, 1)
-            self.aux_head3 = nn.Conv2d(width, classes, 1)
+        self.add_aux_heads([block.width, block.width, width] if config.aux_heads else [], classes)
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        """(B, in_channels, H, W) -> the main logits (B, classes, H, W), then the auxiliary ones."""
+        """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""
         x = image
         tapped = []
         for index, layer in enumerate(self.base):
             x = layer(x)
             if index in TAPS:
                 tapped.append(x)
-        stem, stage1, stage2, stage3, stage4 = tapped
-
-        mixed = self.conv_1(upsample_and_join([stem, stage1, stage2, stage3, stage4]))
-        logits = self.semantic_output(self.conv_2(mixed))
-        if not self.has_aux_heads:
-            return [logits]
-        return [logits, self.aux_head1(stage2), self.aux_head2(stage3), self.aux_head3(stage4)]
+        return self.classify(*tapped)

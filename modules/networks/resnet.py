@@ -1,11 +1,10 @@
 """`res`: CENet (Cheng, Han and Xiao 2022, arXiv:2207.12691).
 
 A ResNet-34 of constant width encodes the range image. There is no decoder with weights of its own:
-each stage's map is upsampled to the full size, and a small head classifies them all together.
+each stage's output is upsampled to the full size, and a small head classifies them all together.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -16,8 +15,8 @@ from rangeseg.modules.networks.layers import (
     Conv,
     ConvNormAct,
     fold_norm,
+    upsample_and_join,
 )
-from rangeseg.modules.networks.resize import upsample_and_join
 
 
 class BasicBlock(nn.Module):
@@ -49,13 +48,36 @@ class BasicBlock(nn.Module):
 
 
 def residual_stage(inputs: int, width: int, depth: int, act: Activation, stride: int) -> nn.Module:
-    """`depth` blocks, of which the first takes the stride."""
+    """Return `depth` residual blocks, of which the first has the stride."""
     first = BasicBlock(inputs, width, act, stride)
     others = [BasicBlock(width, width, act) for _ in range(depth - 1)]
     return nn.Sequential(first, *others)
 
 
-class ResNet(nn.Module):
+class JoinedStages(nn.Module):
+    """CENet's head: it joins the activations of the stem and all stages, and classifies them."""
+
+    conv_1: nn.Module
+    conv_2: nn.Module
+    semantic_output: nn.Module
+    aux_heads: list[str]
+
+    def add_aux_heads(self, widths: Sequence[int], classes: int) -> None:
+        """Give the last three stages, which have these widths, an auxiliary head each."""
+        self.aux_heads = [f"aux_head{number}" for number in range(1, len(widths) + 1)]
+        for name, width in zip(self.aux_heads, widths, strict=True):
+            self.add_module(name, nn.Conv2d(width, classes, 1))
+
+    def classify(self, *stages: Tensor) -> list[Tensor]:
+        """Return the logits (B, classes, H, W), and then those of the auxiliary heads."""
+        logits = self.semantic_output(self.conv_2(self.conv_1(upsample_and_join(stages))))
+        # The paper upsamples before it classifies. Interpolation is linear, so leaving that to the
+        # loss gives the same logits from up to 64 times fewer pixels.
+        pairs = zip(self.aux_heads, stages[2:], strict=False)
+        return [logits, *(getattr(self, name)(stage) for name, stage in pairs)]
+
+
+class ResNet(JoinedStages):
     """A stem, four residual stages and the head. The attributes have CENet's names."""
 
     def __init__(self, config: Network, in_channels: int, classes: int) -> None:
@@ -73,28 +95,16 @@ class ResNet(nn.Module):
         self.layer4 = residual_stage(width, width, config.blocks[3], act, stride=2)
 
         head_width = config.head_channels or 2 * width
-        self.join: Callable[..., Any] = upsample_and_join  # `export` merges it into conv_1
         self.conv_1 = ConvNormAct(5 * width, head_width, 3, act)
         self.conv_2 = ConvNormAct(head_width, width, 3, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.has_aux_heads = config.aux_heads
-        if self.has_aux_heads:
-            self.aux_head1 = nn.Conv2d(width, classes, 1)
-            self.aux_head2 = nn.Conv2d(width, classes, 1)
-            self.aux_head3 = nn.Conv2d(width, classes, 1)
+        self.add_aux_heads([width] * 3 if config.aux_heads else [], classes)
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        """(B, in_channels, H, W) -> the main logits (B, classes, H, W), then the auxiliary ones."""
+        """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""
         stem = self.conv3(self.conv2(self.conv1(image)))
         stage1 = self.layer1(stem)  # H x W
         stage2 = self.layer2(stage1)  # H/2 x W/2
         stage3 = self.layer3(stage2)  # H/4 x W/4
         stage4 = self.layer4(stage3)  # H/8 x W/8
-
-        mixed = self.conv_1(self.join([stem, stage1, stage2, stage3, stage4]))
-        logits = self.semantic_output(self.conv_2(mixed))
-        if not self.has_aux_heads:
-            return [logits]
-        # The paper upsamples before it classifies. Interpolation is linear, so leaving that to the
-        # loss gives the same logits from up to 64 times fewer pixels.
-        return [logits, self.aux_head1(stage2), self.aux_head2(stage3), self.aux_head3(stage4)]
+        return self.classify(stem, stage1, stage2, stage3, stage4)

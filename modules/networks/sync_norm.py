@@ -1,7 +1,7 @@
 """Batch norm over the scans of all ranks.
 
-Unlike torch's own, it can leave a rank's filler out of the statistics, never makes the host wait
-for the device, and also runs on CPUs.
+Unlike torch's own, it can leave a rank's padding scan out of the statistics, never makes the host
+wait for the device, and also runs on CPUs.
 """
 
 from typing import Any
@@ -16,13 +16,13 @@ def _over_pixels(x: Tensor) -> list[int]:
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
-    """(C,) -> the shape that broadcasts over x (B, C, ...)."""
+    """Reshape `values` (C,) so that they broadcast over `x` (B, C, ...)."""
     return values.view(-1, *[1] * (x.dim() - 2))
 
 
 @torch.no_grad()
 def _moments(x: Tensor, counted: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of each channel over all ranks, (C,) each."""
+    """Return the count, the mean and the variance of each channel over all ranks, (C,) each."""
     variance, mean = torch.var_mean(x.float(), _over_pixels(x), correction=0)
     mean = mean.double()  # in 32 bits, the difference of squares below would cancel
     sums = torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
@@ -33,7 +33,7 @@ def _moments(x: Tensor, counted: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Normalise(torch.autograd.Function):
-    """(x - mean) * inverse_std * weight + bias, where mean and std depend on every rank's x."""
+    """Computes (x - mean) * inverse_std * weight + bias, with the statistics of all ranks."""
 
     @staticmethod
     def forward(
@@ -45,7 +45,7 @@ class _Normalise(torch.autograd.Function):
         inverse_std: Tensor,
         influence: Tensor,
     ) -> Tensor:
-        """`influence` (C,) is what one of this rank's pixels weighs in the statistics."""
+        """Normalise `x`. `influence` (C,) is the weight of one own pixel in the statistics."""
         ctx.save_for_backward(x, weight, mean, inverse_std, influence)
         scale = _by_channel(weight * inverse_std, x)
         return torch.addcmul(_by_channel(bias, x), x - _by_channel(mean, x), scale).to(x.dtype)
@@ -66,12 +66,12 @@ class _Normalise(torch.autograd.Function):
 
 
 class SyncBatchNorm(nn.BatchNorm2d):
-    """Takes (B, C, ...). While `counted` is false, this rank's input is not in the statistics."""
+    """A batch norm over all ranks. While `counted` is false, this rank's input is left out."""
 
     counted = True
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """Any number of axes will do, so this can stand in for 1-D and 3-D norms too."""
+        """Accept any number of axes, so that this can stand in for 1-D and 3-D norms too."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:

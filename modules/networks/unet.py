@@ -4,8 +4,8 @@ A U-Net (Ronneberger et al. 2015) that reads every pixel of a wide image, but do
 narrow one: the first layer takes several columns together, and the last parts them again.
 
 Neighbouring pixels may lie far apart, and a car fills ten times as many rows nearby as far away.
-So the network also looks at its own maps from above, on a polar grid, where what is close in the
-street is close in the map (as in GFNet, Qiu et al. 2022).
+So the network also looks at its own activations from above, on a polar grid, where what is close
+in the street is close on the grid (as in GFNet, Qiu et al. 2022).
 """
 
 from contextlib import nullcontext
@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from rangeseg.common.exportable import exporting, swapped_axes
+from rangeseg.common.exportable import mix_rows
 from rangeseg.config.arch import Network
-from rangeseg.modules.networks.columns import ColumnGroups
+from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
     Activation,
-    Conv,
+    ConvNormAct,
     InputConv,
     autocasting,
     fold_norm,
@@ -29,28 +29,14 @@ from rangeseg.modules.networks.layers import (
 from rangeseg.modules.networks.resnet import BasicBlock
 from rangeseg.modules.networks.traits import Traits
 
-# The view from above has this many rings, evenly spaced in the image's first feature. That is the
-# logarithm of the range, in standard deviations from its mean, so the rings suit any sensor.
-RINGS = 48
-NEAREST_RING, FURTHEST_RING = -2.0, 3.5
-
-
-class Layer(nn.Sequential):
-    """A convolution with its batch norm and its activation."""
-
-    def __init__(self, conv: nn.Conv2d, act: Activation) -> None:
-        super().__init__()
-        self.conv = conv
-        self.bn = nn.BatchNorm2d(conv.out_channels)
-        self.act = act()
-
-    def fold(self) -> None:
-        """For prediction; see `deployed`."""
-        fold_norm(self, "conv", "bn")
+# The view from above has this many range bins, evenly spaced in the image's first feature. That is
+# the logarithm of the range, in standard deviations from its mean, so the bins suit any sensor.
+RANGE_BINS = 48
+NEAREST_BIN, FURTHEST_BIN = -2.0, 3.5
 
 
 class Stem(nn.Module):
-    """Reads the nearest pixel and the mean of each group of columns."""
+    """The first layers, which read the nearest pixel and the mean of each group of columns."""
 
     def __init__(self, in_channels: int, width: int, act: Activation) -> None:
         super().__init__()
@@ -58,66 +44,61 @@ class Stem(nn.Module):
         self.of_mean = InputConv(in_channels, width, 1)
         self.bn = nn.BatchNorm2d(width)
         self.act = act()
-        self.layer = Layer(Conv(width, width, 3), act)
+        self.layer = ConvNormAct(width, width, 3, act)
 
     def forward(self, nearest: Tensor, mean: Tensor) -> Tensor:
         return self.layer(self.act(self.bn(self.of_nearest(nearest) + self.of_mean(mean))))
 
     def fold(self) -> None:
-        """The norm's factor goes into both convolutions, and its offset into one."""
+        """Fold the batch norm's factor into both convolutions, and its offset into one."""
         self.of_mean = fuse_conv_bn_eval(self.of_mean, self.bn)
         self.of_mean.bias = None
         fold_norm(self, "of_nearest", "bn")
 
 
 def stage(inputs: int, width: int, depth: int, act: Activation) -> nn.Module:
-    """Halves the size, and then has `depth` residual blocks."""
+    """Return an encoder stage: a convolution that halves the size, and `depth` residual blocks."""
     blocks = [BasicBlock(width, width, act) for _ in range(depth)]
-    return nn.Sequential(Layer(Conv(inputs, width, 3, stride=2), act), *blocks)
+    return nn.Sequential(ConvNormAct(inputs, width, 3, act, stride=2), *blocks)
 
 
 def doubled(x: Tensor, like: Tensor) -> Tensor:
-    """Undoes a stride of 2, whatever the size. So a crop and a whole image are treated alike."""
+    """Upsample `x` by exactly two, and trim it to the size of `like`.
+
+    With a fixed factor, a sector and a whole image are treated alike.
+    """
     # A GPU's autocast would widen the result, and all that it is added to, to 32 bits.
     with torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext():
         return F.interpolate(x, scale_factor=2)[..., : like.shape[2], : like.shape[3]]
 
 
-def mixed_rows(weights: Tensor, maps: Tensor) -> Tensor:
-    """Maps (B, C, h, w) -> (B, C, n, w), by each column's own matrix (B, w, n, h)."""
-    if exporting():  # a runtime is slow to swap three axes at once
-        columns = swapped_axes(maps.permute(0, 2, 3, 1))
-        return swapped_axes(weights @ columns).permute(0, 3, 1, 2)
-    return (weights @ maps.permute(0, 3, 2, 1)).permute(0, 3, 2, 1)
-
-
 class ViewFromAbove(nn.Module):
-    """Pools each column's pixels into rings by their range, convolves that, and hands it back."""
+    """A block that pools each column's pixels into range bins, and convolves that polar grid."""
 
     def __init__(self, width: int, depth: int, act: Activation) -> None:
         super().__init__()
         self.layers = nn.Sequential(
-            Layer(Conv(width, width, 3), act),
+            ConvNormAct(width, width, 3, act),
             *(BasicBlock(width, width, act) for _ in range(depth)),
             nn.Conv2d(width, width, 1),
         )
 
     def forward(self, x: Tensor, log_range: Tensor) -> Tensor:
-        """Maps (B, C, h, w), and their pixels' first feature (B, h, w), which is 0 where empty."""
+        """Add the view from above to `x` (B, C, h, w). `log_range` (B, h, w) is 0 where empty."""
         by_column = log_range.mT[:, :, None]  # (B, w, 1, h)
-        place = (by_column - NEAREST_RING) * ((RINGS - 1) / (FURTHEST_RING - NEAREST_RING))
-        rings = torch.arange(RINGS, device=x.device)[:, None]
-        # A pixel is shared between the two rings that it lies between.
-        shares = (1 - (place.clamp(0, RINGS - 1) - rings).abs()).relu() * by_column.sign().abs()
-        means = shares / (shares.sum(3, keepdim=True) + 0.5)  # (B, w, rings, h)
+        place = (by_column - NEAREST_BIN) * ((RANGE_BINS - 1) / (FURTHEST_BIN - NEAREST_BIN))
+        bins = torch.arange(RANGE_BINS, device=x.device)[:, None]
+        # A pixel is shared between the two bins that it lies between.
+        shares = (1 - (place.clamp(0, RANGE_BINS - 1) - bins).abs()).relu() * by_column.sign().abs()
+        means = shares / (shares.sum(3, keepdim=True) + 0.5)  # (B, w, bins, h)
 
-        grid = mixed_rows(means, x)  # (B, C, rings, w)
-        grid = self.layers(grid.contiguous(memory_format=torch.channels_last))
-        return x + mixed_rows(shares.mT, grid)
+        polar = mix_rows(means, x)  # (B, C, bins, w)
+        polar = self.layers(polar.contiguous(memory_format=torch.channels_last))
+        return x + mix_rows(shares.mT, polar)
 
 
-class UNet(nn.Module):
-    """A stem, three stages that halve the size, and a way back that adds their maps up."""
+class UNet(GroupedNetwork):
+    """A stem, three stages that halve the size, and a decoder that adds their activations up."""
 
     traits = Traits(
         first_features=("log_range", "range"),
@@ -138,20 +119,14 @@ class UNet(nn.Module):
 
         self.side2 = nn.Conv2d(3 * width, 2 * width, 1)
         self.side3 = nn.Conv2d(4 * width, 2 * width, 1)
-        self.merge = Layer(Conv(2 * width, 2 * width, 3), act)
+        self.merge = ConvNormAct(2 * width, 2 * width, 3, act)
         self.narrow = nn.Conv2d(2 * width, width, 1)
-        self.head = Layer(Conv(width, 2 * width, 1), act)
+        self.head = ConvNormAct(width, 2 * width, 1, act)
         self.semantic_output = nn.Conv2d(2 * width, classes, 1)
         self.aux_head = nn.Conv2d(2 * width, classes, 1) if config.aux_heads else None
 
-    def forward(self, image: Tensor) -> list[Tensor]:
-        """(B, in_channels, H, W) -> logits (B, classes, H, W), and those of the auxiliary head."""
-        groups = ColumnGroups(image, self.stride)
-        logits, *auxiliary = self.of_groups(groups)
-        return [groups.widened(logits), *auxiliary]
-
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
-        """The same with one answer for each group of columns, (B, classes, H, W / stride)."""
+        """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""
         nearest = groups.nearest()
         stem = self.stem(nearest, groups.mean())  # H x W/stride
         half = self.above(self.stage1(stem), nearest[:, 0, ::2, ::2])
@@ -162,5 +137,5 @@ class UNet(nn.Module):
         x = self.merge(half + doubled(x, half))
         x = self.head(stem + doubled(self.narrow(x), stem))
         logits = self.semantic_output(x)
-        # The early maps see little context, and an answer from them alone cannot lean on it.
+        # The auxiliary head sees little context, so it makes the early layers learn local shape.
         return [logits] if self.aux_head is None else [logits, self.aux_head(half)]

@@ -1,1 +1,1 @@
-"""From a checkpoint to an ONNX file, in fp32 or in int8."""
+"""Exporting a model as an ONNX file, in fp32 or in int8, and labelling scans with such a file."""

@@ -1,4 +1,4 @@
-"""`export`: an ONNX file, which is checked against PyTorch before it is kept."""
+"""`export`: write an ONNX file, after checking it against PyTorch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
-from rangeseg.modules.onnx.forms import Form, ImageForm, PointsForm
+from rangeseg.modules.onnx.forms import Form, ImageForm, PointForm, simulated_scan, spell_out_norms
 from rangeseg.modules.onnx.graph import set_metadata
 from rangeseg.modules.onnx.int8 import Int8Job, Int8Options
 from rangeseg.modules.onnx.metadata import (
@@ -25,14 +25,12 @@ from rangeseg.modules.onnx.metadata import (
     metadata_of,
     remember_data,
 )
-from rangeseg.modules.onnx.res_head import shorten_head
 from rangeseg.modules.onnx.runtimes import (
     Onnxruntime,
     OpenVino,
     choose_runtime,
     import_onnxruntime,
 )
-from rangeseg.modules.onnx.tracing import simulated_scan, spell_out_norms
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -57,6 +55,7 @@ def export(
     network: str | None,
     overwrite: bool,
 ) -> None:
+    """Write a checkpoint as an ONNX file, and beside it a sample input with its outputs."""
     files.check_outputs(output, overwrite=overwrite)  # first, since `.` has no sample's name
     files.check_outputs(output, sample_path(output), overwrite=overwrite)
     import_onnxruntime()
@@ -70,13 +69,11 @@ def export(
     sample_points = _sample_points(config, sample)
     job = Int8Job(int8, config) if int8 else None
 
-    loaded = TorchLabeller(saved, config, choose_compute("fp32", "cpu"), network, warn)
-    spell_out_norms(loaded.pipeline.network)
-    form: Form = PointsForm(loaded) if points else ImageForm(loaded)
+    labeller = TorchLabeller(saved, config, choose_compute("fp32", "cpu"), network, warn)
+    spell_out_norms(labeller.pipeline.network)
+    form: Form = PointForm(labeller) if points else ImageForm(labeller)
     given = form.input_of(sample_points)
-    outputs = form.in_torch(given)
-    if points:  # the image form stays plain, for GPUs and their compilers
-        shorten_head(loaded.pipeline.network)
+    outputs = form.run_in_torch(given)
     graph = form.traced(given)
     set_metadata(
         graph, metadata_of(config, form.name, saved.profile, saved.trained_on, saved.pretrained)

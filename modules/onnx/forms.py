@@ -1,4 +1,4 @@
-"""The image form and the point form: how each is traced, fed, and compared with PyTorch."""
+"""The image form and the point form of an export: how each is traced, fed and compared."""
 
 import io
 import logging
@@ -14,17 +14,130 @@ import torch
 from torch import Tensor, nn
 
 from rangeseg.common.errors import RunError, describe
-from rangeseg.common.exportable import as_in_a_graph
+from rangeseg.common.exportable import as_in_a_graph, finite, look_up
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.image.cloud import Cloud, calibrate, rotation
+from rangeseg.dataset.image.features import file_fields
 from rangeseg.dataset.image.projection import project, split_columns
-from rangeseg.dataset.scan import MAX_POINTS
+from rangeseg.dataset.image.rows import ring_order, ring_table
+from rangeseg.dataset.scan import MAX_POINTS, Scan
+from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
-from rangeseg.modules.onnx.metadata import read_exported
+from rangeseg.modules.onnx.export_rewrites import (
+    at_opset_17,
+    keep_from_tensorrt_8,
+    use_gather_elements,
+)
+from rangeseg.modules.onnx.metadata import RING_COLUMN, graph_columns, read_exported
 from rangeseg.modules.onnx.onnx_labeller import OnnxLabeller
-from rangeseg.modules.onnx.rewrites import at_opset_17, keep_from_tensorrt_8, speed_up
 from rangeseg.modules.onnx.runtimes import Session
-from rangeseg.modules.onnx.tracing import ImageGraph, PointGraph
+
+# Where exported arc tangents and casts go wrong: the axes, and no-returns.
+AWKWARD = [
+    (-5, 0, 0),
+    (5, 0, 0),
+    (-0.0, 5, 0),
+    (0, -5, 0),
+    (0, 0, 5),
+    (0, 0, 0),
+    (np.nan, 1, 1),
+    (np.inf, 0, 0),
+]
+
+
+class Scaling(nn.Module):
+    """A trained batch norm as a factor and an offset for each channel."""
+
+    factor: Tensor
+    offset: Tensor
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        assert norm.running_mean is not None and norm.running_var is not None
+        factor = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+        offset = (norm.bias if norm.affine else 0) - norm.running_mean * factor
+        self.register_buffer("factor", factor[:, None, None])
+        self.register_buffer("offset", offset[:, None, None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.factor + self.offset
+
+
+def spell_out_norms(network: nn.Module) -> None:
+    """Replace each unfolded batch norm by a `Scaling`, since torch 2.6 cannot export it."""
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.BatchNorm2d and child.track_running_stats:
+                setattr(parent, name, Scaling(child))
+
+
+class ImageGraph(nn.Module):
+    """The network alone. Its caller projects, normalises and back-projects."""
+
+    def __init__(self, pipeline: PointPipeline) -> None:
+        super().__init__()
+        self.network = pipeline.network
+
+    def forward(self, image: Tensor) -> tuple[Tensor]:
+        """Return the logits (K, C, H, W) of K interleaved images (K, channels, H, W)."""
+        return (self.network(image)[0],)
+
+
+class PointGraph(nn.Module):
+    """The whole pipeline, from the sensor's points to their labels."""
+
+    ids: Tensor
+    rows: Tensor
+
+    def __init__(self, pipeline: PointPipeline) -> None:
+        super().__init__()
+        self.pipeline, self.sensor = pipeline, pipeline.sensor
+        self.register_buffer("ids", torch.from_numpy(pipeline.classes.ids.astype(np.int32)))
+        self.register_buffer("rows", torch.from_numpy(ring_table(self.sensor)))
+
+    def cloud(self, points: Tensor) -> Cloud:
+        """Return the cloud of points (N, columns), whose columns are the `graph_columns`."""
+        sensor, rows = self.sensor, None
+        columns = [row[0] for row in points.T.split(1)]  # much faster than selecting each
+        if sensor.rows_are_given:
+            given = columns[RING_COLUMN]
+            if sensor.rows == "unfold":
+                rows = finite(given).floor().clamp(0, sensor.img_prop.height - 1)
+            else:
+                unknown = len(self.rows) - 1  # as are a negative ring and NaN
+                rings = given.clamp(max=unknown).where(given >= 0, unknown)
+                rows = look_up(self.rows, rings.long())
+        names = graph_columns(sensor)
+        fields = [columns[names.index(name)] for name in file_fields(sensor)]
+        return calibrate(torch.stack([*columns[:4], *fields]), sensor, rows)
+
+    def forward(self, points: Tensor) -> list[Tensor]:
+        """Return the ids, pixels and confidences, each (N,), of points (N, columns)."""
+        image = project(self.cloud(points), self.sensor)
+        result = self.pipeline.label(image)
+        return [self.ids.index_select(0, result.classes), image.pixel, result.confidence()]
+
+
+def simulated_scan(sensor: Sensor) -> Scan:
+    """Return a street in this sensor's frame and units, with the `AWKWARD` points added."""
+    street, mount = street_scan(0), sensor.mount
+    assert street.intensity is not None
+    xyz = np.vstack([(street.xyz - mount.translation) @ rotation(*mount.rotation), AWKWARD])
+    xyz /= sensor.xyz_scale
+    count = len(xyz)
+    usual_intensity = sensor.means.get("intensity", 1) / sensor.intensity_scale
+    intensity = np.resize(street.intensity / street.intensity.mean(), count) * usual_intensity
+    order = ring_order(sensor)
+    ring = np.take(order, np.arange(count) * len(order) // count)
+    rng = np.random.default_rng(0)
+    fields = {
+        name: rng.normal(sensor.means[name], sensor.stds[name], count)
+        for name in file_fields(sensor)
+    }
+    return Scan(xyz, intensity, ring, fields=fields)
+
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -36,7 +149,7 @@ SAME_CONFIDENCE = 0.01
 
 @contextmanager
 def _exporter_in_one_line() -> Iterator[None]:
-    """It warns of its own insides. When it fails, it prints half a graph and buries the cause."""
+    """Silence torch's ONNX exporter, and turn its failure into one line with the root cause."""
     for name in ("torch.onnx", "torch.fx.experimental"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
@@ -53,34 +166,35 @@ def _exporter_in_one_line() -> Iterator[None]:
 
 
 class Form(ABC):
-    """A graph with one input, which has the form's name."""
+    """One form of the exported graph. Its only input has the form's name."""
 
     name: str
     outputs: list[str]
     module: nn.Module
     dynamic_axes: dict[int, Any]
 
-    def __init__(self, loaded: TorchLabeller) -> None:
-        self.loaded = loaded
+    def __init__(self, labeller: TorchLabeller) -> None:
+        self.source = labeller
 
     @abstractmethod
     def input_of(self, points: np.ndarray) -> np.ndarray:
-        """For a scan's `graph_input`."""
+        """Return the graph's input for a scan's points (N, columns), as `graph_input` gives them."""
 
     @abstractmethod
     def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-        """The share of points or pixels on which two sets of outputs agree."""
+        """Return the share of the points or pixels on which two sets of outputs agree."""
 
     @abstractmethod
     def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
-        """One whose answers are those of `graph`."""
+        """Return a labeller that runs `graph` in that runtime."""
 
     @torch.no_grad()
-    def in_torch(self, given: np.ndarray) -> list[np.ndarray]:
+    def run_in_torch(self, given: np.ndarray) -> list[np.ndarray]:
         return [tensor.numpy() for tensor in self.module(torch.from_numpy(given))]
 
     @torch.no_grad()
     def traced(self, given: np.ndarray) -> "ModelProto":
+        """Trace the module on the input `given`, and return it as an ONNX graph."""
         with as_in_a_graph(), _exporter_in_one_line():
             program = torch.onnx.export(
                 self.module.eval(),
@@ -103,19 +217,19 @@ class Form(ABC):
             del part.metadata_props[:]
         if (opset := next(o.version for o in model.opset_import if not o.domain)) != OPSET:
             raise RunError(f"the exporter wrote opset {opset} instead of {OPSET}.")
-        speed_up(model)
+        use_gather_elements(model)
         return model
 
 
-class PointsForm(Form):
-    """Points (N, columns) -> labels, pixels and confidences, each (N,)."""
+class PointForm(Form):
+    """The graph from points (N, columns) to their ids, pixels and confidences, each (N,)."""
 
     name = "points"
 
-    def __init__(self, loaded: TorchLabeller) -> None:
-        super().__init__(loaded)
+    def __init__(self, labeller: TorchLabeller) -> None:
+        super().__init__(labeller)
         self.outputs = ["labels", "pixels", "confidence"]
-        self.module = PointGraph(loaded.pipeline)
+        self.module = PointGraph(labeller.pipeline)
         self.dynamic_axes = {0: torch.export.Dim("N", max=MAX_POINTS)}  # torch 2.6 needs a bound
 
     def input_of(self, points: np.ndarray) -> np.ndarray:
@@ -131,22 +245,22 @@ class PointsForm(Form):
         return model
 
     def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
-        exported = read_exported(self.loaded.model.path, graph.SerializeToString())
-        return OnnxLabeller(exported, exported.config, runtime, self.loaded.warn)
+        exported = read_exported(self.source.model.path, graph.SerializeToString())
+        return OnnxLabeller(exported, exported.config, runtime, self.source.warn)
 
 
 class ImageForm(Form):
-    """Images (K, channels, H, W) -> logits (K, C, H, W)."""
+    """The graph from range images (K, channels, H, W) to their logits (K, C, H, W)."""
 
     name = "image"
 
-    def __init__(self, loaded: TorchLabeller) -> None:
-        super().__init__(loaded)
+    def __init__(self, labeller: TorchLabeller) -> None:
+        super().__init__(labeller)
         self.outputs, self.dynamic_axes = ["logits"], {}
-        self.module = ImageGraph(loaded.pipeline)
+        self.module = ImageGraph(labeller.pipeline)
 
     def input_of(self, points: np.ndarray) -> np.ndarray:
-        pipeline = self.loaded.pipeline
+        pipeline = self.source.pipeline
         cloud = PointGraph(pipeline).cloud(torch.from_numpy(points))
         features = project(cloud, pipeline.sensor).features
         return split_columns(features, pipeline.post.interleave).contiguous().numpy()
@@ -158,15 +272,15 @@ class ImageForm(Form):
         return at_opset_17(super().traced(given))
 
     def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
-        loaded = copy(self.loaded)
-        network = _SessionAsNetwork(runtime.opened(graph.SerializeToString(), loaded.model.path))
-        loaded.pipeline = PointPipeline(nn.Identity(), loaded.config, loaded.compute)
-        loaded.pipeline.network = network
-        return loaded
+        labeller = copy(self.source)
+        network = _SessionAsNetwork(runtime.opened(graph.SerializeToString(), labeller.model.path))
+        labeller.pipeline = PointPipeline(nn.Identity(), labeller.config, labeller.compute)
+        labeller.pipeline.network = network
+        return labeller
 
 
 class _SessionAsNetwork(nn.Module):
-    """Lets the image form take the network's place between projection and post-processing."""
+    """An ONNX session in the network's place, between projection and back-projection."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Finding one's way in an ONNX graph: who makes and who uses a tensor."""
+"""Navigating and editing an ONNX graph: which node produces a tensor, and which consume it."""
 
 import json
 from collections import defaultdict
@@ -14,30 +14,30 @@ if TYPE_CHECKING:
 
 
 def set_metadata(model: "ModelProto", values: dict[str, Any]) -> None:
-    """Each value as JSON. Other keys stay."""
+    """Store each of `values` as JSON in the model's metadata. Other keys stay."""
     stored = {entry.key: entry.value for entry in model.metadata_props}
     stored |= {key: json.dumps(value) for key, value in values.items()}
     require("onnx", "onnx").helper.set_model_props(model, stored)
 
 
 class Graph:
-    """A model's nodes by their tensors' names, and the means to give it other nodes."""
+    """An index of a model's nodes by the names of their tensors, with helpers for editing them."""
 
     def __init__(self, model: "ModelProto") -> None:
         self.onnx, self.model = require("onnx", "onnx"), model
         self.nodes = list(model.graph.node)  # each comes after those whose outputs it uses
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.maker = {name: node for node in self.nodes for name in node.output}
-        self.users: dict[str, list[NodeProto]] = defaultdict(list)
+        self.producer = {name: node for node in self.nodes for name in node.output}
+        self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:
             for name in node.input:
-                self.users[name].append(node)
+                self.consumers[name].append(node)
         described = (*model.graph.input, *model.graph.value_info, *model.graph.output)
         self.types = {value.name: value.type.tensor_type for value in described}
         self.convolutions = [node for node in self.nodes if node.op_type == "Conv"]
 
     def value(self, name: str) -> np.ndarray | None:
-        """Of a constant, and None for any other tensor."""
+        """Return the values of a constant tensor, or None if `name` is no constant."""
         if name not in self.constants:
             return None
         return self.onnx.numpy_helper.to_array(self.constants[name])
@@ -46,11 +46,11 @@ class Graph:
         return all(name in self.constants for name in convolution.input[1:])
 
     def weights(self, convolution: "NodeProto") -> list[np.ndarray]:
-        """The kernel, and the bias if there is one, of a convolution that `has_fixed_weights`."""
+        """Return the kernel, and the bias if any, of a convolution that `has_fixed_weights`."""
         return [np.asarray(self.value(name)) for name in convolution.input[1:]]
 
     def shape(self, name: str) -> list[int | None] | None:
-        """With None for a length that depends on the scan. None itself if nothing is known."""
+        """Return a tensor's shape, with None for a length that varies, or None if unknown."""
         if name in self.constants:
             return list(self.constants[name].dims)
         if name not in self.types or not self.types[name].HasField("shape"):
@@ -63,7 +63,7 @@ class Graph:
         return {a.name: self.onnx.helper.get_attribute_value(a) for a in node.attribute}
 
     def downstream(self, names: Iterable[str]) -> set[str]:
-        """These tensors, and all that are computed from them."""
+        """Return these tensors, and all that are computed from them."""
         found = set(names)
         for node in self.nodes:
             if not found.isdisjoint(node.input):
@@ -71,7 +71,7 @@ class Graph:
         return found
 
     def upstream(self, names: Iterable[str]) -> set[str]:
-        """These tensors, and all that they are computed from."""
+        """Return these tensors, and all that they are computed from."""
         found = set(names)
         for node in reversed(self.nodes):
             if not found.isdisjoint(node.output):
@@ -88,7 +88,7 @@ class Graph:
         return self.onnx.helper.make_node(kind, inputs, [output], f"{kind} {output}", **attributes)
 
     def replace_nodes(self, nodes: list["NodeProto"]) -> None:
-        """Whatever no output needs any more is dropped. This object is then out of date."""
+        """Give the model these nodes, less any that no output needs. This index is then stale."""
         graph = self.model.graph
         self.nodes = [self.onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
         needed = self.upstream(output.name for output in graph.output)

@@ -1,13 +1,16 @@
-"""`export --int8`: quantising, and keeping as many layers in fp32 as the score needs."""
+"""`export --int8`: quantise the convolutions, and keep as many in fp32 as the score needs."""
 
+import logging
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rangeseg.common.errors import RunError, UserError
+from rangeseg.common.errors import RunError, UserError, require
 from rangeseg.common.streams import in_threads, progress, spread
 from rangeseg.common.text import counted, say
 from rangeseg.config.load import Config
@@ -17,9 +20,9 @@ from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.onnx.forms import Form
+from rangeseg.modules.onnx.graph import Graph, set_metadata
 from rangeseg.modules.onnx.metadata import graph_input
-from rangeseg.modules.onnx.quantiser import Quantiser
-from rangeseg.modules.onnx.runtimes import Onnxruntime, choose_runtime
+from rangeseg.modules.onnx.runtimes import Onnxruntime, choose_runtime, import_onnxruntime
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -38,7 +41,7 @@ class Int8Options:
 
 
 class Int8Job:
-    """Finds its scans when it is made, so that a mistake shows before the long work."""
+    """One quantisation. It finds its scans when it is made, so that a mistake shows early."""
 
     def __init__(self, wanted: Int8Options, config: Config) -> None:
         self.max_loss, self.runtime = wanted.max_loss, choose_runtime(wanted.runtime)
@@ -53,9 +56,10 @@ class Int8Job:
         reader.preflight(self.calibration)
 
     def quantised(self, graph: "ModelProto", form: Form) -> "ModelProto":
+        """Return `graph` with as many layers in int8 as lose no more than `max_loss`."""
         inputs = [self._input(ref, form) for ref in self.calibration]
-        quantiser = Quantiser(graph, progress(inputs, len(inputs), "calibrating"))
-        if not quantiser.layers:
+        all_layers = inner_convolutions(graph)
+        if not all_layers:
             raise UserError("this network has no convolution between its first and its last one.")
         say(
             f"calibrated on {counted(len(inputs), 'scan')}; scoring with {self.runtime.name} on "
@@ -63,9 +67,9 @@ class Int8Job:
         )
         before = self._score(graph, form, "fp32")
         losses = []
-        for layers in _choices(quantiser, form, inputs[len(inputs) // 2]):
-            candidate = quantiser.with_layers(layers)
-            title = f"int8 in {len(layers)} of {counted(len(quantiser.layers), 'layer')}"
+        for layers in _choices(graph, form, inputs[len(inputs) // 2]):
+            candidate = quantise(graph, layers, inputs)
+            title = f"int8 in {len(layers)} of {counted(len(all_layers), 'layer')}"
             losses.append(100 * (before - self._score(candidate, form, title)))
             if losses[-1] <= self.max_loss:
                 return candidate
@@ -79,31 +83,75 @@ class Int8Job:
         return form.input_of(graph_input(scan, cloud, self.reader.sensor))
 
     def _score(self, graph: "ModelProto", form: Form, title: str) -> float:
-        """Of the classes present, since absent ones would thin a loss out."""
+        """Return the mIoU of the classes present; absent ones would hide a drop."""
         labeller, classes = form.labeller(graph, self.runtime), self.reader.classes
         total = ConfusionMatrix.empty(classes)
         scans = in_threads(self.reader.scan_and_cloud, self.valid)
         for scan, cloud in progress(scans, len(self.valid), "scoring"):
             assert cloud.classes is not None
             total += ConfusionMatrix.of(
-                labeller.answer(scan, cloud).classes, cloud.classes, classes
+                labeller.predict(scan, cloud).classes, cloud.classes, classes
             )
         say(f"{title}: mIoU {total.miou:.4f}, of the classes present {total.miou_present:.4f}")
         return total.miou_present
 
 
-def _choices(quantiser: Quantiser, form: Form, given: np.ndarray) -> Iterator[list[str]]:
-    """All layers, and then all but the 1, 2, 4 ... that change the most labels by themselves."""
-    yield quantiser.layers
+def inner_convolutions(model: "ModelProto") -> list[str]:
+    """Return the names of the convolutions that may be quantised: all but the first and the last.
 
-    def outputs(layers: list[str]) -> list[np.ndarray]:
-        return Onnxruntime(quantiser.with_layers(layers).SerializeToString())(given)[:1]
+    The first ones read the ranges, which 8 bits cannot hold, and the last ones give the logits.
+    """
+    graph = Graph(model)
+    after_first = graph.downstream(node.output[0] for node in graph.convolutions)
+    before_last = graph.upstream(node.input[0] for node in graph.convolutions)
+    inner = [node for node in graph.convolutions if node.input[0] in after_first]
+    return [n.name for n in inner if n.output[0] in before_last and graph.has_fixed_weights(n)]
 
-    exact = outputs([])
-    trials = progress(
-        quantiser.layers, len(quantiser.layers), "finding the sensitive ones", "layer"
-    )
-    agreement = {layer: form.agreement(outputs([layer]), exact) for layer in trials}
+
+def quantise(model: "ModelProto", layers: list[str], inputs: list[np.ndarray]) -> "ModelProto":
+    """Return a copy of `model` with those convolutions in 8 bits, calibrated on `inputs`."""
+    import_onnxruntime()
+    library, graph = require("onnxruntime.quantization", "onnx"), Graph(model)
+    # A ReLU is absorbed by the quantisation before it, which cuts off negative values too.
+    outputs = [node.output[0] for node in graph.convolutions if node.name in layers]
+    relus = [
+        user.name for name in outputs for user in graph.consumers[name] if user.op_type == "Relu"
+    ]
+    feeds = iter([{model.graph.input[0].name: given} for given in inputs])
+    with tempfile.TemporaryDirectory() as folder:
+        before, after = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+        graph.onnx.save(model, before)
+        logging.disable(logging.WARNING)  # it advises steps that this graph does not need
+        try:
+            library.quantize_static(
+                before,
+                after,
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
+                op_types_to_quantize=["Conv", "Relu"],
+                nodes_to_quantize=layers + relus,
+                per_channel=True,
+                reduce_range=True,  # a CPU without VNNI would overflow on weights of all 8 bits
+                activation_type=library.QuantType.QUInt8,
+            )
+        finally:
+            logging.disable(logging.NOTSET)
+        result = graph.onnx.load(after)
+    result.producer_name = model.producer_name  # by which `is_onnx` knows the file
+    set_metadata(result, {"precision": "int8"})
+    return result
+
+
+def _choices(model: "ModelProto", form: Form, given: np.ndarray) -> Iterator[list[str]]:
+    """Yield the layers to try in int8: all, then all but the 1, 2, 4 ... most sensitive ones."""
+    layers = inner_convolutions(model)
+    yield layers
+
+    def labels(graph: "ModelProto") -> list[np.ndarray]:
+        return Onnxruntime(graph.SerializeToString())(given)[:1]
+
+    exact, agreement = labels(model), {}
+    for layer in progress(layers, len(layers), "finding the sensitive layers", "layer"):
+        agreement[layer] = form.agreement(labels(quantise(model, [layer], [given])), exact)
     by_harm = sorted(agreement, key=agreement.__getitem__)
     kept = 1
     while kept < len(by_harm):

@@ -1,4 +1,4 @@
-"""What an ONNX file says of its model, which is enough to use it in a checkpoint's place."""
+"""The metadata of an ONNX file, which is enough to use the file in the place of a checkpoint."""
 
 import json
 from dataclasses import dataclass
@@ -41,7 +41,10 @@ LEDGER = "exports"
 
 
 def graph_columns(sensor: Sensor) -> list[str]:
-    """What the point form takes of each point. It cannot unfold, so its caller gives the row."""
+    """Return the names of the columns of the point form's input.
+
+    The graph cannot unfold a scan, so for `rows: unfold` its caller gives each point's image row.
+    """
     columns = input_columns(sensor)
     if sensor.rows == "unfold":
         columns.insert(RING_COLUMN, IMAGE_ROW)
@@ -49,7 +52,10 @@ def graph_columns(sensor: Sensor) -> list[str]:
 
 
 def graph_input(scan: Scan, cloud: Cloud | None, sensor: Sensor) -> np.ndarray:
-    """The files' own values (N, columns). Without a `cloud`, the scan's ring is the image row."""
+    """Return the point form's input (N, columns), which holds the scan's values as read.
+
+    Without a `cloud`, the scan's ring is taken for its image row.
+    """
     columns = [*scan.xyz.T, 0 if scan.intensity is None else scan.intensity]
     if sensor.rows_are_given:
         # The graph looks a ring's row up, so a point gets the ring of the row that it should have.
@@ -63,7 +69,7 @@ def graph_input(scan: Scan, cloud: Cloud | None, sensor: Sensor) -> np.ndarray:
 
 
 def _field_names(sensor: Sensor) -> list[list[str]]:
-    """For each column, the fields that may hold it. None for one that the model does not read."""
+    """Return the fields that may hold each input column; none if the model does not read it."""
     names = [[column] for column in graph_columns(sensor)]
     if sensor.intensity_field.lower() == "auto":
         names[3] = list(INTENSITY_FIELDS)
@@ -75,7 +81,7 @@ def _field_names(sensor: Sensor) -> list[list[str]]:
 def metadata_of(
     config: Config, form: str, profile: dict[str, float], trained_on: list[str], pretrained: bool
 ) -> dict[str, Any]:
-    """docs/robots.md describes the keys."""
+    """Return the metadata for an exported model. docs/robots.md describes its keys."""
     classes, plain = ClassMap(config.data), config.plain()
     plain["data"] |= PRIVATE
     plain["arch"]["dataset"]["sensor"]["name"] = "sensor"  # `init` names it after the scans' folder
@@ -101,7 +107,7 @@ def metadata_of(
 
 
 def remember_data(content: bytes, config: Config) -> None:
-    """Keep the keys that the file leaves out, so that this user's commands find its scans."""
+    """Note in the user's ledger the private keys that an exported file leaves out."""
     data = config.plain()["data"]
     ledger.remember(LEDGER, digest(content), json.dumps({key: data[key] for key in PRIVATE}))
 

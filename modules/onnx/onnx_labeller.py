@@ -1,11 +1,9 @@
-"""An exported point form, loaded into a runtime and ready to label scans."""
+"""Labels scans with an exported point form, in an ONNX runtime."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.arch import Arch
@@ -15,6 +13,7 @@ from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.scan import Scan
 from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.pipeline import PointLabels
 from rangeseg.modules.onnx.metadata import ExportedModel, graph_input
 from rangeseg.modules.onnx.runtimes import Session
 
@@ -25,21 +24,8 @@ READING_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class GraphLabels:
-    """The graph's outputs, each (N,)."""
-
-    classes: Tensor
-    placed: Tensor
-    probabilities: Tensor | None
-
-    def confidence(self) -> Tensor:
-        assert self.probabilities is not None
-        return self.probabilities
-
-
 class OnnxLabeller(Labeller):
-    """The graph takes the scan's own values, and does all the work."""
+    """A labeller whose graph takes the scan's own values, and does all the work."""
 
     def __init__(
         self,
@@ -49,18 +35,18 @@ class OnnxLabeller(Labeller):
         warn: Callable[[str], None],
     ) -> None:
         super().__init__(model, config, warn)
-        self.form, self.precision = model, model.precision
+        self.exported, self.precision = model, model.precision
         self._refuse_changes()
-        self.session = runtime.opened(self.form.content, model.path)
-        ids = ClassMap(self.form.config.data).ids
+        self.session = runtime.opened(self.exported.content, model.path)
+        ids = ClassMap(self.exported.config.data).ids
         self._class_of_id = np.zeros(NO_LABEL + 1, np.int64)
         self._class_of_id[ids] = np.arange(len(ids))
         size = config.whole_sensor.img_prop
         self._pixels = size.height * size.width
 
     def _refuse_changes(self) -> None:
-        """A key that had no effect would give wrong labels without a word."""
-        exported, asked = self.form.config, self.config
+        """Refuse an override of a key that is fixed in the graph, as it could have no effect."""
+        exported, asked = self.exported.config, self.config
         keys = [key for key, _, _ in exported.differences(asked) if key not in READING_KEYS]
         fixed = [key for key in keys if key.partition(".")[0] in Arch.model_fields]
         if exported.sensor.has_intensity != asked.sensor.has_intensity:
@@ -73,16 +59,16 @@ class OnnxLabeller(Labeller):
                 "value in --set."
             )
 
-    def need_confidence(self) -> None:
-        if not self.form.has_confidence:
+    def require_confidence(self) -> None:
+        if not self.exported.has_confidence:
             raise UserError(f"{self.model.path} gives no confidence. Export the checkpoint again.")
 
-    def answer(self, scan: Scan, cloud: Cloud) -> GraphLabels:
+    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
         ids, pixels, *confidence = self.session(graph_input(scan, cloud, self.config.sensor))
-        return GraphLabels(
+        return PointLabels(
             torch.from_numpy(self._class_of_id.take(ids)),
             torch.from_numpy(pixels < self._pixels),
-            torch.from_numpy(confidence[0]) if confidence else None,
+            lambda: torch.from_numpy(confidence[0]),
         )
 
     def __str__(self) -> str:

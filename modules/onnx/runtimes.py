@@ -16,7 +16,7 @@ import torch
 
 from rangeseg.common.errors import UserError, require
 from rangeseg.config.schema import choose
-from rangeseg.modules.onnx.for_openvino import for_openvino
+from rangeseg.modules.onnx.openvino_rewrites import for_openvino
 from rangeseg.modules.onnx.stages import Runner, StagedGraph
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def import_onnxruntime() -> ModuleType:
 
 
 def import_openvino() -> ModuleType:
-    """It reports its own import, unless the package that sends the reports seems to be missing."""
+    """Import OpenVINO with its telemetry package hidden, so that it reports nothing."""
     hidden = "openvino_telemetry"
     if hidden in sys.modules:
         return require("openvino", "openvino")
@@ -44,7 +44,7 @@ def import_openvino() -> ModuleType:
 
 @cache
 def _openvino_core() -> Any:
-    """One for the whole process.
+    """Return the one OpenVINO core that the whole process shares.
 
     Each core gives the process a stack for its signal handlers. If two are dropped in the order in
     which they were made, a freed stack stays in use, and the next Ctrl-C is a segmentation fault.
@@ -53,7 +53,7 @@ def _openvino_core() -> Any:
 
 
 class Session(ABC):
-    """One graph, on as many of the processor's threads as torch takes. Threads may share it."""
+    """One graph in a runtime, which uses as many threads as torch. Threads may share it."""
 
     name: str
 
@@ -62,11 +62,11 @@ class Session(ABC):
 
     @abstractmethod
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        """Inputs and outputs are in the graph's order."""
+        """Run the graph. The inputs and the outputs are in the graph's order."""
 
     @classmethod
     def opened(cls, content: bytes, source: object) -> "Session":
-        """With a message for a graph that it cannot take. Each runtime has its own errors."""
+        """Load a graph, and turn any failure of the runtime into a message on `source`."""
         try:
             return cls(content)
         except (UserError, MemoryError):
@@ -80,12 +80,12 @@ class Session(ABC):
 
     @classmethod
     def of_stage(cls, stage: "ModelProto") -> Runner:
-        """For a `StagedGraph`, which only one thread may run at a time."""
+        """Return a function that runs one stage of a `StagedGraph`, for one thread at a time."""
         return cls(stage.SerializeToString())
 
 
 class Onnxruntime(Session):
-    """Runs on any processor."""
+    """A session of onnxruntime, which runs on any processor."""
 
     name = "onnxruntime"
 
@@ -102,7 +102,7 @@ class Onnxruntime(Session):
 
 
 class OpenVino(Session):
-    """Usually the faster one.
+    """A session of OpenVINO, which is usually the faster runtime.
 
     It runs the graph in its stages. The network then has fixed shapes, and what OpenVINO does to a
     graph with int8 layers cannot reach the geometry.
@@ -119,7 +119,7 @@ class OpenVino(Session):
 
     @classmethod
     def of_stage(cls, stage: "ModelProto") -> Runner:
-        """Its outputs are OpenVINO's own memory, which the next call overwrites."""
+        """Compile one stage. Its outputs are OpenVINO's memory, which the next call overwrites."""
         core = _openvino_core()
         settings = {
             # Left to itself it takes bf16 where it can, which moves points into other pixels.

@@ -1,4 +1,4 @@
-"""A graph cut where its network begins and ends, and run one stage after the other."""
+"""Cuts a graph into projection, network and back-projection, and runs them one after another."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +12,7 @@ from rangeseg.modules.onnx.graph import Graph
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
-PROJECTION, NETWORK, WAY_BACK = STAGES = ("projection", "network", "back to points")
+PROJECTION, NETWORK, BACK_PROJECTION = STAGES = ("projection", "network", "back-projection")
 
 # From a graph's inputs to its outputs, both in the graph's order.
 Runner = Callable[..., Sequence[np.ndarray]]
@@ -21,7 +21,7 @@ Timer = Callable[[str], AbstractContextManager[object]]
 
 
 class StagedGraph:
-    """Each stage is a graph of its own, and takes what it needs of the earlier ones by name."""
+    """A graph that runs as separate stages, each of which takes earlier tensors by name."""
 
     def __init__(self, content: bytes, prepare: Callable[["ModelProto"], Runner]) -> None:
         model = require("onnx", "onnx").load_from_string(content)
@@ -41,7 +41,7 @@ class StagedGraph:
 
 
 def cut(model: "ModelProto") -> dict[str, "ModelProto"]:
-    """Before its first and after its last convolutions. A stage that would be empty is left out."""
+    """Cut a graph before its first and after its last convolutions. Return the stages by name."""
     graph = Graph(model)
     stage_of = _stage_of_tensors(graph)
     if len(set(stage_of.values())) == 1:
@@ -63,7 +63,7 @@ def cut(model: "ModelProto") -> dict[str, "ModelProto"]:
 
 
 def _stage_of_tensors(graph: Graph) -> dict[str, str]:
-    """Of those between the input and the outputs. A constant goes into each stage that needs it."""
+    """Return the stage of each tensor that lies between the graph's input and its outputs."""
     convolved = [node.output[0] for node in graph.convolutions]
     before_last, after_first = graph.upstream(convolved), graph.downstream(convolved)
     whole = graph.model.graph
@@ -71,7 +71,7 @@ def _stage_of_tensors(graph: Graph) -> dict[str, str]:
     stage_of: dict[str, str] = {}
     for node in graph.nodes:
         if before_last.isdisjoint(node.output):
-            stage = WAY_BACK
+            stage = BACK_PROJECTION
         else:
             stage = NETWORK if node.output[0] in after_first else PROJECTION
         stage_of |= dict.fromkeys(between.intersection(node.output), stage)

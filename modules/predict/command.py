@@ -1,20 +1,22 @@
 """The `predict` command."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
 
 from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
-from rangeseg.common.text import counted, say, warn
+from rangeseg.common.text import counted, printable, say, warn
+from rangeseg.config.data import Data
 from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.layouts import LAYOUTS, find_scans, layout_of, loose_scans
 from rangeseg.dataset.layouts.base import MethodDescription
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.predict.gallery import Gallery
 from rangeseg.modules.predict.job import PredictJob, Wanted
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
-from rangeseg.modules.predict.submission import incomplete, write_submission
 
 
 def predict(
@@ -33,7 +35,7 @@ def predict(
     every: int,
     overwrite: bool,
 ) -> None:
-    """The `predict` command: label `inputs`, or else a split of the model's data set."""
+    """Label `inputs`, or else a split of the model's data set, into the folder `output`."""
     if inputs and (split or root):
         raise UserError("give either files and folders, or --root and --split.")
     if submission and wanted.clouds:
@@ -57,12 +59,12 @@ def predict(
     Reader(config).preflight(refs)
 
     with advising_on_memory(LESS_IN_LABELLING):
-        loaded = options.load(saved, config, warn)
+        labeller = options.load(saved, config, warn)
         if html or wanted.confidence or wanted.clouds:
-            loaded.need_confidence()
+            labeller.require_confidence()
         with files.locked(output):
-            gallery = Gallery(loaded) if html else None
-            job = PredictJob(loaded, output, layout, wanted, gallery)
+            gallery = Gallery(labeller) if html else None
+            job = PredictJob(labeller, output, layout, wanted, gallery)
             done = job.run(refs, split, overwrite)
             if submission and not (job.failures or job.kept):
                 write_submission(submission, output, refs, layout.submission_extras(split, method))
@@ -72,7 +74,7 @@ def predict(
     earlier = len(readable) - done - len(job.kept)
     if readable:
         on_earlier = f"; {earlier:,} were done already" if earlier else ""
-        say(f"labelled {counted(done, 'scan')} into {output} ({loaded}){on_earlier}")
+        say(f"labelled {counted(done, 'scan')} into {output} ({labeller}){on_earlier}")
     for path in job.kept:
         warn(f"{path} has been changed since it was predicted, so it is kept as it is")
     refuse([job.failures[ref] for ref in refs if ref in job.failures], most=10)
@@ -93,3 +95,31 @@ def _check_outputs(
     for flag, path in (("--zip", submission), ("--html", html)):
         if path and path.resolve() in (folder, *folder.parents):
             raise UserError(f"{flag} {path} is a folder of the predictions. Give a file's name.")
+
+
+def incomplete(data: Data, refs: Sequence[ScanRef]) -> str | None:
+    """Return a warning if `refs` are not the benchmark's whole test split, and else None."""
+    wanted = layout_of(data, "test").test_scans
+    if wanted and len(refs) != wanted and data.split.test:
+        return (
+            f"the submission has {len(refs):,} scans, and the {data.layout} test split {wanted:,}"
+        )
+    return None
+
+
+def write_submission(
+    path: Path, folder: Path, refs: Sequence[ScanRef], extras: Mapping[str, str]
+) -> None:
+    """Pack the predictions of `refs` into a zip file, with the text files `extras` by their paths."""
+    names = [PurePosixPath(ref.prediction) for ref in refs]
+    with (
+        outputs.delivering(path) as temporary,
+        zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        # SemanticKITTI's validator looks for the folders' own entries.
+        for parent in sorted({parent for name in names for parent in name.parents[:-1]}):
+            archive.writestr(printable(f"{parent}/"), b"")
+        for name in names:
+            archive.write(folder / name, printable(str(name)))
+        for extra, text in extras.items():
+            archive.writestr(extra, text)

@@ -22,14 +22,14 @@ from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.predict.editor_clouds import for_editing
 from rangeseg.modules.predict.gallery import Gallery
-from rangeseg.modules.predict.labelled_files import coloured, for_editing
 from rangeseg.modules.predict.record import LABEL_FILES, Entry, Record
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """What is to be written of each scan."""
+    """The files that are to be written for each scan."""
 
     format: str = LABEL_FILES  # or the suffix of a cloud, which then takes their place
     confidence: bool = False
@@ -40,7 +40,7 @@ class Wanted:
         return self.format != LABEL_FILES
 
 
-class Answer(NamedTuple):
+class Finished(NamedTuple):
     """A scan that has been labelled, and is yet to be written."""
 
     ref: ScanRef
@@ -53,7 +53,7 @@ class Answer(NamedTuple):
 class PredictJob:
     """One job of labelling scans into a folder, which the caller has locked."""
 
-    loaded: Labeller
+    labeller: Labeller
     folder: Path
     layout: Layout
     wanted: Wanted = field(default_factory=Wanted)
@@ -62,12 +62,12 @@ class PredictJob:
     kept: list[Path] = field(default_factory=list)  # changed files that stand in a new one's way
 
     def __post_init__(self) -> None:
-        self.reader = Reader(self.loaded.config)
-        self._trained = KnownScans(self.loaded.model.trained_on)
+        self.reader = Reader(self.labeller.config)
+        self._trained = KnownScans(self.labeller.model.trained_on)
         self._done: dict[str, str] = {}  # the sources of the predictions that stay
 
     def outputs(self, ref: ScanRef) -> dict[str, Path]:
-        """The files that this job writes for a scan, by kind."""
+        """Return the paths of the files that this job writes for a scan, by their kind."""
         wanted = {"labels": not self.wanted.clouds, "cloud": True, **vars(self.wanted)}
         return {kind: path for kind, path in self._possible_outputs(ref).items() if wanted[kind]}
 
@@ -88,19 +88,21 @@ class PredictJob:
         return path.relative_to(self.folder).as_posix()
 
     def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
-        """Return how many scans were labelled."""
+        """Label the scans that are not done yet, write their files, and return how many they were."""
         todo = self._claim(refs, split, overwrite)
 
-        def answers() -> Iterator[Answer]:
-            scans = self.loaded.label_all(todo, self.reader, failures=self.failures)
+        def label_scans() -> Iterator[Finished]:
+            scans = self.labeller.label_all(todo, self.reader, failures=self.failures)
             for ref, scan, _, result in scans:
                 if self.gallery:
                     self.gallery.note(ref, result)
                 asked = self.wanted.confidence or self.wanted.clouds
                 confidence = result.confidence().cpu().numpy() if asked else None
-                yield Answer(ref, scan, result.classes.cpu().numpy(), confidence)
+                yield Finished(ref, scan, result.classes.cpu().numpy(), confidence)
 
-        done = sum(1 for _ in progress(in_threads(self._write, answers()), len(todo), "labelling"))
+        done = sum(
+            1 for _ in progress(in_threads(self._write, label_scans()), len(todo), "labelling")
+        )
         record = Record.read(self.folder)
         assert record
         record.write(self.folder)
@@ -108,8 +110,8 @@ class PredictJob:
 
     def _claim(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> list[ScanRef]:
         """Record this job in the folder, and return the scans that it has yet to label."""
-        settings = self.loaded.settings() | {"format": self.wanted.format}
-        record = Record(self.loaded.model.digest, self.loaded.config.plain(), settings, split)
+        settings = self.labeller.settings() | {"format": self.wanted.format}
+        record = Record(self.labeller.model.digest, self.labeller.config.plain(), settings, split)
         before = Record.read(self.folder) or record
         record.digests, record.marks = before.digests, before.marks
         self._refuse_to_harm_scans(refs, before)
@@ -146,6 +148,7 @@ class PredictJob:
         return todo
 
     def _is_source(self, ref: ScanRef, source: str) -> bool:
+        """Tell whether `ref` still is the scan that the record's entry `source` stands for."""
         if source.startswith(BY_TIME):
             return source == f"{BY_TIME}{short_key(ref)}:{int(ref.modified())}"
         try:
@@ -200,32 +203,33 @@ class PredictJob:
                         "its labels too. Choose another -o."
                     )
 
-    def _write(self, answer: Answer) -> None:
-        ref, scan, labels, _ = answer
+    def _write(self, finished: Finished) -> None:
+        ref, scan, labels, _ = finished
         # A file that this job has kept may have been corrected.
         paths = {kind: path for kind, path in self.outputs(ref).items() if not path.exists()}
-        contents = {path: self._content(kind, answer) for kind, path in paths.items()}
+        contents = {path: self._content(kind, finished) for kind, path in paths.items()}
         entry = Entry(
             prediction=ref.prediction,
             source=self._done.get(ref.prediction) or ref.content_key(scan),
             seen=self._trained.has_copy_of(ref, lambda: scan.xyz),
             digests={self._name(path): outputs.digest(own) for path, own in contents.items()},
-            marks=provenance.mark(scan.xyz, self.loaded.classes.ids[labels]),
+            marks=provenance.mark(scan.xyz, self.labeller.classes.ids[labels]),
         )
         Record.enter(self.folder, entry)
         for path, content in contents.items():
             files.write(path, content)
 
-    def _content(self, kind: str, answer: Answer) -> bytes:
-        ref, scan, labels, confidence = answer
-        classes = self.loaded.classes
+    def _content(self, kind: str, finished: Finished) -> bytes:
+        ref, scan, labels, confidence = finished
+        classes = self.labeller.classes
         if kind == "labels":
             return self.layout.encode(labels, classes)
-        if kind == "ply":
-            return coloured(scan, classes.colours[labels], classes.ids[labels])
-        if kind == "cloud":
-            sensor, ids = self.reader.sensor, classes.ids[labels]
-            return for_editing(ref, scan, sensor, self.wanted.format, ids, confidence)
-        buffer = io.BytesIO()
-        np.save(buffer, np.asarray(confidence))
-        return buffer.getvalue()
+        if kind == "confidence":
+            np.save(buffer := io.BytesIO(), np.asarray(confidence))
+            return buffer.getvalue()
+        file_format = "ply" if kind == "ply" else self.wanted.format
+        extras = {"confidence": confidence}
+        if file_format == "ply":
+            extras |= zip(("red", "green", "blue"), classes.colours[labels].T, strict=True)
+        sensor = self.reader.sensor
+        return for_editing(ref, scan, sensor, file_format, classes.ids[labels], **extras)

@@ -1,4 +1,4 @@
-"""From a checkpoint or an ONNX file to its labeller."""
+"""Opens a checkpoint or an ONNX file, and loads the labeller that runs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class LabellerOptions:
     runtime: str | None = None
 
     def load(self, model: SavedModel, config: Config, warn: Callable[[str], None]) -> Labeller:
-        """`config` has the overrides already."""
+        """Return the labeller for `model`. `config` must have the overrides applied already."""
         if not isinstance(model, ExportedModel):
             if self.runtime:
                 raise UserError(f"--runtime is for ONNX files, and {model.path} is a checkpoint.")

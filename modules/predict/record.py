@@ -1,4 +1,4 @@
-"""The record in a folder of predictions, which says what has made them."""
+"""The record in a folder of predictions, which says which model and settings have made them."""
 
 import json
 from contextlib import suppress
@@ -27,7 +27,7 @@ HARMLESS = (
 
 
 class Entry(NamedTuple):
-    """What the record holds of one scan. `Record` describes the values."""
+    """The record's values for one scan. `Record` describes them."""
 
     prediction: str
     source: str
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Record:
-    """Lets `predict` tell its own work from other files, and `evaluate` do without -d."""
+    """The content of rangeseg.json. By it `predict` knows its own files, and `evaluate` the data."""
 
     weights: str  # the checkpoint's SHA-256
     config: dict[str, Any]
@@ -72,7 +72,7 @@ class Record:
         return record
 
     def write(self, folder: Path) -> None:
-        """Save the record, which has taken in the journal."""
+        """Save the record, and delete the journal, whose entries it now holds."""
         files.write(folder / RECORD, json.dumps(asdict(self), indent=1))
         (folder / JOURNAL).unlink(missing_ok=True)
 
@@ -87,13 +87,13 @@ class Record:
         return self.settings["format"]
 
     def path(self, folder: Path, prediction: str) -> Path:
-        """The file that holds that prediction."""
+        """Return the path of the file that holds one prediction, in the folder's format."""
         if self.file_format == LABEL_FILES:
             return folder / prediction
         return (folder / prediction).with_suffix(f".{self.file_format}")
 
     def differences(self, other: Self) -> list[str]:
-        """The names of all that could make the two give other labels."""
+        """Return the names of the settings in which the records differ and that affect labels."""
         own, theirs = self._labelling(), other._labelling()
         return [name for name in own if own[name] != theirs[name]]
 

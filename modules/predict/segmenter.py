@@ -27,10 +27,10 @@ def _warn(text: str) -> None:
 
 
 class Segmenter:
-    """`labels = Segmenter.load(path)(points)`. See docs/python.md."""
+    """A trained model as a function: `labels = Segmenter.load(path)(points)`."""
 
-    def __init__(self, loaded: Labeller, *, own_columns: bool = False) -> None:
-        self._loaded = loaded
+    def __init__(self, labeller: Labeller, *, own_columns: bool = False) -> None:
+        self._labeller = labeller
         self._own_columns = own_columns  # the caller has said which order its arrays have
         self._told_order = False
 
@@ -44,15 +44,16 @@ class Segmenter:
         network: Given | None = None,
         runtime: str | None = None,
     ) -> Self:
+        """Open a checkpoint, a run folder or an ONNX file. docs/python.md has the arguments."""
         model = open_model(path)
         options = LabellerOptions(overrides, network, device, runtime)
-        loaded = options.load(model, model.configured(overrides), _warn)
-        return cls(loaded, own_columns=sets(overrides, "dataset.sensor.columns"))
+        labeller = options.load(model, model.configured(overrides), _warn)
+        return cls(labeller, own_columns=sets(overrides, "dataset.sensor.columns"))
 
     @property
     def class_names(self) -> dict[int, str]:
-        """By the ids that a call returns."""
-        classes = self._loaded.classes
+        """The name of each id that a call can return."""
+        classes = self._labeller.classes
         return dict(zip(classes.ids.tolist(), [*classes.names, "no label"], strict=True))
 
     @overload
@@ -66,21 +67,21 @@ class Segmenter:
     def __call__(
         self, points: Points, *, confidence: bool = False
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """Points (N, columns) or a structured array -> ids (N,), and confidences (N,)."""
+        """Return the ids (N,) of points (N, columns), and with `confidence` those (N,) too."""
         if confidence:
-            self._loaded.need_confidence()
-        sensor = self._loaded.config.sensor
+            self._labeller.require_confidence()
+        sensor = self._labeller.config.sensor
         source = "the input"
         # The checks of a scan run on the host, wherever a tensor lies.
         points = points.numpy(force=True) if isinstance(points, Tensor) else np.asarray(points)
         scan = scan_from(fields_of(points, self._columns(points), source), sensor, source)
-        result = self._loaded.label(scan, to_cloud(scan, sensor, source), source)
-        labels = self._loaded.classes.ids[result.classes.cpu().numpy()]
+        result = self._labeller.label(scan, to_cloud(scan, sensor, source), source)
+        labels = self._labeller.classes.ids[result.classes.cpu().numpy()]
         return (labels, result.confidence().cpu().numpy()) if confidence else labels
 
     def _columns(self, points: np.ndarray) -> list[str]:
-        """The documented order, whatever the training files had. Other widths are like those."""
-        sensor = self._loaded.config.sensor
+        """Name the array's columns: x, y, z, intensity and so on, or else as in the training files."""
+        sensor = self._labeller.config.sensor
         if self._own_columns or points.dtype.names or points.ndim < 2:
             return sensor.columns
         width = points.shape[-1]

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.interpolate import make_interp_spline
+from scipy.ndimage import gaussian_filter1d, median
+from scipy.signal import find_peaks
 
 BIN = 0.01
 # The blurs under which the elevations' histogram is searched for peaks.
@@ -17,9 +20,9 @@ MIN_ON_BEAM = 0.8
 def _histogram(elevation: np.ndarray, blur: float, size: float = BIN) -> np.ndarray:
     """Counts from -90 degrees up, under a Gaussian of that sigma."""
     counts = np.bincount(((elevation + 90) / size).astype(int), minlength=int(180 / size) + 1)
-    reach = int(3 * blur / size)
-    kernel = np.exp(-0.5 * (np.arange(-reach, reach + 1) * size / blur) ** 2)
-    return np.convolve(counts, kernel / kernel.sum(), "same")
+    return gaussian_filter1d(
+        counts, blur / size, output=float, mode="constant", radius=int(3 * blur / size)
+    )
 
 
 def sharpness(elevation: np.ndarray, blur: float = 0.05) -> float:
@@ -32,21 +35,11 @@ def sharpness(elevation: np.ndarray, blur: float = 0.05) -> float:
     return float(np.minimum(fine[used], 0.03) @ np.log(fine[used] / coarse[used]))
 
 
-def _peaks(density: np.ndarray) -> list[int]:
-    """The maxima from which every way to a higher one leads through a deep valley."""
-    rising = np.diff(density, prepend=0) > 0
-    falling = np.diff(density, append=0) <= 0
-    peaks: list[int] = []
-    for place in np.flatnonzero(rising & falling).tolist():
-        while peaks:
-            lower = min(density[peaks[-1]], density[place])
-            if density[peaks[-1] : place].min() < 0.4 * lower:
-                break
-            if density[peaks[-1]] > density[place]:
-                place = peaks[-1]
-            peaks.pop()
-        peaks.append(place)
-    return peaks
+def _peaks(density: np.ndarray) -> np.ndarray:
+    """Return the indices of the maxima that a deep valley parts from every higher one."""
+    # The slight slope decides between two maxima of one height, which would else both count.
+    padded = np.pad(density * (1 + 1e-12 * np.arange(len(density))), 1)
+    return find_peaks(padded, prominence=0.6 * padded)[0] - 1
 
 
 def nearest_beam(elevation: np.ndarray, beams: np.ndarray) -> np.ndarray:
@@ -55,7 +48,7 @@ def nearest_beam(elevation: np.ndarray, beams: np.ndarray) -> np.ndarray:
 
 
 def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
-    peaks = (np.array(_peaks(_histogram(elevation, blur))) + 0.5) * BIN - 90
+    peaks = (_peaks(_histogram(elevation, blur)) + 0.5) * BIN - 90
     counts = np.bincount(nearest_beam(elevation, peaks), minlength=len(peaks))
     # A beam that faces the sky has few returns, but stands apart. Stray points near a beam do not.
     strong = counts >= 0.1 * np.average(counts, weights=counts)
@@ -73,7 +66,7 @@ def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
             kept.append(peak)
     beams = np.sort(kept)
     own = nearest_beam(elevation, beams)
-    return np.array([np.median(elevation[own == index]) for index in range(len(beams))])
+    return np.array(median(elevation, own, range(len(beams))))
 
 
 def beam_tables(elevation: np.ndarray) -> list[np.ndarray]:
@@ -114,7 +107,7 @@ def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float]
     numbers, own = np.unique(ring, return_inverse=True)
     if len(numbers) < MIN_BEAMS:
         return None
-    middles = np.array([np.median(elevation[own == index]) for index in range(len(numbers))])
+    middles = np.array(median(elevation, own, range(len(numbers))))
     low, high = np.quantile(elevation, [0.02, 0.98])
     spacing = np.ptp(middles) / (len(numbers) - 1)
     spread = np.quantile(np.abs(elevation - middles[own]), 0.75)
@@ -153,13 +146,9 @@ def _in_order(elevations: dict[int, float], stride: int) -> bool:
 
 
 def _on_the_line(number: int, known: list[int], elevations: dict[int, float]) -> float:
-    """Between its neighbours, or at an end on the line through the last two."""
-    if len(known) == 1:
-        return elevations[known[0]]
-    after = int(np.clip(np.searchsorted(known, number), 1, len(known) - 1))
-    one, other = known[after - 1], known[after]
-    slope = (elevations[other] - elevations[one]) / (other - one)
-    return elevations[one] + slope * (number - one)
+    """Interpolate a silent ring's elevation from the `known` rings, or extrapolate it at an end."""
+    values = [elevations[ring] for ring in known]
+    return float(make_interp_spline(known, values, 1)(number)) if len(known) > 1 else values[0]
 
 
 def azimuth_step(azimuth: np.ndarray, line: np.ndarray) -> float | None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+from warnings import catch_warnings, simplefilter
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.beam_rows import elevations
-from rangeseg.dataset.image.cloud import Cloud, norm, rotation, without_wild
+from rangeseg.dataset.image.cloud import Cloud, norm, without_wild
 from rangeseg.dataset.image.features import file_fields
 from rangeseg.dataset.image.projection import with_places
 from rangeseg.modules.sensor.ground import MIN_DEPTH, angle_between, fit_ground, written
@@ -209,22 +211,20 @@ def _tilt(found: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding
     )
     wanted /= np.linalg.norm(wanted)
     tilt = angle_between(up, wanted)
-    turn = _turn_onto(up, wanted)
-    whole = turn @ rotation(*sensor.mount.rotation)
-    angles = np.degrees(
-        [
-            np.arctan2(whole[2, 1], whole[2, 2]),
-            -np.arcsin(whole[2, 0].clip(-1, 1)),
-            np.arctan2(whole[1, 0], whole[0, 0]),
-        ]
-    )
+    # Upside down, the turn begins with a roll, which keeps what is ahead.
+    turn = Rotation.from_euler("x", 180 if up @ wanted < -0.5 else 0, degrees=True)
+    turn = Rotation.align_vectors([wanted], [turn.apply(up)])[0] * turn
+    whole = turn * Rotation.from_euler("xyz", sensor.mount.rotation, degrees=True)
+    with catch_warnings():  # at a pitch of 90 degrees any of the equal answers will do
+        simplefilter("ignore")
+        angles = whole.as_euler("xyz", degrees=True)
     # A street slopes by a degree or two, and a sensor that hangs is most likely mounted square.
     square = 90 * np.round(angles / 90)
     angles = square if np.abs(angles - square).max() < MAX_TILT < tilt / 2 else angles.round(1)
     angles[angles == -180] = 180
     advice = f"dataset.sensor.mount.rotation={written(angles)}"
 
-    shift = turn @ sensor.mount.translation
+    shift = turn.apply(sensor.mount.translation)
     depth = expected.get("depth", -expected.get("ground", -found["depth"]))
     if abs(found["depth"] - depth) > MAX_RISE:
         shift = shift + (found["depth"] - depth) * wanted
@@ -236,14 +236,6 @@ def _tilt(found: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding
     elif abs(tilt - 90) < MAX_TILT:
         how = "another axis than z is upright"
     yield Finding("tilt", f"{how}: try {advice}", tilt / MAX_TILT)
-
-
-def _turn_onto(up: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The least turn (3, 3) that does so. Upside down, it begins with a roll, which keeps ahead."""
-    flip = np.diag([1.0, -1, -1]) if up @ wanted < -0.5 else np.eye(3)
-    up = flip @ up
-    cross = np.outer(wanted, up) - np.outer(up, wanted)
-    return (np.eye(3) + cross + cross @ cross / (1 + up @ wanted)) @ flip
 
 
 def _height(found: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding]:

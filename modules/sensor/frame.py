@@ -6,6 +6,7 @@ Only in that frame does each beam keep one elevation, so that is what the search
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from rangeseg.config.sensor import Mount
 from rangeseg.dataset.image.cloud import rotation
@@ -22,7 +23,7 @@ Z_AXIS = np.array([0.0, 0.0, 1.0])
 
 
 @dataclass(frozen=True)
-class Frame:
+class SensorPose:
     """A sensor's pose in the files' frame."""
 
     axis: np.ndarray  # (3,), round which it turns
@@ -33,10 +34,10 @@ class Frame:
         sines = self.axis @ offsets / (np.sqrt((offsets * offsets).sum(0)) + 1e-9)
         return np.degrees(np.arcsin(sines.clip(-1, 1)))
 
-    def moved(self, change: np.ndarray) -> "Frame":
+    def moved(self, change: np.ndarray) -> "SensorPose":
         """By two tilts in degrees, and a shift (3,) in metres."""
         tilted = rotation(*levelling(self.axis)).T @ [*np.radians(change[:2]), 1]
-        return Frame(tilted / np.linalg.norm(tilted), self.origin + change[2:])
+        return SensorPose(tilted / np.linalg.norm(tilted), self.origin + change[2:])
 
     def mount(self) -> Mount:
         # Adding 0 turns a rounded -0.0 into 0.0.
@@ -45,20 +46,20 @@ class Frame:
         return Mount(rotation=tuple(angles.tolist()), translation=tuple(shift.tolist()))
 
 
-OWN = Frame(Z_AXIS, np.zeros(3))
+OWN = SensorPose(Z_AXIS, np.zeros(3))
 
 
 def _sample(count: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(count)[:SAMPLE_POINTS]
 
 
-def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> Frame:
+def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> SensorPose:
     """The frame in which the points (3, N) of each ring lie on one cone, by Gauss-Newton."""
     chosen = _sample(len(ring))
     xyz = xyz[:, chosen]
     _, own = np.unique(ring[chosen], return_inverse=True)
 
-    def misfit(frame: Frame, trust: np.ndarray) -> np.ndarray:
+    def misfit(frame: SensorPose, trust: np.ndarray) -> np.ndarray:
         """Each point's height above the best cone of its ring, in metres."""
         offsets = xyz - frame.origin[:, None]
         height = frame.axis @ offsets
@@ -66,7 +67,7 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
         slopes = np.bincount(own, trust * height * radius) / np.bincount(own, trust * radius**2)
         return height - slopes[own] * radius
 
-    frame = Frame(ground.up, np.zeros(3)) if ground else OWN
+    frame = SensorPose(ground.up, np.zeros(3)) if ground else OWN
     trust = np.ones(len(own))
     for _ in range(30):
         errors = misfit(frame, trust)
@@ -80,7 +81,7 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
     return _without_noise(frame)
 
 
-def frame_of_beams(scans: list[np.ndarray], ground: Ground | None) -> Frame | None:
+def frame_of_beams(scans: list[np.ndarray], ground: Ground | None) -> SensorPose | None:
     """The frame in which the scans (3, N) show beams much better than in their own, if any."""
     xyz = np.hstack(scans)
     distance = directions(xyz)[2]
@@ -112,13 +113,12 @@ def _distinct(axes: list[np.ndarray]) -> list[np.ndarray]:
 def _axis_along_beams(xyz: np.ndarray) -> np.ndarray:
     """A ray's nearest neighbour is mostly of its own beam, at a right angle to the axis."""
     units = xyz / np.linalg.norm(xyz, axis=0)
-    steps = []
-    for unit in units[:, _sample(units.shape[1])[:300]].T:
-        closeness = unit @ units
-        closeness[closeness > np.cos(np.radians(SAME_RAY))] = -1  # the ray itself
-        step = units[:, closeness.argmax()] - unit
-        steps.append(step / (np.linalg.norm(step) + 1e-12))
-    along = np.array(steps)
+    some = units[:, _sample(units.shape[1])[:300]].T
+    gaps, nearest = KDTree(units.T).query(some, 8)
+    # The very nearest are the ray itself, and its further returns.
+    first = (gaps > np.radians(SAME_RAY)).argmax(1)
+    along = units.T[nearest[np.arange(len(some)), first]] - some
+    along /= np.linalg.norm(along, axis=1, keepdims=True) + 1e-12
     # Any two steps along beams give the axis. The best guess is the one that most agree with.
     guesses = np.cross(along, np.roll(along, 1, 0))
     guesses /= np.linalg.norm(guesses, axis=1, keepdims=True) + 1e-12
@@ -129,13 +129,13 @@ def _axis_along_beams(xyz: np.ndarray) -> np.ndarray:
     return axis if axis[2] > 0 else -axis
 
 
-def _best_origin(xyz: np.ndarray, axis: np.ndarray) -> Frame:
+def _best_origin(xyz: np.ndarray, axis: np.ndarray) -> SensorPose:
     """A vehicle's frame lies on the ground or on an axle, at most a few metres below the sensor."""
-    frames = [Frame(axis, height * axis) for height in np.arange(-10, 51) * 0.06]
+    frames = [SensorPose(axis, height * axis) for height in np.arange(-10, 51) * 0.06]
     return max(frames, key=lambda frame: sharpness(frame.elevations(xyz), 0.15))
 
 
-def _sharpened(xyz: np.ndarray, frame: Frame) -> Frame:
+def _sharpened(xyz: np.ndarray, frame: SensorPose) -> SensorPose:
     """Climb in ever smaller steps, under ever less blur."""
     for blur in (0.3, 0.15, 0.08, 0.04, 0.02):
         steps = np.diag(blur * np.array([1, 1, 0.8, 0.8, 0.15]))
@@ -152,8 +152,8 @@ def _sharpened(xyz: np.ndarray, frame: Frame) -> Frame:
     return frame
 
 
-def _without_noise(frame: Frame) -> Frame:
+def _without_noise(frame: SensorPose) -> SensorPose:
     """A tilt or a shift that is no more than a sensor's own size and error is none."""
     axis = frame.axis if angle_between(frame.axis, Z_AXIS) > 0.05 else Z_AXIS
     origin = frame.origin if np.linalg.norm(frame.origin) > 0.25 else np.zeros(3)
-    return Frame(axis, origin)
+    return SensorPose(axis, origin)

@@ -7,6 +7,7 @@ from functools import reduce
 from operator import add
 
 import numpy as np
+from scipy.ndimage import median
 from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
@@ -90,9 +91,6 @@ class Statistics:
         std = np.where(self.std > 1e-12, self.std, 1)
         return {"img_means": _rounded(self.mean), "img_stds": _rounded(std)}
 
-    def content(self, ids: np.ndarray) -> dict[int, float]:
-        return dict(zip(ids.tolist(), _rounded(self.shares), strict=False))
-
     def useless_fields(self, sensor: Sensor) -> list[str]:
         """A sentence on each of the files' fields that the network could learn nothing from."""
         findings = []
@@ -122,9 +120,8 @@ def _row_elevations(cloud: Cloud, height: int) -> np.ndarray:
     sample = sample_of(cloud.valid.numpy(), 8 * SAMPLE_POINTS)
     rows = np.asarray(cloud.rows)[sample].astype(int)
     elevation = elevations(cloud.points.numpy()[:3, sample])
-    medians = np.full(height, np.nan)
-    for row in np.unique(rows):
-        medians[row] = np.median(elevation[rows == row])
+    medians, heard = np.full(height, np.nan), np.unique(rows)
+    medians[heard] = median(elevation, rows, heard)
     return medians
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from rangeseg.common.errors import UserError
+from rangeseg.common.streams import spread
 from rangeseg.config.sensor import Mount, Sensor
 from rangeseg.dataset.image.beam_rows import beam_starts
 from rangeseg.dataset.image.cloud import rotation, to_cloud
-from rangeseg.dataset.scan import Scan
+from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.sensor import beams as beam_finding
 from rangeseg.modules.sensor import image_size as sizing
-from rangeseg.modules.sensor.frame import OWN, Frame, frame_of_beams, frame_of_rings
+from rangeseg.modules.sensor.frame import OWN, SensorPose, frame_of_beams, frame_of_rings
 from rangeseg.modules.sensor.ground import MAX_TILT, MIN_DEPTH, Ground, fit_ground, written
 from rangeseg.modules.sensor.image_size import Image, Rays, Rows
 from rangeseg.modules.sensor.placeholders import filler_keys
@@ -129,11 +130,11 @@ def _ring_names(samples: Sequence[Sample]) -> list[str]:
     return [name for name in samples[0].rings if all(name in s.rings for s in samples)]
 
 
-def _keeps_to_rings(frame: Frame, xyz: np.ndarray, ring: np.ndarray) -> bool:
+def _keeps_to_rings(frame: SensorPose, xyz: np.ndarray, ring: np.ndarray) -> bool:
     return beam_finding.ring_elevations(ring, frame.elevations(xyz)) is not None
 
 
-def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> Frame | None:
+def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> SensorPose | None:
     """None if the files are in it already, or if nothing shows where it is."""
     xyz = np.hstack([sample.xyz for sample in samples])
     far = _far(directions(xyz)[2])
@@ -160,11 +161,11 @@ def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
     if found:
         cause = "the files are not in the sensor's frame"
     if ground and abs(ground.tilt - 90) < 90 - MAX_TILT and abs(frame.axis @ ground.up) < 0.7:
-        frame = Frame(np.eye(3)[np.abs(ground.up).argmax()], frame.origin)
+        frame = SensorPose(np.eye(3)[np.abs(ground.up).argmax()], frame.origin)
     if np.abs(frame.axis[:2]).max() > 0.99:
         cause = "another axis than z is upright"
     if ground and ground.up @ frame.axis < 0:
-        frame = Frame(-frame.axis, frame.origin)
+        frame = SensorPose(-frame.axis, frame.origin)
     mount = frame.mount()
     if mount != Mount():
         result.keys["mount"] = {key: list(value) for key, value in mount if any(value)}
@@ -284,3 +285,29 @@ def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) 
         view = sizing.view_keys(max(elevations.values()), min(elevations.values()), height)
         kind = f"{height} beams, one after the other in the files"
         yield Rows(kind, {"rows": "unfold", **view}, height, rows)
+
+
+MAX_SCANS = 12
+ENOUGH_POINTS = 600_000
+
+
+def sample_scans(refs: list[ScanRef], sensor: Sensor) -> dict[str, Scan]:
+    """By their names, from all over `refs`. Empty ones give way to others."""
+    plain = sensor.model_copy(update={"rows": "angle"})
+    candidates = spread(list(range(len(refs))), 4 * MAX_SCANS)
+    # Every eighth first, so that wherever this stops, the sample is spread out.
+    indices = [index for start in (0, 4, 2, 6, 1, 3, 5, 7) for index in candidates[start::8]]
+    # The first scan's followers come next, since files may hold the parts of a turn by turns.
+    order = [refs[index] for index in dict.fromkeys([*range(min(4, len(refs))), *indices])]
+    scans: dict[str, Scan] = {}
+    for ref in order:
+        scan = ref.read(plain)
+        if (abs(scan.xyz) > 0).any(1).sum() >= MIN_RETURNS:
+            scans[ref.source] = scan
+        if len(scans) == MAX_SCANS or (
+            len(scans) >= 7 and sum(map(len, scans.values())) > ENOUGH_POINTS
+        ):
+            break
+    if not scans:
+        raise UserError(f"{refs[0].source} and the scans beside it have next to no returns.")
+    return scans

@@ -23,7 +23,7 @@ from rangeseg.dataset.scan import Scan
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.onnx.metadata import graph_input
 from rangeseg.modules.onnx.onnx_labeller import OnnxLabeller
-from rangeseg.modules.onnx.stages import NETWORK, PROJECTION, WAY_BACK, StagedGraph, Timer
+from rangeseg.modules.onnx.stages import BACK_PROJECTION, NETWORK, PROJECTION, StagedGraph, Timer
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
 
 MAX_SCANS, WARM_UP = 10, 2
@@ -45,18 +45,18 @@ def bench_labelling(
     scans = _scans(config, inputs, topic)
     times: dict[str, list[float]] = defaultdict(list)
     with advising_on_memory(LESS_IN_LABELLING):
-        loaded = options.load(saved, config, warn)
-        assert isinstance(loaded, TorchLabeller | OnnxLabeller)
+        labeller = options.load(saved, config, warn)
+        assert isinstance(labeller, TorchLabeller | OnnxLabeller)
         in_stages = (
-            _of_checkpoint(loaded) if isinstance(loaded, TorchLabeller) else _of_graph(loaded)
+            _of_checkpoint(labeller) if isinstance(labeller, TorchLabeller) else _of_graph(labeller)
         )
 
         @contextmanager
         def timed(stage: str) -> Iterator[None]:
             began = time.perf_counter()
             yield
-            if isinstance(loaded, TorchLabeller):
-                loaded.compute.synchronize()
+            if isinstance(labeller, TorchLabeller):
+                labeller.compute.synchronize()
             times[stage].append(1000 * (time.perf_counter() - began))
 
         turns = WARM_UP + count
@@ -65,14 +65,14 @@ def bench_labelling(
                 cloud = to_cloud(scan, config.sensor, source)
             in_stages(scan, cloud, timed)
             with timed(WHOLE):
-                loaded.label(scan, to_cloud(scan, config.sensor, source), source).classes.cpu()
+                labeller.label(scan, to_cloud(scan, config.sensor, source), source).classes.cpu()
 
     quantiles = {stage: np.quantile(own[WARM_UP:], (0.5, 0.99)) for stage, own in times.items()}
     rows = [(stage, f"{usual:.1f}", f"{worst:.1f}") for stage, (usual, worst) in quantiles.items()]
     say(table(("ms", "median", "99th percentile"), rows))
     points = round(np.mean([len(scan) for scan in scans.values()]))
     say(
-        f"{counted(count, 'scan')} of {points:,} points; {loaded}, "
+        f"{counted(count, 'scan')} of {points:,} points; {labeller}, "
         f"{counted(torch.get_num_threads(), 'thread')}; {1000 / quantiles[WHOLE][0]:.1f} scans/s"
     )
 
@@ -90,27 +90,27 @@ def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[st
     return {ref.source: reader.scan(ref) for ref in spread(refs, MAX_SCANS)}
 
 
-def _of_checkpoint(loaded: TorchLabeller) -> Stages:
-    pipeline = loaded.pipeline
+def _of_checkpoint(labeller: TorchLabeller) -> Stages:
+    pipeline = labeller.pipeline
 
     @torch.no_grad()
     def run(_scan: Scan, cloud: Cloud, timed: Timer) -> None:
         with timed(PROJECTION):
-            image = project(cloud.to(loaded.compute.device), pipeline.sensor)
+            image = project(cloud.to(labeller.compute.device), pipeline.sensor)
             features = image.features
         with timed(NETWORK):
-            way_back = pipeline.look(image, features)
-        with timed(WAY_BACK):
-            way_back().classes.cpu()
+            back_project = pipeline.run_network(image, features)
+        with timed(BACK_PROJECTION):
+            back_project().classes.cpu()
 
     return run
 
 
-def _of_graph(loaded: OnnxLabeller) -> Stages:
+def _of_graph(labeller: OnnxLabeller) -> Stages:
     """The stages run as graphs of their own, so their sum may be a little more than the whole."""
-    graph = StagedGraph(loaded.form.content, loaded.session.of_stage)
+    graph = StagedGraph(labeller.exported.content, labeller.session.of_stage)
 
     def run(scan: Scan, cloud: Cloud, timed: Timer) -> None:
-        graph(graph_input(scan, cloud, loaded.config.sensor), timed=timed)
+        graph(graph_input(scan, cloud, labeller.config.sensor), timed=timed)
 
     return run

@@ -110,7 +110,7 @@ class Audit:
     wrong_rings: bool = False
 
     def __post_init__(self) -> None:
-        self.reader = Reader(self.config)
+        self.reader = Reader(self.config, confirms_all=True)
         self._first_place: dict[bytes, tuple[str, str]] = {}
 
     def run(self) -> None:
@@ -126,7 +126,7 @@ class Audit:
                 (self.warnings if split == "test" else self.errors).append(str(error))
                 continue
             if split == "train":  # as `train` does, so that the same scans get rows
-                self.reader = Reader(with_measured_beams(self.config, refs)[0])
+                self.reader = Reader(with_measured_beams(self.config, refs)[0], confirms_all=True)
             self._read(split, *self._taken(split, refs))
         if self.wrong_rings:
             self.warnings.append(f"{ON_WRONG_RINGS.format(self.config.sensor.ring_field)}.")
@@ -150,7 +150,7 @@ class Audit:
             self.warnings.append(f"{split}: {counted(len(missing), 'scan')} without labels.")
         return true or [ref for ref in refs if ref not in truth.faults], bool(true)
 
-    def _look(self, ref: ScanRef, labelled: bool) -> tuple[bytes, Tally] | str:
+    def _probabilities(self, ref: ScanRef, labelled: bool) -> tuple[bytes, Tally] | str:
         config, classes = self.config, self.reader.classes
         try:
             cloud = self.reader.cloud(ref, labelled=labelled)
@@ -179,7 +179,7 @@ class Audit:
     def _read(self, split: str, refs: list[ScanRef], with_labels: bool) -> None:
         total = None
         whole, labelled = [], []
-        results = in_threads(lambda ref: self._look(ref, with_labels), refs, cores())
+        results = in_threads(lambda ref: self._probabilities(ref, with_labels), refs, cores())
         for ref, result in zip(refs, progress(results, len(refs), split), strict=True):
             if isinstance(result, str):
                 self.errors.append(result)

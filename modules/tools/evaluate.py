@@ -1,4 +1,4 @@
-"""`evaluate`, as a command and as a function."""
+"""`evaluate`, as a command and as a function: score a model or a folder of predictions."""
 
 import json
 import warnings
@@ -63,7 +63,7 @@ def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
 
 
 def _with_data(config: Config, query: Query) -> Config:
-    """`config` with the scans of -d, if given, and the other arguments applied."""
+    """Return `config` with the data file, the scans and the overrides that the query gives."""
     if query.data:
         data = load_config(None, query.data).data
         root = data.root or config.data.root
@@ -93,15 +93,17 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
         config, of_network = replace(config, data=match.data), replace(config, data=own.data)
     split = query.split or "valid"
     refs = labelled_scans(Reader(config), split)
-    loaded = query.options.load(model, of_network, warn)
+    labeller = query.options.load(model, of_network, warn)
 
     def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
-        for done in loaded.label_all(wanted, Reader(config), labelled=True):
+        for done in labeller.label_all(wanted, Reader(config), labelled=True):
             classes = done.labels.classes.cpu()
             yield done.cloud, match.table[classes] if match else classes
 
     seen = bool(copies_among(refs, model.trained_on, Reader(config)))
-    facts = Facts(str(query.source), config.data.name, split, len(refs), seen, **loaded.settings())
+    facts = Facts(
+        str(query.source), config.data.name, split, len(refs), seen, **labeller.settings()
+    )
     return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
 
 
@@ -151,7 +153,7 @@ def _check_complete(folder: Path, refs: list[ScanRef], record: Record | None) ->
 
 
 class Scores(dict[str, Any]):
-    """What `evaluate --json` writes. Printed, it gives the command's tables."""
+    """The dict that `evaluate --json` writes. Printed, it gives the command's tables."""
 
     text = ""
 
@@ -190,7 +192,7 @@ def evaluate(
 def print_scores(
     query: Query, json_file: Path | None, html_file: Path | None, overwrite: bool
 ) -> None:
-    """The `evaluate` command."""
+    """Score the query's source, print the tables, and write the JSON and HTML files if asked."""
     files.check_outputs(json_file, html_file, overwrite=overwrite)
     with advising_on_memory(LESS_IN_LABELLING):
         source = open_source(query, warn)

@@ -6,7 +6,7 @@ from pathlib import Path
 from rangeseg.common import files, outputs
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say
-from rangeseg.dataset.bags import Bag, Frame
+from rangeseg.dataset.bags import Bag, BagCloud
 from rangeseg.dataset.formats.writing import as_file, check_format, fields_of_points, for_labelling
 
 
@@ -24,7 +24,7 @@ def extract(
     bag = Bag(place, topic)
     next(islice(bag.frames(), 2, None), None)  # two sensors that take turns show by the third cloud
 
-    def write(item: tuple[Frame, memoryview]) -> None:
+    def write(item: tuple[BagCloud, memoryview]) -> None:
         frame, data = item
         points = frame.points(data)
         if file_format:

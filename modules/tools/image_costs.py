@@ -21,8 +21,7 @@ from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.inference.back_projection import to_points
 from rangeseg.modules.sensor.ground import written
 from rangeseg.modules.sensor.rays import first_returns
-from rangeseg.modules.sensor.survey import survey
-from rangeseg.modules.sensor.survey_scans import sample_scans
+from rangeseg.modules.sensor.survey import sample_scans, survey
 
 MAX_LOST_RAYS, MAX_LOST_MIOU = 0.10, 0.05
 COMPARED_SCANS = 12

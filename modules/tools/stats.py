@@ -61,7 +61,7 @@ def stats(config: Config, output: Path | None, overwrite: bool) -> None:
     sensor = {**named, **train.sensor_keys()}
     say("# For the architecture file:\n" + yaml_io.dump({"dataset": {"sensor": sensor}}))
     if "train" in labelled:
-        say("# For the data file:\n" + yaml_io.dump({"content": train.content(classes.ids)}))
+        say("# For the data file:\n" + yaml_io.dump({"content": classes.content(train.classes)}))
     if not shares:
         say("# No scan has labels, so there are no class shares to plot.")
         return

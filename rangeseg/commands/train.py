@@ -51,7 +51,7 @@ def run(flags: Namespace) -> int:
     from rangeseg.dataset.layouts.kitti import sequences_in
     from rangeseg.modules.training.devices import ranks_to_start
     from rangeseg.modules.training.request import Request
-    from rangeseg.modules.training.seeds import train_runs
+    from rangeseg.modules.training.run import train_runs
 
     if flags.demo:
         return _run_demo(flags)

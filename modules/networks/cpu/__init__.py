@@ -10,11 +10,11 @@ from torch import nn
 from rangeseg.config.arch import Train
 from rangeseg.modules.networks.cpu.recompute import with_recomputing
 from rangeseg.modules.networks.cpu.winograd import use_winograd
-from rangeseg.modules.networks.custom import Custom
+from rangeseg.modules.networks.user_network import Custom
 
 
 def speed_up(network: nn.Module, config: Train, device: torch.device) -> nn.Module:
-    """The module to call in the place of `network`, with which it shares its parameters."""
+    """Return a module that computes what `network` does with its parameters, faster on a CPU."""
     if not config.cpu_speedups or device.type != "cpu" or isinstance(network, Custom):
         return network
     use_winograd(network)

@@ -22,7 +22,7 @@ ACTIVATIONS = (F.hardswish, F.leaky_relu, F.silu, F.relu)
 
 
 class Recipes(TorchFunctionMode):
-    """Sees each torch function that the network calls, and notes how to get its result again."""
+    """A mode that sees each torch function of the network, and notes how to repeat its result."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Recipes(TorchFunctionMode):
         return result
 
     def _recipe_for(self, func: Any, args: Sequence[Any], kwargs: Any) -> Recipe | None:
-        """None unless the call is cheap, and its recipe holds less memory than its result."""
+        """Return a recipe for this call's result if the call is cheap and that saves memory."""
         if func in ACTIVATIONS and (source := self._noted_recipe(args[0])):
             return lambda: func(source(), **{**kwargs, "inplace": True})
         if func is Tensor.add_ and (first := self._noted_recipe(args[0])):
@@ -74,11 +74,11 @@ class Recipes(TorchFunctionMode):
 
         return result, again
 
-    def _joining(self, maps: Sequence[Tensor]) -> Recipe:
-        recipes = [self.recipe_of(x) for x in maps]
-        widths = [x.shape[1] for x in maps]
-        shape, dtype = (len(maps[0]), sum(widths), *maps[0].shape[2:]), maps[0].dtype
-        for x in maps:
+    def _joining(self, tensors: Sequence[Tensor]) -> Recipe:
+        recipes = [self.recipe_of(x) for x in tensors]
+        widths = [x.shape[1] for x in tensors]
+        shape, dtype = (len(tensors[0]), sum(widths), *tensors[0].shape[2:]), tensors[0].dtype
+        for x in tensors:
             dtype = torch.promote_types(dtype, x.dtype)
 
         def again() -> Tensor:
@@ -91,12 +91,12 @@ class Recipes(TorchFunctionMode):
         return again
 
     def _noted_recipe(self, tensor: Tensor) -> Recipe | None:
-        """None also if the tensor has been changed in place since."""
+        """Return the tensor's recipe, or None if it has none or was changed in place since."""
         recipe, version = self._noted.get(tensor, (None, None))
         return recipe if version == tensor._version else None
 
     def recipe_of(self, tensor: Tensor) -> Recipe:
-        """The noted recipe, or else one that keeps the tensor."""
+        """Return the tensor's noted recipe, or else one that simply keeps the tensor."""
         if recipe := self._noted_recipe(tensor):
             return recipe
         kept, version = tensor.detach(), tensor._version
@@ -123,7 +123,7 @@ def _follow(recipe: Recipe) -> Tensor:
 
 
 class Recomputing(nn.Module):
-    """Runs a network so that autograd keeps recipes where there are any."""
+    """A wrapper that runs a network so that autograd keeps recipes in the place of tensors."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -136,10 +136,10 @@ class Recomputing(nn.Module):
 
 
 def with_recomputing(network: nn.Module) -> nn.Module:
-    """Return `network` itself if recomputing would save little memory, and only cost time.
+    """Wrap `network` in `Recomputing` if that saves much memory, and else return it as it is.
 
     It pays if a batch norm of the stem is wide, since that works at full resolution, or if a
-    quarter of all are.
+    quarter of all batch norms are.
     """
     norms = (m for m in network.modules() if type(m) is nn.BatchNorm2d and m.training)
     wide = [norm.num_features >= MIN_CHANNELS for norm in norms]

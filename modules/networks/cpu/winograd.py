@@ -29,7 +29,7 @@ MIN_PIXELS = 2048
 
 @cache
 def _transforms(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Toom-Cook matrices for input (m+2, m+2), kernel (m+2, 3) and output (m, m+2)."""
+    """Return the Toom-Cook matrices: input (m+2, m+2), kernel (m+2, 3) and output (m, m+2)."""
 
     def evaluation(terms: int) -> Tensor:
         at_infinity = [0.0] * (terms - 1) + [1.0]
@@ -42,21 +42,21 @@ def _transforms(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _chunks(batch: int, channels: int, height: int, width: int) -> Iterator[list[tuple[int, int]]]:
-    """Groups of bands; a band is (image, first output row)."""
+    """Yield as many bands at a time as fit the cache. A band is (image, first output row)."""
     bands = [(image, top) for image in range(batch) for top in range(0, height, ROWS)]
     size = max(1, CHUNK // width // (2 if channels > 256 else 1))
     return (bands[i : i + size] for i in range(0, len(bands), size))
 
 
 def _transform(x: Tensor, bands: list[tuple[int, int]], matrix: Tensor, wraps: bool) -> Tensor:
-    """Mix each band's rows and pad its columns. (B, H, W, C) -> (m + 2, bands, W + 2, C)."""
+    """Mix the rows of each band of `x` (B, H, W, C) and pad them to (m + 2, bands, W + 2, C)."""
     _, height, width, channels = x.shape
-    reach = matrix.shape[1]
+    rows_read = matrix.shape[1]
     out = x.new_empty(ROWS + 2, len(bands), width + 2, channels)
     for i, (image, top) in enumerate(bands):
-        first = top - (reach - ROWS) // 2
+        first = top - (rows_read - ROWS) // 2
         # Rows outside the image are zero, so their columns of the matrix are left out.
-        low, high = max(first, 0), min(first + reach, height)
+        low, high = max(first, 0), min(first + rows_read, height)
         rows = x[image, low:high].flatten(1)
         torch.mm(matrix[:, low - first : high - first], rows, out=out[:, i, 1:-1].flatten(1))
     out[:, :, 0] = out[:, :, -2] if wraps else 0
@@ -65,7 +65,7 @@ def _transform(x: Tensor, bands: list[tuple[int, int]], matrix: Tensor, wraps: b
 
 
 def _convolve(x: Tensor, weight: Tensor, wraps: bool) -> Tensor:
-    """(B, C, H, W) and (K, C, 3, 3) -> (B, K, H, W), channels-last."""
+    """Convolve `x` (B, C, H, W) with `weight` (K, C, 3, 3), giving channels-last (B, K, H, W)."""
     to_input, to_kernel, to_output = _transforms(x.dtype)
     batch, _, height, width = x.shape
     kernels = torch.einsum("ay,kcyx->akxc", to_kernel, weight).contiguous()
@@ -87,7 +87,7 @@ def _convolve(x: Tensor, weight: Tensor, wraps: bool) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, wraps: bool) -> Tensor:
-    """Input (B, C, H, W) and output gradient (B, K, H, W) -> (K, C, 3, 3)."""
+    """Return the kernel's gradient (K, C, 3, 3) from `x` (B, C, H, W) and `grad` (B, K, H, W)."""
     to_input, to_kernel, to_output = _transforms(x.dtype)
     batch, channels, height, width = x.shape
     pixels, errors = (t.permute(0, 2, 3, 1).contiguous() for t in (x, grad))
@@ -125,7 +125,7 @@ class _Winograd(torch.autograd.Function):
 
 
 def convolve(x: Tensor, weight: Tensor, wraps: bool) -> Tensor:
-    """Stride 1, padding 1, circular across the width if `wraps`. (B, C, H, W) -> (B, K, H, W)."""
+    """Convolve (B, C, H, W) by 3 x 3 to (B, K, H, W). With `wraps`, the columns are circular."""
     return _Winograd.apply(x, weight, wraps)
 
 

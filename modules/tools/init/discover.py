@@ -6,17 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.common.streams import spread
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
 from rangeseg.config.load import load_config
+from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
 from rangeseg.dataset.formats import READERS
+from rangeseg.dataset.formats.arrays import guess_bin, usual_columns
+from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.formats.labels import type_that_fits
 from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.provenance import id_counts
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.scan import INTENSITY_FIELDS, ScanRef, check_point_limit, class_field
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.sensor.statistics import SAMPLE_SCANS
 
@@ -76,3 +80,36 @@ def discover_classes(truth: Truth, ignore: Sequence[int]) -> dict[str, Any]:
         raise UserError(f"the labels hold {len(order):,} ids, and the limit is 1,024 classes.")
     classes = [new_class(i, index, i in ignore).plain() for index, i in enumerate(order)]
     return {"scoring": "present", "classes": classes}
+
+
+MAX_POINT_BYTES = 64
+
+
+def scan_keys(ref: ScanRef, given: Sensor) -> dict[str, Any]:
+    """Those of `dataset.sensor` that reading the scan needs."""
+    keys: dict[str, Any] = {}
+    if isinstance(ref, FileScan) and ref.scan.suffix.lower() == ".bin":
+        check_point_limit(ref.size() // MAX_POINT_BYTES, f"{ref.scan}, by size,")
+        with reading(ref.scan):
+            kind, count = guess_bin(ref.scan, given)
+        keys["value_type"] = kind or given.value_type
+        if count and count != 4 and not given.columns:
+            keys["columns"] = usual_columns(count)
+    fields = ref.read_fields(given.model_copy(update=keys))
+    if given.intensity_field == "auto" and not any(name in fields for name in INTENSITY_FIELDS):
+        keys["intensity_field"] = "reflectivity" if "reflectivity" in fields else "none"
+    return keys
+
+
+def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
+    """Those of the data file that say where the labels of these few scans are, and their type."""
+    for ref in refs:
+        if isinstance(ref, FileScan) and ref.label and ref.label.is_file():
+            return {"label_type": type_that_fits(ref.label, ref.count_points(sensor)) or "uint32"}
+    for ref in refs:
+        fields = ref.read_fields(sensor)
+        name = class_field(fields, None, ref.source)
+        # A LAS file always has a classification, which is 0 until somebody sets it.
+        if name and (name != "classification" or fields[name].any()):
+            return {"label_field": name}
+    return {}

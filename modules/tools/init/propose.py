@@ -10,7 +10,6 @@ from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import spread
 from rangeseg.common.text import counted, warn
 from rangeseg.config.load import Config, Overrides, restore_config, sets
-from rangeseg.dataset.class_fields import LABEL_FIELDS
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.edited import field_names
 from rangeseg.dataset.formats.file_scan import FileScan
@@ -19,15 +18,18 @@ from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.folder import EVERYTHING
 from rangeseg.dataset.layouts.splitting import split_of_files
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.sensor.image_size import MIN_WIDTH
 from rangeseg.modules.sensor.statistics import SAMPLE_SCANS, measure, with_measured_beams
-from rangeseg.modules.sensor.survey import survey
-from rangeseg.modules.sensor.survey_scans import sample_scans
-from rangeseg.modules.tools.init.discover import discover_classes, discover_layout
-from rangeseg.modules.tools.init.file_types import label_keys, scan_keys
+from rangeseg.modules.sensor.survey import sample_scans, survey
+from rangeseg.modules.tools.init.discover import (
+    discover_classes,
+    discover_layout,
+    label_keys,
+    scan_keys,
+)
 from rangeseg.modules.tools.init.new_scans import scans_of
 
 ROW_KEYS = ("rows", "rings", "beams")
@@ -90,7 +92,7 @@ def propose(
         warn(finding)
     draft.sensor |= {"features": list(reader.sensor.features), **statistics.sensor_keys()}
     if statistics.classes.any():
-        draft.data["content"] = statistics.content(reader.classes.ids)
+        draft.data["content"] = reader.classes.content(statistics.classes)
     if labelled and not config.data.split.valid:
         warn("split.valid is empty, and training needs a second labelled scan to score on")
     return draft

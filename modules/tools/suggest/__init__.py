@@ -29,12 +29,12 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.inference.labeller import LabelledScan, Labeller, mean_confidence
-from rangeseg.modules.predict.labelled_files import for_editing
+from rangeseg.modules.predict.editor_clouds import for_editing
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
 from rangeseg.modules.tools.evaluate import ONLY_XYZ
-from rangeseg.modules.tools.init.file_types import scan_keys
+from rangeseg.modules.tools.init.discover import scan_keys
 from rangeseg.modules.tools.suggest.choice import Candidate, Status, mark_validation_places, ranked
-from rangeseg.modules.tools.suggest.views import View
+from rangeseg.modules.tools.suggest.signatures import Signature
 
 RANKING = "ranking.csv"
 MAX_CANDIDATES = 40_000
@@ -74,15 +74,15 @@ def suggest(
         candidates = _seen(refs, reader, failures)
     else:
         with advising_on_memory(LESS_IN_LABELLING):
-            loaded = options.load(saved, config, warn)
-            loaded.need_confidence()
+            labeller = options.load(saved, config, warn)
+            labeller.require_confidence()
             known = _Labelled.of(saved.configured())
-            candidates = _judged(refs, reader, loaded, failures)
+            candidates = _judged(refs, reader, labeller, failures)
     if not candidates:
         raise UserError(failures[refs[0]])
     _mark_neighbours(candidates, [_name(refs[c.index]) for c in candidates], known)
     ranking = ranked(candidates, [*known.train_views, *known.valid_views], count)
-    nothing = View.of(np.zeros((0, 3)))
+    nothing = Signature.of(np.zeros((0, 3)))
     for index, ref in enumerate(refs):
         if ref in failures:
             warn(f"passed over: {failures[ref]}")
@@ -124,16 +124,16 @@ class _Labelled:
 
     train: list[PurePath] = field(default_factory=list)
     valid: list[PurePath] = field(default_factory=list)
-    train_views: list[View] = field(default_factory=list)
-    valid_views: list[View] = field(default_factory=list)
+    train_views: list[Signature] = field(default_factory=list)
+    valid_views: list[Signature] = field(default_factory=list)
 
     @classmethod
     def of(cls, config: Config) -> "_Labelled":
         reader = Reader(config)
 
-        def views(refs: list[ScanRef]) -> list[View]:
+        def views(refs: list[ScanRef]) -> list[Signature]:
             sample = spread(refs, MAX_LABELLED)
-            found = in_threads(lambda ref: View.of(reader.scan(ref).xyz), sample, cores())
+            found = in_threads(lambda ref: Signature.of(reader.scan(ref).xyz), sample, cores())
             return list(progress(found, len(sample), "reading the model's scans"))
 
         try:
@@ -161,7 +161,7 @@ def _mark_neighbours(candidates: list[Candidate], names: list[PurePath], known: 
 def _seen(refs: list[ScanRef], reader: Reader, failures: dict[ScanRef, str]) -> list[Candidate]:
     def look(index: int) -> Candidate | None:
         try:
-            return Candidate(index, View.of(reader.scan(refs[index]).xyz))
+            return Candidate(index, Signature.of(reader.scan(refs[index]).xyz))
         except UserError as error:
             failures[refs[index]] = str(error)
             return None
@@ -171,16 +171,16 @@ def _seen(refs: list[ScanRef], reader: Reader, failures: dict[ScanRef, str]) -> 
 
 
 def _judged(
-    refs: list[ScanRef], reader: Reader, loaded: Labeller, failures: dict[ScanRef, str]
+    refs: list[ScanRef], reader: Reader, labeller: Labeller, failures: dict[ScanRef, str]
 ) -> list[Candidate]:
-    trained, indices = KnownScans(loaded.model.trained_on), {r: i for i, r in enumerate(refs)}
+    trained, indices = KnownScans(labeller.model.trained_on), {r: i for i, r in enumerate(refs)}
 
     def judge(done: LabelledScan) -> Candidate:
         copy = trained.has_copy_of(done.ref, lambda: done.scan.xyz)
-        view, doubt = View.of(done.scan.xyz), 1 - mean_confidence(done.labels)
+        view, doubt = Signature.of(done.scan.xyz), 1 - mean_confidence(done.labels)
         return Candidate(indices[done.ref], view, doubt, Status.LABELLED if copy else Status.NEXT)
 
-    scans = loaded.label_all(refs, reader, failures=failures)
+    scans = labeller.label_all(refs, reader, failures=failures)
     return list(map(judge, progress(scans, len(refs), "labelling")))
 
 

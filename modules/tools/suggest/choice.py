@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from rangeseg.common.streams import spread
-from rangeseg.modules.tools.suggest.views import View, profiles
+from rangeseg.modules.tools.suggest.signatures import Signature, profiles
 
 # Of the usual number. A sweep that was cut off, or a covered sensor, is novel and no use.
 MIN_RETURNS_SHARE = 0.25
@@ -38,14 +39,16 @@ class Candidate:
     """A frame that could be labelled."""
 
     index: int  # among the scans that were given
-    view: View
+    view: Signature
     uncertainty: float | None = None  # the model's, from 0 to 1
     status: Status = Status.NEXT
     novelty: float = 0  # the distance to the nearest frame that is labelled or chosen before it
     worth: float = 0  # of its labels, after those of all chosen frames
 
 
-def ranked(candidates: list[Candidate], labelled: Sequence[View], count: int) -> list[Candidate]:
+def ranked(
+    candidates: list[Candidate], labelled: Sequence[Signature], count: int
+) -> list[Candidate]:
     """All of them, with the chosen ones first. Fewer are chosen if only near-copies are left."""
     usual = np.quantile([candidate.view.returns for candidate in candidates], 0.75)
     for candidate in candidates:
@@ -65,7 +68,7 @@ def ranked(candidates: list[Candidate], labelled: Sequence[View], count: int) ->
 
 
 def mark_validation_places(
-    candidates: list[Candidate], train: Sequence[View], valid: Sequence[View]
+    candidates: list[Candidate], train: Sequence[Signature], valid: Sequence[Signature]
 ) -> list[bool]:
     """Mark the frames that are much nearer to a validation scan than to any training scan.
 
@@ -76,11 +79,7 @@ def mark_validation_places(
         np.cumsum([len(candidates), len(train)]),
     )
 
-    def distances(others: np.ndarray) -> np.ndarray:
-        squares = np.square(own).sum(1)[:, None] - 2 * own @ others.T + np.square(others).sum(1)
-        return np.sqrt(squares.clip(0))
-
-    to_valid, to_train = distances(held_out), distances(trained).min(1)
+    to_valid, to_train = cdist(own, held_out), cdist(own, trained).min(1)
     copies = []
     for candidate, to_each, usual in zip(candidates, to_valid, to_train, strict=True):
         copies.append(candidate.view.is_near_copy(valid[to_each.argmin()]))
@@ -94,10 +93,10 @@ def mark_validation_places(
 class _Choice:
     """Greedy k-medoids. It lowers the sum of each frame's squared novelty times its uncertainty."""
 
-    def __init__(self, candidates: list[Candidate], labelled: Sequence[View]) -> None:
+    def __init__(self, candidates: list[Candidate], labelled: Sequence[Signature]) -> None:
         self.candidates = candidates
         self.chosen: list[Candidate] = []
-        self.taken: list[tuple[View, Status]] = []  # each with what its copies are called
+        self.taken: list[tuple[Signature, Status]] = []  # each with what its copies are called
         self.open = np.ones(len(candidates), bool)
         self.weights = np.array([1 if c.uncertainty is None else c.uncertainty for c in candidates])
         self.nearest = np.zeros(len(candidates), int)
@@ -117,7 +116,7 @@ class _Choice:
         squares = self.squares - 2 * self.profiles @ profile + profile @ profile
         return np.sqrt(squares.clip(0))
 
-    def _take(self, view: View, profile: np.ndarray, copies: Status) -> None:
+    def _take(self, view: Signature, profile: np.ndarray, copies: Status) -> None:
         distances = self._distances(profile)
         self.nearest[distances < self.novelty] = len(self.taken)
         self.novelty = np.minimum(self.novelty, distances)

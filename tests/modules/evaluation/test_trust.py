@@ -5,7 +5,7 @@ import pytest
 
 from rangeseg import Segmenter, UserError, evaluate
 from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
-from rangeseg.modules.evaluation.interval import interval
+from rangeseg.modules.evaluation.scoring import interval
 from tests.helpers import kitti_classes, read_points
 
 OTHER_CLASSES = """

@@ -1,4 +1,4 @@
-"""The ways from pixels back to points, against loops written from their definitions."""
+"""The ways from pixels back-projection, against loops written from their definitions."""
 
 import math
 

@@ -11,6 +11,7 @@ from rangeseg import UserError
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.losses import TERMS, Criterion, boundary, lovasz
 from rangeseg.modules.losses.user_terms import with_user_terms
+from tests.formulas import plain_lovasz
 from tests.helpers import kitti, kitti_classes
 
 seeds = st.integers(0, 10_000)
@@ -43,7 +44,7 @@ def test_lovasz(kernel, seed, sharpness, ignored):
     logits, targets = random_problem(seed, sharpness)
     probabilities = logits.softmax(1)
     labels = targets.masked_fill(targets == ignored, lovasz.UNSCORED)
-    plain = lovasz.plain_lovasz(probabilities, labels)
+    plain = plain_lovasz(probabilities, labels)
     assert_same(kernel(probabilities, labels), plain, probabilities)
     torch.testing.assert_close(plain, baseline.lovasz(probabilities, targets, ignored))
 

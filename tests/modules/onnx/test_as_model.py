@@ -158,6 +158,6 @@ def test_bench_times_each_stage(small, exported, scan, cli):
         header, *rows, _ = cli("bench", *flags, "--steps", 3).splitlines()
         times = {name: (float(a), float(b)) for name, a, b in (row.rsplit(None, 2) for row in rows)}
         assert "99th percentile" in header and all(a <= b for a, b in times.values())
-        assert list(times)[1:] == ["projection", "network", "back to points", "points to labels"]
+        assert list(times)[1:] == ["projection", "network", "back-projection", "points to labels"]
     assert "give -c and -d" in cli("bench", code=2)
     assert "Leave out -c" in cli("bench", small, "-c", "small", code=2)

@@ -8,7 +8,7 @@ from rangeseg import Segmenter
 from rangeseg.dataset.image.projection import project
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.networks import build_network, set_wrapping
-from rangeseg.modules.onnx import tracing
+from rangeseg.modules.onnx import forms as traced_modules
 from rangeseg.modules.onnx.runtimes import RUNTIMES, OpenVino
 from rangeseg.modules.user_code import UserCode
 from tests.helpers import CHECKOUT, SHARED, TINY, cloud_of, read_points
@@ -25,7 +25,7 @@ def scans(streets):
         streets.parent / "sequences/01/velodyne/000000.bin",
         *SHARED.glob("data/kitti/*/*/*/*.bin"),
     ]
-    awkward = np.float32([(*xyz, 0.3) for xyz in tracing.AWKWARD])
+    awkward = np.float32([(*xyz, 0.3) for xyz in traced_modules.AWKWARD])
     return [
         np.vstack([read_points(path), awkward])
         for path in [*paths, *SHARED.glob("data/single/rellis*.bin")]

@@ -33,7 +33,7 @@ def training_scans(folder):
 
 @pytest.fixture(params=["label files", "a label field"])
 def project(request, cli, tmp_path):
-    """Labelled scans with their config, and a scan that has no labels yet."""
+    """Prediction scans with their config, and a scan that has no labels yet."""
     for seed, name in enumerate(("train/a", "train/b", "val/c")):
         if request.param == "a label field":
             save_cloud(tmp_path / f"scans/{name}.pcd", street(seed))

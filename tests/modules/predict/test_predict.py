@@ -96,7 +96,7 @@ def test_api_files_confidence_and_ply_agree(trained, scan, cli, tmp_path):
 
 
 def test_an_interrupted_predict_continues(trained, cli, tmp_path, monkeypatch):
-    plain, calls = TorchLabeller.answer, []
+    plain, calls = TorchLabeller.predict, []
 
     def label(*arguments):
         calls.append(None)

@@ -42,7 +42,7 @@ def altered(trained, tmp_path):
 @pytest.mark.parametrize("value", [255, 65535, -1e4, 3e38])
 def test_twenty_wild_intensities_change_little(trained, points, value):
     segmenter = Segmenter.load(trained)
-    winners = project(cloud_of(points, kitti().sensor), segmenter._loaded.config.sensor).winner
+    winners = project(cloud_of(points, kitti().sensor), segmenter._labeller.config.sensor).winner
     wild = points.copy()
     wild[winners[8, 10:50:2], 3] = value
     labels, confidence = segmenter(wild, confidence=True)
@@ -118,8 +118,8 @@ def test_a_stored_precision_gives_way_only_where_it_is_lacking(
     def change(config):
         config["arch"]["train"]["precision"] = trained_in
 
-    assert altered(change)._loaded.compute.precision == used
-    assert altered(change, overrides=["train.precision=bf16"])._loaded.compute.precision == "bf16"
+    assert altered(change)._labeller.compute.precision == used
+    assert altered(change, overrides=["train.precision=bf16"])._labeller.compute.precision == "bf16"
     with pytest.raises(UserError, match="fp16 needs a GPU"):
         altered(change, overrides=["train.precision=fp16"])
 

@@ -160,7 +160,7 @@ def test_the_ground_plane(seed, roll, pitch, hanging):
     ],
 )
 def test_real_sensors_get_one_row_for_each_beam(shared, name, beams, seen):
-    """`beams` are the maker's. In a frame from a small room, some of them have no return."""
+    """`beams` are the producer's. In a frame from a small room, some of them have no return."""
     refs = spread(loose_scans([shared / "data" / name]), 2)
     sensor = surveyed([ref.read(BLIND) for ref in refs])
     assert seen <= sensor.img_prop.height <= beams and sensor.img_prop.width <= 4096

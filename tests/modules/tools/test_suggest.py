@@ -9,7 +9,7 @@ from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.rays import cast
 from rangeseg.dataset.simulate.streets import PERSON, Street
 from rangeseg.modules.tools.suggest.choice import Candidate, Status, ranked
-from rangeseg.modules.tools.suggest.views import View
+from rangeseg.modules.tools.suggest.signatures import Signature
 from tests.bags import cloud, name_of, write_mcap, xyzi
 from tests.editors import read_pcd, xyz_of
 from tests.helpers import read_points
@@ -48,7 +48,7 @@ def test_seven_real_places_among_seventy_frames(shared, cli, tmp_path):
 
 def test_frames_of_a_car_that_moves_are_no_copies(shared):
     paths = sorted(shared.glob("data/kitti/sequences/00/velodyne/*"))
-    first, second, _ = (View.of(read_points(path)[:, :3]) for path in paths)
+    first, second, _ = (Signature.of(read_points(path)[:, :3]) for path in paths)
     assert not first.is_near_copy(second)
 
 
@@ -72,13 +72,13 @@ def test_a_robot_that_stood_still(cli, tmp_path):
 
 def test_turning_on_the_spot_is_less_new_than_another_place():
     here = frame(0)[:, :3]
-    views = [View.of(here @ rotation(0, 0, 90)), View.of(frame(0, 15)[:, :3])]
-    order = ranked([Candidate(i, view) for i, view in enumerate(views)], [View.of(here)], 1)
+    views = [Signature.of(here @ rotation(0, 0, 90)), Signature.of(frame(0, 15)[:, :3])]
+    order = ranked([Candidate(i, view) for i, view in enumerate(views)], [Signature.of(here)], 1)
     assert order[0].index == 1 and order[1].novelty < order[0].novelty / 10
 
 
 def test_uncertainty_decides_between_frames_that_are_about_as_new():
-    known, *views = (View.of(frame(street)[:, :3]) for street in range(4))
+    known, *views = (Signature.of(frame(street)[:, :3]) for street in range(4))
     for unsure in range(3):
         candidates = [Candidate(i, v, 0.9 if i == unsure else 0.05) for i, v in enumerate(views)]
         first, second, _ = ranked(candidates, [known], 1)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rangeseg.config import yaml_io
+from rangeseg.config import cenet, yaml_io
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.layouts import find_scans
@@ -38,7 +38,7 @@ def init(cli, folder, one_table):
     text = cli(*INIT)
     if not one_table:
         file, data = folder / "own/data.yaml", data_of(folder)
-        tables = {key: getattr(data, key) for key in TABLES if getattr(data, key)}
+        tables = cenet.tables_of(data.classes)
         file.write_text(file.read_text().partition("\nclasses:")[0] + "\n" + yaml_io.dump(tables))
     return text
 

@@ -19,7 +19,7 @@ MAX_CHANGED_CELLS = 0.1
 
 
 @dataclass(frozen=True)
-class View:
+class Signature:
     """The logarithm of the range in each cell (BANDS, SECTORS), and NaN where it is empty."""
 
     median: np.ndarray
@@ -48,7 +48,7 @@ class View:
         median[cells], error[cells] = middle, (high - low) / np.sqrt(counts)
         return cls(median.reshape(BANDS, -1), error.reshape(BANDS, -1), len(distance))
 
-    def is_near_copy(self, other: "View") -> bool:
+    def is_near_copy(self, other: "Signature") -> bool:
         """Whether both were taken at one place, facing one way."""
         seen = ~np.isnan(self.median) | ~np.isnan(other.median)
         gaps = np.abs(self.median - other.median)
@@ -56,7 +56,7 @@ class View:
         return bool((seen & ~same).sum() <= MAX_CHANGED_CELLS * seen.sum())
 
 
-def profiles(views: Sequence[View]) -> np.ndarray:
+def profiles(views: Sequence[Signature]) -> np.ndarray:
     """(n, values), whose distance is the root mean square change of the logarithms.
 
     Each band's ranges are sorted, so a robot that turns on the spot sees nothing new.

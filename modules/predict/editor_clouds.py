@@ -1,7 +1,5 @@
 """A scan with its predicted labels, as a file for an editor or a viewer."""
 
-import io
-
 import numpy as np
 
 from rangeseg.config.sensor import Sensor
@@ -10,10 +8,8 @@ from rangeseg.dataset.formats.pcd import viewpoint_of
 from rangeseg.dataset.formats.writing import (
     SCALAR,
     as_file,
-    as_points,
     for_labelling,
     named_columns,
-    write_ply,
 )
 from rangeseg.dataset.image.features import input_columns
 from rangeseg.dataset.scan import Fields, Scan, ScanRef
@@ -29,17 +25,17 @@ def for_editing(
     sensor: Sensor,
     file_format: str,
     ids: np.ndarray | None = None,
-    confidence: np.ndarray | None = None,
+    **extras: np.ndarray | None,
 ) -> bytes:
-    """Return a file with every field of `scan`, in its order, and the labels that it may have."""
-    points = for_labelling(_own_fields(scan, sensor), _height(scan), file_format, ids, confidence)
+    """Return the bytes of a cloud with every field of `scan`, its labels `ids`, and `extras`."""
+    points = for_labelling(_own_fields(scan, sensor), _height(scan), file_format, ids, **extras)
     return as_file(
         points, file_format, viewpoint_of(ref.scan) if isinstance(ref, FileScan) else None
     )
 
 
 def _own_fields(scan: Scan, sensor: Sensor) -> Fields:
-    """Those of the scan's file. Of those that reading has added, only what the model needs."""
+    """Return the fields of the scan's file, and those added in reading that the model needs."""
     needed = input_columns(sensor)
     fields: Fields = {}
     for name, values in scan.fields.items():
@@ -55,17 +51,8 @@ def _own_fields(scan: Scan, sensor: Sensor) -> Fields:
 
 
 def _height(scan: Scan) -> int:
-    """Of an organised cloud, or else 1."""
+    """Return the number of rows of an organised cloud, or 1 for any other."""
     if not (len(scan) and set(GRID_FIELDS) <= scan.fields.keys()):
         return 1
     height = int(scan.fields["grid_row"][-1]) + 1
     return height if height * (int(scan.fields["grid_column"][-1]) + 1) == len(scan) else 1
-
-
-def coloured(scan: Scan, colours: np.ndarray, ids: np.ndarray) -> bytes:
-    """Return a PLY file with RGB (N, 3) and ids (N,)."""
-    names = ("x", "y", "z", "red", "green", "blue", "label")
-    columns = (*scan.xyz.T.astype(np.float32), *colours.T, ids)
-    file = io.BytesIO()
-    write_ply(as_points(dict(zip(names, columns, strict=True))), file, prefix="")
-    return file.getvalue()

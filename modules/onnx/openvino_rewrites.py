@@ -1,4 +1,4 @@
-"""A graph in the operators that OpenVINO has quick code for. The file itself suits onnxruntime."""
+"""Rewrites a graph in the operators that OpenVINO runs fastest. The file suits onnxruntime."""
 
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ ROOTS = 5
 
 
 def for_openvino(stage: "ModelProto") -> "ModelProto":
-    """`stage` is a part of a `StagedGraph`."""
+    """Return a copy of one stage of a `StagedGraph` that OpenVINO runs faster."""
     model = deepcopy(stage)
     graph, nodes = Graph(model), []
     for node in graph.nodes:
@@ -37,7 +37,7 @@ def _is_float(node: "NodeProto", graph: Graph) -> bool:
 
 
 class _Steps:
-    """The nodes that take one node's place. Calling it adds one, and gives its output."""
+    """The nodes that take one node's place. A call adds a node, and returns its output's name."""
 
     def __init__(self, replaced: "NodeProto", graph: Graph) -> None:
         self.output, self.graph = replaced.output[0], graph
@@ -64,7 +64,7 @@ def _sign(x: str, step: _Steps) -> None:
 
 
 def _logarithm(x: str, step: _Steps) -> None:
-    """log x = 64 atanh((r - 1) / (r + 1)), where r is x's 32nd root, and so close to 1.
+    """Add nodes for log x = 64 atanh((r - 1) / (r + 1)), where r is the 32nd root of x.
 
     Four terms of that series are right to 1e-5 for x from 1e-5 to 1e5, and to 0.1% up to 1e15.
     """
@@ -80,10 +80,10 @@ def _logarithm(x: str, step: _Steps) -> None:
 
 
 def _outer_convolution(node: "NodeProto", step: _Steps, graph: Graph) -> None:
-    """A first or last 1 x 1 convolution as a product of matrices.
+    """Add nodes that do a first or last 1 x 1 convolution as a matrix product.
 
-    OpenVINO convolves with the channels last, and is slow to reorder a map. A product does that on
-    its way.
+    OpenVINO convolves with the channels last, and is slow to reorder a tensor. The product reorders
+    it at no extra cost.
     """
     if not graph.has_fixed_weights(node):
         return
@@ -94,12 +94,12 @@ def _outer_convolution(node: "NodeProto", step: _Steps, graph: Graph) -> None:
     if given != [1, weights.shape[1], *result[2:]] or weights.shape[2:] != (1, 1):
         return
     matrix, inputs = weights[..., 0, 0], weights.shape[1]
-    if not graph.users[node.output[0]]:
+    if not graph.consumers[node.output[0]]:
         last = step("Transpose", node.input[0], perm=[0, 2, 3, 1])
         pixels = step("Reshape", last, np.array([-1, inputs]))
         planes = step("Gemm", matrix, pixels, *(b[:, None] for b in bias), transB=1)
         step("Reshape", planes, np.array(result))
-    elif node.input[0] not in graph.maker:
+    elif node.input[0] not in graph.producer:
         planes = step("Reshape", node.input[0], np.array([inputs, -1]))
         pixels = step("Gemm", planes, matrix.T, *bias, transA=1)
         step(

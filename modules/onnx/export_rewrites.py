@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 NEW_IN_18 = {"antialias": 0, "keep_aspect_ratio_policy": b"stretch", "noop_with_empty_axes": 0}
 
 
-def speed_up(model: "ModelProto") -> None:
+def use_gather_elements(model: "ModelProto") -> None:
+    """Turn each lookup in a flat table into the operator that onnxruntime runs fastest."""
     graph = Graph(model)
     for node in graph.nodes:
         if node.op_type == "Gather" and all(len(graph.shape(i) or ()) == 1 for i in node.input):
@@ -37,7 +38,7 @@ def keep_from_tensorrt_8(model: "ModelProto") -> None:
 
 
 def at_opset_17(model: "ModelProto") -> "ModelProto":
-    """The newest that TensorRT 8 takes. A user's network that needs 18 stays at 18."""
+    """Return `model` in opset 17, the newest of TensorRT 8, or unchanged if it needs 18."""
     older = deepcopy(model)
     graph = Graph(older)
     for node in graph.nodes:
@@ -55,6 +56,7 @@ def at_opset_17(model: "ModelProto") -> "ModelProto":
 
 
 def _to_17(node: "NodeProto", graph: Graph) -> None:
+    """Rewrite one node's attributes and inputs, in place, as opset 17 has them."""
     attributes = graph.attributes(node)
     if node.op_type != "ReduceSum":
         attributes = {k: v for k, v in attributes.items() if NEW_IN_18.get(k) != v}

@@ -12,7 +12,7 @@ Factory = Callable[[int, int], nn.Module]
 
 
 class Custom(nn.Module):
-    """Checks what the user's module returns, and gives it as a list of logits like any network."""
+    """A wrapper that checks what the user's module returns, and gives it as a list of logits."""
 
     traits = Traits(full_size_activations=False)
 
