@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing about LiDAR."""
+"""Plumbing that knows nothing about LiDAR: errors, files, text, devices and processes."""

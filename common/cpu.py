@@ -1,4 +1,4 @@
-"""Keeping OpenMP's threads from spinning while other programs need the cores.
+"""Tunes the process for a CPU: its memory allocator, and the waiting of OpenMP's threads.
 
 Between operations torch's threads wait by spinning, which is fastest on an idle machine. On a busy
 one they spin away their turn on the core while the thread that they wait for has none, and work
@@ -26,7 +26,7 @@ BUSY, IDLE = 0.15, 0.05
 
 
 def _thread_times() -> dict[str, tuple[int, int]]:
-    """For each thread of this process, nanoseconds on a core and in the queue for one."""
+    """Return for each thread of this process its nanoseconds on a core and waiting for one."""
     times = {}
     for task in TASKS.iterdir():
         with suppress(OSError):  # the thread has just ended, or the kernel keeps no such figures
@@ -36,7 +36,7 @@ def _thread_times() -> dict[str, tuple[int, int]]:
 
 
 def _keep_team(ready: threading.Event, release: threading.Event) -> None:
-    """A team lives as long as the thread that started it."""
+    """Start a team of OpenMP threads, and keep it alive, asleep, until `release` is set."""
     process = ctypes.CDLL(None)
     # Any function that ignores its argument serves as the team's work.
     process.GOMP_parallel(process.getpid, None, (os.cpu_count() or 1) + 1, 0)
@@ -45,7 +45,7 @@ def _keep_team(ready: threading.Event, release: threading.Event) -> None:
 
 
 class SpinControl:
-    """Watches how long this process's threads wait for a core, and turns spinning off and on."""
+    """A switch that turns OpenMP's spinning off while this process's threads wait for cores."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -59,11 +59,11 @@ class SpinControl:
         return self._release is None
 
     def allow(self) -> None:
-        """Let `adapt` act. Only the commands do, since a host program owns its threads."""
+        """Let `adapt` take effect. Only the commands do so, as a host program owns its threads."""
         self._allowed = True
 
     def adapt(self) -> None:
-        """Call before each piece of work on the CPU. It returns at once most of the time."""
+        """Turn spinning off or on to suit the machine's load. It looks only every 0.2 seconds."""
         with self._lock:
             if not self._allowed or time.monotonic() - self._looked_at < LOOK_SECONDS:
                 return
@@ -82,7 +82,7 @@ class SpinControl:
                 self._release = None
 
     def _waiting(self) -> float:
-        """Since the last look. One thread that lacks a core holds up all, so the worst counts."""
+        """Return a thread's longest wait since the last call, as a share of the longest run."""
         before, self._times = self._times, _thread_times()
         ran = waited = 0
         for thread, (total_ran, total_waited) in self._times.items():
@@ -100,10 +100,10 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_allocator(small_bytes: int = 4 << 20) -> None:
-    """Call before the first tensor. It affects the whole process, so the Python API does not.
+    """Make glibc's allocator reuse memory, for the whole process. Call it before any tensor.
 
-    By default every layer faults in fresh pages. Here small blocks stay in the heap for reuse,
-    and large ones, which would fragment it, are mapped as huge pages.
+    By default every layer faults in fresh pages. With these settings small blocks stay in the heap
+    for reuse, and large ones, which would fragment it, are mapped as huge pages.
     """
     if platform.libc_ver()[0] == "glibc":
         if os.path.exists("/sys/kernel/mm/transparent_hugepage"):

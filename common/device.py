@@ -56,7 +56,7 @@ class Compute:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Only hardware counts: emulated bf16 is several times slower than fp32."""
+    """Tell whether the device has bf16 in hardware; emulated bf16 is far slower than fp32."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -70,7 +70,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def _unusable(index: int) -> str | None:
-    """Why this build of torch cannot run on a GPU that the driver lists, and what to install."""
+    """Return why this build of torch cannot run on that GPU and what to install, or None."""
     if not torch.cuda.is_available():
         return (
             f"torch {torch.__version__} cannot start the GPU, most likely since the driver is too "
@@ -94,7 +94,7 @@ def _unusable(index: int) -> str | None:
 
 
 def choose_device(wanted: str | torch.device | None = None) -> torch.device:
-    """By default a GPU, if the machine has one. One that torch cannot use is refused."""
+    """Return the wanted device, by default a GPU if there is one. Refuse an unusable one."""
     gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     name = str(wanted or ("cuda" if gpus else "cpu")).lower()
     known = ["cpu", *(["cuda"] if gpus else []), *gpus]
@@ -112,7 +112,7 @@ def _lacks_cuda() -> bool:
 
 
 def idle_gpu_note() -> str | None:
-    """For a machine with NVIDIA's driver and a CPU-only torch, which is pip's choice on Windows."""
+    """Return advice if the machine has NVIDIA's driver but torch is built for CPUs only."""
     return NO_CUDA if _lacks_cuda() and shutil.which("nvidia-smi") else None
 
 
@@ -148,7 +148,7 @@ def kept_on_device(make: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 
 def constant(values: Any, like: Tensor) -> Tensor:
-    """Return `like.new_tensor(values)`, to be read only. A GPU gets each table just once."""
+    """Return `values` as a read-only tensor like `like`. A GPU gets each table just once."""
     if like.is_cpu or torch.compiler.is_compiling():
         return torch.as_tensor(values, dtype=like.dtype, device=like.device)
     table = np.asarray(values)
@@ -189,7 +189,7 @@ def to_device(tree: T, device: torch.device) -> T:
 
 
 def takes_cpu_kernels(tensor: Tensor) -> bool:
-    """Tell whether to take the route that is tuned for a CPU: shapes follow the data there.
+    """Tell whether to use the code that is tuned for a CPU, in which shapes follow the data.
 
     A GPU and a compiler need fixed shapes and few operations instead.
     """

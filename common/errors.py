@@ -34,7 +34,7 @@ def refuse(problems: Sequence[str], advice: str = "", most: int = 30) -> None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, or all of them."""
+    """Return a sentence that proposes the nearest of `known` to `word`, or lists them all."""
     names = {name.lower(): name for name in known}
     if nearest := get_close_matches(word.lower(), names, n=1):
         return f"Did you mean '{names[nearest[0]]}'?"
@@ -47,7 +47,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def reading(source: object) -> Iterator[None]:
-    """Name the file in whatever its reader raises: each library has its own kinds of error."""
+    """Turn any error that a file's reader raises into a `UserError` that names `source`."""
     try:
         yield
     except (UserError, MemoryError):
@@ -61,7 +61,7 @@ def reading(source: object) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """One line on any error. For an unforeseen one, it has the kind and the place as well."""
+    """Return one line on any error. For an unforeseen one, it names the type and the place."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -77,12 +77,12 @@ def describe(error: BaseException) -> str:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Python 3.11's `error.add_note`. The command line prints the notes below the message."""
+    """Attach a note to an error, as Python 3.11 can. The command line prints it below."""
     vars(error).setdefault("__notes__", []).append(note)
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency."""
+    """Import an optional dependency, or refuse with the name of the extra that installs it."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -73,7 +73,7 @@ def pick_in_groups(image: Tensor, place: Tensor, count: int) -> Tensor:
 
 
 def mean_in_groups(image: Tensor, occupied: Tensor) -> Tensor:
-    """Return the mean (B, C, H, w) of (B, C, H, W) over each group's `occupied` (B, H, w, count)."""
+    """Average (B, C, H, W) over each group's `occupied` pixels (B, H, w, n) to (B, C, H, w)."""
     count = occupied.shape[3]
     if exporting():
         points = _sums_of_columns(occupied.flatten(2), count)[:, None]

@@ -42,7 +42,7 @@ def atomic(path: Path, *, durable: bool = False, backup: Path | None = None) -> 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name the file if the disk is full, or fails otherwise."""
+    """Turn a failure to write, such as a full disk, into a `RunError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -81,12 +81,12 @@ def locked(folder: Path, *, tidy: bool = False) -> Iterator[None]:
 
 
 def expand(path: str | Path) -> Path:
-    """With ~ replaced. Unlike `Path.expanduser`, this leaves an unknown user's ~name as it is."""
+    """Return `path` with ~ replaced by the home folder. An unknown user's ~name stays."""
     return Path(os.path.expanduser(path))
 
 
 def relative_path(path: Path, start: Path) -> str:
-    """The way from `start` to `path`. Between two of Windows' drives, that is `path` itself."""
+    """Return `path` relative to `start`, or `path` itself if they are on two Windows drives."""
     try:
         return os.path.relpath(path, start)
     except ValueError:
@@ -103,7 +103,7 @@ def check_folder(folder: Path) -> None:
 
 
 def check_outputs(*given: Path | None, overwrite: bool) -> None:
-    """Refuse, before the work, files that could not or must not be written after it."""
+    """Refuse, before the work, output files that could not or must not be written after it."""
     paths = [path for path in given if path]
     for folder in dict.fromkeys(path.parent for path in paths):
         check_folder(folder)
@@ -118,12 +118,12 @@ def check_outputs(*given: Path | None, overwrite: bool) -> None:
 
 
 def natural(name: object) -> list[str | int]:
-    """A sort key that puts frame 9 before frame 10."""
+    """Return a sort key for a name that puts frame 9 before frame 10."""
     parts = re.split(r"(\d+)", str(name))
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 def unused(path: Path) -> Path:
-    """`path`, or else the first free one of NAME-2, NAME-3 and so on."""
+    """Return `path` if it is free, and else the first free one of NAME-2, NAME-3 and so on."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
     return next(place for place in chain([path], numbered) if not place.exists())

@@ -1,4 +1,4 @@
-"""What rangeseg remembers between commands, wherever its files are moved to.
+"""The user's ledgers, in which rangeseg remembers its own files between commands.
 
 Each ledger is a text file in the user's state folder, which is only ever added to.
 """

@@ -36,7 +36,7 @@ def advising_on_memory(advice: str) -> Iterator[None]:
 
 
 def total_memory(device: torch.device) -> int | None:
-    """In bytes. None on Windows' CPU."""
+    """Return the device's memory in bytes, or None for a CPU under Windows."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if sys.platform == "win32":
@@ -45,7 +45,7 @@ def total_memory(device: torch.device) -> int | None:
 
 
 def peak_memory(device: torch.device) -> int | None:
-    """Bytes: of the GPU's tensors, or else of this whole process. None on Windows' CPU."""
+    """Return the most bytes that the GPU's tensors, or on a CPU this process, have taken."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # On Linux, getrusage would include the peak of the process that started this one.

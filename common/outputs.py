@@ -25,7 +25,7 @@ def digest(content: bytes | Path) -> str:
 
 
 def _key(path: Path, content: bytes | Path) -> str:
-    """The path counts too, since the original of a copied scan has the same content."""
+    """Return a file's key in the ledger: a digest of both its path and its content."""
     return digest(os.fsencode(path.parent.resolve() / path.name) + digest(content).encode())[:24]
 
 
@@ -43,7 +43,7 @@ def set_aside(path: Path) -> None:
 
 @contextmanager
 def delivering(path: Path) -> Iterator[Path]:
-    """Like `files.atomic`, for a report or a model. Another's file of that name is set aside."""
+    """Yield a temporary path that then becomes `path`. A user's file there is set aside."""
     with files.atomic(path) as temporary:
         yield temporary
         if path.is_file() and not is_own(path) and digest(path) != digest(temporary):
@@ -52,7 +52,7 @@ def delivering(path: Path) -> Iterator[Path]:
 
 
 def deliver(path: Path, content: bytes | str) -> None:
-    """Write a file through `delivering`."""
+    """Write a report or a model to `path`, and set aside a user's file that is in the way."""
     with delivering(path) as temporary:
         temporary.write_bytes(printable(content).encode() if isinstance(content, str) else content)
 
@@ -65,7 +65,7 @@ def not_own(path: Path) -> UserError:
 
 
 def needs_writing(path: Path, content: bytes, *, overwrite: bool) -> bool:
-    """Return false if the file has that content already, and refuse one that must stay."""
+    """Tell whether `path` lacks that content yet. Refuse to replace a file that must stay."""
     if not path.exists():
         return True
     if path.is_file() and digest(path) == digest(content):

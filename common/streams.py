@@ -16,7 +16,7 @@ B = TypeVar("B")
 
 
 def cores() -> int:
-    """The cores that this process may use, which a scheduler may have limited."""
+    """Return the number of cores that this process may use, which a scheduler may have limited."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -25,7 +25,7 @@ def cores() -> int:
 def in_threads(
     work: Callable[[A], B], items: Iterable[A], threads: int = 2, ahead: int = 0
 ) -> Iterator[B]:
-    """`map` in order, a few items ahead. The executor's own `map` would take all items at once."""
+    """Yield `work` of each item, in order, computing only a few items ahead in threads."""
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[B]] = deque()
         for item in items:
@@ -37,7 +37,7 @@ def in_threads(
 
 
 def in_batches(work: Callable[[A], B], items: Sequence[A], threads: int) -> Iterator[B]:
-    """`in_threads` for work so quick that handing it out item by item would take longer."""
+    """Do as `in_threads` does, but hand the items out in batches, for very quick work."""
     size = max(1, min(64, len(items) // (4 * threads)))
     batches = (items[first : first + size] for first in range(0, len(items), size))
     for results in in_threads(lambda batch: list(map(work, batch)), batches, threads):
@@ -45,7 +45,7 @@ def in_batches(work: Callable[[A], B], items: Sequence[A], threads: int) -> Iter
 
 
 def progress(items: Iterable[A], total: int | None, title: str, unit: str = "scan") -> Iterator[A]:
-    """A bar on a terminal; elsewhere a plain line every half minute."""
+    """Yield the items while showing progress: a bar on a terminal, else a line every 30 s."""
     if interactive():
         yield from tqdm(items, title, total, leave=False, unit=unit)
         return
@@ -59,6 +59,6 @@ def progress(items: Iterable[A], total: int | None, title: str, unit: str = "sca
 
 
 def spread(items: list[A], count: int) -> list[A]:
-    """At most `count` of `items`, evenly spaced."""
+    """Return at most `count` of `items`, evenly spaced."""
     count = min(count, len(items))
     return [items[i * len(items) // count] for i in range(count)]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:
-    """With escapes for what `encoding` lacks, such as the stray bytes of an old file name."""
+    """Return `text` with escapes for the characters that `encoding` cannot hold."""
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -22,13 +22,13 @@ def decoded(content: bytes) -> str:
 
 
 def _width(text: str) -> int:
-    """In a terminal's columns: two for a CJK character or an emoji, none for an accent."""
+    """Return the terminal columns that `text` takes: two for CJK or an emoji, none for accents."""
     spacing = [character for character in text if not unicodedata.combining(character)]
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """The first column is aligned left, the others right."""
+    """Format rows as a text table, with the first column aligned left and the others right."""
     cells = [[" ".join(str(cell).split()) for cell in row] for row in (header, *rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     lines = []
@@ -40,7 +40,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def as_cell(text: str) -> str:
-    """For a CSV file. A spreadsheet would take some beginnings for a formula."""
+    """Escape `text` for a CSV cell, so that a spreadsheet does not take it for a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
@@ -49,7 +49,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def interactive() -> bool:
-    """Whether progress bars have a terminal to be drawn on."""
+    """Tell whether progress bars have a terminal to be drawn on."""
     return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
 
 

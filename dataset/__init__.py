@@ -1,1 +1,1 @@
-"""From files to range images."""
+"""From files to training batches: finding, reading, projecting and sampling scans."""

@@ -18,20 +18,20 @@ def on_unknown_ids(source: object, ids: Iterable[int], advice: str = ON_NEW_IDS)
 
 
 def default_colour(index: int) -> tuple[int, int, int]:
-    """RGB. Hues a golden angle apart stay distinct for any number of classes."""
+    """Return an RGB colour for class `index`. Hues a golden angle apart stay distinct."""
     shade = ((0.85, 0.95), (0.55, 1.0), (0.9, 0.65))[index % 3]
     red, green, blue = (round(255 * v) for v in colorsys.hsv_to_rgb(index * 0.618034 % 1, *shade))
     return red, green, blue
 
 
 def matched_names(own: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
-    """The position in `theirs` for each position in `own` whose name they have."""
+    """Map each position in `own` to the position of the same name in `theirs`, if it has one."""
     places = {name.lower(): place for place, name in enumerate(theirs)}
     return {i: places[name.lower()] for i, name in enumerate(own) if name.lower() in places}
 
 
 class ClassMap:
-    """Classes are 0..count-1. The extra value `count` means no class: tables have a row for it."""
+    """The classes as arrays. They are numbered 0 to count - 1, and `count` means no class."""
 
     def __init__(self, data: Data) -> None:
         entries, class_of_id = data.classes, data.class_of_id
@@ -70,7 +70,7 @@ class ClassMap:
             self.submitted[self.void] = self.scored[self.shares[self.scored].argmax()]
 
     def to_classes(self, ids: np.ndarray, source: object, *, predicted: bool = False) -> np.ndarray:
-        """Raw ids (N,) -> classes (N,), int16. A point without a label is like an empty pixel."""
+        """Turn ids (N,) into classes (N,), and refuse unknown ids. No label counts as `void`."""
         classes = self._classes.take(ids, mode="clip")
         classes[ids == NO_LABEL] = self.count if predicted else self.void
         if len(ids) and (classes.min() < 0 or ids.min() < 0):
@@ -85,7 +85,7 @@ class ClassMap:
         return classes
 
     def counts(self, classes: np.ndarray) -> np.ndarray:
-        """How many of the classes (N,) each class (C,) has."""
+        """Return how often (C,) each class occurs among `classes` (N,)."""
         return np.bincount(classes, minlength=self.count)[: self.count]
 
     def content(self, counts: np.ndarray) -> dict[int, float]:

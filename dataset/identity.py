@@ -1,4 +1,4 @@
-"""Telling scans apart without reading them whole, also after their folder has moved."""
+"""Recognising a scan that has been seen before, also under another name or in another format."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -19,25 +19,25 @@ MAX_READ_BYTES = 2 * 10**9
 
 
 def short_key(ref: ScanRef) -> str:
-    """ID:SIZE, which needs no reading."""
+    """Return the scan's key ID:SIZE, which needs no reading."""
     return f"{ref.id}:{ref.size()}"
 
 
 def scan_key(ref: ScanRef) -> str:
-    """ID:SIZE:DIGEST. Organised clouds all have one size, and every drive numbers them alike."""
+    """Return the scan's key ID:SIZE:#DIGEST, in which the digest is of an excerpt of its bytes."""
     digest = outputs.digest(ref.excerpt(SAMPLE_BYTES))
     return f"{short_key(ref)}:#{digest[:12]}"
 
 
 def point_key(xyz: np.ndarray) -> str:
-    """Return :RETURNS:@SUMS for points (N, 3), which stays the same when an editor saves them."""
+    """Return the key :RETURNS:@SUMS of points (N, 3), which survives a change of file format."""
     returns = xyz[returns_of(xyz)].astype(float)
     sums = [*returns.sum(0), *np.abs(returns).sum(0)]
     return f":{len(returns)}:@{','.join(f'{value:.3f}' for value in sums)}"
 
 
 def point_keys(reader: Reader, refs: Sequence[ScanRef]) -> list[str]:
-    """Return the `point_key` of each scan, as far as that is quick."""
+    """Return the `point_key` of each scan; in a very large set, only of those from an editor."""
     if sum(ref.size() for ref in refs) > MAX_READ_BYTES:
         refs = [ref for ref in refs if ref.is_edited()]
     return list(in_threads(lambda ref: point_key(reader.scan(ref).xyz), refs, 8))
@@ -49,7 +49,10 @@ def without_names(keys: Iterable[str]) -> list[str]:
 
 
 class KnownScans:
-    """The scans behind stored keys. A stored digest stands for every digest that begins with it."""
+    """A set of scans, given by their stored keys, in which other scans can be looked up.
+
+    A stored digest matches every digest that begins with it.
+    """
 
     def __init__(self, keys: Iterable[str]) -> None:
         self.ids: set[str] = set()
@@ -75,7 +78,7 @@ class KnownScans:
         return bool((gaps <= 0.001 + ROUNDING * int(size) ** 0.5).all(1).any())
 
     def has_copy_of(self, ref: ScanRef, points: Callable[[], np.ndarray]) -> bool:
-        """Return whether it is one of the scans, under any name and in any format.
+        """Tell whether `ref` is one of the known scans, under any name and in any format.
 
         `points` gives its points (N, 3), and is called only if its bytes do not tell.
         """
@@ -87,12 +90,12 @@ class KnownScans:
 
 
 def copies_among(refs: Sequence[ScanRef], keys: Iterable[str], reader: Reader) -> list[ScanRef]:
-    """Return those of `refs` that are among the scans behind `keys`."""
+    """Return those of `refs` that are copies of the scans with these stored `keys`."""
     known = KnownScans(keys)
     found = in_threads(lambda ref: known.has_copy_of(ref, lambda: reader.scan(ref).xyz), refs, 8)
     return list(compress(refs, found))
 
 
 def _parts(key: str) -> list[str]:
-    """Return the id, the size and the digest. Only the id may hold a colon."""
+    """Split a key into its id, its size and its digest. Only the id may hold a colon."""
     return key.rsplit(":", 2)

@@ -1,4 +1,4 @@
-"""Knowing rangeseg's own predictions when they come back as labels.
+"""Recognising rangeseg's own predictions when they come back as labels.
 
 A prediction leaves a mark, which depends neither on the file's format nor on the order of its
 points. Marks are kept in the user's ledger, and in the record of the prediction's folder.
@@ -45,9 +45,9 @@ def _key(counts: dict[int, int]) -> str:
 
 
 def _places(xyz: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Return the sum (3,) of the returns, each times a factor for its id.
+    """Return a checksum (3,) of which id lies where: the returns' sum, weighted by their ids.
 
-    It tells apart labellings that have equal counts.
+    It tells apart two labellings that have equal counts.
     """
     returns = returns_of(xyz)
     return np.einsum("n,ni->i", np.cos(ids[returns] * 2.4 + 1), xyz[returns].astype(float))

@@ -26,7 +26,7 @@ ON_MISSING_LABELS = (
 
 
 class Reader:
-    """Reads scans with the configuration's sensor keys, and turns their ids into classes."""
+    """Reads scans by the configuration's sensor keys, and turns their ids into classes."""
 
     def __init__(self, config: Config, *, confirms_all: bool = False) -> None:
         self.confirms_all = confirms_all  # whether to guess the format of every file, for `check`
@@ -67,7 +67,7 @@ class Reader:
             self._confirmed.add(folder)
 
     def has_labels(self, ref: ScanRef) -> bool:
-        """Return whether it has a source of labels. `Truth` says what they are worth."""
+        """Tell whether a scan has a label file or field. `Truth` says what those are worth."""
         if not self.label_field:
             return ref.has_labels()
         if isinstance(ref, FileScan) and ref.has_labels():
@@ -98,13 +98,13 @@ class Reader:
         return str(next(iter(ref.label_paths()), ref.source))
 
     def raw_labels(self, ref: ScanRef) -> np.ndarray:
-        """Ids (N,), without reading the points where the labels have a file."""
+        """Return a scan's ids (N,). If they have a file of their own, the points are not read."""
         if self.label_field or ref.is_edited():
             return np.asarray(self.scan(ref, labelled=True).labels)
         return ref.read_labels()
 
     def class_counts(self, refs: Sequence[ScanRef]) -> np.ndarray:
-        """Returns by scan and class (scans, C)."""
+        """Count each scan's returns by class, as (scans, C)."""
 
         def of_returns(ref: ScanRef) -> np.ndarray:
             cloud = self.cloud(ref)
@@ -124,7 +124,7 @@ class Reader:
         return np.array(list(progress(in_threads(count, refs, 8), len(refs), "counting labels")))
 
     def preflight(self, refs: Sequence[ScanRef]) -> None:
-        """Refuse, before any long work, all that the scans' sizes and headers can tell."""
+        """Refuse, before any long work, the scans whose sizes or headers are wrong."""
 
         def problem(ref: ScanRef) -> str | None:
             try:

@@ -1,4 +1,4 @@
-"""A scan as its source holds it, and the reference by which it is read."""
+"""A scan as its source holds it, the reference by which it is read, and its label fields."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ ON_DROPPED_FIELDS = (
 
 @dataclass(frozen=True)
 class Scan:
-    """Points in file order, no-returns included: `xyz` (N, 3) in metres, the others (N,)."""
+    """A scan's points in file order, no-returns included. `xyz` is (N, 3), and the others (N,)."""
 
     xyz: np.ndarray
     intensity: np.ndarray | None = None
@@ -54,72 +54,72 @@ class ScanRef(ABC):
 
     @abstractmethod
     def read_fields(self, sensor: Sensor) -> Fields:
-        """All that the source holds for each point, with x, y and z among it."""
+        """Return every field that the source holds for its points, with x, y and z among them."""
 
     @abstractmethod
     def read_labels(self) -> np.ndarray:
-        """Raw ids (N,), where they are not a field of the scan."""
+        """Return the ids (N,) of the scan's label file."""
 
     @abstractmethod
     def size(self) -> int:
-        """In bytes. With `excerpt`, it tells scans apart without reading them whole."""
+        """Return the scan's size in bytes. With `excerpt`, that tells scans apart cheaply."""
 
     @abstractmethod
     def excerpt(self, length: int) -> bytes:
-        """At most `length` bytes from the middle. The start is a header, or beams that see sky."""
+        """Return at most `length` bytes from the scan's middle; its start is often all alike."""
 
     @property
     def source(self) -> str:
-        """What messages call the scan."""
+        """The name that messages give the scan."""
         return self.id
 
     @property
     def label_source(self) -> str:
-        """What messages call its labels."""
+        """The name that messages give the scan's labels."""
         return self.source
 
     def origin(self) -> Hashable:
-        """Equal for two references to one and the same scan."""
+        """Return a value that is equal for two references to one and the same scan."""
         return self.source
 
     def exists(self) -> bool:
         return True
 
     def has_labels(self) -> bool:
-        """Whether it has any without a `label_field`."""
+        """Tell whether the scan has labels that can be found without a `label_field`."""
         return True
 
     def is_edited(self) -> bool:
-        """Whether only `labels_of` can give its labels, as when they are in an editor's cloud."""
+        """Tell whether the labels can only be read with the points, as from an editor's cloud."""
         return False
 
     def label_paths(self) -> list[Path]:
-        """Return the files from which its labels come."""
+        """Return the files from which the scan's labels come."""
         return []
 
     def missing_labels(self, label_field: str | None) -> str:
-        """Return a sentence on where its labels should be."""
+        """Return a sentence that says where the scan's missing labels should be."""
         if label_field:
             return f"{self.source} has no field '{label_field}' (label_field)."
         return f"{self.label_source} is missing: scan {self.id} has no labels."
 
     def content_key(self, scan: Scan) -> str:
-        """Return a digest of all that `scan`, which has been read from here, holds."""
+        """Return a digest of all fields of `scan`, which has been read from this reference."""
         total = hashlib.sha256()
         for values in scan.fields.values():
             total.update(values.tobytes())
         return total.hexdigest()[:24]
 
     def modified(self, *, labels: bool = False) -> float:
-        """When the scan, or with `labels` either it or they, last changed. 0 if unknown."""
+        """Return when the scan, or with `labels` its labels too, last changed; 0 if unknown."""
         return 0
 
     def as_files(self) -> dict[str, bytes]:
-        """For a copy of the scan: the content of its files, by their names."""
+        """Return the content of the scan's files by their names, for making a copy of it."""
         raise UserError(f"{self.source} is no file, and cannot be copied.")
 
     def check(self, sensor: Sensor, *, labelled: bool) -> None:  # noqa: B027
-        """Refuse what can be seen to be wrong without reading the points."""
+        """Refuse a scan whose size or header is wrong, without reading its points."""
 
     def confirm_format(self, sensor: Sensor) -> None:  # noqa: B027
         """Guess the format from the content, and refuse a scan that `sensor` would misread."""
@@ -137,7 +137,7 @@ class ScanRef(ABC):
         return replace(scan, labels=self.labels_of(scan, sensor, label_field))
 
     def labels_of(self, scan: Scan, sensor: Sensor, label_field: str | None) -> np.ndarray:
-        """Raw ids (N,) for `scan`, which has just been read from here."""
+        """Return the ids (N,) for `scan`, which has just been read from this reference."""
         if not label_field:
             labels = self.read_labels()
             self.check_labels(len(labels), len(scan))
@@ -155,7 +155,7 @@ def returns_of(xyz: np.ndarray) -> np.ndarray:
 
 
 def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:
-    """Pick out the fields that the configuration names, and refuse a scan that lacks one."""
+    """Build a `Scan` from the fields that `sensor` names, and refuse a source that lacks one."""
 
     def named(name: str, hint: str = "") -> np.ndarray:
         if name.lower() not in fields:
@@ -176,7 +176,7 @@ def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:
 
 
 def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
-    """Labels of any shape as ids (N,). -1 and NaN become `NO_LABEL`."""
+    """Turn labels of any shape and type into ids (N,). -1 and NaN become `NO_LABEL`."""
     values = values.reshape(-1)
     if values.dtype.kind == "f":
         values = np.where(np.isnan(values), -1, values)
@@ -192,7 +192,7 @@ def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
 
 
 def ids_in(fields: Fields, name: str, source: object) -> np.ndarray:
-    """Return the ids (N,) of a field. One that rangeseg has left empty has none, even as 0."""
+    """Return the ids (N,) in a field. A `label` still blank as rangeseg wrote it has no labels."""
     ids = whole_numbers(fields[name], source)
     untouched = name == "label" and is_as_proposed(fields) and is_blank(ids)
     return np.full_like(ids, NO_LABEL) if untouched else ids
@@ -220,7 +220,7 @@ PROPOSED = "proposed"
 
 
 def has_editors_labels(names: Collection[str]) -> bool:
-    """Whether these are the fields of a file for an editor, or those that Hitachi's editor saves.
+    """Tell whether these field names are those of a cloud that is labelled in an editor.
 
     A `label` by itself need not be one: drivers and filters have such a field too.
     """
@@ -228,12 +228,12 @@ def has_editors_labels(names: Collection[str]) -> bool:
 
 
 def is_blank(values: np.ndarray) -> bool:
-    """Whether nobody has filled a field in. LAS's classification, for one, starts at 0."""
+    """Tell whether a label field is still unfilled: it holds only 0 or the mark for no label."""
     return not ((values > 0) & (values != NO_LABEL)).any()
 
 
 def is_as_proposed(fields: Mapping[str, np.ndarray]) -> bool:
-    """Whether a file for an editor still has every label that rangeseg gave it."""
+    """Tell whether a cloud for an editor still has every label that rangeseg gave it."""
     return {"label", PROPOSED} <= fields.keys() and np.array_equal(
         fields["label"], fields[PROPOSED]
     )

@@ -21,7 +21,7 @@ MAX_NAMED = 5
 
 @dataclass(frozen=True)
 class Labels:
-    """What one scan's labels hold."""
+    """A summary of one scan's labels."""
 
     counts: dict[int, int]  # of the points, by id
     slots: int
@@ -31,7 +31,7 @@ class Labels:
 
 @dataclass
 class Truth:
-    """Some scans, sorted by what their labels are worth. Each scan has been read once for it."""
+    """Some scans, sorted into those with true labels, predictions, no labels and faults."""
 
     reader: Reader
     refs: list[ScanRef]
@@ -83,11 +83,11 @@ class Truth:
         return bool(self.true() or self.faults) or not self.reader.data.skip_unlabelled
 
     def ids(self) -> set[int]:
-        """Return those that occur in true labels."""
+        """Return the ids that occur in the true labels."""
         return {i for own in self.labels.values() if not own.predicted for i in own.counts}
 
     def digest(self, refs: Sequence[ScanRef]) -> str:
-        """Return one that changes with any label of these scans."""
+        """Return a digest that changes with any label of these scans."""
         return digest("".join(self.labels[ref].digest for ref in refs).encode())[:16]
 
     def on_predictions(self) -> str | None:
@@ -127,7 +127,7 @@ class Truth:
         ]
 
     def usable(self, split: str) -> list[ScanRef]:
-        """Return the scans that training and scoring take, and refuse all that is wrong."""
+        """Return the scans that training and scoring take, or refuse a split with a fault."""
         advice = "Run `rangeseg check` to list every damaged file."
         refuse([*self.faults.values(), *self.unknown_ids()], advice, most=MAX_NAMED)
         true, on_predictions = self.true(), self.on_predictions()

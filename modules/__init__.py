@@ -1,1 +1,1 @@
-"""Networks, training and inference."""
+"""Everything above the data: networks, training, prediction, export, scoring and the tools."""

@@ -1,4 +1,4 @@
-"""A user's own network or loss. Only a flag or an argument leads here, never a file's content."""
+"""Importing a user's own network or loss. Only a flag or an argument names it, never a file."""
 
 import hashlib
 import inspect
@@ -70,7 +70,7 @@ class UserCode:
 
 
 def _source_of(defined: Any) -> tuple[Path | None, bytes | None]:
-    """None for code from a notebook or a compiled library."""
+    """Return the file that defines an object and its content, or two Nones if it has no file."""
     with suppress(TypeError, OSError):
         if (name := inspect.getsourcefile(defined)) and Path(name).is_file():
             return Path(name), Path(name).read_bytes()
@@ -78,7 +78,7 @@ def _source_of(defined: Any) -> tuple[Path | None, bytes | None]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """The module of that very file as it is now, whatever else goes by its name."""
+    """Import that very file as it is now, even if another module has the same name."""
     for folder in {file.parent for file in _imported} - {path.parent}:
         _forget_namesakes(folder, path.parent)
     sys.path.insert(0, str(path.parent))  # the file may import its neighbours
@@ -105,9 +105,9 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _forget_namesakes(earlier: Path, folder: Path) -> None:
-    """Python knows a module by its name alone, and two experiments' files are often named alike.
+    """Unload the modules of the folder `earlier` whose names `folder` has too.
 
-    So forget those from the folder `earlier` that `folder` has too.
+    Python knows a module by its name alone, and two experiments' files are often named alike.
     """
     for name, module in list(sys.modules.items()):
         top = name.partition(".")[0]
@@ -122,7 +122,7 @@ def _forget_namesakes(earlier: Path, folder: Path) -> None:
 
 
 def load_user_code(network: Given | None, loss: Given | Sequence[Given] | None) -> list[UserCode]:
-    """The network, if there is one, and then the losses."""
+    """Import the user's network, if there is one, and then the user's loss terms."""
     code = [] if network is None else [UserCode.load("--network", network)]
     if isinstance(loss, list | tuple):
         code += [UserCode.load("--loss", one) for one in loss]

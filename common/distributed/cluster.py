@@ -27,7 +27,7 @@ ON_GPU_BINDING = "With SLURM, ask for --gpus-per-node, not --gpus-per-task."
 
 
 def launched_as() -> Ranks | None:
-    """This process's place in a job that torchrun, srun or rangeseg itself has started."""
+    """Return this process's rank if torchrun, srun or rangeseg has started it, and else None."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
@@ -41,7 +41,7 @@ def launched_as() -> Ranks | None:
 
 
 def _typed_into_srun_shell() -> bool:
-    """After `srun -n 8 --pty bash`, a command has the variables of 8 tasks and runs only once."""
+    """Tell whether this command was typed into `srun --pty bash`, where it runs only once."""
     task = os.environ.get("SLURM_TASK_PID")
     if "SLURM_PTY_PORT" not in os.environ or task == str(os.getpid()):
         return False
@@ -53,7 +53,7 @@ def _typed_into_srun_shell() -> bool:
 
 
 def device_of(place: Ranks, wanted: str | torch.device | None) -> torch.device:
-    """Of several ranks on GPUs, each takes that of its number on the machine."""
+    """Return the device of this rank. Of several ranks on GPUs, each takes that of its number."""
     device = choose_device(wanted)
     if device.type == "cpu" or place.size == 1:
         return device
@@ -85,7 +85,7 @@ class Seat:
 
 
 def share_of_cores(own: Seat, seats: list[Seat]) -> int:
-    """srun may bind each task to cores of its own; under torchrun all ranks see them all."""
+    """Return how many cores a rank may use: its own, divided among the ranks that share them."""
     rivals = sum(seat.host == own.host and bool(seat.cpus & own.cpus) for seat in seats)
     return max(1, len(own.cpus) // rivals)
 
@@ -101,7 +101,7 @@ def refuse_shared_gpus(seats: list[Seat]) -> None:
 
 
 def _meet(place: Ranks, backend: str) -> Any:
-    """Returns the Gloo group of all ranks."""
+    """Join the process group of the job, and return a Gloo group of all its ranks."""
     store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=MEETING_TIMEOUT))
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         # torchrun's own store outlives a restart, with the addresses of the dead ranks.
@@ -113,7 +113,7 @@ def _meet(place: Ranks, backend: str) -> Any:
 
 
 def _whole_text(error: Exception) -> str:
-    """NCCL gives its cause in the last line. A native stack trace is left to --debug."""
+    """Return an error's whole message in one line, without any native stack trace."""
     return " ".join(str(error).partition("Exception raised from")[0].split()).rstrip(".")
 
 
@@ -167,7 +167,7 @@ def joined(place: Ranks, device: torch.device) -> Iterator[Ranks]:
 
 @dataclass(frozen=True)
 class Job:
-    """What all runs of one process share."""
+    """The ranks, the device and the stop request, which all runs of one process share."""
 
     ranks: Ranks
     device: torch.device

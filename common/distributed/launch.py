@@ -1,7 +1,8 @@
 """Starting one rank for each device of this machine, and ending them together.
 
-torchrun cannot serve for this: SIGUSR1 kills it, it kills the ranks 30 seconds after any other stop
-signal even if they are still saving, and its own traceback and exit code replace theirs.
+torchrun is not used for this, since its own traceback and exit code replace those of the ranks. In
+older versions of torch, SIGUSR1 also kills it, and it kills ranks that are still saving 30 seconds
+after any other stop signal.
 """
 
 import os
@@ -22,7 +23,7 @@ GRACE_SECONDS = 30
 
 
 def launch(arguments: Sequence[str], count: int) -> int:
-    """Run `rangeseg ARGUMENTS` as `count` ranks, and return the exit code that says most."""
+    """Run `rangeseg ARGUMENTS` as `count` ranks, and return the highest of their exit codes."""
     # Holding the store here lets the system pick a port that no other job can take meanwhile.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     # The ranks must find the package in a checkout that is not installed, from any folder.

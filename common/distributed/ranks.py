@@ -1,4 +1,4 @@
-"""The processes of one job, and what they tell each other."""
+"""The processes of one job, and the values that they exchange."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:
-        """The sum over all ranks, on the CPU."""
+        """Return the sum of `values` over all ranks, on the CPU."""
         total = values.to("cpu", copy=True)
         if self.size > 1:
             dist.all_reduce(total, group=self.control)

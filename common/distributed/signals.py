@@ -11,7 +11,7 @@ from typing import Any
 
 @contextmanager
 def keeping_handler(name: str) -> Iterator[signal.Signals | None]:
-    """Restore a signal's handler afterwards. Gives the signal, if its handler can be set here."""
+    """Yield the named signal, or None if it cannot be handled here; then restore its handler."""
     number = getattr(signal, name, None)
     if number is None or threading.current_thread() is not threading.main_thread():
         yield None
@@ -35,7 +35,7 @@ def handling_stop_signals(handler: Callable[[int, Any], object]) -> Iterator[Non
 
 
 class StopRequest:
-    """True once a signal has come or, with `follow_parent`, once the launcher is gone."""
+    """A flag that is true once a signal has come or, with `follow_parent`, the launcher is gone."""
 
     def __init__(self, follow_parent: bool = False) -> None:
         self._since: float | None = None

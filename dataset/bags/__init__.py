@@ -31,7 +31,7 @@ MAX_LISTED_TOPICS = 30
 
 
 def bag_files(place: Path) -> list[Path]:
-    """The file itself, or those in a folder, if they are named like a bag's."""
+    """Return the bag files that `place` means: itself, or those in that folder."""
     candidates = place.glob("[!.]*") if place.is_dir() else [place]
     endings = (*STORAGES, *COMPRESSED_FILES)
     paths = {path for path in candidates if path.name.lower().endswith(endings)}
@@ -42,7 +42,7 @@ def bag_files(place: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class BagCloud:
-    """One cloud of a bag, and the way back to it."""
+    """One cloud message of a bag, with the position from which it can be read again."""
 
     name: str  # its time, as SECONDS_NANOSECONDS
     topic: Topic
@@ -51,12 +51,12 @@ class BagCloud:
     size: int
 
     def data(self) -> memoryview:
-        """The serialised message, read again."""
+        """Read the serialised message from the bag again."""
         with reading(self.storage.path):
             return unpacked(self.storage.fetch(self.place), self.topic)
 
     def points(self, data: memoryview | None = None) -> np.ndarray:
-        """A structured array (height, width). `data` is the message, if it is at hand."""
+        """Return the cloud as a structured array (height, width). `data` spares a second read."""
         with reading(f"{self.storage.path}: the cloud {self.name}"):
             return points_of(self.data() if data is None else data, self.topic)
 
@@ -79,7 +79,7 @@ class Bag:
             warn(f"{path} was cut short. Its whole messages are used")
 
     def _topics(self) -> list[Topic]:
-        """Those with any messages, each with the count of all parts."""
+        """Return the topics that have messages, each with its count over all the bag's files."""
         counts: Counter[Topic] = Counter()
         for part in self.parts:
             for topic in part.channels.values():
@@ -87,7 +87,7 @@ class Bag:
         return [replace(topic, count=count) for topic, count in counts.items() if count]
 
     def frames(self) -> Iterator[tuple[BagCloud, memoryview]]:
-        """Each with its message. They are streamed, so a bag may be larger than the memory."""
+        """Yield each cloud of the topic with its message. A bag may be larger than the memory."""
         uses: Counter[int] = Counter()
         frame_ids: list[str] = []
         for part in self.parts:
@@ -111,7 +111,7 @@ class Bag:
             )
 
     def _is_wanted(self, frame_id: str, seen: list[str]) -> bool:
-        """Add `frame_id` to those `seen`. Refuse two that take turns, unless one is chosen."""
+        """Tell whether a cloud of `frame_id` is to be read. Refuse two sensors that take turns."""
         if frame_id not in seen:
             seen.append(frame_id)
         elif frame_id != seen[-1] and not self.frame_id:

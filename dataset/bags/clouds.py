@@ -29,7 +29,7 @@ def holds_clouds(topic: Topic) -> bool:
 
 
 def unpacked(data: memoryview, topic: Topic) -> memoryview:
-    """ROS 2 can compress each message by itself."""
+    """Return a message's bytes, decompressed if ROS 2 has compressed it by itself."""
     if topic.encoding != "cdr" or data[:4] != ZSTD_MAGIC:
         return data
     size = require("zstandard", "bags").frame_content_size(data)
@@ -41,7 +41,7 @@ def _byte_order(data: memoryview, topic: Topic) -> str:
 
 
 def stamp_of(data: memoryview, topic: Topic) -> int:
-    """The header's time, in nanoseconds. In either encoding, four bytes come before it."""
+    """Return the time in a message's header, in nanoseconds."""
     seconds, nanoseconds = struct.unpack_from(f"{_byte_order(data, topic)}II", data, 4)
     return seconds * 10**9 + nanoseconds
 
@@ -53,7 +53,7 @@ def frame_id_of(data: memoryview, topic: Topic) -> str:
 
 
 def points_of(data: memoryview, topic: Topic) -> np.ndarray:
-    """A structured array (height, width) that looks into `data`."""
+    """Return a message's points as a structured array (height, width) that is a view of `data`."""
     if _is_livox(topic):
         return _livox_points(data, topic)
     store = _type_store(topic.encoding)
@@ -63,7 +63,7 @@ def points_of(data: memoryview, topic: Topic) -> np.ndarray:
 
 @cache
 def _type_store(encoding: str) -> Any:
-    """ROS's own types, and never the bag's: rosbags makes code out of a definition."""
+    """Return ROS's standard message types. A bag's own are never used, as they become code."""
     typesys = require("rosbags.typesys", "bags")
     stores = typesys.Stores
     return typesys.get_typestore(stores.ROS2_HUMBLE if encoding == "cdr" else stores.ROS1_NOETIC)
@@ -106,7 +106,7 @@ def _cloud_points(cloud: Any) -> np.ndarray:
 
 
 def _livox_points(data: memoryview, topic: Topic) -> np.ndarray:
-    """Not through rosbags, which would make a Python object of each point."""
+    """Parse a Livox CustomMsg directly, since rosbags would make an object of each point."""
     order, cdr = _byte_order(data, topic), topic.encoding == "cdr"
     (frame_length,) = struct.unpack_from(f"{order}I", data, 12)
     position = 16 + frame_length

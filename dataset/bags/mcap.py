@@ -16,7 +16,7 @@ TOTALS_BYTES = 42
 
 
 class McapFile(ChunkedFile):
-    """A whole one ends with its magic, and usually has a summary before that."""
+    """An MCAP file. A complete one ends with its magic, and usually has a summary before that."""
 
     first_record = len(MAGIC)
 

@@ -39,7 +39,7 @@ class Header:
 
 
 class Ros1File(ChunkedFile):
-    """Its first record says where the index is, and the recorder fills that in at the end."""
+    """A ROS 1 bag. Its first record says where the index is, once the recording has ended."""
 
     first_record = len(MAGIC)
 

@@ -14,7 +14,7 @@ NEXT = "SELECT id, topic_id, timestamp, data FROM messages WHERE id > ? ORDER BY
 
 
 class SqliteFile(Storage):
-    """A table of topics and one of messages. The file is only ever read."""
+    """A ROS 2 SQLite file, with a table of topics and one of messages. It is only ever read."""
 
     ends_within_page = False
 
@@ -60,7 +60,7 @@ class SqliteFile(Storage):
             yield held
 
     def _rows(self) -> Iterator[Message]:
-        """One query for each, since a cursor reads ahead and would lose the last whole row."""
+        """Yield the messages by one query each, as a cursor would lose a cut file's last row."""
         with closing(self._connect()) as database:
             row_id = -1
             try:

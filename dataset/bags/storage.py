@@ -1,4 +1,4 @@
-"""What the three kinds of bag file share.
+"""The base classes and the byte parser that the three kinds of bag file share.
 
 They are read record by record, and not through their indexes as the usual libraries do. A recorder
 that was killed has written no index, and its messages are there all the same.
@@ -55,19 +55,19 @@ class Storage(ABC):
 
     @abstractmethod
     def read_index(self) -> Counter[int] | None:
-        """Fill `channels`, and give the number of each one's messages. None without an index."""
+        """Fill `channels`, and return each one's number of messages, or None without an index."""
 
     @abstractmethod
     def messages(self) -> Iterator[Message]:
-        """The whole ones, in the order of their recording. Adds the channels that it meets."""
+        """Yield the complete messages in the order of recording, and note each new channel."""
 
     @abstractmethod
     def fetch(self, place: tuple[int, int]) -> memoryview:
-        """The data of the message that has this `place`."""
+        """Read the data of the message that has this `place`."""
 
 
 class Source:
-    """Bytes to parse, from an open file or from memory. Those in memory are not copied."""
+    """A cursor over bytes in an open file or in memory. Those in memory are not copied."""
 
     def __init__(self, content: BinaryIO | bytes | memoryview, position: int = 0) -> None:
         self.content = memoryview(content) if isinstance(content, bytes) else content
@@ -82,7 +82,7 @@ class Source:
         return self.size - self.position
 
     def up_to(self, count: int) -> memoryview:
-        """That many bytes, or fewer at the end."""
+        """Read `count` bytes, or fewer if the source ends first."""
         start, count = self.position, max(0, min(count, self.left))
         if count > MAX_RECORD_BYTES:
             raise ValueError("it has a record of more than 1 GiB")
@@ -98,11 +98,11 @@ class Source:
         return self.up_to(count)
 
     def number(self, size: int) -> int:
-        """An unsigned one of so many bytes."""
+        """Read an unsigned little-endian integer of `size` bytes."""
         return int.from_bytes(self.take(size), "little")
 
     def sized(self) -> memoryview:
-        """The bytes behind a length of four bytes."""
+        """Read a length of four bytes, and then return that many bytes."""
         return self.take(self.number(4))
 
     def text(self) -> str:
@@ -116,7 +116,7 @@ class ChunkedFile(Storage):
 
     @abstractmethod
     def read_record(self, source: Source) -> Message | memoryview | None:
-        """The next one: a message, a chunk's content as far as it goes, or None for any other."""
+        """Read the next record, and return a message itself, a chunk's content, or None."""
 
     def messages(self) -> Iterator[Message]:
         with self.path.open("rb") as file:
@@ -151,7 +151,7 @@ class ChunkedFile(Storage):
 
 
 def decompressed(packed: memoryview, method: str, size: int) -> memoryview:
-    """At most `size` bytes. Of a stream that was cut off, as many as it gives."""
+    """Decompress a chunk to at most `size` bytes. A stream that was cut off gives what it has."""
     if method in ("", "none"):
         return packed
     if size > MAX_RECORD_BYTES:

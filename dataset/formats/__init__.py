@@ -15,7 +15,7 @@ from rangeseg.dataset.scan import Fields, check_point_limit
 
 @dataclass(frozen=True)
 class Format:
-    """`count` gives the number of points, from the size or the header wherever it can."""
+    """The functions that count the points of one kind of file, cheaply, and read its fields."""
 
     count: Callable[[Path, Sensor], int]
     read: Callable[[Path, Sensor], Fields]
@@ -41,13 +41,13 @@ def _format_of(path: Path) -> Format:
 
 
 def count_points(path: Path, sensor: Sensor) -> int:
-    """Too large a scan is refused here, before it is read."""
+    """Return a file's number of points, and refuse too large a scan before it is read."""
     with reading(path):
         return check_point_limit(_format_of(path).count(path, sensor), path)
 
 
 def read_fields(path: Path, sensor: Sensor) -> Fields:
-    """Every per-point field of a file, by its name in lower case."""
+    """Read every per-point field of a file, and return them by their names in lower case."""
     if path.suffix.lower() not in TEXT_SUFFIXES:  # for text, counting would be a second reading
         count_points(path, sensor)
     with reading(path):

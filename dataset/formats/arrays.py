@@ -36,7 +36,7 @@ def count_bin(path: Path, sensor: Sensor) -> int:
 
 
 def _evident_columns(values: np.ndarray) -> int | None:
-    """How many floats a point the values (n,) show, if they show it.
+    """Guess how many values each point has among the flat `values` (n,), or return None.
 
     The size cannot tell. But x, z and intensity have different magnitudes, and these line up in
     columns only at the true record length or a multiple of it.
@@ -57,7 +57,7 @@ def _evident_columns(values: np.ndarray) -> int | None:
 
 
 def _could_be_places(content: bytes, kind: str, columns: int) -> bool:
-    """Bytes that are read as the wrong type give values of every magnitude, or of none."""
+    """Tell whether `content`, read as that type, gives numbers that could be coordinates."""
     size = np.dtype(kind).itemsize
     table = np.frombuffer(
         content, f"<{np.dtype(kind).char}", len(content) // (size * columns) * columns
@@ -65,7 +65,7 @@ def _could_be_places(content: bytes, kind: str, columns: int) -> bool:
     xyz = table.reshape(-1, columns)[:: max(1, len(table) // columns // 512) | 1, :3]
     with np.errstate(invalid="ignore"):
         magnitudes = np.abs(xyz[np.isfinite(xyz) & (xyz != 0)].astype(float))
-    # A filler may be absurd, but it is one value.
+    # A placeholder point may be absurd, but it is one value.
     distinct = np.unique(magnitudes)
     if len(distinct) < 4:
         return True
@@ -122,7 +122,7 @@ def read_npy(path: Path, sensor: Sensor) -> Fields:
 
 
 def _npz_main(shapes: npy.Shapes, path: Path) -> tuple[str, int]:
-    """The array that has the points' places, or at least their x, and the number of points."""
+    """Return the name of the array that holds the coordinates, and the number of points."""
     tables = [
         name
         for name, (shape, kind) in shapes.items()
@@ -144,7 +144,7 @@ def count_npz(path: Path, _sensor: Sensor) -> int:
 
 
 def read_npz(path: Path, sensor: Sensor) -> Fields:
-    """Every other array with one value for each point is a field."""
+    """Read an .npz file's coordinates, and as fields all arrays with a value for each point."""
     shapes = npy.member_shapes(path)
     main, count = _npz_main(shapes, path)
     per_point = [
@@ -172,7 +172,7 @@ def _check_table(points: np.ndarray, source: object) -> None:
 
 
 def fields_of(points: np.ndarray, names: list[str], source: object) -> Fields:
-    """A structured array, or numbers (N, columns) or (H, W, columns)."""
+    """Return the fields of a structured array, or of numbers (N, columns) or (H, W, columns)."""
     if points.dtype.names:
         fields = {name.lower(): points[name].reshape(-1) for name in points.dtype.names}
         return with_grid(fields, *points.shape) if points.ndim == 2 else fields

@@ -24,7 +24,7 @@ SAME_PLACE = 0.006
 
 
 def field_names(path: Path) -> set[str]:
-    """From the header, in the formats of editors. None for another file, or a damaged one."""
+    """Return the field names in an editor's cloud, or none for another file or a damaged one."""
     if not is_cloud(path):
         return set()
     try:
@@ -42,7 +42,7 @@ def is_cloud(path: Path) -> bool:
 def labels_from(
     cloud: Path, xyz: np.ndarray, scan: str, sensor: Sensor, label_field: str | None
 ) -> np.ndarray:
-    """Ids (N,) for the points `xyz` (N, 3) of `scan`.
+    """Return the ids (N,) that an editor's `cloud` gives to the points `xyz` (N, 3) of `scan`.
 
     An editor may have dropped the slots without a return, and put the others in another order.
     """

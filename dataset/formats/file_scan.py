@@ -125,11 +125,11 @@ class FileScan(ScanRef):
             return {self.scan.name: self.scan.read_bytes()}
 
     def count_points(self, sensor: Sensor) -> int:
-        """From the file's size or header alone."""
+        """Return the number of points, from the file's size or header alone."""
         return formats.count_points(self.scan, sensor)
 
     def count_labels(self) -> int | None:
-        """From the file's size or header alone, or None if those do not tell."""
+        """Return the number of labels from the file's size or header, or None for text."""
         assert self.label
         return formats.count_labels(self.label, self.label_type)
 

@@ -17,13 +17,13 @@ WIDE_INTEGERS = {4: "uint32", 8: "int64"}
 
 
 def _raw_type(path: Path, label_type: str) -> str:
-    """A .bin file holds bytes, as nuScenes' do, unless `label_type` has been set."""
+    """Return the type of a label file's values. A .bin holds bytes unless `label_type` is set."""
     by_suffix = {".txt": "text", ".bin": "uint8" if label_type == "uint32" else label_type}
     return by_suffix.get(path.suffix.lower(), label_type)
 
 
 def count_labels(path: Path, label_type: str = "uint32") -> int | None:
-    """From the size or the header. None for text, whose size only bounds the count."""
+    """Return the number of labels from the file's size or header, or None for text."""
     kind, size = _raw_type(path, label_type), path.stat().st_size
     if path.suffix.lower() == ".npy":
         return check_point_limit(npy.mapped(path).size, path)
@@ -34,7 +34,7 @@ def count_labels(path: Path, label_type: str = "uint32") -> int | None:
 
 
 def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
-    """Raw ids (N,), without instance ids."""
+    """Read a label file, and return its ids (N,) without any instance ids."""
     count_labels(path, label_type)
     kind = _raw_type(path, label_type)
     if path.suffix.lower() == ".npy":
@@ -60,7 +60,7 @@ def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
 
 
 def type_that_fits(path: Path, points: int) -> str | None:
-    """The `label_type` under which a raw file has one id for each of so many points."""
+    """Guess the `label_type` under which a raw file has one id for each of `points` points."""
     if path.suffix.lower() not in (".label", ".bin") or not points:
         return None
     content = path.read_bytes()
@@ -85,7 +85,7 @@ def wrong_type(path: Path, stated: str, fitting: str) -> UserError:
 
 
 def _is_text(content: bytes) -> bool:
-    """Raw bytes of ids 48 to 57 are digits too, but have no line ends or separators among them."""
+    """Tell whether a label file's bytes are numbers written as text, and not raw ids."""
     tail = content[-400:]
     numbers = re.findall(rb"[-+.eE\d]+|nan", tail, re.I)
     only_numbers = re.fullmatch(rb"[-+.eE\d\s,;nNaA]+", tail) is not None
@@ -93,7 +93,7 @@ def _is_text(content: bytes) -> bool:
 
 
 def _holds_floats(content: bytes, size: int) -> bool | None:
-    """Whole floats have bit patterns that no id has. None if all values are 0."""
+    """Tell whether raw labels of `size` bytes are floats. Return None if all values are 0."""
     floats = np.frombuffer(content, f"<f{size}")
     sample = slice(None, None, max(1, len(floats) // 512) | 1)
     if not np.frombuffer(content, f"<u{size}")[sample].any():
@@ -108,7 +108,7 @@ def _holds_floats(content: bytes, size: int) -> bool | None:
 
 
 def _numbers_in(content: bytes, path: Path) -> np.ndarray:
-    """The numbers (n,) of a text file, which may have a title on top and # comments."""
+    """Parse the numbers (n,) of a text file, which may have a title on top and # comments."""
     text = re.sub(r"#[^\r\n]*", "", decoded(content)).strip()
     text = re.sub(r"^(?!nan\b)[^\r\n]*[^\W\deE][^\r\n]*", "", text, flags=re.I)  # a title
     try:

@@ -14,9 +14,10 @@ Shapes = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
 def _parsing_lock() -> AbstractContextManager[object]:
-    """numpy parses each header with `ast`, which threads cannot share in Python 3.11.0 to 3.11.7.
+    """Return a lock for parsing .npy headers, on the versions of Python that need one.
 
-    A sound file would now and then fail with a SystemError (CPython's issue 106905).
+    numpy parses each header with `ast`, which threads cannot share in Python 3.11.0 to 3.11.7. A
+    sound file would now and then fail with a SystemError (CPython's issue 106905).
     """
     if not (3, 11) <= sys.version_info < (3, 11, 8):
         return nullcontext()
@@ -38,19 +39,19 @@ def load(path: Path) -> np.ndarray:
 
 
 def mapped(path: Path) -> np.ndarray:
-    """The array of an .npy file, of which only the header has been read so far."""
+    """Open an .npy file as a memory map, so that only its header is read at first."""
     with PARSING:
         return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
 def load_members(path: Path, names: list[str]) -> dict[str, np.ndarray]:
-    """Some arrays of an .npz file."""
+    """Read the named arrays of an .npz file."""
     with PARSING, np.load(path, allow_pickle=False) as archive:
         return {name: archive[name] for name in dict.fromkeys(names)}
 
 
 def member_shapes(path: Path) -> Shapes:
-    """From the arrays' headers alone."""
+    """Return the shape and type of each array in an .npz file, from their headers alone."""
     shapes = {}
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():

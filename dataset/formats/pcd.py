@@ -24,7 +24,7 @@ class Column(NamedTuple):
 
 
 class Header(NamedTuple):
-    """As in PCL, a missing COUNT is 1 for each field, and VERSION does not matter."""
+    """A PCD file's header. As in PCL, a missing COUNT means 1, and VERSION does not matter."""
 
     columns: list[Column]
     points: int
@@ -88,7 +88,7 @@ def read_pcd(path: Path, _sensor: Sensor) -> Fields:
 
 
 def _from_text(content: bytes, header: Header, path: Path) -> list[np.ndarray]:
-    """Each column's values (N, count), like the other decoders."""
+    """Decode `DATA ascii` into each column's values (N, count)."""
     table = records.text_table(content)
     records.check_whole(len(table), header.points, path)
     widths = [column.values for column in header.columns]
@@ -107,7 +107,7 @@ def _from_binary(content: bytes, header: Header, path: Path) -> list[np.ndarray]
 
 
 def _from_compressed(content: bytes, header: Header, path: Path) -> list[np.ndarray]:
-    """Here all values of one field come before those of the next."""
+    """Decode `DATA binary_compressed`, which stores the fields one after the other."""
     packed_size, size = struct.unpack_from("<II", content)
     lengths = [header.points * c.values * c.kind.itemsize for c in header.columns]
     if size != sum(lengths) or len(content) < 8 + packed_size:

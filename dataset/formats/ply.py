@@ -38,7 +38,7 @@ class Element:
 
 
 def _read_header(file: BinaryIO) -> tuple[str, list[Element]]:
-    """The encoding, and the elements up to the vertices."""
+    """Read a PLY header, and return its encoding and its elements up to the vertices."""
     lines = records.read_header(file, "end_header")
     encoding = next((words[1].lower() for words in lines if words[0] == "format"), "")
     if encoding not in BYTE_ORDERS:
@@ -93,7 +93,7 @@ def read_ply(path: Path, _sensor: Sensor) -> Fields:
 
 
 def _record(element: Element, content: bytes) -> np.dtype:
-    """The first record's type. PCL writes a field of several values as a list of one length."""
+    """Return the dtype of an element's records, taking each list's length from the first one."""
     parts: list[tuple] = []
     for index, own in enumerate(element.properties):
         if own.length_kind:

@@ -1,4 +1,4 @@
-"""What PCD and PLY share: a header of text lines, and then one record for each point."""
+"""The parts that PCD and PLY share: a header of text lines, and then one record for each point."""
 
 import io
 from pathlib import Path
@@ -14,7 +14,7 @@ MAX_HEADER_LINES, MAX_LINE_BYTES = 4096, 65536
 
 
 def read_header(file: BinaryIO, last: str) -> list[list[str]]:
-    """The words of each line, with the first in lower case, up to the line that `last` begins."""
+    """Read header lines up to the one that begins with `last`, and return each one's words."""
     lines = []
     for _ in range(MAX_HEADER_LINES):
         line = file.readline(MAX_LINE_BYTES)
@@ -39,7 +39,7 @@ def binary_records(content: bytes, record: np.dtype, count: int, path: Path) -> 
 
 
 def text_table(content: bytes, rows: int | None = None) -> np.ndarray:
-    """Lines of numbers (n, columns)."""
+    """Parse the first `rows` non-empty lines of numbers into an array (n, columns)."""
     lines = [line for line in content.splitlines() if line.strip()][:rows]
     if not lines:
         return np.zeros((0, 0))
@@ -47,12 +47,12 @@ def text_table(content: bytes, rows: int | None = None) -> np.ndarray:
 
 
 def from_text(values: np.ndarray, kind: np.dtype) -> np.ndarray:
-    """A column in its declared type. One of integers that holds a NaN stays as it is."""
+    """Cast a parsed column to its declared type, unless that is an integer and it has a NaN."""
     return values.astype(kind) if kind.kind == "f" or np.isfinite(values).all() else values
 
 
 def with_grid(fields: Fields, height: int, width: int) -> Fields:
-    """An organised cloud's fields, with each point's place in its grid."""
+    """Add each point's row and column to the fields of an organised cloud."""
     if height < 2 or width < 2:
         return fields
     rows, columns = np.indices((height, width), np.int32).reshape(2, -1)

@@ -47,7 +47,7 @@ def _cells(line: str, separator: str | None) -> list[str]:
 
 
 def _separator_of(line: str) -> str | None:
-    """Beside another separator, a comma is a decimal mark."""
+    """Guess a line's separator, or None for spaces. Beside another, a comma is a decimal mark."""
     for separator in ";\t|":
         if separator in line and not re.search(r"[\d\"],\s", line):
             several_in_a_cell = any(" " in cell for cell in _cells(line, separator))
@@ -65,7 +65,7 @@ def _column_name(cell: str) -> str:
 
 
 def _header_in(line: str) -> list[str]:
-    """The names of the columns, if the line has x, y and z among them."""
+    """Return the column names if the line is a header with x, y and z, and else an empty list."""
     line = re.sub(r"\s*[(\[][^)\]]*[)\]]", "", line.lstrip("/#% "))
     for separator in (";", "\t", "|", ",", None):
         names = [_column_name(cell) for cell in _cells(line, separator)]
@@ -75,7 +75,7 @@ def _header_in(line: str) -> list[str]:
 
 
 def _table_of(lines: list[str]) -> Table | None:
-    """Titles, a header and a count of the points may come before the first line of numbers."""
+    """Guess a text file's layout from its first lines, or return None if they hold no points."""
     names: list[str] = []
     for index, line in enumerate(lines[:1000]):
         if header := _header_in(line):
@@ -93,13 +93,13 @@ def _table_of(lines: list[str]) -> Table | None:
 
 
 def peek(path: Path) -> Table | None:
-    """None unless the file begins like a table of points."""
+    """Return the layout of a text file from its start, or None if it is no table of points."""
     with path.open("rb") as file:
         return _table_of(decoded(file.read(HEAD_BYTES)).splitlines())
 
 
 def _point_lines(path: Path) -> tuple[Table, list[tuple[int, str]]]:
-    """Each with its number in the file."""
+    """Return a text file's layout, and each line that holds a point with its line number."""
     check_point_limit(path.stat().st_size // MAX_LINE_BYTES, f"{path}, by size,")
     lines = decoded(path.read_bytes()).splitlines()
     table = _table_of(lines)
@@ -160,7 +160,7 @@ def _refuse_thousands(lines: list[str], table: Table, path: Path) -> None:
 
 
 def _cell_by_cell(table: Table, numbered: list[tuple[int, str]], path: Path) -> np.ndarray:
-    """Slow, but it takes empty cells and named columns of words, and names a line that is wrong."""
+    """Parse the lines slowly, allowing empty cells and columns of words, and name a bad line."""
     first = _cells(numbered[0][1], table.separator)
     words = {
         i

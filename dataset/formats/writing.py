@@ -24,7 +24,7 @@ LAS_NAME_LETTERS = 32
 
 
 def as_points(fields: Mapping[str, np.ndarray], height: int = 1) -> np.ndarray:
-    """Values (N,) by their name -> a structured array (height, N / height)."""
+    """Pack fields (N,) into a structured array (height, N / height)."""
     points = np.empty(len(fields["x"]), [(name, values.dtype) for name, values in fields.items()])
     for name, values in fields.items():
         points[name] = values
@@ -32,14 +32,14 @@ def as_points(fields: Mapping[str, np.ndarray], height: int = 1) -> np.ndarray:
 
 
 def named_columns(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
-    """A field with several values (N, count) for each point, as that many fields."""
+    """Split a field with several values (N, count) for each point into that many fields."""
     if values.shape[1] == 1:
         return {name: values[:, 0]}
     return {f"{name}__{index:04d}": column for index, column in enumerate(values.T)}
 
 
 def fields_of_points(points: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the values (N,) of a structured array, by their names in lower case."""
+    """Return the fields (N,) of a structured array, by their names in lower case."""
     fields: dict[str, np.ndarray] = {}
     for name in points.dtype.names or ():
         kind = points.dtype[name]
@@ -85,7 +85,7 @@ def _words(names: Collection[str], longest: int = 1000) -> dict[str, str]:
 
 
 def _plain(kind: np.dtype) -> np.dtype:
-    """One of the usual types, with its lowest byte first."""
+    """Return the little-endian form of a dtype, with bool and half widened to usual types."""
     substitutes = {"b1": "u1", "f2": "f4"}
     code = kind.base.str[1:]
     return np.dtype((f"<{substitutes.get(code, code)}", kind.shape))
@@ -96,7 +96,7 @@ def _kinds(points: np.ndarray) -> dict[str, np.dtype]:
 
 
 def _in_stretches(points: np.ndarray) -> np.ndarray:
-    """A view with one field for each stretch of adjoining ones, which is much quicker to copy."""
+    """Return a view in which adjoining fields are one, which is much quicker to copy."""
     starts: list[int] = []
     sizes: list[int] = []
     for kind, offset, *_ in (points.dtype.fields or {}).values():
@@ -115,7 +115,7 @@ def _in_stretches(points: np.ndarray) -> np.ndarray:
 
 
 def _write_records(file: BinaryIO, points: np.ndarray, kinds: dict[str, np.dtype]) -> None:
-    """Without any padding, which not every reader can skip."""
+    """Write the points as binary records of these types, with no padding between the fields."""
     if all(points.dtype[name] == kind for name, kind in kinds.items()):
         points = _in_stretches(points)
         kinds = _kinds(points)
@@ -158,7 +158,7 @@ def write_ply(points: np.ndarray, file: BinaryIO) -> None:
 
 
 def write_las(points: np.ndarray, file: BinaryIO) -> None:
-    """A field goes into LAS's own dimension of that name if it fits, and else into an extra one."""
+    """Write the points as LAS 1.4, each field in LAS's own dimension if it fits, else an extra."""
     laspy = require("laspy", "formats")
     points, kinds = points.reshape(-1), _kinds(points)
     header = laspy.LasHeader(point_format=7 if "red" in kinds else 6, version="1.4")

@@ -1,4 +1,4 @@
-"""Holds the rows that come with a scan, by its rings or its order, against the points' elevation.
+"""Checks the rows that a scan's rings or order give against its points' elevations, and mends them.
 
 examples/robot has a copy of this file, so it needs only numpy and runs on Python 3.8.
 All angles are in degrees, and row 0 is at the top.
@@ -30,7 +30,7 @@ def elevations(xyz: np.ndarray) -> np.ndarray:
 
 
 def _stray(xyz: np.ndarray) -> np.ndarray:
-    """Return how far (N,) each point's elevation may lie from that of its beam."""
+    """Return by how many degrees (N,) each point's elevation may differ from that of its beam."""
     return PLAINLY_APART / 2 + np.degrees(np.arctan2(LASER_OFFSET, np.hypot(xyz[0], xyz[1])))
 
 
@@ -42,7 +42,7 @@ def sample_of(used: np.ndarray, count: int = SAMPLE_POINTS) -> np.ndarray:
 
 
 def rows_agree(xyz: np.ndarray, rows: np.ndarray) -> bool:
-    """Return whether, of points (3, n) at one azimuth, the higher one has the upper row (n,).
+    """Tell whether the rows (n,) of points (3, n) fit their elevations: higher points lie above.
 
     Only neighbours in azimuth are compared, so the rows of a tilted scan agree too. So do those
     of a scan in a vehicle's frame, since the beams may start at any of `SENSOR_HEIGHTS`.
@@ -75,7 +75,7 @@ def _steps_back(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def runs_of(xyz: np.ndarray, used: np.ndarray, *, cut: bool) -> np.ndarray:
-    """Number the stretches of `used` points (N,) that are each one turn of one beam.
+    """Give each point (N,) the number of its stretch in the file that is one turn of one beam.
 
     With `cut`, a stretch also ends where the order is broken, as in a cloud merged from parts.
     """
@@ -86,7 +86,7 @@ def runs_of(xyz: np.ndarray, used: np.ndarray, *, cut: bool) -> np.ndarray:
 
 
 def is_unbroken(xyz: np.ndarray, used: np.ndarray, runs: np.ndarray) -> bool:
-    """Return whether each of the `runs` (N,) keeps turning left, judged by a sample."""
+    """Tell, by a sample, whether the azimuth keeps turning left within each of the `runs` (N,)."""
     sample = sample_of(used, 4 * SAMPLE_POINTS)
     back = _steps_back(xyz[0][sample], xyz[1][sample])
     return bool((runs[sample[back]] != runs[sample[back - 1]]).all())
@@ -95,7 +95,7 @@ def is_unbroken(xyz: np.ndarray, used: np.ndarray, runs: np.ndarray) -> bool:
 def rows_by_elevation(
     xyz: np.ndarray, groups: np.ndarray, beams: np.ndarray, *, measured: bool
 ) -> tuple[np.ndarray, float]:
-    """Return rows (n,) for points (3, n), and the share of them that got it as part of a beam.
+    """Return rows (n,) for points (3, n), and the share of them that were placed as whole beams.
 
     `groups` (n,) is equal for points that the scan says are of one beam. A group that bears this
     out gets one row as a whole, and any other point that of the nearest of the falling `beams`.
@@ -131,7 +131,7 @@ def rows_by_elevation(
 
 
 def _rows_in_order(middles: np.ndarray, beams: np.ndarray) -> list[int]:
-    """Give each of the falling elevations a row below the last one's, with the least error."""
+    """Assign the falling elevations `middles` to ever lower `beams`, with the least total error."""
     errors, above = [], np.zeros(len(beams))
     for middle in middles:
         errors.append(above + np.abs(middle - beams))  # of all so far, by the last one's row
@@ -167,7 +167,7 @@ def checked_rows(
             return ring_rows, None
         groupings = [ring_rows]
     else:
-        # The range limits may be what keeps fillers out, so the valid points come first. But a
+        # The range limits may be what keeps placeholders out, so the valid points come first. But a
         # beam that lies beyond the limits must keep its row.
         for xyz, used in [(xyz, used) for xyz in frames for used in (valid, returned)]:
             runs = runs_of(xyz, used, cut=False)

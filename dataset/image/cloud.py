@@ -21,11 +21,11 @@ from rangeseg.dataset.scan import Scan, check_point_limit
 
 # No spinning LiDAR has half of its returns further away than this.
 MAX_MEDIAN_RANGE = 250
-# Nearer than this is the origin, also after the rounding of a mounting transform.
+# A point nearer than this is at the origin, even after the rounding of a mounting transform.
 ORIGIN = 1e-6
-# Relative to a filler, which a text file may have rounded.
+# A point within this share of a placeholder point is one too, which a text file has rounded.
 SAME_VALUE = 1e-5
-# Times the 99th percentile of a scan's intensities. Retroreflectors stay below this.
+# An intensity above this many times the 99th percentile is a glitch. Retroreflectors stay below.
 WILD = 100
 
 
@@ -45,12 +45,12 @@ class Cloud:
         return to_device(self, device)
 
     def pin_memory(self) -> Self:
-        """torch's loader calls this, so that the copy to a GPU can run in the background."""
+        """Pin the tensors for the loader, so that their copy to a GPU runs in the background."""
         return map_tensors(Tensor.pin_memory, self)
 
 
 def stacked(clouds: Sequence[Cloud], void: int) -> Cloud:
-    """Return one cloud with a batch axis before the points' axis, and without `returned`.
+    """Stack clouds into one with a batch axis before the points' axis, and without `returned`.
 
     The shorter scans are padded with points that are not valid and have the class `void`.
     """
@@ -76,7 +76,7 @@ def norm(xyz: Tensor) -> Tensor:
 
 
 def without_wild(intensity: np.ndarray) -> np.ndarray:
-    """(N,), with the median in place of the few glitches that would dominate a mean or a std."""
+    """Return `intensity` (N,) with its median in the place of a few extreme outliers."""
     magnitude = np.abs(intensity)
     sample = magnitude[:: max(1, len(intensity) // 4096) | 1]
     limit = WILD * float(np.quantile(sample, 0.99, method="lower")) if len(sample) else 0
@@ -91,7 +91,7 @@ def rotation(roll: float, pitch: float, yaw: float) -> np.ndarray:
 
 
 def transform(points: Tensor, matrix: np.ndarray, shift: np.ndarray) -> Tensor:
-    """Move x, y, z of (4 + F, N). A matrix product's rounding would depend on the threads."""
+    """Rotate and shift x, y, z of points (4 + F, N), rounding alike on any number of threads."""
     moved = []
     for factors, offset in zip(matrix.tolist(), shift.tolist(), strict=True):
         first, *rest = (points[i] * f for i, f in enumerate(factors) if f)
@@ -100,7 +100,7 @@ def transform(points: Tensor, matrix: np.ndarray, shift: np.ndarray) -> Tensor:
 
 
 def _are_returns(points: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
-    """(N,): false for NaN, an infinite point, the origin and a filler, in the files' own values."""
+    """Return a mask (N,) that is false for NaN, infinity, the origin and placeholder points."""
     returned = (distance > 0) & (distance < torch.inf)
     for filler in sensor.fillers:
         offsets = points[:3] - constant(filler, points)[:, None]
@@ -112,7 +112,7 @@ def _are_returns(points: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
 
 
 def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Cloud:
-    """Mount, scale and mask the files' own values, which are laid out as `Cloud.points`.
+    """Turn a file's values (4 + F, N) into a cloud: apply the mount and the scales, and mask it.
 
     `rows` (N,) are those that came with the scan, and -1 where the elevation has to stand in.
     """
@@ -136,7 +136,7 @@ def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Clo
 
 
 def _with_unknown_rings(rows: Tensor, points: Tensor, sensor: Sensor) -> Tensor:
-    """Return `rows` (N,), in which the elevation stands in for each -1."""
+    """Return `rows` (N,) with each -1 replaced by the row of that point's elevation."""
     if not (exporting() or (rows < 0).any()):
         return rows
     return torch.where(rows < 0, rows_by_angle(points[2], norm(points), sensor), rows)
@@ -168,7 +168,7 @@ def to_cloud(scan: Scan, sensor: Sensor, source: object) -> Cloud:
 
 
 def _feature_field(scan: Scan, name: str, source: object) -> np.ndarray:
-    """Return the values (N,) of a field that `dataset.sensor.features` names, or refuse the scan."""
+    """Return the values (N,) of a field that is one of the features, or refuse the scan."""
     if name not in scan.fields:
         raise UserError(
             f"{source} has no field '{name}' (dataset.sensor.features; the fields of a bare array "
@@ -194,6 +194,7 @@ def _refuse_far_points(cloud: Cloud, sensor: Sensor, source: object) -> None:
             "centimetres."
         )
     raise UserError(
-        f"{place}, so they are in map coordinates, or all are fillers. A range image needs single "
+        f"{place}, so they are in map coordinates, or all are placeholders. "
+        "A range image needs single "
         "scans in the sensor's frame; see dataset.sensor.mount and fillers."
     )

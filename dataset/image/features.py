@@ -34,17 +34,17 @@ class Pixels:
 
     @property
     def range(self) -> Tensor:
-        """(H, W), in metres."""
+        """Each pixel's range (H, W), in metres."""
         return self.values[0]
 
     @property
     def xyz(self) -> Tensor:
-        """(3, H, W), in metres."""
+        """Each pixel's point (3, H, W), in metres."""
         return self.values[1:4]
 
     @property
     def intensity(self) -> Tensor:
-        """(H, W)."""
+        """Each pixel's intensity (H, W)."""
         return self.values[4]
 
     @property
@@ -59,7 +59,7 @@ class Pixels:
         return self._surroundings[0]
 
     def feature(self, name: str) -> Tensor:
-        """One channel (H, W), not yet normalised."""
+        """Compute the input channel `name` (H, W), not yet normalised."""
         if name in FEATURES:
             return FEATURES[name](self)
         return self.values[len(BASIC_FEATURES) + file_fields(self.sensor).index(name)]
@@ -90,7 +90,7 @@ class Pixels:
             yield (channel - means[index]).div_(stds[index]).mul_(occupied)
 
     def _without_glitches(self, name: str) -> Tensor:
-        """Return the channel (H, W), with its mean in the place of wild and undefined values."""
+        """Compute a channel (H, W), with its mean in the place of extreme and undefined values."""
         values, mean = self.feature(name), self.sensor.means[name]
         if name == "intensity" and not self.sensor.has_intensity:
             return torch.full_like(values, mean)
@@ -101,12 +101,12 @@ class Pixels:
 
 
 def log_range(pixels: Pixels) -> Tensor:
-    """The natural logarithm of the range, which spreads out the many near points."""
+    """Return the natural logarithm of the range, which spreads out the many near points."""
     return pixels.range.log()
 
 
 def elevation(pixels: Pixels) -> Tensor:
-    """The angle above the sensor's horizon, in radians."""
+    """Return the angle above the sensor's horizon, in radians."""
     return (pixels.xyz[2] / pixels.range).clamp(-1, 1).asin()
 
 
@@ -120,10 +120,10 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "log_range": log_range,
     "elevation": elevation,
     "height_above_ground": lambda pixels: pixels.surroundings.height_above_ground(),
-    "reach_step_up": lambda pixels: pixels.surroundings.reach_step("up"),
-    "reach_step_down": lambda pixels: pixels.surroundings.reach_step("down"),
-    "reach_step_left": lambda pixels: pixels.surroundings.reach_step("left"),
-    "reach_step_right": lambda pixels: pixels.surroundings.reach_step("right"),
+    "reach_step_up": lambda pixels: pixels.surroundings.horizontal_step("up"),
+    "reach_step_down": lambda pixels: pixels.surroundings.horizontal_step("down"),
+    "reach_step_left": lambda pixels: pixels.surroundings.horizontal_step("left"),
+    "reach_step_right": lambda pixels: pixels.surroundings.horizontal_step("right"),
     "z_step_up": lambda pixels: pixels.surroundings.z_step("up"),
     "z_step_down": lambda pixels: pixels.surroundings.z_step("down"),
     "slope_up": lambda pixels: pixels.surroundings.slope("up"),
@@ -141,12 +141,12 @@ ALWAYS_FINITE = frozenset(
 
 
 def file_fields(sensor: Sensor) -> list[str]:
-    """The features that are read from the files, beside x, y, z and the intensity."""
+    """Return the features that are read from the files, beside x, y, z and the intensity."""
     return [name for name in sensor.features if name not in FEATURES]
 
 
 def input_columns(sensor: Sensor) -> list[str]:
-    """The fields that a model needs of each point, in the order of its array inputs."""
+    """Return the fields that a model needs of each point, in the order of an array's columns."""
     named = sensor.intensity_field.lower() not in ("auto", "none")
     columns = ["x", "y", "z", sensor.intensity_field.lower() if named else "intensity"]
     if sensor.rows == "ring":

@@ -23,7 +23,7 @@ FAR = 1e15
 
 @dataclass(frozen=True)
 class RangeImage(Pixels):
-    """A scan's pixels, with the way back to its N points."""
+    """A scan's pixels, with the indices that link them to its N points."""
 
     winner: Tensor  # (H, W): the index of the pixel's point, N where empty
     pixel: Tensor  # (N,): row * W + column; H * W for a point that is in no pixel
@@ -32,11 +32,11 @@ class RangeImage(Pixels):
 
     @property
     def placed(self) -> Tensor:
-        """(N,): the returns inside the horizontal field of view."""
+        """The mask (N,) of the returns that lie inside the horizontal field of view."""
         return self.pixel < self.occupied.shape[-2:].numel()
 
     def pixel_in_batch(self) -> Tensor:
-        """Return `pixel` (N,) counted through all images. An unplaced point gets just any pixel."""
+        """Return each point's pixel (N,), counted through all images. Unplaced points get any."""
         size = self.occupied.shape[-2:].numel()
         pixel = self.pixel.clamp(max=size - 1)
         if pixel.dim() == 1:
@@ -44,16 +44,16 @@ class RangeImage(Pixels):
         return pixel + torch.arange(0, self.occupied.numel(), size, device=pixel.device)[:, None]
 
     def paint(self, values: Tensor, empty: int) -> Tensor:
-        """Per point (N,) -> per pixel (H, W)."""
+        """Turn values of the points (N,) into an image (H, W), with `empty` where no point is."""
         padded = F.pad(values, (0, 1), value=empty)
         return look_up_by_scan(padded, self.winner.flatten(-2)).view_as(self.winner)
 
     def read(self, values: Tensor, unplaced: int) -> Tensor:
-        """Per pixel (H, W) -> per point (N,)."""
+        """Give each point (N,) the value of its pixel in (H, W), or `unplaced` if it has none."""
         return look_up_by_scan(F.pad(values.flatten(-2), (0, 1), value=unplaced), self.pixel)
 
     def narrowed(self, count: int) -> tuple["RangeImage", Tensor]:
-        """The image with the nearest of each `count` columns, and that pixel's column (H, w).
+        """Return an image of the nearest pixel in each `count` columns, and its column (H, w).
 
         Of the values, it has only the range.
         """
@@ -77,7 +77,7 @@ class RangeImage(Pixels):
 
 
 def azimuth(x: Tensor, y: Tensor) -> Tensor:
-    """atan2(y, x), spelt out because ONNX's is wrong on the axes. Both zeros count as positive."""
+    """Compute atan2(y, x) from simpler steps, since ONNX's is wrong on the axes. -0 counts as 0."""
     angle = torch.atan(y.abs() / x.abs().clamp(min=1e-30))
     # sign(sign(v) + 0.5) is -1 below zero and 1 otherwise, several times faster than a `where`.
     side_x, side_y = ((v.sign() + 0.5).sign() for v in (x, y))
@@ -85,7 +85,7 @@ def azimuth(x: Tensor, y: Tensor) -> Tensor:
 
 
 def with_places(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Cloud:
-    """Return the cloud with each point's row and column. One beside the view is no longer valid."""
+    """Return the cloud with each point's row and column. One outside the view becomes invalid."""
     left, span = math.radians(sensor.fov_left), math.radians(sensor.span)
     width, valid = sensor.img_prop.width, cloud.valid
     turned = left - azimuth(cloud.points[0], cloud.points[1])
@@ -99,7 +99,7 @@ def with_places(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Cloud:
 
 
 def pixels_of(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Tensor:
-    """Return each point's pixel (N,), as in `RangeImage.pixel`."""
+    """Return each point's pixel (N,) as row * W + column, or H * W if it is in none."""
     if cloud.columns is None:
         cloud = with_places(cloud, distance, sensor)
     assert cloud.rows is not None and cloud.columns is not None
@@ -109,7 +109,7 @@ def pixels_of(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Tensor:
 
 
 def nearest_in_pixels(pixel: Tensor, distance: Tensor, pixels: int) -> tuple[Tensor, Tensor]:
-    """Of points (N,), each pixel's least range and its point (pixels,); `FAR` and N where empty.
+    """Return each pixel's least range and the index of that point; `FAR` and N where empty.
 
     Of equally near points, the first wins.
     """
@@ -149,10 +149,10 @@ def project(cloud: Cloud, sensor: Sensor) -> RangeImage:
 
 
 def split_columns(image: Tensor, count: int) -> Tensor:
-    """Deal the columns out to `count` images. (..., W * count) -> (count, ..., W)."""
+    """Deal the columns of (..., W * count) out in turn to `count` images (count, ..., W)."""
     return image.unflatten(-1, (-1, count)).movedim(-1, 0)
 
 
 def merge_columns(images: Tensor) -> Tensor:
-    """The inverse of `split_columns`."""
+    """Interleave the columns of images (count, ..., W) into one image (..., W * count)."""
     return images.movedim(0, -1).flatten(-2)

@@ -28,7 +28,7 @@ def rows_by_angle(z: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
 
 
 def rows_of_beams(z: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
-    """The row of the beam that is nearest in elevation."""
+    """Return for each point the row (N,) of the beam that is nearest in elevation."""
     beams = np.sort(sensor.beams)
     borders = constant(np.sin(np.radians((beams[:-1] + beams[1:]) / 2)).tolist(), z)
     sine = finite(z / distance)
@@ -38,14 +38,14 @@ def rows_of_beams(z: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
 
 
 def ring_order(sensor: Sensor) -> list[int]:
-    """The ring of each row."""
+    """Return the ring of each image row, from the top down."""
     if sensor.rows == "ring" and sensor.rings:
         return sensor.rings
     return list(range(sensor.img_prop.height))
 
 
 def ring_table(sensor: Sensor) -> np.ndarray:
-    """The row of each ring. It is -1 for an unknown one, which the last entry always is."""
+    """Return a table of each ring's row. An unknown ring, as the last entry is, has -1."""
     order = ring_order(sensor)
     table = np.full(max(order) + 2, -1, np.float32)
     table[order] = range(len(order))

@@ -1,4 +1,4 @@
-"""What a point's surroundings look like: the steps to its neighbours, and the ground under it.
+"""The features that describe a point's surroundings: steps to its neighbours, and the ground.
 
 These say what a surface is like and not where it lies, so a network that has seen few places can
 use them in others. They are in metres and along `dataset.sensor.up`, whatever the sensor.
@@ -22,17 +22,17 @@ NOTHING = 1e9
 
 
 def softened(metres: Tensor, fine: float) -> Tensor:
-    """A kerb and a house both get values that a network can tell apart."""
+    """Compress lengths to sign * log(1 + |metres| / `fine`), so that kerbs and houses both show."""
     return softened_length(metres, fine).mul_(metres.sign())
 
 
 def softened_length(metres: Tensor, fine: float) -> Tensor:
-    """Return the magnitude of `softened`."""
+    """Compress lengths to log(1 + |metres| / `fine`), without their sign."""
     return metres.abs().mul_(1 / fine).add_(1).log_()
 
 
 def levelling_matrix(sensor: Sensor) -> np.ndarray:
-    """The turn (3, 3) that brings `sensor.up` onto the z axis, and keeps what is ahead."""
+    """Return the rotation (3, 3) that turns `sensor.up` onto the z axis, keeping the heading."""
     up = np.array(sensor.up) / np.linalg.norm(sensor.up)
     ahead = np.array([1, 0, 0]) - up[0] * up
     ahead /= np.linalg.norm(ahead)
@@ -46,13 +46,13 @@ class Surroundings:
     """
 
     def __init__(self, xyz: Tensor, occupied: Tensor, sensor: Sensor) -> None:
-        """`xyz` (3, H, W) is in the sensor's frame."""
+        """Take the pixels' points `xyz` (3, H, W), in the sensor's frame."""
         if any(sensor.up[:2]):
             turn = constant(levelling_matrix(sensor), xyz)
             xyz = (turn.view(3, 3, *[1] * occupied.dim()) * xyz).sum(1)
         self.x, self.y, self.z = xyz[0], xyz[1], xyz[2]
         self.filled, self.wraps = occupied.float(), sensor.wraps
-        self.reach = (self.x * self.x + self.y * self.y).sqrt()  # the distance along the ground
+        self.horizontal = (self.x * self.x + self.y * self.y).sqrt()  # the horizontal distance
         across = sensor.coarse_columns
         # In rows and columns.
         self._directions = {
@@ -66,9 +66,9 @@ class Surroundings:
         self._steps: dict[tuple[str, int, int], Tensor] = {}
 
     def _with_border(self, name: str) -> Tensor:
-        """Return a map with a border all round, in which the pixels are empty.
+        """Return the channel `name` with a border of empty pixels all round.
 
-        "filled" is 1 at a point and "empty" is 1 elsewhere. "reach" and "z" are 0 where empty.
+        "filled" is 1 at a point and "empty" is 1 elsewhere. "horizontal" and "z" are 0 where empty.
         """
         if name not in self._bordered:
             if name == "empty":
@@ -87,7 +87,7 @@ class Surroundings:
         return self._with_border(name)[..., top : top + height, left : left + width]
 
     def _step(self, name: str, rows: int, columns: int) -> Tensor:
-        """The change in the reach or in z on the way to that pixel, in metres.
+        """Return the change in horizontal distance or in z, in metres, to the pixel at that offset.
 
         A wide image has single holes all over, so the pixel beyond an empty one stands in for it.
         If that is empty too, the step is 0.
@@ -102,26 +102,28 @@ class Surroundings:
             self._steps[name, rows, columns] = change.mul_(near.maximum(far))
         return self._steps[name, rows, columns]
 
-    def reach_step(self, direction: str) -> Tensor:
-        return softened(self._step("reach", *self._directions[direction]), FINE_STEP)
+    def horizontal_step(self, direction: str) -> Tensor:
+        return softened(self._step("horizontal", *self._directions[direction]), FINE_STEP)
 
     def z_step(self, direction: str) -> Tensor:
         return softened(self._step("z", *self._directions[direction]), FINE_STEP)
 
     def slope(self, direction: str) -> Tensor:
-        """The sine of the way to that neighbour: 0 along the ground, and 1 up a wall."""
-        reach, z = (self._step(name, *self._directions[direction]) for name in ("reach", "z"))
-        return z / (reach * reach + z * z + FINE_ROUGHNESS**2).sqrt()
+        """Return the sine of the slope to that neighbour: 0 along the ground, and 1 up a wall."""
+        horizontal, z = (
+            self._step(name, *self._directions[direction]) for name in ("horizontal", "z")
+        )
+        return z / (horizontal * horizontal + z * z + FINE_ROUGHNESS**2).sqrt()
 
     def roughness(self) -> Tensor:
-        """Softened: how far the row bends here. A wall is smooth at any angle, and a bush never."""
-        bend = self._step("reach", 0, -1) + self._step("reach", 0, 1)
+        """Return how much the row bends at each pixel, softened. Walls are smooth, bushes not."""
+        bend = self._step("horizontal", 0, -1) + self._step("horizontal", 0, 1)
         return softened_length(bend, FINE_ROUGHNESS)
 
     def height_above_ground(self) -> Tensor:
-        """Softened, and above the lowest point in the 3 x 3 cells of ground round the point's."""
+        """Return each pixel's softened height above the lowest point in 3 x 3 ground cells."""
         middle = GROUND_CELLS / 2
-        shrink = 1 / (1 + self.reach / middle)
+        shrink = 1 / (1 + self.horizontal / middle)
         row, column = (
             (axis * shrink + middle).floor().clamp(0, GROUND_CELLS - 1) for axis in (self.x, self.y)
         )
@@ -138,7 +140,7 @@ def _sign(number: int) -> int:
 
 
 def _lowest_neighbour(grid: Tensor) -> Tensor:
-    """The 3 x 3 minimum, as two minima of three. That is many times faster than pooling."""
+    """Return the 3 x 3 minimum of `grid`, as two minima of three, which is faster than pooling."""
     padded = F.pad(grid, (1, 1, 1, 1), value=NOTHING)
     rows = padded[..., :-2, :].minimum(padded[..., 1:-1, :]).minimum(padded[..., 2:, :])
     return rows[..., :-2].minimum(rows[..., 1:-1]).minimum(rows[..., 2:])

@@ -1,4 +1,4 @@
-"""The table of layouts, and the way from a data file's split to its scans."""
+"""The table of layouts, and finding the scans of a data file's split or of the command line."""
 
 import os
 from collections import Counter
@@ -36,7 +36,7 @@ def layout_of(data: Data, split: str | None = None) -> Layout:
 
 
 def find_scans(data: Data, split: str, *, missing_ok: bool = False) -> list[ScanRef]:
-    """The scans of a split, in a fixed order. There is at least one, and none is there twice.
+    """Return the scans of a split, in a fixed order. Refuse an empty split, or a scan twice.
 
     With `missing_ok`, those that a list names but that are not there are left out.
     """
@@ -66,7 +66,7 @@ def find_scans(data: Data, split: str, *, missing_ok: bool = False) -> list[Scan
 
 
 def loose_scans(inputs: Sequence[Path], topic: str | None = None) -> list[ScanRef]:
-    """Files, folders and bags from the command line."""
+    """Return the scans in the files, folders and bags that the command line names."""
     bags = [place for place in dict.fromkeys(inputs) if place.exists() and bag.is_bag(place)]
     if topic and not bags:
         raise UserError(f"--topic is for bags, and {inputs[0]} is none.")
@@ -81,7 +81,7 @@ def loose_scans(inputs: Sequence[Path], topic: str | None = None) -> list[ScanRe
 
 
 def _loose_files(inputs: Sequence[Path]) -> list[ScanRef]:
-    """Those in a data set's tree keep its names."""
+    """Return the scans in these files and folders. Those in a data set's tree keep its names."""
     files: dict[Path, None] = {}
     for place in inputs:
         if not place.exists():

@@ -20,7 +20,7 @@ from rangeseg.dataset.scan import Fields, Scan, ScanRef, check_point_limit
 
 @dataclass(frozen=True)
 class BagScan(ScanRef):
-    """One message. It reads as the PCD file does that `extract` makes of it."""
+    """One cloud of a bag as a scan. It reads like the PCD file that `extract` makes of it."""
 
     frame: BagCloud
 
@@ -64,12 +64,12 @@ class BagScan(ScanRef):
 
 
 def is_bag(place: Path) -> bool:
-    """A folder that holds scans beside a bag means the scans."""
+    """Tell whether `place` is a bag. A folder that also holds scan files does not count as one."""
     return bool(bag_files(place)) and (place.is_file() or not scan_files(place))
 
 
 def bag_scans(place: Path, topic: str | None, folder: str = "") -> list[BagScan]:
-    """Named by their times, below `folder` if one is given."""
+    """Return the clouds of a bag as scans, named by their times, and below `folder` if given."""
     state = tuple((file.resolve(), file.stat().st_mtime_ns) for file in bag_files(place))
     refs = []
     for frame in _frames(place, topic, state):
@@ -80,13 +80,13 @@ def bag_scans(place: Path, topic: str | None, folder: str = "") -> list[BagScan]
 
 @lru_cache(16)
 def _frames(place: Path, topic: str | None, _state: object) -> list[BagCloud]:
-    """Takes a pass over the bag, which a command need not repeat while the files are unchanged."""
+    """List a bag's clouds. The list is cached while `_state`, its files' times, stays the same."""
     bag = Bag(place, topic)
     return [frame for frame, _ in progress(bag.frames(), bag.topic.count, f"reading {place.name}")]
 
 
 class Bags(Layout):
-    """A split's entries are bags, as files or as folders."""
+    """The layout in which a split's entries are bags, as files or as folders."""
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[BagScan]:
         entries = getattr(data.split, split)

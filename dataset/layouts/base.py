@@ -1,4 +1,4 @@
-"""What rangeseg needs to know about a data set's conventions."""
+"""The base class of the layouts, which describes a data set's conventions."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -18,7 +18,7 @@ from rangeseg.dataset.scan import ScanRef, check_counts
 
 
 class MethodDescription(NamedTuple):
-    """What a benchmark's leaderboard shows of a method."""
+    """The description of a method that a benchmark's leaderboard shows."""
 
     name: str
     pdf_url: str = ""
@@ -34,48 +34,48 @@ class Layout(ABC):
 
     @abstractmethod
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> Sequence[ScanRef]:
-        """The scans of a split, in a fixed order. They need not all exist."""
+        """Return the scans of a split, in a fixed order. They need not all exist."""
 
     def check_entries(self, entries: list[str], root: Path, split: str) -> None:  # noqa: B027
-        """Refuse a split that names what is not there. A resumed run, which may, skips this."""
+        """Refuse a split that names something that is not there. A resumed run skips this check."""
 
     def detect(self, root: Path) -> dict[str, Any] | None:
-        """For `init`: the data file's `split` and other known keys, if `root` is laid out so."""
+        """Return the data file's `split` and other keys if `root` has this layout, else None."""
         return None
 
     def claims(self, entries: list[str]) -> bool:
-        """Whether a split's entries mean this layout, whatever the data file's `layout` says."""
+        """Tell whether a split's entries mean this layout, whatever the key `layout` says."""
         return False
 
     def adopt(self, file: Path) -> ScanRef | None:
-        """For a file named on the command line: its reference, if it lies in such a tree."""
+        """Return the reference of a file that a user names, if its tree has this layout."""
         return None
 
     def pairing_problems(
         self, refs: Sequence[FileScan], root: Path, label_root: Path, entries: list[str]
     ) -> Iterator[str]:
-        """Name the label files that have two scans, or none where the layout can tell that."""
+        """Yield a sentence on each label file that has two scans, or none."""
         scans = defaultdict(list)
         for ref in refs:
             scans[ref.label].append(ref.scan)
         return (shared_file(label, own) for label, own in scans.items() if label and len(own) > 1)
 
     def encode(self, predicted: np.ndarray, classes: ClassMap) -> bytes:
-        """Classes (N,) -> the content of a prediction file: the data set's ids as uint32."""
+        """Return the bytes of a prediction file for the classes (N,): their ids as uint32."""
         return classes.ids[predicted].astype("<u4").tobytes()
 
     def decode(self, path: Path, points: int, classes: ClassMap) -> np.ndarray:
-        """The inverse of `encode`, for a scan of so many points."""
+        """Read a prediction file for a scan of so many points, and return its classes (N,)."""
         ids = formats.read_labels(path)
         check_counts(path, len(ids), points)
         return classes.to_classes(ids, path, predicted=True)
 
     def submission_extras(self, split: str | None, method: MethodDescription) -> dict[str, str]:
-        """The text files, by path, that the benchmark's archive holds beside the predictions."""
+        """Return the text files, by path, that the benchmark's zip holds beside the predictions."""
         return {}
 
 
 def preset_keys(name: str, keys: set[str]) -> dict[str, Any]:
-    """Those `keys` of a data preset."""
+    """Return the values that the data preset `name` has for these `keys`."""
     preset = load_config(None, name).plain()["data"]
     return {key: value for key, value in preset.items() if key in keys}

@@ -23,7 +23,7 @@ EVERYTHING = "."
 
 
 def _names(files: Sequence[str]) -> list[str]:
-    """Paths without their format's suffix, unless two scans differ only in that."""
+    """Return each path without its suffix, unless two scans would then have the same name."""
     uses = Counter(map(stem_of, files))
     return [stem_of(file) if uses[stem_of(file)] == 1 else file for file in files]
 
@@ -69,7 +69,7 @@ def refs_of(files: list[Path], root: Path, label_root: Path | None) -> list[File
 
 
 class Folder(Layout):
-    """A split's entries are folders, files, or ranges of files such as `a/1.pcd .. a/9.pcd`."""
+    """The layout in which a split lists folders, files, or ranges such as `1.pcd .. 9.pcd`."""
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         entries = getattr(data.split, split)
@@ -82,7 +82,7 @@ class Folder(Layout):
                 raise UserError(f"split.{split} names {end}, which is not below the root {root}.")
 
     def detect(self, root: Path) -> dict[str, Any] | None:
-        """`init` splits the scans once it knows which of them have labels."""
+        """Put all scans below `root` into `train`. `init` splits them by their labels later."""
         return {"split": {"train": [EVERYTHING]}} if scan_files(root) else None
 
     def pairing_problems(

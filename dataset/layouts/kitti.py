@@ -47,7 +47,7 @@ class TaggedScan(FileScan):
 
 
 def sequences_in(root: Path) -> Path | None:
-    """The downloads unpack into dataset/sequences; CENet's users point at either level."""
+    """Return the folder at or below `root` that holds the sequences, or None if there is none."""
     places = [root / "sequences", root / "dataset" / "sequences"]
     if root.name == "sequences":
         places.append(root)
@@ -85,7 +85,7 @@ def _refs_of(sequence: Path, scans: list[Path], pairing: Pairing | None) -> list
 
 
 class SemanticKitti(Layout):
-    """A split's entries are sequences, with or without their leading zero."""
+    """The layout in which a split lists sequences, with or without their leading zero."""
 
     test_scans = 20_351
 

@@ -29,7 +29,7 @@ STRETCH = 2**22  # characters
 
 
 def _table(folder: Path, name: str) -> Iterator[dict[str, Any]]:
-    """The rows, parsed a stretch at a time: whole, the largest table would take over 5 GB."""
+    """Yield the rows of a JSON table a part at a time; the largest would take 5 GB as a whole."""
     path = folder / f"{name}.json"
     with reading(path), path.open(encoding="utf-8-sig") as file:
         text = ""
@@ -47,7 +47,7 @@ def _table(folder: Path, name: str) -> Iterator[dict[str, Any]]:
 
 @lru_cache(maxsize=3)
 def _key_frames(folder: Path) -> dict[str, list[tuple[str, str]]]:
-    """Scene name -> (token, file) of its LIDAR_TOP key frames. Cached: the table is over 1 GB."""
+    """Return the token and the file of each LIDAR_TOP key frame, by the name of its scene."""
     with reading(folder):
         lidar = {s["token"] for s in _table(folder, "sensor") if s["channel"] == "LIDAR_TOP"}
         mounts = _table(folder, "calibrated_sensor")
@@ -66,7 +66,7 @@ def _scene(entry: str) -> str:
 
 
 def _scenes(data: Data, root: Path, split: str) -> list[tuple[Path, str]]:
-    """(table folder, scene name)."""
+    """Return the table folder and the name of each scene in a split."""
     entries = [entry for name in SPLITS for entry in getattr(data.split, name)]
     named = {_scene(entry) for entry in entries}
     folders = [root / e for e in entries if e.startswith("v1.") and (root / e).is_dir()]
@@ -86,7 +86,7 @@ def _scenes(data: Data, root: Path, split: str) -> list[tuple[Path, str]]:
 
 
 def _label_files(folders: set[Path]) -> dict[str, str]:
-    """A scan's token -> its label file, from those table folders that list labels."""
+    """Return each scan's label file by its token, from those table folders that list labels."""
     labels = {}
     for folder in folders:
         if (folder / "lidarseg.json").exists():
@@ -97,7 +97,7 @@ def _label_files(folders: set[Path]) -> dict[str, str]:
 
 
 class NuScenes(Layout):
-    """A split's entries are scenes, or a table folder for all its scenes that no split names."""
+    """The layout in which a split lists scenes, or a table folder for its remaining scenes."""
 
     test_scans = 6008
 
@@ -122,7 +122,7 @@ class NuScenes(Layout):
         return known if whole else known | {"split": MINI_SPLIT}
 
     def encode(self, predicted: np.ndarray, classes: ClassMap) -> bytes:
-        """The server takes the classes themselves, as bytes."""
+        """Return one byte for each point: its class, since the server takes no ids."""
         return classes.submitted[predicted].astype("u1").tobytes()
 
     def decode(self, path: Path, points: int, classes: ClassMap) -> np.ndarray:

@@ -17,7 +17,7 @@ SPELLINGS = [spelling for word in LABEL_FOLDERS for spelling in (word, word.titl
 
 
 def _without_last_word(stem: str) -> str:
-    """A number is no word, or frame_1 would get the labels of frame_2."""
+    """Strip a trailing word such as `_vls128` from a stem. A trailing number is no word."""
     return re.sub(r"(?<=\d)[_.-]+[A-Za-z][A-Za-z\d]*$", "", stem)
 
 
@@ -81,7 +81,7 @@ class Pairing:
         return any(part in SPELLINGS for part in place.relative_to(self.label_root).parts)
 
     def could_hold_labels(self, place: Path, folder: Path) -> bool:
-        """Return whether a file in `place`, once it exists, would label a scan in `folder`."""
+        """Tell whether files in the folder `place` would count as labels of scans in `folder`."""
         return place in self._possible(folder)
 
     def _possible_places(self, folder: Path) -> dict[Path, None]:

@@ -23,7 +23,7 @@ POINTS, LABELS = "coord.npy", "segment.npy"
 
 @dataclass(frozen=True)
 class FolderScan(FileScan):
-    """Each file beside the points that has one value for each of them is a field."""
+    """A scan that is a folder of .npy files, each of which with a value per point is a field."""
 
     def read_fields(self, sensor: Sensor) -> Fields:
         fields = super().read_fields(sensor.model_copy(update={"columns": []}))
@@ -50,7 +50,7 @@ def _ref_of(points: Path, name: str, label_folder: Path | None) -> FolderScan:
 
 
 class Pointcept(Folder):
-    """A split's entries are as for `folder`."""
+    """The layout with a folder for each scan. A split's entries are as for `folder`."""
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         entries = getattr(data.split, split)

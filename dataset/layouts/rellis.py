@@ -11,7 +11,7 @@ from rangeseg.dataset.layouts.base import Layout, preset_keys
 
 
 class Rellis(Layout):
-    """A split's entries are list files, each line of which names a scan and its labels."""
+    """The layout in which a split names list files, whose lines each give a scan and its labels."""
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         refs = []
@@ -43,5 +43,5 @@ class Rellis(Layout):
         return preset_keys("rellis-3d", {"classes", "split", "scoring", "score_no_returns"})
 
     def claims(self, entries: list[str]) -> bool:
-        """RELLIS-3D's own data file has no `layout`."""
+        """Claim a split of .lst files, since RELLIS-3D's own data file has no `layout`."""
         return entries[0].endswith(".lst")

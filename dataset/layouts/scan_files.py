@@ -19,7 +19,7 @@ MAX_UNNAMED_COLUMNS = 11  # a pose has 12
 
 
 def stem_of(name: str) -> str:
-    """A file's name, or its path, without the suffix of its format."""
+    """Return a file's name, or its path, without the suffix of its format."""
     return name[:-8] if name.lower().endswith(".pcd.bin") else os.path.splitext(name)[0]
 
 
@@ -28,7 +28,7 @@ def suffix_of(name: str) -> str:
 
 
 def _scan_names(folder: Path, names: list[str], among_others: bool) -> list[str]:
-    """Those of the folder's files that are scans. Strings, since `Path`s are slow by the 10,000."""
+    """Return those `names` in a folder that are scans. Strings are much faster than paths."""
     names = [name for name in names if suffix_of(name) in READERS and name[0] != "."]
     names = [name for name in names if not name.endswith(BY_PRODUCTS)]
     names = [
@@ -52,7 +52,7 @@ def scan_names_in(folder: Path) -> list[str]:
 
 
 def scan_files(place: Path) -> list[Path]:
-    """The scans at or below `place`, in natural order."""
+    """Return the scan files at or below `place`, in natural order."""
     if place.is_file():
         return [place]
     listing = {}
@@ -69,7 +69,7 @@ def scan_files(place: Path) -> list[Path]:
 
 
 def _is_text_scan(file: Path, among_others: bool) -> bool:
-    """Labels, poses and notes are text files too. Among other scans, the bar is higher."""
+    """Tell a text scan from labels, poses and notes. The test is stricter beside binary scans."""
     if NO_SCANS.search(file.name):
         return False
     with reading(file):

@@ -72,13 +72,13 @@ def near_in_time(
 
 
 def hold_out(groups: list[str]) -> dict[str, list[str]]:
-    """A split that validates on the last fifth of `groups`."""
+    """Return a split that trains on `groups`, except for the last fifth, which validates."""
     cut = len(groups) - max(1, round(len(groups) * HELD_OUT))
     return {"train": groups[:cut], "valid": groups[cut:]}
 
 
 def split_folder(file: Path) -> tuple[str, str] | None:
-    """The split that the first such folder in the file's path is named after, and that folder."""
+    """Return the split and the folder if a folder in the file's path is named like a split."""
     for depth, part in enumerate(file.parts[:-1], 1):
         for split, names in SPLIT_NAMES.items():
             if part.lower() in names:
@@ -87,7 +87,7 @@ def split_folder(file: Path) -> tuple[str, str] | None:
 
 
 def as_entries(chosen: Collection[Path], among: Sequence[Path]) -> list[str]:
-    """Return files and ranges of files that name the `chosen` ones and no other of `among`."""
+    """Return split entries (files or ranges) that name just the `chosen` files of `among`."""
     entries = []
     wanted = set(chosen)
     for (is_wanted, _), run in groupby(among, lambda file: (file in wanted, file.parent)):
@@ -98,7 +98,7 @@ def as_entries(chosen: Collection[Path], among: Sequence[Path]) -> list[str]:
 
 
 def split_of_files(files: list[Path], unlabelled: Sequence[Path] = ()) -> dict[str, list[str]]:
-    """Split by the folders' names, else by whole folders, else at a gap in time."""
+    """Split files by their folders' names, else by whole folders, else at a gap in time."""
     named: dict[str, list[str]] = {}
     training = []
     for file in files:
@@ -130,7 +130,7 @@ def split_of_files(files: list[Path], unlabelled: Sequence[Path] = ()) -> dict[s
 
 
 def _split_in_time(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Hold out about the last fifth, from where the gap before it costs the fewest frames."""
+    """Split off about the last fifth for validation, and drop its neighbours from the rest."""
     if len(files) < 2:
         return files, []
     if all(moment_of(file).timeline is None for file in files):

@@ -2,7 +2,7 @@
 
 The host draws them, so that they are the same on any device. A shift, a turn and jitter take points
 into other pixels, and come before the projection. Mirroring and scaling leave every point's
-neighbours as they are, and so wait until the crops are cut, when fewer points are left.
+neighbours as they are, and so wait until the sectors are cut, when fewer points are left.
 """
 
 import math
@@ -133,7 +133,7 @@ def change_pixels(points: Tensor, changes: Changes) -> Tensor:
 
 
 def _multiplied(matrices: Tensor, points: Tensor) -> Tensor:
-    """Return x, y, z (3, B, n) of each scan's points times its matrix (3, 3 or more, B, 1).
+    """Multiply each scan's x, y, z (3, B, n) by its own matrix (3, 3 or more, B, 1).
 
     A matrix product's rounding would depend on the threads, and a GPU may do it in 19 bits.
     """

@@ -19,15 +19,15 @@ from rangeseg.dataset.image.projection import FAR, nearest_in_pixels, pixels_of
 from rangeseg.dataset.sampling.augment import Changes, change_pixels, move_points
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch
 from rangeseg.dataset.sampling.mixing import Mixing, mix
-from rangeseg.dataset.sampling.sectors import Crops
+from rangeseg.dataset.sampling.sectors import SectorPlan
 
 
 class ScanBatch(NamedTuple):
-    """The B scans of one pass as they were read, with all that was drawn for them."""
+    """The B scans of one pass as they were read, with all random choices for them."""
 
     cloud: Cloud
     changes: Changes
-    crops: Crops
+    plan: SectorPlan
     mixing: Mixing | None
     micro_batch: MicroBatch
 
@@ -41,24 +41,24 @@ class Sectors(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The S crops of one pass, scan by scan."""
+    """The images and targets of the S sectors of one pass, scan by scan."""
 
     images: Tensor  # (S, channels, H, w), channels-last
     targets: Tensor  # (S, H, w), int16; `ClassMap.void` where empty
     micro_batch: MicroBatch
 
     @property
-    def crops_a_scan(self) -> int:
+    def sectors_per_scan(self) -> int:
         return len(self.images) // len(self.micro_batch.scans)
 
     @property
     def real(self) -> int:
-        """The number of crops that enter the loss. They come first."""
-        return self.micro_batch.real * self.crops_a_scan
+        """The number of sectors that enter the loss. They come first."""
+        return self.micro_batch.real * self.sectors_per_scan
 
 
 def network_inputs(
-    sectors: Sectors, sensor: Sensor, crops: Crops, mixing: Mixing | None
+    sectors: Sectors, sensor: Sensor, plan: SectorPlan, mixing: Mixing | None
 ) -> tuple[Tensor, Tensor]:
     """Return the images and targets of a `Batch`. Their shapes are fixed, so this can be compiled.
 
@@ -68,12 +68,12 @@ def network_inputs(
     pixels = Pixels(sectors.values, sectors.occupied, sensor)
     blocks: Iterable[Tensor] = pixels.feature_blocks()
     targets = sectors.classes
-    if mixing is not None and crops.partners is not None:
-        blocks, targets = mix(blocks, targets, pixels.range, crops.partners, mixing)
+    if mixing is not None and plan.partners is not None:
+        blocks, targets = mix(blocks, targets, pixels.range, plan.partners, mixing)
     images = torch.cat(list(blocks), 1)
-    if crops.shown is not None:
-        images = images.take_along_dim(crops.shown[:, None, None], 3)
-        targets = targets.take_along_dim(crops.shown[:, None], 2)
+    if plan.shown is not None:
+        images = images.take_along_dim(plan.shown[:, None, None], 3)
+        targets = targets.take_along_dim(plan.shown[:, None], 2)
     return images.contiguous(memory_format=torch.channels_last), targets
 
 
@@ -83,18 +83,18 @@ def build_batch(
     void: int,
     inputs_of: Callable[..., tuple[Tensor, Tensor]] = network_inputs,
 ) -> Batch:
-    """Take the scans through the whole route. `inputs_of` may be a compiled `network_inputs`."""
+    """Move, project, cut and mix the scans. `inputs_of` may be a compiled `network_inputs`."""
     cloud = move_points(scans.cloud, scans.changes)
-    winner = _winners(cloud, scans.crops.columns, sensor)
+    winner = _winners(cloud, scans.plan.columns, sensor)
     sectors = _cut(cloud, winner, scans.changes, void)
-    if (order := scans.crops.order) is not None:
+    if (order := scans.plan.order) is not None:
         sectors = Sectors(*(part.index_select(-3, order) for part in sectors))
-    images, targets = inputs_of(sectors, sensor, scans.crops, scans.mixing)
+    images, targets = inputs_of(sectors, sensor, scans.plan, scans.mixing)
     return Batch(images, targets, scans.micro_batch)
 
 
 def _winners(cloud: Cloud, columns: Tensor, sensor: Sensor) -> Tensor:
-    """Project the scans, and return the point (B, V / B, H, w) in each pixel of their sectors.
+    """Project the scans, and return the index (B, V / B, H, w) of the point in each sector's pixel.
 
     It is N for an empty pixel.
     """
@@ -107,7 +107,7 @@ def _winners(cloud: Cloud, columns: Tensor, sensor: Sensor) -> Tensor:
 
 
 def _cut(cloud: Cloud, winner: Tensor, changes: Changes, void: int) -> Sectors:
-    """Gather the points that have won the sectors' pixels, and change them."""
+    """Gather the points that are in the sectors' pixels, and mirror and scale them."""
     assert cloud.classes is not None
     count = cloud.valid.shape[1]
     if changes.kept_rows is not None:

@@ -1,4 +1,4 @@
-"""Which scan goes where: a pure function of the seed and the epoch."""
+"""The epoch plan: which scan goes into which step, as a pure function of the seed and the epoch."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MAX_PADDED_BATCH = 256
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What one rank feeds the network at once. Only the first `real` scans enter the loss."""
+    """The scans that one rank feeds the network at once. Only the first `real` enter the loss."""
 
     epoch: int
     positions: tuple[int, ...]  # in the epoch's order; each seeds its sample
@@ -24,7 +24,7 @@ class MicroBatch:
 
 
 def balanced_chances(counts: np.ndarray, scored: np.ndarray) -> np.ndarray:
-    """Points by scan and class (scans, C) -> each scan's chance of being drawn.
+    """Return each scan's chance of being drawn, from its points of each class (scans, C).
 
     Half of the draws are uniform, so that no scan starves. The others pick a class, then a scan
     in proportion to its points of that class.
@@ -48,11 +48,11 @@ class EpochPlan:
         self.steps = math.ceil(self.samples / config.batch_size)
 
     def position(self, epoch: int, done: int) -> int:
-        """In the schedule. It is the run's step, unless scans were removed before a resume."""
+        """Return the step in the learning rate's schedule after `done` steps of `epoch`."""
         return epoch * self.steps + min(done, self.steps)
 
     def order(self, epoch: int) -> np.ndarray:
-        """The epoch's scans. With `epoch_steps`, the epochs cut up one long chain of passes."""
+        """Return the scans of an epoch in order. With `epoch_steps`, a pass may span two epochs."""
         if not self.config.epoch_steps:
             return self._one_pass(epoch)
         first, begun = divmod(epoch * self.samples, self.scans)
@@ -71,10 +71,10 @@ class EpochPlan:
     def remaining(
         self, epoch: int, done: int, rank: int = 0, ranks: int = 1
     ) -> list[list[MicroBatch]]:
-        """This rank's micro-batches for each step of the epoch after the first `done`.
+        """Return this rank's micro-batches for each step of the epoch after the first `done`.
 
-        All ranks have equally many, whatever the sizes. One with no sample of its own is a filler:
-        a real scan of weight 0, since an image of zeros would spoil batch norm.
+        All ranks have equally many, whatever the sizes. One with no sample of its own gets a
+        padding scan: a real scan of weight 0, since an image of zeros would spoil batch norm.
         """
         order, size = self.order(epoch), self.config.batch_size
         steps = []
@@ -98,7 +98,7 @@ class EpochPlan:
         return steps
 
     def scans_of(self, epoch: int, step: int) -> list[int]:
-        """The scans of one step of the epoch, over all ranks."""
+        """Return the scans of one step of the epoch, over all ranks."""
         size = self.config.batch_size
         return self.order(epoch)[step * size : (step + 1) * size].tolist()
 

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class _Failure:
-    """What a worker raised. An exception loses its cause on the way, so that travels as text."""
+    """An error that a worker raised, with its traceback as text, which pickling would lose."""
 
     error: UserError
     trace: str
@@ -40,7 +40,7 @@ class _Copied:
 
 
 class _Work(Dataset[Any]):
-    """The workers' side: does a task, and makes sure that some answer arrives."""
+    """The workers' side of the loader: it does a task, and makes sure that some answer arrives."""
 
     def __init__(self, work: Callable[[Any], Any]) -> None:
         self.work = work
@@ -64,7 +64,7 @@ class _Work(Dataset[Any]):
         return result
 
     def __getstate__(self) -> Tensor:
-        """For a spawned worker. A tensor travels beside the pipe, and so cannot fill it.
+        """Pack the work into a tensor for a spawned worker, so that it cannot fill the pipe.
 
         Python would wait for good at a full pipe if the worker died while it started.
         """
@@ -77,7 +77,7 @@ class _Work(Dataset[Any]):
 
 
 def _leave_process_group(_worker: int) -> None:
-    """A signal to the whole group must not kill the workers before the trainer has saved."""
+    """Take a worker out of the process group, so that a signal to the group spares it."""
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
 
@@ -88,7 +88,7 @@ def _unchanged(result: Any) -> Any:
 
 @contextmanager
 def _hiding_the_script() -> Iterator[None]:
-    """A spawned worker would run the user's script again, and needs nothing from it."""
+    """Hide the main script while workers are spawned, so that they do not run it again."""
     script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -97,7 +97,7 @@ def _hiding_the_script() -> Iterator[None]:
 
 
 class Loader(Generic[Task, Result]):
-    """The trainer's side: hands out tasks, and gives their results or the cause of a failure."""
+    """The trainer's side of the loader, which hands out tasks and yields their results."""
 
     def __init__(self, work: Callable[[Task], Result], workers: int, pin: bool = False) -> None:
         self.workers = workers
@@ -116,7 +116,7 @@ class Loader(Generic[Task, Result]):
         )
 
     def __call__(self, tasks: Sequence[Task]) -> Iterator[Result]:
-        """The results, in the order of `tasks`."""
+        """Yield the result of each task, in order."""
         self._tasks[:] = tasks
         try:
             # The loader installs a handler that raises at any line of the trainer when a worker

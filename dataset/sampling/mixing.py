@@ -1,6 +1,6 @@
-"""One crop from two scans: PolarMix (Xiao et al. 2022) and LaserMix (Kong et al. 2023).
+"""One sector from two scans: PolarMix (Xiao et al. 2022) and LaserMix (Kong et al. 2023).
 
-A crop takes some of its pixels from the same columns of another scan of the batch, its partner.
+A sector takes some of its pixels from the same columns of another scan of the batch, its partner.
 Both look the same way, so that a street runs on where they meet.
 """
 
@@ -20,7 +20,7 @@ RARE = 0.02
 
 
 class Swap(NamedTuple):
-    """What one crop takes from its partner. Where a row meets a column, it keeps its own."""
+    """What one sector takes from its partner. Where a row meets a column, it keeps its own."""
 
     rows: np.ndarray  # (H,)
     columns: np.ndarray  # (w,)
@@ -28,11 +28,11 @@ class Swap(NamedTuple):
 
 
 class Mixing(NamedTuple):
-    """The swaps of S crops as tensors."""
+    """The swaps of S sectors as tensors."""
 
     rows: Tensor  # (S, H, 1)
     columns: Tensor  # (S, 1, w)
-    pasted: Tensor | None  # (S, C + 1): the classes that each crop takes where they are in front
+    pasted: Tensor | None  # (S, C + 1): the classes that each sector takes where they are in front
 
 
 def pasted_classes(config: Augment, classes: ClassMap) -> np.ndarray:
@@ -47,7 +47,7 @@ def pasted_classes(config: Augment, classes: ClassMap) -> np.ndarray:
 
 
 def draw_swap(height: int, width: int, config: Augment, rng: np.random.Generator) -> Swap:
-    """Draw the swap of one crop of that size."""
+    """Draw the swap of one sector of that size."""
     rows, columns = np.zeros(height, bool), np.zeros(width, bool)
     if rng.random() < config.polar_swap:
         columns[round(rng.uniform(0.25, 0.75) * width) :] = True

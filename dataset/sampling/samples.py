@@ -18,7 +18,7 @@ from rangeseg.dataset.sampling.augment import as_tensors, draw_changes, thinned
 from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
-from rangeseg.dataset.sampling.sectors import draw_crops
+from rangeseg.dataset.sampling.sectors import draw_sectors
 from rangeseg.dataset.scan import ScanRef
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ class TrainingSamples:
         self.pasted = pasted if train.augment.polar_paste else None
         # Reading takes a noticeable share of the time only if a step sees little of each scan.
         self._keeps = device == CPU and train.crop < 1
-        self._room_a_scan = KEPT_BYTES / max(1, workers) / len(refs)
+        self._room_per_scan = KEPT_BYTES / max(1, workers) / len(refs)
         self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
 
     def load(self, micro_batch: MicroBatch) -> Loaded:
@@ -112,13 +112,13 @@ class TrainingSamples:
         return ScanBatch(
             cloud=cloud,
             changes=as_tensors(draws, config, cloud.valid.shape[1]),
-            crops=draw_crops(arch, micro_batch, np.array([d.mirrored for d in draws]), rngs),
+            plan=draw_sectors(arch, micro_batch, np.array([d.mirrored for d in draws]), rngs),
             mixing=as_mixing(swaps, self.pasted) if config.mixes else None,
             micro_batch=micro_batch,
         )
 
     def _cloud(self, scan: int, sensor: Sensor) -> Cloud:
-        """Read a scan, or take it from memory. If no point ever moves, its pixels are kept too."""
+        """Read a scan's cloud, or take it from memory. A small set is kept with its pixels."""
         width, cloud = self._kept.get(scan, (0, None))
         if cloud and width == sensor.img_prop.width:
             return cloud
@@ -130,7 +130,7 @@ class TrainingSamples:
         if not self.arch.train.augment.moves_points:
             cloud = with_places(cloud, norm(cloud.points), sensor)
         size = sum(part.nbytes for part in vars(cloud).values() if isinstance(part, Tensor))
-        if size < self._room_a_scan:
+        if size < self._room_per_scan:
             self._kept[scan] = sensor.img_prop.width, cloud
         return cloud
 

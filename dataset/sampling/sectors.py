@@ -11,7 +11,7 @@ from rangeseg.config.arch import Arch
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch
 
 
-class Crops(NamedTuple):
+class SectorPlan(NamedTuple):
     """The V sectors of B scans. The first S are trained on, and any others are only mixed in.
 
     With K interleaved images, a sector has the columns of all of them, since the features are
@@ -24,15 +24,15 @@ class Crops(NamedTuple):
     shown: Tensor | None  # (S, w): the columns of the one interleaved image that is trained on
 
 
-def draw_crops(
+def draw_sectors(
     arch: Arch, micro_batch: MicroBatch, mirrored: np.ndarray, rngs: Sequence[np.random.Generator]
-) -> Crops:
+) -> SectorPlan:
     """Draw the sectors of a pass. `mirrored` (B,) and `rngs` cover a spare scan too, if any."""
     images, width = arch.post.interleave, arch.width_at(micro_batch.epoch)
     kept, count = arch.crop_width(width), arch.train.sectors_per_scan
     planned = len(micro_batch.scans)
 
-    # A crop of a full turn may cross the seam.
+    # A sector of a full turn may cross the seam.
     places = width if arch.dataset.sensor.full_circle and kept < width else width - kept + 1
     firsts = np.array([rng.integers(places) for rng in rngs])
     starts = (firsts[:, None] + np.arange(count) * places // count) % places
@@ -49,7 +49,7 @@ def draw_crops(
 
     columns = (starts[..., None] * images + np.arange(kept * images)) % (width * images)
     columns[mirrored] = width * images - 1 - columns[mirrored]
-    return Crops(torch.from_numpy(columns), order, partners, shown)
+    return SectorPlan(torch.from_numpy(columns), order, partners, shown)
 
 
 def _with_partners(
@@ -59,7 +59,7 @@ def _with_partners(
 
     `starts` (B, n) are the first columns of each scan's sectors. If `alike`, all scans take the
     first one's, and are each other's partners. If not, each scan lends n further sectors. Returns
-    the new starts, and the `order` and the `partners` of `Crops`.
+    the new starts, and the `order` and the `partners` of `SectorPlan`.
     """
     scans, count = starts.shape
     # Counting on by the same number from every scan makes each one a partner exactly once.

@@ -27,20 +27,20 @@ class Solid:
 
 
 def _slabs(origin: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where rays (..., k) enter and leave the cube from -1 to 1."""
+    """Return the distances at which rays (..., k) enter and leave the cube from -1 to 1."""
     one, other = (-1 - origin) / rays, (1 - origin) / rays
     return np.minimum(one, other).max(-1), np.maximum(one, other).min(-1)
 
 
 def _ball(origin: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where rays (..., k) enter and leave the unit ball; NaN if they miss."""
+    """Return the distances at which rays (..., k) enter and leave the unit ball; NaN for a miss."""
     a, b = np.square(rays).sum(-1), rays @ origin
     root = np.sqrt(b * b - a * (origin @ origin - 1))
     return (-b - root) / a, (-b + root) / a
 
 
 def distances(solid: Solid, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
-    """Unit rays (..., 3) from `origin` -> the distance to the solid (...), infinite if missed."""
+    """Return the distance (...) along each unit ray (..., 3) to the solid; infinite for a miss."""
     to_unit = rotation(0, 0, solid.yaw) / solid.half
     start, rays = (origin - solid.centre) @ to_unit, rays @ to_unit
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -59,7 +59,7 @@ def cast(
     columns: int,
     rng: np.random.Generator,
 ) -> Scan:
-    """A noisy scan in KITTI's order, from a sensor turned by roll, pitch and yaw."""
+    """Simulate a noisy scan in KITTI's order, by a sensor at `origin` turned by `attitude`."""
     pitch = np.radians(np.linspace(2.78, -24.78, BEAMS) + rng.normal(0, 0.03, BEAMS))[:, None]
     turn = (np.arange(columns) + rng.uniform(0.1, 0.9, (BEAMS, 1))) * (2 * np.pi / columns)
     own = np.stack([np.cos(turn), np.sin(turn), np.tan(pitch) + 0 * turn], -1)

@@ -60,8 +60,8 @@ class Street:
         label = label if self.hard else MERGED.get(label, label)
         self.solids.append(Solid(shape, centre, half, label, intensity, **more))
 
-    def places(self, least: int, most: int, reach: float = 35) -> np.ndarray:
-        return self.rng.uniform(-reach, reach, self.rng.integers(least, most + 1))
+    def places(self, least: int, most: int, extent: float = 35) -> np.ndarray:
+        return self.rng.uniform(-extent, extent, self.rng.integers(least, most + 1))
 
     def roadside(self, side: int) -> None:
         uniform = self.rng.uniform

@@ -1,4 +1,4 @@
-"""What a checkpoint holds. Only this file knows the keys under which it is stored."""
+"""The content of a checkpoint. Only this file knows the keys under which it is stored."""
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -86,7 +86,7 @@ class RunFacts:
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """What a step needs beside the published weights."""
+    """The state that training needs to continue, beside the published weights."""
 
     live_weights: Weights | None  # those being trained, if the published ones are their average
     optimizer: dict[str, Any]
@@ -141,7 +141,7 @@ class Checkpoint:
 
 
 def is_own(content: dict[str, Any]) -> bool:
-    """False for CENet's files and for bare weights."""
+    """Tell whether a loaded file is rangeseg's checkpoint, and not CENet's or bare weights."""
     return "rangeseg_format" in content
 
 

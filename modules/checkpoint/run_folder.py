@@ -12,7 +12,7 @@ CODE_LISTING = "user_code.json"
 
 
 class RunFolder:
-    """Where a run keeps its checkpoints, and which of them to continue from."""
+    """The folder in which a run keeps its checkpoints."""
 
     def __init__(self, path: Path) -> None:
         if printable(str(path)) != str(path):
@@ -43,7 +43,7 @@ class RunFolder:
         checkpoint.save(path, self.previous if path == self.last else None)
 
     def newest_whole(self) -> tuple[Path, Checkpoint]:
-        """The checkpoint to continue from."""
+        """Return the newest undamaged checkpoint from which the run can continue, with its path."""
         problems = []
         for path in (self.last, self.previous):
             if not path.exists():
@@ -61,7 +61,7 @@ class RunFolder:
         raise AssertionError
 
     def set_last_aside(self) -> str:
-        """Or the next save would make a damaged last.pt the backup. Returns a warning."""
+        """Rename a damaged last.pt, so that the next save keeps previous.pt. Return a warning."""
         problem = "missing"
         if self.last.exists():
             problem = "truncated or damaged"

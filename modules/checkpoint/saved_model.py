@@ -20,7 +20,7 @@ CENET_CONFIGS = ("arch_cfg.yaml", "data_cfg.yaml")
 
 
 def find_checkpoint(place: Path) -> Path | None:
-    """The checkpoint that a path means: itself, or the best one of a run folder."""
+    """Return the checkpoint that a path means: itself, or the best one of a run folder."""
     names = (*OWN_NAMES, *CENET_NAMES)
     return next((p for p in (place, *(place / name for name in names)) if p.is_file()), None)
 
@@ -42,7 +42,7 @@ class SavedModel:
 
     @property
     def features(self) -> tuple[str, ...]:
-        """The channels that the weights take."""
+        """The names of the input channels that the weights take."""
         return self.config.sensor.features if self.config else BASIC_FEATURES
 
     def configured(self, overrides: Overrides = (), root: Path | None = None) -> Config:
@@ -113,7 +113,7 @@ def _refuse_scans(path: Path) -> None:
 
 
 def _at_its_width(config: Config, width: int) -> Config:
-    """Under a width schedule, the weights belong to the width of their epoch."""
+    """Return `config` with its image fixed at `width`, at which the weights were last trained."""
     keys = {"dataset.sensor.img_prop.width": width, "train.widths": {}}
     if config.arch.train.widths:  # the stride has followed the schedule
         keys["network.column_stride"] = config.arch.column_stride

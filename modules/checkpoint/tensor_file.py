@@ -27,7 +27,7 @@ def save(content: dict[str, Any], path: Path, backup: Path | None = None) -> Non
 
 
 class _Inert:
-    """Stands in for any class or function that a foreign file names."""
+    """A harmless stand-in for any class or function that a foreign file names."""
 
     def __init__(self, *_args: object, **_kwargs: object) -> None:
         pass
@@ -59,7 +59,7 @@ def _unpickle(stored: bytes) -> Any:
 
 
 def read_bytes(path: Path) -> bytes:
-    """Apart from the parsing, so that a passing fault of the disk is not taken for damage."""
+    """Read a checkpoint's bytes. A fault of the disk is reported as such, and not as damage."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -67,7 +67,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse(stored: bytes, path: Path) -> dict[str, Any]:
-    """The file's dict, which has the weights under `state_dict`."""
+    """Unpickle a checkpoint safely, and return its dict, with the weights under `state_dict`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

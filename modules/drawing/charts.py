@@ -70,7 +70,7 @@ def confusion(counts: np.ndarray, support: np.ndarray, classes: ClassMap) -> np.
 
 
 def class_shares(names: Sequence[str], shares: Mapping[str, np.ndarray], kind: str) -> bytes:
-    """The content of a file of the format `kind`, such as png or pdf."""
+    """Plot the classes' shares as bars, and return the bytes of a file of the format `kind`."""
     figure = Figure((max(7, min(30, 0.5 * len(names))), 4.5), layout="tight")
     axes = figure.subplots()
     width = 0.8 / len(shares)
@@ -85,7 +85,7 @@ def class_shares(names: Sequence[str], shares: Mapping[str, np.ndarray], kind: s
 
 
 class Series(NamedTuple):
-    """What `comparison` draws of one group of runs. Each value is a mean and its spread."""
+    """The figures of one group of runs for `comparison`. Each is a mean and its spread."""
 
     name: str
     by_epoch: Mapping[int, tuple[float, float]]
@@ -93,7 +93,7 @@ class Series(NamedTuple):
 
 
 def comparison(groups: Sequence[Series], kind: str) -> bytes:
-    """The validation mIoU over the epochs, above the last IoU of each class."""
+    """Plot the groups' mIoU over the epochs and their last IoUs, as a file of the format `kind`."""
     names = list(dict.fromkeys(name for group in groups for name in group.by_class))
     figure = Figure((max(8, min(30, 0.5 * len(names))), 8), layout="tight")
     over_time, by_class = figure.subplots(2, 1)

@@ -24,7 +24,7 @@ def _alphabet() -> frozenset[str]:
 
 
 def drawable(text: str) -> str:
-    """On one line, with ? for each character that the font lacks."""
+    """Return `text` on one line, with ? for each character that the font lacks."""
     return "".join(c if c in _alphabet() else "?" for c in " ".join(text.split()))
 
 
@@ -34,7 +34,7 @@ def _warn_once(names: tuple[str, ...]) -> None:
 
 
 def drawn_names(classes: ClassMap) -> list[str]:
-    """Each class's name, or its id where the font lacks a character, as it does for CJK."""
+    """Return each class's name for a picture, or its id where the font cannot draw the name."""
     names, lacking = [], []
     for name, raw_id in zip(classes.names, classes.ids, strict=False):
         line = " ".join(name.split())

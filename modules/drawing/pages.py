@@ -15,24 +15,24 @@ from rangeseg.modules.drawing.views import birds_eye, in_proportion, png
 
 
 def embedded(picture: np.ndarray) -> str:
-    """An RGB picture (H, W, 3) as the `src` of an image."""
+    """Encode an RGB picture (H, W, 3) as a data URL, for the `src` of an image."""
     return "data:image/png;base64," + base64.b64encode(png(picture)).decode()
 
 
 def both_views(
     cloud: Cloud, sensor: Sensor, colourings: Mapping[str, np.ndarray], size: int
 ) -> dict[str, tuple[str, str]]:
-    """For each set of colours (N, 3), the range view and one of `size` pixels from above."""
+    """Draw the range view and the view from above for each set of point colours (N, 3)."""
     image = project(cloud, sensor)
     valid = cloud.valid.numpy()
     xyz = cloud.points.numpy()[:3, valid]
     # A sensor that looks ahead is at the edge of what it sees, and not in the middle.
     low, high = np.quantile(xyz[:2], [0.02, 0.98], 1) if valid.any() else np.zeros((2, 2))
-    reach = max(1, 0.55 * float((high - low).max()))
+    radius = max(1, 0.55 * float((high - low).max()))
     pictures = {}
     for title, colours in colourings.items():
         range_view = np.dstack([image.paint(torch.from_numpy(part), 0) for part in colours.T])
-        from_above = birds_eye(xyz, colours[valid], reach, size, (low + high) / 2)
+        from_above = birds_eye(xyz, colours[valid], radius, size, (low + high) / 2)
         range_view = in_proportion(range_view, image.occupied.numpy(), sensor)
         pictures[title] = embedded(range_view), embedded(from_above)
     return pictures

@@ -28,7 +28,7 @@ def _heat(values: np.ndarray, occupied: np.ndarray) -> np.ndarray:
 
 
 def feature_view(features: np.ndarray, name: str, sensor: Sensor) -> np.ndarray:
-    """One channel of the network's input (channels, H, W), from blue for low to red for high."""
+    """Draw one channel of the input (channels, H, W), from blue for low to red for high."""
     normalised = features[sensor.features.index(name)]
     if name != "range":
         return _heat(normalised / 5 + 0.5, _occupied(features))
@@ -38,19 +38,19 @@ def feature_view(features: np.ndarray, name: str, sensor: Sensor) -> np.ndarray:
 
 
 def class_view(labels: np.ndarray, features: np.ndarray, classes: ClassMap) -> np.ndarray:
-    """Classes (H, W), black where the input (channels, H, W) is empty."""
+    """Draw the classes (H, W) in their colours, black where the input (channels, H, W) is empty."""
     return classes.colours[labels] * _occupied(features)[..., None]
 
 
 def error_colours(predicted: np.ndarray, truth: np.ndarray, classes: ClassMap) -> np.ndarray:
-    """Classes (N,) -> colours (N, 3)."""
+    """Return each point's colour (N, 3): red if it is wrong, grey if right, black if ignored."""
     colours = np.where((predicted == truth)[:, None], RIGHT, WRONG).astype(np.uint8)
     colours[~np.isin(truth, classes.scored)] = UNSCORED
     return colours
 
 
 def doubt_colours(confidence: np.ndarray) -> np.ndarray:
-    """(N,) -> colours (N, 3), from bright yellow for 0 to dark blue for 1."""
+    """Return a colour (N, 3) for each confidence, from bright yellow for 0 to dark blue for 1."""
     levels = np.arange(255, -1, -1, dtype=np.uint8)[:, None]
     scale = cv2.applyColorMap(levels, cv2.COLORMAP_PLASMA)[:, 0, ::-1]
     return scale[(confidence.clip(0, 1) * 255).astype(int)]
@@ -67,7 +67,7 @@ def with_gaps_filled(picture: np.ndarray, occupied: np.ndarray, radius: float) -
 
 
 def in_proportion(view: np.ndarray, occupied: np.ndarray, sensor: Sensor) -> np.ndarray:
-    """Return a whole range view in the proportions of the sensor's view, at most a page wide."""
+    """Resize a range view to the proportions of the sensor's field of view, at most a page wide."""
     if (share := occupied.mean()) < SPARSE:  # single pixels on black show no shape
         view = with_gaps_filled(view, occupied, 1.5 / max(share, 0.01) ** 0.5)
     aspect = (sensor.fov_up - sensor.fov_down) / sensor.span
@@ -77,12 +77,12 @@ def in_proportion(view: np.ndarray, occupied: np.ndarray, sensor: Sensor) -> np.
 
 
 def birds_eye(
-    xyz: np.ndarray, colours: np.ndarray, reach: float, size: int, centre: ArrayLike = (0, 0)
+    xyz: np.ndarray, colours: np.ndarray, radius: float, size: int, centre: ArrayLike = (0, 0)
 ) -> np.ndarray:
-    """Points (3, N) from above, round `centre` and with x up; higher points cover lower ones."""
+    """Draw points (3, N) from above, `radius` metres round `centre`. Higher ones cover lower."""
     order = np.argsort(xyz[2])
     offsets = xyz[:2, order] - np.reshape(centre, (2, 1))
-    rows, columns = np.floor((reach - offsets) / (2 * reach) * size)
+    rows, columns = np.floor((radius - offsets) / (2 * radius) * size)
     inside = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < size)
     picture = np.zeros((size, size, 3), np.uint8)
     picture[rows[inside].astype(int), columns[inside].astype(int)] = colours[order][inside]
@@ -113,7 +113,7 @@ def _legend(classes: ClassMap, shown: Iterable[int], width: int) -> list[np.ndar
 
 
 def sheet(views: Mapping[str, np.ndarray], classes: ClassMap, *labels: np.ndarray) -> np.ndarray:
-    """Titled views, side by side if they are narrow, and a legend of the classes in `labels`."""
+    """Lay titled pictures out on one sheet, above a legend of the classes in `labels`."""
     height, width = next(iter(views.values())).shape[:2]
     zoom = max(1, min(8, PAGE_WIDTH // width, MAX_VIEW_HEIGHT // height))
     size = (width * zoom, height * max(zoom, 128 // height))

@@ -21,7 +21,7 @@ def count_pairs(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
 
 
 def count_pairs_by_scan(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
-    """Count each scan's pairs of classes (B, N), as (B, C + 1, C + 1), without waiting for a GPU."""
+    """Count each scan's pairs of classes (B, N) as (B, C + 1, C + 1), with no wait for a GPU."""
     size = classes + 1
     pairs = truth.long() * size + predicted
     counts = pairs.new_zeros(len(pairs), size * size).scatter_add_(1, pairs, torch.ones_like(pairs))
@@ -42,7 +42,7 @@ class ConfusionMatrix:
 
     @classmethod
     def of_points(cls, counts: np.ndarray, classes: ClassMap) -> Self:
-        """Return the matrix of `counts`, with each class counted as a benchmark's server gets it."""
+        """Return the matrix of `counts`, with each prediction as a benchmark's server gets it."""
         submitted = np.zeros_like(counts)
         np.add.at(submitted.T, classes.submitted, counts.T)
         return cls(submitted, classes)

@@ -1,4 +1,4 @@
-"""Scoring labels against the truth, whether they come from a model or from files."""
+"""Scoring labels against the truth: in all, by distance, and with a confidence interval."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence

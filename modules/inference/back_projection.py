@@ -51,7 +51,7 @@ def windows(x: Tensor, window: tuple[int, int], wraps: bool, outside: float) -> 
 
 
 def _smallest(gaps: Tensor, labels: Tensor, base: int, count: int) -> tuple[Tensor, Tensor]:
-    """Return the `count` smallest keys gap * `base` + label in each row (n, S), and their labels."""
+    """Return the `count` least keys, gap * `base` + label, of each row (n, S), and their labels."""
     keys = (gaps * base).add_(labels)
     if _eager_cpu(keys):  # numpy's vectorised sort is several times faster than `topk`
         keys.numpy().sort(1)
@@ -168,7 +168,7 @@ def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -
 
 
 def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
-    """Give each point the best class of its window's probabilities, weighted by closeness in 3-D."""
+    """Give each point the best class of its window's probabilities, weighted by 3-D closeness."""
     count = probabilities.shape[-1]
     places = torch.arange(labels.numel(), device=labels.device).view_as(labels)
     # The place after the last pixel is empty, and stands for all that is outside the image.

@@ -65,7 +65,7 @@ def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) ->
 
 
 def _as_term(code: UserCode, device: torch.device) -> Term:
-    """Wrap the user's function, or an instance of the user's class, so that its result is checked."""
+    """Return the user's function or class as a term of the loss that checks its own result."""
     where = f"--loss {code.argument or code.name}"
     function: Any = code.target
     if inspect.isclass(code.target):

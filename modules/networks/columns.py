@@ -57,7 +57,7 @@ class ColumnGroups:
 
 
 class GroupedNetwork(nn.Module):
-    """A network that works on groups of `stride` columns. Prediction can take its groups' logits."""
+    """A network that works on groups of `stride` columns, whose logits prediction can use."""
 
     stride: int
 

@@ -178,7 +178,7 @@ class Form(ABC):
 
     @abstractmethod
     def input_of(self, points: np.ndarray) -> np.ndarray:
-        """Return the graph's input for a scan's points (N, columns), as `graph_input` gives them."""
+        """Return the graph's input for the points (N, columns) that `graph_input` gives."""
 
     @abstractmethod
     def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:

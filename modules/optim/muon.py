@@ -18,12 +18,12 @@ ADAMW_STEP_SIZE = 0.2  # its usual root mean square, for a learning rate of 1
 
 
 def suits_muon(parameter: nn.Parameter) -> bool:
-    """The kernels that span rows and columns. The 1 x 1 ones do better with AdamW."""
+    """Tell whether Muon updates this parameter: a kernel larger than 1 x 1. Others get AdamW."""
     return parameter.dim() == 4 and min(parameter.shape[2:]) > 1
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """(n, rows, columns) with their singular values all near 1, and their directions kept."""
+    """Return matrices (n, rows, columns) with the same directions, but singular values near 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     linear, cubic, quintic = NEWTON_SCHULZ
@@ -58,7 +58,7 @@ class Muon(torch.optim.AdamW):
             kernel.grad = gradient
 
     def _move(self, kernels: list[Any], group: dict[str, Any]) -> None:
-        """Update kernels that are sorted by shape. No operation here takes just one of them."""
+        """Apply Muon's update to kernels that are sorted by shape, all of one shape at once."""
         for kernel in kernels:
             if not self.state[kernel]:
                 # AdamW expects a step in every state that it loads.

@@ -1,4 +1,4 @@
-"""Which weights learn, and by which optimiser."""
+"""Choosing the weights that learn, and building their optimiser."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatch
@@ -12,7 +12,7 @@ from rangeseg.modules.optim.muon import Muon
 
 
 def freeze(network: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:
-    """Stop the named parts from learning, their norms too. Returns the parameters that are left."""
+    """Stop the parts that match `patterns` from learning, and return the remaining parameters."""
     modules = dict(network.named_modules())
     for pattern in patterns:
         matched = [module for name, module in modules.items() if fnmatch(name, pattern)]
@@ -28,7 +28,7 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:
 
 
 def build_optimizer(parameters: list[nn.Parameter], config: Optimizer) -> torch.optim.Optimizer:
-    """Fused optimisers can skip a step on the device, by a flag that the host never reads."""
+    """Build the configured optimiser. It is fused, so that a step can be skipped on the device."""
     kernels = [parameter for parameter in parameters if parameter.dim() > 1]
     norms_and_biases = [parameter for parameter in parameters if parameter.dim() <= 1]
     groups = [

@@ -29,7 +29,7 @@ def flush_tiny(tensors: list[Tensor], limit: float = TINY) -> None:
 
 
 def flush_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Flush the optimiser's weights and all that it remembers of them."""
+    """Set the tiny values in the optimiser's weights and in its state to zero."""
     plain: list[Tensor] = [weight for group in optimizer.param_groups for weight in group["params"]]
     squares = []
     for state in optimizer.state.values():

@@ -1,4 +1,4 @@
-"""The `predict` command."""
+"""The `predict` command, and the zip file that it packs for a benchmark's server."""
 
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -110,7 +110,7 @@ def incomplete(data: Data, refs: Sequence[ScanRef]) -> str | None:
 def write_submission(
     path: Path, folder: Path, refs: Sequence[ScanRef], extras: Mapping[str, str]
 ) -> None:
-    """Pack the predictions of `refs` into a zip file, with the text files `extras` by their paths."""
+    """Zip the predictions of `refs`, together with the text files `extras` by their paths."""
     names = [PurePosixPath(ref.prediction) for ref in refs]
     with (
         outputs.delivering(path) as temporary,

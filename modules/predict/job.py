@@ -88,7 +88,7 @@ class PredictJob:
         return path.relative_to(self.folder).as_posix()
 
     def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
-        """Label the scans that are not done yet, write their files, and return how many they were."""
+        """Label the scans that are not done yet, write their files, and return their number."""
         todo = self._claim(refs, split, overwrite)
 
         def label_scans() -> Iterator[Finished]:

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Record:
-    """The content of rangeseg.json. By it `predict` knows its own files, and `evaluate` the data."""
+    """The content of rangeseg.json, by which `predict` knows its files and `evaluate` the data."""
 
     weights: str  # the checkpoint's SHA-256
     config: dict[str, Any]

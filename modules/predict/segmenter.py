@@ -80,7 +80,7 @@ class Segmenter:
         return (labels, result.confidence().cpu().numpy()) if confidence else labels
 
     def _columns(self, points: np.ndarray) -> list[str]:
-        """Name the array's columns: x, y, z, intensity and so on, or else as in the training files."""
+        """Name the array's columns: x, y, z, intensity and so on, or as in the training files."""
         sensor = self._labeller.config.sensor
         if self._own_columns or points.dtype.names or points.ndim < 2:
             return sensor.columns

@@ -1,1 +1,1 @@
-"""Measuring a sensor from its returns: its ground, its frame, its beams, and an image for it."""
+"""Measuring a sensor and its data: ground, mount, beams, image size, statistics and drift."""

@@ -18,7 +18,7 @@ MIN_ON_BEAM = 0.8
 
 
 def _histogram(elevation: np.ndarray, blur: float, size: float = BIN) -> np.ndarray:
-    """Counts from -90 degrees up, under a Gaussian of that sigma."""
+    """Return a histogram of elevations from -90 degrees up, blurred with a sigma of `blur`."""
     counts = np.bincount(((elevation + 90) / size).astype(int), minlength=int(180 / size) + 1)
     return gaussian_filter1d(
         counts, blur / size, output=float, mode="constant", radius=int(3 * blur / size)
@@ -26,8 +26,10 @@ def _histogram(elevation: np.ndarray, blur: float, size: float = BIN) -> np.ndar
 
 
 def sharpness(elevation: np.ndarray, blur: float = 0.05) -> float:
-    """How much the elevations gather on lines: 0 if they are spread evenly, and 1 or more if
-    they are beams. It is the divergence of their histogram from a much blurred one."""
+    """Measure how much the elevations gather on lines: 0 if spread evenly, 1 or more for beams.
+
+    The measure is the divergence of their histogram from a much blurred one.
+    """
     fine = _histogram(elevation, blur, blur) / len(elevation)
     coarse = _histogram(elevation, 1.5, blur) / len(elevation)
     used = fine > 0
@@ -43,7 +45,7 @@ def _peaks(density: np.ndarray) -> np.ndarray:
 
 
 def nearest_beam(elevation: np.ndarray, beams: np.ndarray) -> np.ndarray:
-    """Indices (N,) into the rising `beams`."""
+    """Return the index (N,) of each elevation's nearest among the rising `beams`."""
     return np.searchsorted((beams[:-1] + beams[1:]) / 2, elevation)
 
 
@@ -70,7 +72,7 @@ def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
 
 
 def beam_tables(elevation: np.ndarray) -> list[np.ndarray]:
-    """Each table of rising beam angles that the elevations (N,) keep to. Often there is one."""
+    """Return each table of rising beam angles that fits the elevations (N,). Often there is one."""
     tables: dict[int, np.ndarray] = {}
     for blur in BLURS:
         beams = _beams_under(elevation, blur)
@@ -90,7 +92,7 @@ def evenly_spaced(beams: np.ndarray) -> bool:
 
 
 def with_silent_beams(beams: np.ndarray) -> np.ndarray:
-    """Where beams are evenly spaced but for a few gaps, the beams that had no return there."""
+    """Fill the few gaps among evenly spaced `beams` with the beams that had no return."""
     count = round((beams[-1] - beams[0]) / np.median(np.diff(beams))) + 1
     if not 0 < count - len(beams) <= max(2, 0.15 * len(beams)):
         return beams
@@ -100,7 +102,7 @@ def with_silent_beams(beams: np.ndarray) -> np.ndarray:
 
 
 def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float] | None:
-    """The elevation of each ring, or None unless each is one elevation.
+    """Return the elevation of each ring, or None if the rings do not each keep one elevation.
 
     A solid-state sensor numbers its lasers too, but each of them sweeps the whole view.
     """
@@ -119,7 +121,7 @@ def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float]
 
 
 def with_silent_rings(elevations: dict[int, float], named: Sequence[int]) -> list[int]:
-    """All rings from the top down, with those that had no return placed by their neighbours.
+    """Return all rings from the top down, placing those without a return by their neighbours.
 
     `named` are the rings of all slots. A number between two of them is a ring too, unless the
     numbers have so many gaps that they cannot be a count.
@@ -152,9 +154,10 @@ def _on_the_line(number: int, known: list[int], elevations: dict[int, float]) ->
 
 
 def azimuth_step(azimuth: np.ndarray, line: np.ndarray) -> float | None:
-    """The angle between a beam's rays. `line` (N,) is equal for one beam's points of one scan.
+    """Estimate the angle between a beam's neighbouring rays, or return None if there are too few.
 
-    Lost rays only make multiples of the step, so it is the first of the common gaps.
+    `line` (N,) is equal for one beam's points of one scan. Lost rays only make multiples of the
+    step, so the step is the smallest of the common gaps.
     """
     order = np.lexsort((azimuth, line))
     gaps = np.diff(azimuth[order])[np.diff(line[order]) == 0]

@@ -1,4 +1,4 @@
-"""Noticing that scans are not like the ones that a model was made for, and what would cure it."""
+"""Noticing that scans are unlike a model's training data, and naming the key that would mend it."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -54,12 +54,12 @@ class Finding(NamedTuple):
 
     @property
     def certain(self) -> bool:
-        """False if an odd place could explain it too."""
+        """Whether the difference must be a fault, as an unusual scene could not explain it."""
         return self.size > PLAIN or self.kind not in OF_PLACES
 
 
 def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
-    """Which points (3, N) are over a degree above or below the image. Given rows hold them all."""
+    """Return a mask of the points (3, N) that lie over a degree above or below the image."""
     if sensor.rows_are_given:
         return np.zeros(xyz.shape[1], bool)
     pitch = elevations(xyz)
@@ -67,7 +67,7 @@ def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
 
 
 def profile_of(cloud: Cloud, sensor: Sensor, earlier: Profile | None = None) -> Profile:
-    """Empty if the scan has too few returns.
+    """Measure the figures that characterise a scan's sensor; none if it has too few returns.
 
     The ground plane and the beams take milliseconds to find. They are taken over from an `earlier`
     profile if all else is much the same.
@@ -106,13 +106,13 @@ def _much_the_same(one: Profile, other: Profile) -> bool:
 
 
 def _low_level(xyz: np.ndarray) -> float:
-    """The z of the ground, roughly, where no plane can be fitted."""
+    """Estimate the z of the ground from the lower near points, without fitting a plane."""
     distance = np.linalg.norm(xyz, axis=0)
     return float(np.quantile(xyz[2, distance <= np.quantile(distance, 0.75)], 0.2))
 
 
 def _beam_spacing(cloud: Cloud) -> float | None:
-    """The usual angle between beams in four thin slices. Unlike a count, it ignores the sky."""
+    """Estimate the usual angle between two beams in degrees, from four thin slices of azimuth."""
     x, y = np.abs(cloud.points[:2].numpy())
     off_axis = np.where(cloud.valid.numpy(), np.minimum(x, y) / (np.maximum(x, y) + 1e-9), 2)
     count = min(SLICE_POINTS, int(np.count_nonzero(off_axis < 2)))
@@ -144,7 +144,7 @@ def _ray_step(cloud: Cloud, sensor: Sensor) -> float | None:
 
 
 def typical(profiles: Iterable[Profile]) -> Profile:
-    """The median of each figure that most of them have."""
+    """Return the median over the profiles of each figure that most of them have."""
     known = [profile for profile in profiles if profile]
     keys = dict.fromkeys(key for profile in known for key in profile)
     values = {key: [profile[key] for profile in known if key in profile] for key in keys}
@@ -152,7 +152,7 @@ def typical(profiles: Iterable[Profile]) -> Profile:
 
 
 def with_own_differences(usual: Profile, own: Iterable[Profile], sensor: Sensor) -> Profile:
-    """Return `usual` with the largest size of each kind of difference among a model's own scans."""
+    """Return the profile `usual`, with how far the model's `own` scans differ from it at most."""
     largest: Profile = {}
     for profile in filter(None, own):
         for finding in _differences(profile, usual, sensor):
@@ -163,7 +163,7 @@ def with_own_differences(usual: Profile, own: Iterable[Profile], sensor: Sensor)
 
 
 def drift(found: Profile, trained: Profile | None, sensor: Sensor) -> list[Finding]:
-    """How one scan differs from a model's training data, or, without those, from `img_means`."""
+    """Return how a scan's profile differs from the training data's, or else from `img_means`."""
     findings = {}
     for finding in _differences(found, trained, sensor) if found else ():
         own = (trained or {}).get(f"own {finding.kind}", 0)
@@ -196,7 +196,7 @@ def _differences(found: Profile, trained: Profile | None, sensor: Sensor) -> Ite
 
 
 def _ratio(found: float, expected: float, limit: float) -> float:
-    """Return the size of a difference in scale, which is 1 at the factor `limit` either way."""
+    """Return how far `found` and `expected` differ in scale; 1 means by the factor `limit`."""
     if expected <= 0:
         return 0
     return abs(math.log(max(found / expected, 1e-9), limit))
@@ -277,7 +277,7 @@ def _beams(found: Profile, expected: Profile) -> Iterator[Finding]:
 
 
 def _rays(found: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding]:
-    """With fewer rays in a turn than the model's scans had, the image has empty columns."""
+    """Yield a finding on a scan with fewer rays in a turn, which leaves image columns empty."""
     # A model that has not stored this figure is judged only where its rows are single beams.
     if "step" not in found or not ("step" in expected or sensor.rows_are_given):
         return

@@ -1,6 +1,6 @@
-"""Finding the sensor's own frame, where the files are in a vehicle's or a levelled one.
+"""Finding the sensor's pose, where the files are in a vehicle's frame or a levelled one.
 
-Only in that frame does each beam keep one elevation, so that is what the search goes by.
+Only in the sensor's own frame does each beam keep one elevation, so the search goes by that.
 """
 
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class SensorPose:
         return np.degrees(np.arcsin(sines.clip(-1, 1)))
 
     def moved(self, change: np.ndarray) -> "SensorPose":
-        """By two tilts in degrees, and a shift (3,) in metres."""
+        """Return this pose changed by `change` (5,): two tilts in degrees, a shift in metres."""
         tilted = rotation(*levelling(self.axis)).T @ [*np.radians(change[:2]), 1]
         return SensorPose(tilted / np.linalg.norm(tilted), self.origin + change[2:])
 
@@ -54,13 +54,13 @@ def _sample(count: int) -> np.ndarray:
 
 
 def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> SensorPose:
-    """The frame in which the points (3, N) of each ring lie on one cone, by Gauss-Newton."""
+    """Fit the pose from which the points (3, N) of each ring lie on one cone, by Gauss-Newton."""
     chosen = _sample(len(ring))
     xyz = xyz[:, chosen]
     _, own = np.unique(ring[chosen], return_inverse=True)
 
     def misfit(frame: SensorPose, trust: np.ndarray) -> np.ndarray:
-        """Each point's height above the best cone of its ring, in metres."""
+        """Return each point's height above the best cone of its ring, in metres."""
         offsets = xyz - frame.origin[:, None]
         height = frame.axis @ offsets
         radius = np.sqrt(np.maximum((offsets * offsets).sum(0) - height**2, 0))
@@ -82,7 +82,7 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
 
 
 def frame_of_beams(scans: list[np.ndarray], ground: Ground | None) -> SensorPose | None:
-    """The frame in which the scans (3, N) show beams much better than in their own, if any."""
+    """Search for a pose from which the scans (3, N) show much sharper beams; None if none does."""
     xyz = np.hstack(scans)
     distance = directions(xyz)[2]
     xyz = xyz[:, distance > min(2.5, np.median(distance))]
@@ -111,7 +111,10 @@ def _distinct(axes: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _axis_along_beams(xyz: np.ndarray) -> np.ndarray:
-    """A ray's nearest neighbour is mostly of its own beam, at a right angle to the axis."""
+    """Estimate the axis round which the sensor turns, from the steps between neighbouring rays.
+
+    A ray's nearest neighbour is mostly of its own beam, and so at a right angle to the axis.
+    """
     units = xyz / np.linalg.norm(xyz, axis=0)
     some = units[:, _sample(units.shape[1])[:300]].T
     gaps, nearest = KDTree(units.T).query(some, 8)
@@ -130,13 +133,13 @@ def _axis_along_beams(xyz: np.ndarray) -> np.ndarray:
 
 
 def _best_origin(xyz: np.ndarray, axis: np.ndarray) -> SensorPose:
-    """A vehicle's frame lies on the ground or on an axle, at most a few metres below the sensor."""
+    """Try heights of the sensor along `axis`, and return the pose with the sharpest beams."""
     frames = [SensorPose(axis, height * axis) for height in np.arange(-10, 51) * 0.06]
     return max(frames, key=lambda frame: sharpness(frame.elevations(xyz), 0.15))
 
 
 def _sharpened(xyz: np.ndarray, frame: SensorPose) -> SensorPose:
-    """Climb in ever smaller steps, under ever less blur."""
+    """Refine a pose by hill climbing on its beams' sharpness, in ever smaller steps."""
     for blur in (0.3, 0.15, 0.08, 0.04, 0.02):
         steps = np.diag(blur * np.array([1, 1, 0.8, 0.8, 0.15]))
         steps = np.vstack([steps, -steps, steps / 3, -steps / 3])
@@ -153,7 +156,7 @@ def _sharpened(xyz: np.ndarray, frame: SensorPose) -> SensorPose:
 
 
 def _without_noise(frame: SensorPose) -> SensorPose:
-    """A tilt or a shift that is no more than a sensor's own size and error is none."""
+    """Return the pose without a tilt or a shift so small that it is only the fit's error."""
     axis = frame.axis if angle_between(frame.axis, Z_AXIS) > 0.05 else Z_AXIS
     origin = frame.origin if np.linalg.norm(frame.origin) > 0.25 else np.zeros(3)
     return SensorPose(axis, origin)

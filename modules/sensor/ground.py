@@ -23,7 +23,7 @@ class Ground:
 
     @property
     def tilt(self) -> float:
-        """Against the z axis, in degrees. It is near 180 for a sensor that hangs upside down."""
+        """The angle between `up` and the z axis in degrees; near 180 for a flipped sensor."""
         return angle_between(self.up, np.array([0, 0, 1]))
 
 
@@ -32,14 +32,14 @@ def angle_between(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def levelling(up: np.ndarray) -> tuple[float, float, float]:
-    """The roll, pitch and yaw of a `mount` that turns the direction `up` onto the z axis."""
+    """Return the roll, pitch and yaw of a `mount` that turns the direction `up` onto the z axis."""
     roll = np.degrees(np.arctan2(up[1] + 0, up[2] + 0))  # adding 0 turns -0.0 into 0.0
     pitch = -np.degrees(np.arctan2(up[0], np.hypot(up[1], up[2])))
     return float(roll if roll > -179.5 else roll + 360), float(pitch), 0.0
 
 
 def written(values: Iterable[float]) -> str:
-    """As `--set` takes them, without a space that the shell would split at."""
+    """Format numbers as a list for `--set`, without a space at which the shell would split it."""
     return "[" + ",".join(f"{value + 0:g}" for value in values) + "]"
 
 
@@ -96,7 +96,7 @@ def _fit_level_ground(xyz: np.ndarray) -> Ground | None:
 
 
 def _refined(points: np.ndarray, normal: np.ndarray, anchor: np.ndarray) -> Ground:
-    """The least-squares plane through the points (n, 3) that lie near the given one."""
+    """Refit a plane by least squares to the points (n, 3) that lie near it."""
     for _ in range(3):
         near = points[np.abs((points - anchor) @ normal) < THICKNESS]
         anchor = near.mean(0)

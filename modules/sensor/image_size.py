@@ -1,4 +1,4 @@
-"""Choosing a range image by what it hides of a sample of scans."""
+"""Choosing the size of the range image by how many rays of a few scans it hides."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Rays:
         return self.left - self.right
 
     def hidden(self, rows: np.ndarray, width: int) -> float:
-        """The share that an image with these rows (N,) and so many columns would hide."""
+        """Return the share of the rays that an image with these `rows` (N,) and `width` hides."""
         turned = (self.left - self.azimuth) % 360
         columns = np.minimum(turned * (width / self.span), width - 1).astype(np.int64)
         pixels = (self.scan * (rows.max() + 1) + rows) * width + columns
@@ -67,7 +67,7 @@ class Image:
 
 
 def horizontal_view(azimuth: np.ndarray) -> tuple[float, float]:
-    """The left and the right edge: a full turn, unless there is a blind sector."""
+    """Return the view's left and right edge in degrees: a full turn, less any blind sector."""
     degrees = np.unique(np.floor(azimuth) % 360)
     gaps = np.diff(degrees, append=degrees[0] + 360)
     widest = int(gaps.argmax())
@@ -81,7 +81,7 @@ def horizontal_view(azimuth: np.ndarray) -> tuple[float, float]:
 
 
 def view_keys(top: float, bottom: float, height: int) -> dict[str, float]:
-    """The vertical view whose first and last row have their middles at these elevations."""
+    """Return `fov_up` and `fov_down` such that the outer rows are centred on `top` and `bottom`."""
     margin = max((top - bottom) / (height - 1) / 2, 0.02)
     return {
         "fov_up": round(float(min(90, top + margin)), 2),
@@ -97,7 +97,7 @@ def even_rows(rays: Rays, top: float, bottom: float, height: int, kind: str) -> 
 
 
 def native_image(rays: Rays, rows: Rows) -> Image | None:
-    """With one column for each step of the azimuth. None if the rays show no step."""
+    """Return the image with a column for each step in azimuth, or None if the rays show no step."""
     step = azimuth_step(rays.azimuth, rays.scan * rows.height + rows.of_rays)
     if step is None:
         return None
@@ -124,7 +124,7 @@ def _image(rays: Rays, rows: Rows, width: int, step: float | None = None) -> Ima
 
 
 def enlarged(rays: Rays, native: Image, top: float, bottom: float) -> Image:
-    """For a sensor whose own grid hides too much: more columns, or else two rows for each beam."""
+    """Return a larger image than `native`, which hides too much: wider, or else twice as high."""
     widths = [16 * round(native.width * factor / 16) for factor in (1.06, 1.125, 1.25, 1.5, 2)]
     wider = [_image(rays, native.rows, width, native.step) for width in widths]
     if any(image.hidden <= MAX_HIDDEN for image in wider):
@@ -151,7 +151,7 @@ def image_without_beams(rays: Rays) -> Image:
 
 
 def smallest_that_serves(images: Sequence[Image]) -> Image:
-    """If none hides few enough, the smallest that is about as good as the best."""
+    """Return the smallest image that hides few enough rays, or else about as few as the best."""
     limit = max(MAX_HIDDEN, min(image.hidden for image in images))
     if limit > MAX_HIDDEN:
         limit += 0.01

@@ -1,4 +1,4 @@
-"""Finding the values that a driver writes in the place of a missing return."""
+"""Finding the placeholder points that a driver writes for a missing return."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ MIN_COUNT = 20
 
 
 def filler_keys(scans: Sequence[np.ndarray]) -> dict[str, Any]:
-    """`fillers` and `filler_range` for the files' own points (N, 3), as far as they have any."""
+    """Return the keys `fillers` and `filler_range` for the placeholders among the points (N, 3)."""
     fillers: dict[tuple[float, ...], None] = {}
     ranges = []
     for xyz in scans:

@@ -7,21 +7,21 @@ SAME_RAY = 0.02
 
 
 def directions(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Points (3, N) -> their azimuth, elevation and range, (N,) each."""
+    """Return the azimuth, the elevation and the range, (N,) each, of points (3, N)."""
     x, y, z = xyz
     flat = np.hypot(x, y)
     return np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(z, flat)), np.hypot(flat, z)
 
 
 def cells(azimuth: np.ndarray, elevation: np.ndarray, size: float, shift: float = 0) -> np.ndarray:
-    """The number (N,) of each direction's square in a grid over the sphere."""
+    """Return the number (N,) of each direction's cell in a grid of `size` degrees on the sphere."""
     columns = ((azimuth + 180) / size + shift).astype(np.int64)
     rows = ((elevation + 90) / size + shift).astype(np.int64)
     return rows * int(360 / size + 2) + columns
 
 
 def first_returns(xyz: np.ndarray) -> np.ndarray:
-    """The indices, in order, of each distinct ray's nearest return among the points (3, N)."""
+    """Return the sorted indices of each distinct ray's nearest return among the points (3, N)."""
     azimuth, elevation, distance = directions(xyz)
     kept = np.argsort(distance, kind="stable")
     # Rounding may put a ray's returns on both sides of a square's border, so two grids look.
@@ -34,7 +34,7 @@ def first_returns(xyz: np.ndarray) -> np.ndarray:
 
 
 def occluded_share(xyz: np.ndarray) -> float:
-    """The share of the points (3, N) that lie well behind another one, seen from the origin.
+    """Return the share of the points (3, N) that lie well behind another, seen from the origin.
 
     A sensor cannot see through things, so the share is small only from where the sensor stood.
     """

@@ -31,7 +31,7 @@ MAX_MEAN_IN_STDS = 1e4
 
 
 def feature_values(cloud: Cloud, sensor: Sensor) -> list[np.ndarray]:
-    """Each feature's values: at all returns or, for a derived one, at the occupied pixels."""
+    """Return each feature's values: at all returns or, if it is derived, at occupied pixels."""
     x, y, z, *fields = cloud.points.numpy()[:, cloud.valid.numpy()].astype(np.float64)
     values = {"range": np.sqrt(x * x + y * y + z * z), "x": x, "y": y, "z": z}
     for name, field in zip(["intensity", *file_fields(sensor)], fields, strict=True):
@@ -87,12 +87,12 @@ class Statistics:
         return self.classes / max(1, self.classes.sum())
 
     def sensor_keys(self) -> dict[str, list[float]]:
-        """A constant channel gets a std of 1, since the image is divided by it."""
+        """Return `img_means` and `img_stds`. A constant channel gets a std of 1, not of 0."""
         std = np.where(self.std > 1e-12, self.std, 1)
         return {"img_means": _rounded(self.mean), "img_stds": _rounded(std)}
 
     def useless_fields(self, sensor: Sensor) -> list[str]:
-        """A sentence on each of the files' fields that the network could learn nothing from."""
+        """Return a warning on each feature from the files that is all but constant."""
         findings = []
         for name, mean, std in zip(sensor.features, self.mean, self.std, strict=True):
             if name in file_fields(sensor) and std * MAX_MEAN_IN_STDS <= abs(mean):
@@ -126,7 +126,7 @@ def _row_elevations(cloud: Cloud, height: int) -> np.ndarray:
 
 
 def with_measured_beams(config: Config, refs: list[ScanRef]) -> tuple[Config, list[str]]:
-    """Return `config` with the beams' elevations, if its rows are given, and lines on them.
+    """Return `config` with measured beam elevations if rows come with the scans, and warnings.
 
     A later scan whose rings or order are wrong gets its rows from these.
     """
@@ -156,7 +156,7 @@ def with_measured_beams(config: Config, refs: list[ScanRef]) -> tuple[Config, li
 
 
 def with_measured_features(config: Config, refs: list[ScanRef]) -> tuple[Config, list[str]]:
-    """`config` with the means and stds that it lacks, and lines that say so."""
+    """Return `config` with the means and stds measured that it lacks, and lines for the log."""
     sensor = config.sensor
     if not sensor.unmeasured:
         return config, []

@@ -1,4 +1,4 @@
-"""From a few scans to the keys of `dataset.sensor`, and to sentences on what was found."""
+"""Surveys a few scans for the keys of `dataset.sensor`, and describes what was found."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ class Sample:
 
 @dataclass
 class Survey:
-    """What a sensor's scans have shown."""
+    """The sensor's keys that a survey has found, with sentences for the user."""
 
     keys: dict[str, Any] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Survey:
 
 
 def survey(scans: dict[str, Scan], given: Sensor) -> Survey:
-    """`scans` by their names. The mount, the limits and the fillers of `given` are kept if set."""
+    """Measure the sensor of `scans`. A mount, limits and placeholders that are `given` are kept."""
     result = Survey()
     if not (given.fillers or given.filler_range):
         result.keys |= filler_keys([scan.xyz for scan in scans.values()])
@@ -106,7 +106,7 @@ def _samples(scans: dict[str, Scan], sensor: Sensor) -> list[Sample]:
 
 
 def refuse_map_frame(xyz: np.ndarray, source: str) -> None:
-    """Returns (3, N) that lie round another place, and could not be seen from the origin."""
+    """Refuse returns (3, N) in map coordinates, which could not be seen from the origin."""
     if xyz.shape[1] < MIN_RETURNS:
         return
     middle = np.median(xyz, axis=1)
@@ -135,7 +135,7 @@ def _keeps_to_rings(frame: SensorPose, xyz: np.ndarray, ring: np.ndarray) -> boo
 
 
 def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> SensorPose | None:
-    """None if the files are in it already, or if nothing shows where it is."""
+    """Return the sensor's pose in the files' frame, or None if it is the origin or is unknown."""
     xyz = np.hstack([sample.xyz for sample in samples])
     far = _far(directions(xyz)[2])
     for name in _ring_names(samples):
@@ -182,7 +182,7 @@ def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
 
 
 def _best_image(samples: list[Sample], given: Sensor, result: Survey) -> tuple[Image, Rays]:
-    """With or without the nearest returns, which are left out only if they harm the image."""
+    """Choose the image, leaving the returns within a metre out if they would spoil it."""
     distances = [directions(sample.xyz)[2] for sample in samples]
     everything = np.concatenate(distances)
     near_share = float(np.mean(everything < VEHICLE_RANGE))
@@ -254,7 +254,7 @@ def _rows_from_fields(rays: Rays, samples: list[Sample], *, grid: bool) -> Itera
 
 
 def _rows_from_beams(rays: Rays) -> Iterator[Rows]:
-    """Even beams first, and even rows before a table, since they need no more keys."""
+    """Yield the ways to give rows by elevation, the simplest first: even rows, then beam tables."""
     found = beam_finding.beam_tables(rays.elevation[rays.far])
     tables = [np.unique(beam_finding.with_silent_beams(beams).round(3)) for beams in found]
     for beams in sorted(
@@ -270,7 +270,7 @@ def _rows_from_beams(rays: Rays) -> Iterator[Rows]:
 
 
 def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) -> Iterator[Rows]:
-    """KITTI's beams cross each other in elevation, but its files hold them one after the other."""
+    """Yield rows by the points' order, if the files hold one beam after the other as KITTI's do."""
     starts = [beam_starts(*sample.xyz[:2]) for sample in samples]
     # A scan that has been cropped, or merged from parts, has fewer or more.
     counts = [len(own) + 1 for own in starts]
@@ -292,7 +292,7 @@ ENOUGH_POINTS = 600_000
 
 
 def sample_scans(refs: list[ScanRef], sensor: Sensor) -> dict[str, Scan]:
-    """By their names, from all over `refs`. Empty ones give way to others."""
+    """Read up to 12 scans that have returns from all over `refs`, and return them by name."""
     plain = sensor.model_copy(update={"rows": "angle"})
     candidates = spread(list(range(len(refs))), 4 * MAX_SCANS)
     # Every eighth first, so that wherever this stops, the sample is spread out.

@@ -1,1 +1,1 @@
-"""The commands that neither train nor label: one file or folder each."""
+"""The work of the commands other than `train`, `predict` and `export`: a file or folder each."""

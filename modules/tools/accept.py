@@ -11,7 +11,7 @@ from rangeseg.dataset.provenance import ACCEPTED, is_accepted
 
 
 def accept(paths: Sequence[Path]) -> None:
-    """Add each file's digest to the list in its folder, which moves along with that folder."""
+    """Mark label files as checked, by adding each one's digest to a list in its folder."""
     for path in paths:
         if not path.is_file():
             raise UserError(f"{path} is no file. Name each label file that you have checked.")

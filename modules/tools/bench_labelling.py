@@ -78,7 +78,7 @@ def bench_labelling(
 
 
 def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[str, Scan]:
-    """A few, held in memory, so that the disk takes no part."""
+    """Read a few scans to time the model on into memory, so that the disk takes no part."""
     if inputs:
         refs = loose_scans(inputs, topic)
     else:
@@ -107,7 +107,7 @@ def _of_checkpoint(labeller: TorchLabeller) -> Stages:
 
 
 def _of_graph(labeller: OnnxLabeller) -> Stages:
-    """The stages run as graphs of their own, so their sum may be a little more than the whole."""
+    """Return a function that times an ONNX model's stages, each as a graph of its own."""
     graph = StagedGraph(labeller.exported.content, labeller.session.of_stage)
 
     def run(scan: Scan, cloud: Cloud, timed: Timer) -> None:

@@ -36,7 +36,7 @@ from rangeseg.modules.tools.image_costs import (
 
 @dataclass(frozen=True)
 class Tally:
-    """What was counted on one scan, or on several together."""
+    """The counts and scores of one scan, or of several added together."""
 
     statistics: Statistics
     rays: RayCounts
@@ -133,7 +133,7 @@ class Audit:
         self.errors = list(dict.fromkeys(self.errors))
 
     def _taken(self, split: str, refs: list[ScanRef]) -> tuple[list[ScanRef], bool]:
-        """Return the scans that `train` will use and true, or else all scans and false."""
+        """Return the scans to read and whether they have true labels, noting any problem."""
         if split == "test":
             return refs, False
         data, truth = self.config.data, Truth.of(self.reader, refs)
@@ -210,7 +210,7 @@ class Audit:
             cost = _costing(full.lost_miou)
             yield f"the image hides {hidden:.1%} of the rays{cost}. {full.advice()}"
         elif {"fillers", "filler_range"} & full.keys.keys():
-            yield f"some points are fillers for a missing return. {full.advice()}"
+            yield f"some points are placeholders for a missing return. {full.advice()}"
 
     def _on_limits(self, tally: Tally) -> Iterator[str]:
         rays = tally.rays

@@ -22,7 +22,7 @@ SETTINGS = [
 
 
 def demo(logs: str, name: str | None, overrides: Sequence[str], device: str | None) -> bool:
-    """False if it was stopped on request."""
+    """Simulate street scans and train `small` on them. Return False if a signal stopped it."""
     settings = [*SETTINGS, *overrides]
     configure("small", "semantic-kitti", settings)  # refuses a bad --set at once
     choose_device(device)

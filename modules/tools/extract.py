@@ -18,7 +18,7 @@ def extract(
     file_format: str | None,
     overwrite: bool,
 ) -> None:
-    """Without a `file_format`, each cloud becomes a PCD file with only its own fields."""
+    """Write each cloud of a bag as a file for an editor, or without a format as a plain PCD."""
     files.check_folder(output)
     check_format(file_format)
     bag = Bag(place, topic)

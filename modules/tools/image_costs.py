@@ -1,4 +1,4 @@
-"""What a configuration's image, view and range limits cost, in rays and in the best mIoU."""
+"""Measures what a configuration's image, view and range limits cost, in rays and in mIoU."""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ COMPARED_SCANS = 12
 
 @dataclass(frozen=True)
 class RayCounts:
-    """Distinct rays: a second return of one ray does not count."""
+    """How many distinct rays there are, and how many are lost for each reason."""
 
     rays: int
     beyond_limits: int
@@ -64,7 +64,7 @@ def count_rays(cloud: Cloud, config: Config) -> RayCounts:
 
 
 def perfect_labels(cloud: Cloud, image: RangeImage, config: Config, classes: ClassMap) -> Tensor:
-    """The classes (N,) that the points would get if the network had every pixel right."""
+    """Return the classes (N,) that the points would get if the network had every pixel right."""
     assert cloud.classes is not None
     pixels = F.one_hot(image.paint(cloud.classes, 0).long(), classes.count + 1)
     arch = config.arch
@@ -72,7 +72,7 @@ def perfect_labels(cloud: Cloud, image: RangeImage, config: Config, classes: Cla
 
 
 def cut_off(cloud: Cloud, kept: Tensor, classes: ClassMap) -> ConfusionMatrix:
-    """The score if all points that are `kept` (N,) were right, and the other returns missed."""
+    """Return the scores if all `kept` points (N,) were right, and the other returns missed."""
     assert cloud.classes is not None and cloud.returned is not None
     truth = cloud.classes[cloud.returned]
     return ConfusionMatrix.of(truth.where(kept[cloud.returned], classes.void), truth, classes)
@@ -80,7 +80,7 @@ def cut_off(cloud: Cloud, kept: Tensor, classes: ClassMap) -> ConfusionMatrix:
 
 @dataclass(frozen=True)
 class FullSize:
-    """The sensor as `init` would set it, and what the configuration's own image loses to that."""
+    """The sensor keys that `init` would choose, and the mIoU that the given image loses to them."""
 
     keys: dict[str, Any]  # those that differ
     lost_miou: float
@@ -120,7 +120,7 @@ def _settings(keys: dict[str, Any]) -> Iterator[str]:
 
 
 def _best_miou(config: Config, refs: list[ScanRef]) -> float:
-    """Over the points that are in the image, so that the view and the limits play no part."""
+    """Return the mIoU of perfect pixel labels, over the points that are in the image."""
     reader = Reader(config)
     total = ConfusionMatrix.empty(reader.classes)
     for ref in refs:

@@ -40,7 +40,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
     # As pictures, x, y and z show little that the range does not.
     shown = [name for name in sensor.features if name not in ("x", "y", "z")] or sensor.features
 
-    for path, (scan, features, target) in zip(paths, _crops(samples, plan), strict=False):
+    for path, (scan, features, target) in zip(paths, _sectors(samples, plan), strict=False):
         parts: dict[str, np.ndarray] = {}
         for name in shown:
             title = name if parts else f"{name}: {config.data.name} {refs[scan].id}"
@@ -54,13 +54,13 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
     say(f"wrote the first {len(paths)} training samples into {folder}")
 
 
-def _crops(
+def _sectors(
     samples: TrainingSamples, plan: EpochPlan
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Yield the scan, the features and the target of each crop of a run, without an end."""
+    """Yield the scan, the features and the target of each sector of a run, without an end."""
     for epoch in itertools.count():
         for micro_batch in itertools.chain.from_iterable(plan.remaining(epoch, 0)):
             batch = samples.batch(micro_batch)
-            for crop in range(batch.real):
-                scan = micro_batch.scans[crop // batch.crops_a_scan]
-                yield scan, batch.images[crop].numpy(), batch.targets[crop].numpy()
+            for sector in range(batch.real):
+                scan = micro_batch.scans[sector // batch.sectors_per_scan]
+                yield scan, batch.images[sector].numpy(), batch.targets[sector].numpy()

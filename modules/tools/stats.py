@@ -70,7 +70,7 @@ def stats(config: Config, output: Path | None, overwrite: bool) -> None:
 
 
 def _splits(data: Data) -> dict[str, list[ScanRef]]:
-    """The training scans, and the other splits as far as they are there."""
+    """Return the scans of each split, leaving out a `valid` or `test` that cannot be found."""
     splits = {"train": find_scans(data, "train")}
     for split in ("valid", "test"):
         if getattr(data.split, split):

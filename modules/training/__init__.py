@@ -1,1 +1,1 @@
-"""The training loop and its parts."""
+"""Training, from the user's request to the last checkpoint. trainer.py has the loop."""

@@ -35,7 +35,7 @@ class Timings:
     epoch_end: float  # checkpoints, curves and pictures
 
     def report(self, scans: int) -> float:
-        """An epoch's end with a validation of so many scans."""
+        """Return the seconds that an epoch's end takes with a validation of so many scans."""
         return self.epoch_end + scans * self.validated_scan
 
 
@@ -59,7 +59,7 @@ class Budget:
         return cls(train.max_epochs, train.epoch_steps, train.validation_scans)
 
     def applied_to(self, config: Config) -> Config:
-        """With all that counts in epochs stretched, so that it keeps its share of the run."""
+        """Return `config` with this length, and with all keys that count epochs scaled to match."""
         train = config.arch.train
         stretch = self.max_epochs / train.max_epochs
 
@@ -98,7 +98,7 @@ def check_minutes(minutes: float, overrides: Overrides) -> None:
 
 
 def fit_budget(minutes: float, timings: Timings, config: Config, valid_scans: int) -> Budget:
-    """The longest run that ends after `minutes`."""
+    """Return the length of the longest run that ends within `minutes`, or refuse too few."""
     seconds = 60 * minutes
     last_report = timings.report(valid_scans)
     slowest_step = max(timings.step.values())
@@ -128,7 +128,7 @@ def fit_budget(minutes: float, timings: Timings, config: Config, valid_scans: in
 def _earlier_validations(
     seconds: float, timings: Timings, valid_scans: int, fewest: int
 ) -> tuple[int, int]:
-    """How many fit into that time, and the scans of each."""
+    """Return how many validations fit into `seconds`, and how many scans each one scores."""
     wanted = max(WANTED_VALIDATIONS, fewest)
     affordable = (seconds / wanted - timings.epoch_end) / timings.validated_scan
     scans = min(valid_scans, max(MIN_VALIDATION_SCANS, int(affordable)))

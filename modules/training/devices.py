@@ -1,4 +1,4 @@
-"""How many ranks the `train` command starts."""
+"""How many ranks the `train` command starts, and whether a step fits into a device's memory."""
 
 import math
 import os
@@ -29,7 +29,7 @@ MEMORY_MARGIN = 4
 
 
 def ranks_to_start(request: Request, devices: int | None) -> int:
-    """1 means that this process trains by itself, or as a rank that another has started."""
+    """Return how many ranks to launch; 1 if this process trains itself, alone or as a rank."""
     if devices and "MASTER_ADDR" not in os.environ:
         # SLURM's tasks cannot meet without an address, so this one is meant to work alone.
         os.environ.pop("SLURM_STEP_NUM_TASKS", None)
@@ -40,7 +40,7 @@ def ranks_to_start(request: Request, devices: int | None) -> int:
 
 
 def _rank_count(request: Request, devices: int | None) -> int:
-    """As --devices says. By default, all GPUs that the batch gives enough work."""
+    """Return the number of --devices, or by default that of the GPUs that the batch keeps busy."""
     device = choose_device(request.device)
     if device.type == "cpu":
         return devices or 1
@@ -67,11 +67,11 @@ def useful_gpus(config: Config) -> int:
     if (
         config.arch.network.name != CUSTOM
     ):  # a user's network is not imported before the ranks start
-        scans = max(scans, math.ceil(MIN_FLOPS_PER_GPU / _flops_a_scan(config)))
+        scans = max(scans, math.ceil(MIN_FLOPS_PER_GPU / _flops_per_scan(config)))
     return max(1, train.batch_size // (scans * train.accumulate))
 
 
-def _flops_a_scan(config: Config) -> float:
+def _flops_per_scan(config: Config) -> float:
     """Count the network's arithmetic for one training scan, on tensors that hold no values."""
     arch, sensor = config.arch, config.sensor
     width = arch.crop_width(arch.width_at(arch.train.max_epochs - 1))
@@ -82,7 +82,7 @@ def _flops_a_scan(config: Config) -> float:
 
 
 def _warn_of_unused_devices(request: Request, devices: int | None, place: Ranks) -> None:
-    """Under torchrun or srun, it is they who decide the number of ranks."""
+    """Warn if torchrun or srun has started fewer ranks on this machine than it has devices."""
     wanted = devices or (0 if request.device else torch.cuda.device_count())
     if place.is_main and wanted > place.local_size:
         warn(

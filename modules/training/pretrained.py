@@ -18,7 +18,7 @@ def _parts(keys: list[str]) -> str:
 
 
 def check_pretrained(model: SavedModel, config: Config) -> list[str]:
-    """Warnings on settings that the weights will not suit, although their shapes fit."""
+    """Return warnings on settings that do not suit the weights, although their shapes fit."""
     network = config.arch.network
     if model.from_cenet and network.name == "hardnet" and network.activation != "LeakyReLU":
         raise UserError(
@@ -43,14 +43,14 @@ def _class_names_of(model: SavedModel) -> list[str] | None:
 
 
 def _filled(start: Tensor, given: Tensor, matches: dict[int, int], dim: int) -> Tensor:
-    """`start` with the matched slices along `dim` taken from `given`."""
+    """Return `start` with the slices along `dim` that `matches` lists taken from `given`."""
     targets = torch.tensor(list(matches.keys()), dtype=torch.long)
     sources = torch.tensor(list(matches.values()), dtype=torch.long)
     return start.index_copy(dim, targets, given.index_select(dim, sources).to(start.dtype))
 
 
 def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> list[str]:
-    """Load what fits. Returns lines on what was left.
+    """Load those of the model's weights that fit into `network`. Return lines on the others.
 
     The heads' rows are matched by class name, and the first layer's columns by feature name.
     """

@@ -1,4 +1,4 @@
-"""Timing a run before it starts, on a trainer that is thrown away with all that it writes."""
+"""`train --minutes`: timing this machine on a trainer that is thrown away with all its files."""
 
 import tempfile
 import time
@@ -72,7 +72,7 @@ def _an_epoch_for_each_width(config: Config) -> Config:
 
 
 def _time_steps(trainer: Trainer, seconds: float) -> tuple[float, float]:
-    """The time of the warm-up, and that of one step after it, with its wait for the loader."""
+    """Train for about `seconds`. Return the time of the warm-up, and that of one later step."""
     compute = trainer.train_step.compute
     began = warm = time.monotonic()
     timed = -WARM_UP_STEPS
@@ -93,7 +93,7 @@ def _time_steps(trainer: Trainer, seconds: float) -> tuple[float, float]:
 
 
 def _time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult, float]:
-    """A result, and the time for one scan. One batch warms up, and tells how many more fit."""
+    """Validate for about `seconds`. Return a result, and the time that one scan takes."""
     validator, ranks = trainer.validator, trainer.ranks
     width = trainer.arch.width_at(trainer.state.epoch)
 

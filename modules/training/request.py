@@ -1,4 +1,4 @@
-"""What the user has asked `train` for."""
+"""The user's request to `train`: its files, its folder and its flags."""
 
 import shlex
 import time
@@ -51,11 +51,11 @@ class Request:
 
     @property
     def names_a_run(self) -> bool:
-        """`--resume RUN`, as opposed to `--resume auto`."""
+        """Whether `resume` names a run's folder, and is not `auto` or absent."""
         return bool(self.resume) and self.resume != "auto"
 
     def given_config(self, preset_format: int = FORMAT) -> Config | None:
-        """That of -c and -d. None if the run to resume is to bring its own."""
+        """Load the configuration of -c and -d. Return None if a resumed run is to bring its own."""
         if self.arch is None and self.data is None and self.names_a_run:
             return None
         if self.arch is None or self.data is None:

@@ -1,4 +1,4 @@
-"""What may change when a run continues."""
+"""Checks that a resumed run is still the same run: in its keys, its scans and its user code."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatch
@@ -43,7 +43,7 @@ def resumed_config(
     overrides: Overrides,
     root: Path | None,
 ) -> Config:
-    """The stored config with the user's changes, all of which must leave the run the same run."""
+    """Return a run's configuration with the user's changes, and refuse those that alter the run."""
     stored = restore_config(facts.config, str(run))
     moved = (run / facts.relative_root).resolve()
     if not Path(stored.data.root or ".").is_dir() and moved.is_dir():
@@ -63,7 +63,7 @@ def resumed_config(
 
 
 def _with_measurements(config: Config, stored: Config) -> Config:
-    """What the files leave open was measured when the run began."""
+    """Fill what `config` leaves open with the values that were measured when the run began."""
     if config.data.scoring == "present":  # the default of own data, and not yet in every run
         config = config.with_data(scoring=stored.data.scoring)
     if not config.data.content:
@@ -109,7 +109,7 @@ def compare_scans(
 
 
 def _edited_since(checkpoint: Path, refs: list[ScanRef]) -> list[str]:
-    """Mended labels keep their size, and show only in their files' times."""
+    """Return the ids of the scans whose files have changed since the checkpoint was written."""
     saved = checkpoint.stat().st_mtime
     edited = [ref.id for ref in refs if ref.modified(labels=True) > saved]
     # If most are new, they were copied, as onto a node's own disk at the start of each job.
@@ -119,7 +119,7 @@ def _edited_since(checkpoint: Path, refs: list[ScanRef]) -> list[str]:
 def continued_records(
     stored: Sequence[CodeRecord], code: Sequence[UserCode], run: Path, step: int
 ) -> tuple[list[CodeRecord], list[str]]:
-    """The records of a run that resumes with `code`, and a warning for each edited file."""
+    """Return the code records of a run that resumes with `code`, and warnings of edited files."""
     _refuse_other_losses(stored, code, run)
     records, warnings = list(stored), []
     for own in code:
@@ -142,7 +142,7 @@ def continued_records(
 
 
 def _refuse_other_losses(stored: Sequence[CodeRecord], code: Sequence[UserCode], run: Path) -> None:
-    """The config alone cannot tell, since a user's term may have the name of a built-in one."""
+    """Refuse to resume with other --loss terms than those that the run began with."""
     used = {record.name: record for record in stored if record.flag == "--loss"}
     given = [own.name for own in given_by("--loss", code)]
     for name, record in used.items():

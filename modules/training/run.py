@@ -223,7 +223,7 @@ def _repeating(name: str) -> str:
 
 
 def _check_folders(runs: Sequence[Request], name: str) -> None:
-    """Now, and not hours later when the turn of a seed comes."""
+    """Refuse now, and not hours later, if the folder of any seed's run is in use."""
     for one in runs:
         folder = one.folder()
         if not folder.resumable:

@@ -12,7 +12,7 @@ LAST = "last.pt"
 
 @dataclass
 class Saver:
-    """Puts the weights and a state into the run's folder, and knows when it last did."""
+    """Writes checkpoints into the run's folder, and knows when the next one is due."""
 
     folder: RunFolder
     facts: RunFacts
@@ -26,7 +26,7 @@ class Saver:
         return minutes > 0 and time.monotonic() - self._saved_at > 60 * minutes
 
     def save(self, state: TrainState, name: str = LAST) -> None:
-        """Every rank calls this. Rank 0 writes, and all fail if it does."""
+        """Write a checkpoint. Every rank calls this; rank 0 writes, and all fail if it does."""
         self.train_step.ranks.on_main(lambda: self.save_alone(state, name))
         self._saved_at = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""The running scores of an epoch, and what they come to at its end."""
+"""The running scores of an epoch, and its line in metrics.jsonl."""
 
 import math
 import time
@@ -21,7 +21,7 @@ from rangeseg.modules.training.validation import NOT_VALIDATED, ValidationResult
 
 
 class Diverged(RunError):
-    """The weights no longer give finite results, and must not replace the last checkpoint."""
+    """The error for weights that give no finite results, and must not be saved."""
 
 
 class Scorekeeper:
@@ -41,12 +41,12 @@ class Scorekeeper:
         self.arch, self.classes, self.ranks = step.arch, step.classes, step.ranks
         self.plan, self.validation_scans, self.observers = plan, validation_scans, observers
         self.scan_names, self.term_names = [ref.id for ref in train], list(step.criterion.terms)
-        self.seconds_a_scan: float | None = None  # in the latest validation
+        self.seconds_per_scan: float | None = None  # in the latest validation
         self._unread: list[Outcome] = []
         self._read_at = time.monotonic()
 
     def start_clock(self) -> None:
-        """The time before this does not count as training."""
+        """Start measuring the training time from now on."""
         self._read_at = time.monotonic()
 
     def collect(self, outcome: Outcome) -> None:
@@ -77,7 +77,7 @@ class Scorekeeper:
                 self._enter_loss(state, index, loss, terms)
 
     def _enter_loss(self, state: TrainState, index: int, loss: float, terms: list[float]) -> None:
-        """`index` is the step's place in its epoch."""
+        """Add the loss of the epoch's step `index` to the state, weighted by its scans."""
         batch_size = self.arch.train.batch_size
         scans = min(batch_size, self.plan.samples - index * batch_size)
         state.loss_sum += loss * scans
@@ -136,13 +136,13 @@ class Scorekeeper:
         subset = min(train.validation_scans or self.validation_scans, self.validation_scans)
         validated = (validations - 1) * subset + self.validation_scans
         # Until one is timed, a scan is taken to cost as much in validation as in training.
-        each = self.seconds_a_scan or 1 / scans_per_second
+        each = self.seconds_per_scan or 1 / scans_per_second
         return scans / scans_per_second + validated * each
 
     def after_epoch(
         self, state: TrainState, lr: float, validation: ValidationResult | None
     ) -> tuple[TrainState, list[str]]:
-        """The state that the next epoch begins with, and the checkpoints that this one earns."""
+        """Return the next epoch's state, and the names of the checkpoints that this one earns."""
         train, logging = self.arch.train, self.arch.logging
         last = self.progress(state, lr, report=True)
         after = deepcopy(state)
@@ -166,7 +166,7 @@ class Scorekeeper:
     def _row(
         self, state: TrainState, last: Progress, validation: ValidationResult | None
     ) -> dict[str, Any]:
-        """The epoch's line in metrics.jsonl."""
+        """Return the epoch's line in metrics.jsonl."""
         return {
             "epoch": last.epoch,
             "step": last.step,

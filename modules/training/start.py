@@ -191,7 +191,7 @@ def _profile(reader: Reader, train: list[ScanRef], valid: list[ScanRef]) -> Prof
 def _check_splits(
     reader: Reader, train: list[ScanRef], valid: list[ScanRef], train_keys: list[str]
 ) -> bool:
-    """Returns whether they share scans, which the data file must allow."""
+    """Tell whether the two splits share scans, and refuse that unless the data file allows it."""
     shared = copies_among(valid, train_keys, reader)
     # Two scans whose middles hold no returns have one key, so their points decide.
     sizes = {ref.size() for ref in shared}

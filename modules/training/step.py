@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 def synchronises_norms(config: Train, on_gpu: bool, ranks: int) -> bool:
-    """Two exchanges for every norm and pass are slow, so `auto` pays only where it must."""
+    """Tell whether batch norm pools all ranks. That is slow, so `auto` does it only if it must."""
     if ranks == 1:
         return False
     if config.sync_bn == "auto":
@@ -58,7 +58,7 @@ class Buffers:
         self.buffers, self.device = buffers, device
 
     def read(self) -> Tensor:
-        """A copy."""
+        """Return a copy of the buffers as one vector."""
         if not self.buffers:
             return torch.zeros(0, device=self.device)
         return torch.cat([buffer.flatten() for buffer in self.buffers])
@@ -152,7 +152,7 @@ class TrainStep:
         )
 
     def _is_unsound(self, loss: Tensor) -> Tensor:
-        """Tell whether a skip would be a fault. A loss scale above 1 may overflow on any scan."""
+        """Tell whether skipping this step is a fault, and not just fp16's scaler adjusting."""
         if not self.scaler.is_enabled():
             return torch.ones_like(loss, dtype=torch.bool)
         return loss.isnan() | (self.scaler.scale(constant(1, loss)) <= 1)
@@ -160,7 +160,7 @@ class TrainStep:
     def _run_passes(
         self, batches: Sequence[Batch], statistics_before: Tensor
     ) -> list[tuple[Tensor, ...]]:
-        """If one fails, the network is left as it was before the step, and can still be saved."""
+        """Run each batch forward and backward. If one fails, restore the norms' statistics."""
         counters_before = self.counters.read()
         self.optimizer.zero_grad()
         passes = []
@@ -181,7 +181,7 @@ class TrainStep:
         return self.parallel.no_sync() if self.parallel and not wanted else nullcontext()
 
     def _forward_and_backward(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Gives the loss, its terms, the pixel counts and the first image's prediction."""
+        """Run one pass. Return its loss, its terms, its pixel counts and its first prediction."""
         images = batch.images.to(self.compute.device, non_blocking=True)
         targets = batch.targets.to(self.compute.device, non_blocking=True)
         real, weight = batch.real, batch.micro_batch.weight
@@ -209,11 +209,11 @@ class TrainStep:
         return share.detach(), loss.terms * weight, counts, predicted[0]
 
     def _classes_of(self, logits: Tensor) -> Tensor:
-        """(B, C, H, W) -> (B, H, W). An ignored class is never the answer."""
+        """Return the best class (B, H, W) of logits (B, C, H, W), which is never an ignored one."""
         return (logits + self.barred).max(1).indices
 
     def _update_weights(self, lr: float) -> Tensor:
-        """Gives whether the step was skipped, since the gradient was not finite."""
+        """Take the optimiser's step. Return whether it was skipped for a non-finite gradient."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.scaler.unscale_(self.optimizer)
@@ -255,5 +255,5 @@ class TrainStep:
 
 
 def _floats_of(network: nn.Module) -> list[Tensor]:
-    """Its weights and its norms' statistics."""
+    """Return the network's weights and its norms' statistics."""
     return [t for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]

@@ -26,12 +26,12 @@ from rangeseg.modules.training.validation import Snapshot, ValidationResult, Val
 
 
 class _Stopped(Exception):
-    """A signal has asked for the run to stop. All ranks raise this at the same point."""
+    """Raised when a signal has asked for the run to stop, by all ranks at the same point."""
 
 
 @dataclass
 class Trainer:
-    """Runs the epochs. Every rank has one, and they all take the same turns."""
+    """The training loop. Every rank has one, and they all take the same turns."""
 
     arch: Arch
     state: TrainState
@@ -47,7 +47,7 @@ class Trainer:
     stop: StopRequest
 
     def run(self) -> bool:
-        """True if the run has finished, false if it has stopped on request."""
+        """Train to the end and return True, or save and return False if a signal stops the run."""
         try:
             while not self.state.finished(self.arch.train):
                 self.train_epoch()
@@ -58,7 +58,7 @@ class Trainer:
         return True
 
     def train_epoch(self) -> None:
-        """The rest of the current epoch, which a resumed run has partly done."""
+        """Train the rest of the current epoch, which a resumed run has partly done."""
         self.scores.start_clock()
         for batches in self.remaining_steps():
             stopping, save_due = self.ranks.any(bool(self.stop), self.saver.overdue)
@@ -70,7 +70,7 @@ class Trainer:
         self.scores.read_back(self.state)
 
     def remaining_steps(self) -> Iterator[list[Loaded]]:
-        """This rank's micro-batches for each step."""
+        """Yield this rank's loaded micro-batches for each remaining step of the epoch."""
         state, ranks = self.state, self.ranks
         steps = self.plan.remaining(state.epoch, state.done, ranks.rank, ranks.size)
         loaded = self.loader(list(chain.from_iterable(steps)))
@@ -139,7 +139,7 @@ class Trainer:
         is_last = self.state.epoch + 1 == self.arch.train.max_epochs
         validator = self.validator if is_last else self.validator.on_subset()
         result = validator(self.train_step.eval_network, width, before_each_batch)
-        self.scores.seconds_a_scan = (time.monotonic() - began) / result.scans
+        self.scores.seconds_per_scan = (time.monotonic() - began) / result.scans
         return result
 
     def end_epoch(self, validation: ValidationResult | None) -> None:

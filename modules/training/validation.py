@@ -63,7 +63,7 @@ class ValidationResult:
     snapshots: list[Snapshot]
 
     def row(self) -> dict[str, Any]:
-        """Its part of a line in metrics.jsonl."""
+        """Return the validation's part of a line in metrics.jsonl."""
         return {
             "valid_loss": self.loss,
             **{f"valid_loss_{name}": value for name, value in self.terms.items()},
@@ -78,7 +78,7 @@ class ValidationResult:
 
 
 def validation_reader(config: Config, compute: Compute, workers: int) -> BatchReader:
-    """A GPU needs processes to read as fast as it scores. For a CPU, two threads are enough."""
+    """Return a reader of validation batches: worker processes for a GPU, two threads for a CPU."""
     read = partial(_read_batch, Reader(config))
     if compute.on_gpu and workers:
         return Loader(read, workers, pin=True)
@@ -91,7 +91,7 @@ def _read_batch(reader: Reader, refs: Sequence[ScanRef]) -> Cloud:
 
 @dataclass
 class Validator:
-    """Called with a network, scores it on `refs`. The result does not depend on the ranks."""
+    """Scores a network on the validation scans. The result does not depend on the ranks."""
 
     config: Config
     refs: Sequence[ScanRef]
@@ -111,7 +111,7 @@ class Validator:
         return max(1, scans // train.accumulate)
 
     def on_subset(self) -> Self:
-        """For the scans that `train.validation_scans` leaves."""
+        """Return a validator for just the `train.validation_scans` of the earlier validations."""
         count = self.config.arch.train.validation_scans or len(self.refs)
         return replace(self, refs=spread(list(self.refs), count))
 
@@ -122,7 +122,7 @@ class Validator:
         width: int,
         before_each_batch: Callable[[int, int], None] = lambda done, total: None,
     ) -> ValidationResult:
-        """All ranks call `before_each_batch(scans done, scans)` equally often."""
+        """Score `network` at that image width. All ranks call `before_each_batch` equally often."""
         config = self.config.changed({"dataset.sensor.img_prop.width": width})
         device, ranks = self.compute.device, self.ranks
         classes = ClassMap(config.data)

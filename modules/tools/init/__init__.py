@@ -77,7 +77,7 @@ def init(
 
 
 def _losses(config: Config, train: list[ScanRef]) -> RayCounts:
-    """What the image as it is written loses of a few training scans."""
+    """Count the rays of a few training scans that the configured image loses."""
     reader = Reader(config)
     refs = spread(train, 8)
     counts = [count_rays(reader.cloud(ref, labelled=False), config) for ref in refs]

@@ -17,7 +17,7 @@ from rangeseg.config.schema import match
 
 
 def _styled(value: Any, one_line: bool = False) -> Any:
-    """Lists of plain values go on one line, as does each class of the one table."""
+    """Wrap a value for ruamel.yaml so that its plain lists, and each class, take one line."""
     if isinstance(value, dict):
         styled: Any = CommentedMap({key: _styled(child) for key, child in value.items()})
     elif isinstance(value, list | tuple):
@@ -31,12 +31,12 @@ def _styled(value: Any, one_line: bool = False) -> Any:
 
 
 def _spelling(mapping: Any, name: str) -> Any:
-    """The key `name` as the file has it."""
+    """Return the key `name` as the file spells it."""
     return next((key for key in mapping if match(key, [name])), name)
 
 
 class DataFile:
-    """Keys are found in any spelling that loading accepts."""
+    """A data file that is being edited. Its keys are found in any spelling that loading accepts."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -87,7 +87,7 @@ class DataFile:
         splits[_spelling(splits, split)] = _styled(entries)
 
     def save(self) -> None:
-        """The file is replaced only by one that loads."""
+        """Write the edited file in the place of the old one, but only if it still loads."""
         text = io.StringIO()
         self.yaml.dump(self.tree, text)
         content = text.getvalue().replace("\r", "").replace("\n", self.line_end)

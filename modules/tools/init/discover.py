@@ -1,4 +1,4 @@
-"""Working out a data file from a folder of scans."""
+"""Guesses a data set's layout, its files' formats and its classes, for `init` to write down."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ from rangeseg.modules.sensor.statistics import SAMPLE_SCANS
 
 
 def discover_layout(root: Path) -> dict[str, Any]:
-    """`layout` and `split`; for a public data set with a layout of its own, its classes too."""
+    """Return the `layout` and `split` of a folder, and for a known public data set its classes."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder.")
     for name, layout in LAYOUTS.items():
@@ -36,7 +36,7 @@ def discover_layout(root: Path) -> dict[str, Any]:
 
 
 def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:
-    """The id that marks the slots without a return, if it is that of no point in a sample."""
+    """Return the id that marks slots without a return, if no real point in a sample has it."""
     of_slots: set[int] = set()
     of_points: set[int] = set()
     sample = spread(list(refs), SAMPLE_SCANS)
@@ -52,7 +52,7 @@ def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:
 
 
 def ids_to_ignore(truth: Truth, ignore: Sequence[int]) -> list[int]:
-    """Return the user's, and the id that marks empty slots."""
+    """Return the ids to ignore: those of --ignore, and the one that marks empty slots."""
     ignore = [i for i in ignore if i != -1]  # that is no class to begin with
     if not all(0 <= i < NO_LABEL for i in ignore):
         raise UserError(f"--ignore takes ids from 0 to {NO_LABEL - 1}.")
@@ -86,7 +86,7 @@ MAX_POINT_BYTES = 64
 
 
 def scan_keys(ref: ScanRef, given: Sensor) -> dict[str, Any]:
-    """Those of `dataset.sensor` that reading the scan needs."""
+    """Guess the keys of `dataset.sensor` that are needed to read this scan's file."""
     keys: dict[str, Any] = {}
     if isinstance(ref, FileScan) and ref.scan.suffix.lower() == ".bin":
         check_point_limit(ref.size() // MAX_POINT_BYTES, f"{ref.scan}, by size,")
@@ -102,7 +102,7 @@ def scan_keys(ref: ScanRef, given: Sensor) -> dict[str, Any]:
 
 
 def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
-    """Those of the data file that say where the labels of these few scans are, and their type."""
+    """Guess the `label_type` or the `label_field` of these few scans."""
     for ref in refs:
         if isinstance(ref, FileScan) and ref.label and ref.label.is_file():
             return {"label_type": type_that_fits(ref.label, ref.count_points(sensor)) or "uint32"}

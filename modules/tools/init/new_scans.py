@@ -1,4 +1,4 @@
-"""What `init --update` changes in the splits, and what it must remember for that."""
+"""How `init --update` changes the splits, and what it remembers for that."""
 
 import json
 from collections.abc import Hashable, Sequence
@@ -44,7 +44,7 @@ class Memory:
             return cls(**json.loads((folder / MEMORY).read_bytes()))
 
     def write(self, folder: Path, config: Config, labelled: Sequence[ScanRef]) -> None:
-        """Add the `labelled` scans of `config`'s splits."""
+        """Save the memory into `folder`, with the `labelled` scans of `config`'s splits added."""
         ids = {ref.id for ref in labelled}
         scans = sorted({*self.scans} | ids & {ref.id for ref in scans_of(config)})
         by_path = {ref.scan: ref.id for ref in labelled if isinstance(ref, FileScan)}
@@ -142,7 +142,7 @@ class _Folders:
         return splits, notes
 
     def _pinned(self, entry: str, paths: list[Path]) -> list[str]:
-        """Return entries for the scans that a validation entry had, if it has gained labelled ones.
+        """Return entries that keep a validation entry to its former scans, if it has gained some.
 
         A folder that is named like the split is the user's to fill.
         """

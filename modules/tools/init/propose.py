@@ -59,7 +59,7 @@ class Draft:
 def propose(
     root: Path, recipe: str, ignore: Sequence[int], overrides: Overrides, topic: str | None = None
 ) -> Draft:
-    """What the user sets in `overrides` guides the survey, and wins over its findings."""
+    """Measure a folder or a bag, and draft its configuration. `overrides` win over the findings."""
     start = configure(recipe, "semantic-kitti")
     name = root.resolve().name
     sensor = {"name": name, "wrap": start.sensor.wrap, "features": list(start.sensor.features)}
@@ -77,7 +77,7 @@ def propose(
     refs = scans_of(config, ("train", "valid"))
     draft.sensor |= scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
     truth = read_labels(draft)
-    # Fillers decide which slots are empty, and so the sensor comes before the classes.
+    # Placeholders decide which slots are empty, and so the sensor comes before the classes.
     _measure_sensor(draft, find_scans(draft.config().data, "train"))
     labelled = share_out(draft, truth, ignore)
 
@@ -99,7 +99,7 @@ def propose(
 
 
 def read_labels(draft: Draft) -> Truth:
-    """Set the keys that say where the labels are, and read those."""
+    """Guess where the labels are and put that into the draft. Then read them all."""
     config = draft.config()
     splits = [split for split in ("train", "valid") if getattr(config.data.split, split)]
     for split in splits:
@@ -121,7 +121,7 @@ def read_labels(draft: Draft) -> Truth:
 
 
 def _with_fields(refs: list[ScanRef]) -> list[ScanRef]:
-    """Return a few scans in which to look for labels, first those whose headers promise some."""
+    """Return a few scans in which to look for a label field, first those whose header has one."""
     files = [ref for ref in refs if isinstance(ref, FileScan)]
     named = [ref for ref in files if not field_names(ref.scan).isdisjoint(LABEL_FIELDS)]
     return [*spread(named, 8), *spread(refs, 8)]

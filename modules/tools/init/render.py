@@ -25,7 +25,7 @@ ON_CLASSES = """\
 
 
 def render(config: Config, folder: Path, recipe: str) -> dict[str, str]:
-    """The texts of both files, for saving in `folder`. `recipe` is what `-c` has named."""
+    """Return the texts of arch.yaml and data.yaml for `folder`. `recipe` is the value of -c."""
     root = relative_path(Path(config.data.root or "."), folder.resolve())
     data = config.with_data(root=root).data
     # Without `content`, training measures the shares, so they follow every edit of the table.
@@ -43,7 +43,7 @@ def render(config: Config, folder: Path, recipe: str) -> dict[str, str]:
 def _lines(
     section: Section, base: Section | None, where: str = "", left_out: Collection[str] = ()
 ) -> list[str]:
-    """Return the keys whose values differ from those of `base`, or else from their defaults."""
+    """Return YAML lines, with comments, for the keys that differ from `base` or their defaults."""
     lines, indent = [], "  " * where.count(".")
     for key, value in section:
         field = type(section).model_fields[key]

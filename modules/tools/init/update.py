@@ -83,7 +83,7 @@ def _set_root(file: DataFile, root: Path) -> None:
 def _first_labels(
     config: Config, root: Path, file: DataFile, ignore: Sequence[int]
 ) -> tuple[Config, list[str]]:
-    """The files were written before any scan had labels, so the split and the classes are new."""
+    """Write the split and the classes into a data file that was made before any labels existed."""
     before = config.plain()
     data = before["data"] | {"skip_unlabelled": False, "topic": None, "split": {}}
     arch = before["arch"]
@@ -145,7 +145,7 @@ def _refuse_positions(truth: Truth, known: Collection[int]) -> None:
 def _add_ids(
     config: Config, file: DataFile, truth: Truth, ignore: Sequence[int]
 ) -> tuple[Config, list[str]]:
-    """New classes come last, so that the others keep their numbers."""
+    """Add a class for each new id. They come last, so that the others keep their numbers."""
     reader, refs = truth.reader, truth.true()
     ids, ignored = truth.ids(), ids_to_ignore(truth, ignore)
     _refuse_positions(truth, config.data.class_of_id)
@@ -174,7 +174,7 @@ def _with_class(config: Config, file: DataFile, raw_id: int, index: int, ignored
 
 
 def _shares(config: Config, refs: list[ScanRef], ids: list[int]) -> dict[int, float]:
-    """In the unit of the file's `content`, which may hold counts."""
+    """Measure the `content` of these ids, in the file's own unit, which may be counts."""
     counts = Reader(config).class_counts(spread(refs, MAX_COUNTED_SCANS)).sum(0)
     scale = sum(config.data.content.values()) / max(counts.sum(), 1)
     return {i: float(f"{counts[config.data.class_of_id[i]] * scale:.6g}") for i in ids}

@@ -81,7 +81,7 @@ def suggest(
     if not candidates:
         raise UserError(failures[refs[0]])
     _mark_neighbours(candidates, [_name(refs[c.index]) for c in candidates], known)
-    ranking = ranked(candidates, [*known.train_views, *known.valid_views], count)
+    ranking = ranked(candidates, [*known.train_signatures, *known.valid_signatures], count)
     nothing = Signature.of(np.zeros((0, 3)))
     for index, ref in enumerate(refs):
         if ref in failures:
@@ -107,7 +107,7 @@ def suggest(
 
 
 def _plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
-    """One that reads the places of these scans' points, and asks nothing else of them."""
+    """Return a configuration that reads only the coordinates of these scans."""
     config = load_config(None, "semantic-kitti", combined(ONLY_XYZ, overrides))
     found = scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
     return config.changed({"dataset.sensor": found})
@@ -120,18 +120,18 @@ def _name(ref: ScanRef) -> PurePath:
 
 @dataclass
 class _Labelled:
-    """The model's own scans. An editor has rewritten their files, so only their points tell."""
+    """The names and the signatures of a model's own training and validation scans."""
 
     train: list[PurePath] = field(default_factory=list)
     valid: list[PurePath] = field(default_factory=list)
-    train_views: list[Signature] = field(default_factory=list)
-    valid_views: list[Signature] = field(default_factory=list)
+    train_signatures: list[Signature] = field(default_factory=list)
+    valid_signatures: list[Signature] = field(default_factory=list)
 
     @classmethod
     def of(cls, config: Config) -> "_Labelled":
         reader = Reader(config)
 
-        def views(refs: list[ScanRef]) -> list[Signature]:
+        def signatures(refs: list[ScanRef]) -> list[Signature]:
             sample = spread(refs, MAX_LABELLED)
             found = in_threads(lambda ref: Signature.of(reader.scan(ref).xyz), sample, cores())
             return list(progress(found, len(sample), "reading the model's scans"))
@@ -140,7 +140,9 @@ class _Labelled:
             train, valid = (
                 Truth.of(reader, find_scans(config.data, split)).true() for split in SPLITS[:2]
             )
-            return cls([*map(_name, train)], [*map(_name, valid)], views(train), views(valid))
+            return cls(
+                [*map(_name, train)], [*map(_name, valid)], signatures(train), signatures(valid)
+            )
         except UserError as error:
             warn(f"the model's scans cannot be read, so only copies are passed over: {error}")
             return cls()
@@ -148,9 +150,9 @@ class _Labelled:
 
 def _mark_neighbours(candidates: list[Candidate], names: list[PurePath], known: _Labelled) -> None:
     """Pass over the frames that were taken at the place or the time of a validation scan."""
-    if not (known.train_views and known.valid_views):
+    if not (known.train_signatures and known.valid_signatures):
         return
-    copies = mark_validation_places(candidates, known.train_views, known.valid_views)
+    copies = mark_validation_places(candidates, known.train_signatures, known.valid_signatures)
     # A validation scan's own frame tells its time in this recording, whatever its file is called.
     valid = [*known.valid, *compress(names, copies)]
     for candidate in compress(candidates, near_in_time(names, valid, [*known.train, *names])):
@@ -177,8 +179,10 @@ def _judged(
 
     def judge(done: LabelledScan) -> Candidate:
         copy = trained.has_copy_of(done.ref, lambda: done.scan.xyz)
-        view, doubt = Signature.of(done.scan.xyz), 1 - mean_confidence(done.labels)
-        return Candidate(indices[done.ref], view, doubt, Status.LABELLED if copy else Status.NEXT)
+        signature, doubt = Signature.of(done.scan.xyz), 1 - mean_confidence(done.labels)
+        return Candidate(
+            indices[done.ref], signature, doubt, Status.LABELLED if copy else Status.NEXT
+        )
 
     scans = labeller.label_all(refs, reader, failures=failures)
     return list(map(judge, progress(scans, len(refs), "labelling")))
@@ -190,7 +194,7 @@ def _copy(
     output: Path,
     overwrite: bool,
 ) -> list[str]:
-    """Gives their new names. Scans that share a name keep the folders that tell them apart."""
+    """Copy the scans into `output`, and return their names there. Namesakes keep their folders."""
     uses = Counter(name.lower() for ref in refs for name in as_files(ref))
 
     def placed(ref: ScanRef) -> dict[str, bytes]:

@@ -23,7 +23,7 @@ SAME_PLACE = 0.6
 
 
 class Status(Enum):
-    """What became of a frame, in the order of the ranking."""
+    """The outcome for a frame. The ranking lists the frames in this order."""
 
     CHOSEN = "chosen"
     NEXT = "not chosen"
@@ -39,7 +39,7 @@ class Candidate:
     """A frame that could be labelled."""
 
     index: int  # among the scans that were given
-    view: Signature
+    signature: Signature
     uncertainty: float | None = None  # the model's, from 0 to 1
     status: Status = Status.NEXT
     novelty: float = 0  # the distance to the nearest frame that is labelled or chosen before it
@@ -49,10 +49,10 @@ class Candidate:
 def ranked(
     candidates: list[Candidate], labelled: Sequence[Signature], count: int
 ) -> list[Candidate]:
-    """All of them, with the chosen ones first. Fewer are chosen if only near-copies are left."""
-    usual = np.quantile([candidate.view.returns for candidate in candidates], 0.75)
+    """Choose up to `count` frames, and return all candidates ranked, with the chosen ones first."""
+    usual = np.quantile([candidate.signature.returns for candidate in candidates], 0.75)
     for candidate in candidates:
-        if candidate.view.returns <= MIN_RETURNS_SHARE * usual:
+        if candidate.signature.returns <= MIN_RETURNS_SHARE * usual:
             candidate.status = Status.FEW_POINTS
     eligible = [candidate for candidate in candidates if candidate.status is Status.NEXT]
     if not eligible:
@@ -75,14 +75,14 @@ def mark_validation_places(
     Return for each frame whether it is a near-copy of a validation scan.
     """
     own, trained, held_out = np.split(
-        profiles([*(candidate.view for candidate in candidates), *train, *valid]),
+        profiles([*(candidate.signature for candidate in candidates), *train, *valid]),
         np.cumsum([len(candidates), len(train)]),
     )
 
     to_valid, to_train = cdist(own, held_out), cdist(own, trained).min(1)
     copies = []
     for candidate, to_each, usual in zip(candidates, to_valid, to_train, strict=True):
-        copies.append(candidate.view.is_near_copy(valid[to_each.argmin()]))
+        copies.append(candidate.signature.is_near_copy(valid[to_each.argmin()]))
         if copies[-1]:
             candidate.status = Status.LABELLED
         elif candidate.status is Status.NEXT and to_each.min() < SAME_PLACE * usual:
@@ -91,7 +91,7 @@ def mark_validation_places(
 
 
 class _Choice:
-    """Greedy k-medoids. It lowers the sum of each frame's squared novelty times its uncertainty."""
+    """A greedy k-medoids choice, which lowers the sum of squared novelty times uncertainty."""
 
     def __init__(self, candidates: list[Candidate], labelled: Sequence[Signature]) -> None:
         self.candidates = candidates
@@ -101,34 +101,34 @@ class _Choice:
         self.weights = np.array([1 if c.uncertainty is None else c.uncertainty for c in candidates])
         self.nearest = np.zeros(len(candidates), int)
         self.novelty = np.full(len(candidates), np.inf)
-        everything = profiles([*(c.view for c in candidates), *labelled])
+        everything = profiles([*(c.signature for c in candidates), *labelled])
         self.profiles = everything[: len(candidates)]
         self.squares = np.square(self.profiles).sum(1)
         self.witnesses = spread(list(range(len(candidates))), MAX_WITNESSES)
         self.to_witnesses = np.array(
             [np.square(self._distances(self.profiles[i])).astype("f4") for i in self.witnesses]
         )
-        for view, profile in zip(labelled, everything[len(candidates) :], strict=True):
-            self._take(view, profile, Status.LABELLED)
+        for signature, profile in zip(labelled, everything[len(candidates) :], strict=True):
+            self._take(signature, profile, Status.LABELLED)
         self.worths = self._worths()
 
     def _distances(self, profile: np.ndarray) -> np.ndarray:
         squares = self.squares - 2 * self.profiles @ profile + profile @ profile
         return np.sqrt(squares.clip(0))
 
-    def _take(self, view: Signature, profile: np.ndarray, copies: Status) -> None:
+    def _take(self, signature: Signature, profile: np.ndarray, copies: Status) -> None:
         distances = self._distances(profile)
         self.nearest[distances < self.novelty] = len(self.taken)
         self.novelty = np.minimum(self.novelty, distances)
-        self.taken.append((view, copies))
+        self.taken.append((signature, copies))
 
     def _worths(self) -> np.ndarray:
-        """For each frame, by how much taking it would lower that sum."""
+        """Return for each frame by how much choosing it would lower the sum."""
         now = np.square(self.novelty) if self.taken else self.to_witnesses.max(0)
         own, of_witnesses = self.weights * now, np.zeros(len(now))
         for witness, squares in zip(self.witnesses, self.to_witnesses, strict=True):
             of_witnesses += self.weights[witness] * (now[witness] - squares).clip(0)
-        # A rare frame may have no witness, but always helps itself.
+        # The gain is estimated on a sample of frames, so use a frame's own gain as a lower bound.
         return np.maximum(own, of_witnesses * len(now) / len(self.witnesses))
 
     def best(self) -> int | None:
@@ -138,17 +138,21 @@ class _Choice:
         candidate = self.candidates[index]
         self.open[index] = False
         candidate.novelty = float(self.novelty[index])
-        copies = (status for view, status in self.taken if candidate.view.is_near_copy(view))
+        copies = (
+            status
+            for signature, status in self.taken
+            if candidate.signature.is_near_copy(signature)
+        )
         candidate.status = next(copies, Status.CHOSEN)
         if candidate.status is Status.CHOSEN:
             self.chosen.append(candidate)
-            self._take(candidate.view, self.profiles[index], Status.NEAR_COPY)
+            self._take(candidate.signature, self.profiles[index], Status.NEAR_COPY)
             self.worths = self._worths()
 
     def mark_the_rest(self) -> None:
         for index in np.flatnonzero(self.open):
             candidate = self.candidates[index]
             candidate.novelty, candidate.worth = self.novelty[index], self.worths[index]
-            view, status = self.taken[self.nearest[index]]
-            if candidate.view.is_near_copy(view):
+            signature, status = self.taken[self.nearest[index]]
+            if candidate.signature.is_near_copy(signature):
                 candidate.status = status

@@ -1,4 +1,4 @@
-"""What a scan sees, in few enough numbers to compare thousands of scans.
+"""A scan's signature: its ranges in a coarse grid, by which thousands of scans can be compared.
 
 Nothing here depends on the order of the points, their unit or the kind of sensor.
 """
@@ -20,7 +20,7 @@ MAX_CHANGED_CELLS = 0.1
 
 @dataclass(frozen=True)
 class Signature:
-    """The logarithm of the range in each cell (BANDS, SECTORS), and NaN where it is empty."""
+    """The median log range in each cell of directions (BANDS, SECTORS); NaN where it is empty."""
 
     median: np.ndarray
     error: np.ndarray  # about the median's standard error, if the sensor took its points anew
@@ -28,7 +28,7 @@ class Signature:
 
     @classmethod
     def of(cls, xyz: np.ndarray) -> Self:
-        """Of points (N, 3), among which may be slots without a return."""
+        """Compute the signature of points (N, 3), among which may be slots without a return."""
         x, y, z = xyz.T.astype(np.float64)
         with np.errstate(all="ignore"):
             distance = np.sqrt(x * x + y * y + z * z)
@@ -49,23 +49,23 @@ class Signature:
         return cls(median.reshape(BANDS, -1), error.reshape(BANDS, -1), len(distance))
 
     def is_near_copy(self, other: "Signature") -> bool:
-        """Whether both were taken at one place, facing one way."""
+        """Tell whether both scans were taken at one place, facing one way."""
         seen = ~np.isnan(self.median) | ~np.isnan(other.median)
         gaps = np.abs(self.median - other.median)
         same = gaps <= SAME_RANGE + 2 * np.hypot(self.error, other.error)
         return bool((seen & ~same).sum() <= MAX_CHANGED_CELLS * seen.sum())
 
 
-def profiles(views: Sequence[Signature]) -> np.ndarray:
-    """(n, values), whose distance is the root mean square change of the logarithms.
+def profiles(signatures: Sequence[Signature]) -> np.ndarray:
+    """Return a vector (n, values) for each signature, whose distances say how much scans differ.
 
     Each band's ranges are sorted, so a robot that turns on the spot sees nothing new.
     """
-    bands = np.any([~np.isnan(view.median).all(1) for view in views], 0)
-    ranges = np.stack([view.median[bands] for view in views])
+    bands = np.any([~np.isnan(signature.median).all(1) for signature in signatures], 0)
+    ranges = np.stack([signature.median[bands] for signature in signatures])
     if not bands.any():
-        return np.zeros((len(views), 1))
+        return np.zeros((len(signatures), 1))
     # What gives no return counts as far away, and no further than that.
     far = np.nanquantile(ranges, 0.99)
-    ordered = np.sort(np.fmin(ranges, far), 2).reshape(len(views), -1).astype(np.float64)
+    ordered = np.sort(np.fmin(ranges, far), 2).reshape(len(signatures), -1).astype(np.float64)
     return ordered / np.sqrt(ordered.shape[1])

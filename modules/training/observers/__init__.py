@@ -1,4 +1,4 @@
-"""What the trainer tells its observers."""
+"""The observers, which log and draw a run. They change neither weights nor checkpoints."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from rangeseg.modules.training.validation import Snapshot, ValidationResult
 
 @dataclass(frozen=True)
 class Progress:
-    """After a step. The scores are those of the epoch so far, on pixels."""
+    """The state of training after a step. The scores are those of the epoch so far, on pixels."""
 
     epoch: int
     epochs: int
@@ -27,7 +27,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class EpochEnd:
-    """After an epoch's checkpoints are written."""
+    """The results of an epoch, after its checkpoints have been written."""
 
     history: tuple[dict[str, Any], ...]  # the lines of metrics.jsonl
     validation: ValidationResult | None

@@ -1,4 +1,4 @@
-"""Range, prediction and truth as pictures, in the run folder and in TensorBoard."""
+"""The observers that write metrics.jsonl, curves.png and the pictures of scans."""
 
 import json
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from rangeseg.modules.training.validation import Snapshot
 
 
 class History(Observer):
-    """Keeps a line and a point of each curve for every epoch."""
+    """Rewrites metrics.jsonl and curves.png after each epoch."""
 
     def __init__(self, folder: Path, rows: Sequence[dict[str, Any]]) -> None:
         self.folder = folder
