@@ -26,7 +26,6 @@ from rangeseg.modules.networks import (
     build_network,
     deployed,
     layers,
-    resize,
     set_wrapping,
 )
 from rangeseg.modules.training.validation import Validator, validation_reader
@@ -109,7 +108,7 @@ def test_wrapping_adds_little_traffic(name, on_cpu, most, monkeypatch):
 def test_upsampling_stays_narrow_and_its_gradient_exact():
     x = torch.randn(1, 4, 2, 8).bfloat16().requires_grad_()
     wide = x.detach().float().requires_grad_()
-    found = resize._NarrowUpsample.apply(x, (16, 64))
+    found = layers._NarrowUpsample.apply(x, (16, 64))
     plain = F.interpolate(wide, (16, 64), mode="bilinear", align_corners=True)
     found.sum().backward()
     plain.sum().backward()

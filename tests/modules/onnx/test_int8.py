@@ -1,11 +1,12 @@
 import re
+from copy import deepcopy
 
 import numpy as np
 import onnx
 import pytest
 
 from rangeseg import evaluate
-from rangeseg.modules.onnx import int8, quantiser
+from rangeseg.modules.onnx import int8
 from rangeseg.modules.onnx.graph import Graph
 from rangeseg.modules.onnx.runtimes import RUNTIMES
 
@@ -54,15 +55,17 @@ def test_the_image_form_of_res_calibrated_on_other_scans(trained, scan, cli):
 def test_a_sensitive_layer_stays_in_fp32_and_a_lasting_loss_is_refused(
     small, cli, tmp_path, monkeypatch
 ):
-    plain = quantiser._quantised_weights
+    plain = int8.quantise
 
-    def ruin(node, input_step, graph):
-        if node is graph.convolutions[3]:
-            weights = graph.value(node.input[1])
-            node.input[1] = graph.constant(f"{node.output[0]} ruined", -30 * weights)
-        return plain(node, input_step, graph)
+    def ruin(model, layers, inputs):
+        """Quantise, but spoil the fourth convolution whenever it is among the layers."""
+        graph = Graph(copy := deepcopy(model))
+        node = graph.convolutions[3]
+        if node.name in layers:
+            node.input[1] = graph.constant("ruined", -30 * graph.value(node.input[1]))
+        return plain(copy, layers, inputs)
 
-    monkeypatch.setattr(quantiser, "_quantised_weights", ruin)
+    monkeypatch.setattr(int8, "quantise", ruin)
     line = ["export", small, "--image", "--int8", "--max-loss", 3, "--runtime", "onnxruntime", "-o"]
 
     before, first_try, second_try = printed_scores(cli(*line, "kept.onnx"))
@@ -74,18 +77,9 @@ def test_a_sensitive_layer_stays_in_fp32_and_a_lasting_loss_is_refused(
         False,
     ]
 
-    monkeypatch.setattr(int8, "_choices", lambda quantiser, *_: [quantiser.layers])
+    monkeypatch.setattr(int8, "_choices", lambda model, *_: [int8.inner_convolutions(model)])
     assert "nothing is written" in cli(*line, "lost.onnx", code=1)
     assert not list(tmp_path.glob("lost*"))
-
-
-def test_a_grid_cuts_off_rare_values_only_where_that_pays():
-    rng = np.random.default_rng(0)
-    step, zero = quantiser.best_grid(rng.uniform(-1, 3, 100_000))
-    assert step == pytest.approx(4 / 255, rel=0.01) and zero == 64
-    tail = np.append(rng.exponential(1, 1_000_000), 30)
-    step, zero = quantiser.best_grid(tail)
-    assert 8 < step * 255 < 25 and zero == 0
 
 
 @pytest.mark.parametrize(
