@@ -21,9 +21,8 @@ import torch.nn.functional as F
 
 from benchmarks import baseline
 from rangeseg.common.cpu import tune_allocator
-from rangeseg.common.device import choose_compute, has_bf16
+from rangeseg.common.device import choose_compute, has_bf16, peak_memory
 from rangeseg.common.distributed.ranks import Ranks
-from rangeseg.common.memory import peak_memory
 from rangeseg.common.text import table
 from rangeseg.config.load import load_config
 from rangeseg.dataset.image.cloud import to_cloud

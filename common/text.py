@@ -48,6 +48,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def listed(entries: Sequence[str], most: int = 8) -> str:
+    """Join the first `most` entries with commas, and say how many more there are."""
+    more = f" and {len(entries) - most:,} more" if len(entries) > most else ""
+    return (", ".join(entries[:most]) or "none") + more
+
+
 def interactive() -> bool:
     """Tell whether progress bars have a terminal to be drawn on."""
     return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()

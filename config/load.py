@@ -1,11 +1,10 @@
 """Merges files, presets and `--set` into one checked configuration."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,9 +59,9 @@ class Config:
 
     def flat(self) -> Tree:
         """Return every value by its dotted key, for comparing two configurations."""
-        keys = dict(chain(_flat(self.arch, ""), _flat(self.data, "")))
-        del keys["classes"]
-        return keys | self.data.class_settings()
+        keys = {key: attrgetter(key)(self.arch) for key in all_keys(Arch)}
+        keys |= {key: attrgetter(key)(self.data) for key in all_keys(Data) if key != "classes"}
+        return _plain(keys) | self.data.class_settings()
 
     def with_data(self, **values: Any) -> Self:
         """Return a copy with other values for some keys of the data file. They are not checked."""
@@ -89,14 +88,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(child) for key, child in value.items()}
     return [_plain(child) for child in value] if isinstance(value, list | tuple) else value
-
-
-def _flat(section: Section, where: str) -> Iterator[tuple[str, Any]]:
-    for name, value in section:
-        if isinstance(value, Section):
-            yield from _flat(value, f"{where}{name}.")
-        else:
-            yield where + name, _plain(value)
 
 
 def locate(name: str | Path, kind: str) -> Path:
@@ -348,13 +339,6 @@ def _value_of(key: str, text: str) -> Any:
     else:
         as_typed = kind == str | None and not nothing
     return text if as_typed and not quoted else yaml_io.parse(text, f"--set {key}")
-
-
-def combined(first: Mapping[str, Any], then: Overrides) -> Overrides:
-    """Join two sets of overrides into one. Where both have a key, `then` wins."""
-    if isinstance(then, Mapping):
-        return {**first, **then}
-    return [*(f"{key}={json.dumps(value)}" for key, value in first.items()), *then]
 
 
 def sets(overrides: Overrides, key: str) -> bool:

@@ -20,7 +20,7 @@ FORMAT = 2
 # In a prediction folder's record, this begins a source that is not known by its content.
 BY_TIME = "time:"
 
-# The keys that were added during format 1, with the values that problems_in the runs before them.
+# The keys that were added during format 1, with the values that describe the runs before them.
 _ADDED_IN_FORMAT_1: Tree = {
     "arch": {
         "train": {

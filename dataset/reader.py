@@ -108,8 +108,7 @@ class Reader:
 
         def of_returns(ref: ScanRef) -> np.ndarray:
             cloud = self.cloud(ref)
-            assert cloud.classes is not None
-            return self.classes.counts(cloud.classes[cloud.returned].numpy())
+            return self.classes.counts(cloud.truth[cloud.returned].numpy())
 
         def of_all_slots(ref: ScanRef) -> np.ndarray:
             ids = self.raw_labels(ref)

@@ -8,7 +8,7 @@ import numpy as np
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.outputs import digest
 from rangeseg.common.streams import cores, in_batches, progress
-from rangeseg.common.text import counted, warn
+from rangeseg.common.text import counted, listed, warn
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.classes import on_unknown_ids
 from rangeseg.dataset.layouts import find_scans, pairing_problems
@@ -95,10 +95,9 @@ class Truth:
         names = [self.reader.label_source(r) for r, own in self.labels.items() if own.predicted]
         if not names:
             return None
-        more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
         return (
             f"{counted(len(names), 'unchanged prediction')} cannot serve as true labels: "
-            f"{', '.join(names[:MAX_NAMED])}{more}. Correct each, or run `rangeseg accept FILE` "
+            f"{listed(names, MAX_NAMED)}. Correct each, or run `rangeseg accept FILE` "
             "on one that you have checked and found right."
         )
 

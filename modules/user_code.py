@@ -1,6 +1,5 @@
 """Importing a user's own network or loss. Only a flag or an argument names it, never a file."""
 
-import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from typing import Any, cast
 
 from rangeseg.common.errors import UserError, describe
 from rangeseg.common.files import expand
+from rangeseg.common.outputs import digest
 from rangeseg.modules.checkpoint import CodeRecord
 
 # `path/file.py:Name`, `package.module:Name`, or from Python the function or class itself.
@@ -35,7 +35,7 @@ class UserCode:
 
     @property
     def sha256(self) -> str | None:
-        return None if self.source is None else hashlib.sha256(self.source).hexdigest()
+        return None if self.source is None else digest(self.source)
 
     def record(self, step: int) -> CodeRecord:
         """Return the entry with which a run lists this code, having used it from `step` on."""

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rangeseg.common.device import choose_device
+from rangeseg.common.device import LESS_IN_TRAINING, advising_on_memory, choose_device
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.distributed.signals import StopRequest, handling_stop_signals
 from rangeseg.common.errors import RunError, UserError, add_note
-from rangeseg.common.memory import LESS_IN_TRAINING, advising_on_memory
 
 MEETING_TIMEOUT = timedelta(minutes=10)
 WORK_TIMEOUT = timedelta(minutes=30)

@@ -13,7 +13,7 @@ import numpy as np
 
 from rangeseg.common.errors import UserError, reading, require
 from rangeseg.common.files import natural, writing
-from rangeseg.common.text import counted, warn
+from rangeseg.common.text import counted, listed, warn
 from rangeseg.dataset.bags.clouds import frame_id_of, holds_clouds, points_of, stamp_of, unpacked
 from rangeseg.dataset.bags.mcap import McapFile
 from rangeseg.dataset.bags.ros1 import Ros1File
@@ -191,6 +191,5 @@ def _chosen(topics: list[Topic], wanted: str | None, place: Path) -> Topic:
 
 
 def _listed(topics: list[Topic]) -> str:
-    shown = sorted(topics, key=lambda topic: topic.name)[:MAX_LISTED_TOPICS]
-    more = f" and {len(topics) - len(shown)} more" if len(topics) > len(shown) else ""
-    return ", ".join(f"{t.name} ({t.type}, {counted(t.count, 'message')})" for t in shown) + more
+    described = [f"{t.name} ({t.type}, {counted(t.count, 'message')})" for t in topics]
+    return listed(sorted(described), MAX_LISTED_TOPICS)

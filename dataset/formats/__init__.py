@@ -1,14 +1,12 @@
-"""From a file's bytes to its fields or labels. The suffix names the format."""
+"""From a file's bytes to its fields. The suffix names the format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats import arrays, labels, las, pcd, ply, text
+from rangeseg.dataset.formats import arrays, las, pcd, ply, text
 from rangeseg.dataset.formats.writing import SCALAR
 from rangeseg.dataset.scan import Fields, check_point_limit
 
@@ -55,13 +53,3 @@ def read_fields(path: Path, sensor: Sensor) -> Fields:
     # CloudCompare puts this before the name of every field that it has read.
     plain = {name.removeprefix(SCALAR): values for name, values in fields.items()}
     return fields | {name: values for name, values in plain.items() if name not in fields}
-
-
-def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
-    with reading(path):
-        return labels.read_labels(path, label_type)
-
-
-def count_labels(path: Path, label_type: str = "uint32") -> int | None:
-    with reading(path):
-        return labels.count_labels(path, label_type)

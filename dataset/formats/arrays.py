@@ -110,7 +110,7 @@ def confirm_bin(path: Path, sensor: Sensor) -> None:
 
 
 def count_npy(path: Path, _sensor: Sensor) -> int:
-    points = npy.mapped(path)
+    points = npy.load(path, mapped=True)
     if points.dtype.names:
         return points.size
     _check_table(points, path)

@@ -7,10 +7,10 @@ import numpy as np
 
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset import formats
+from rangeseg.dataset.formats import count_points, read_fields
 from rangeseg.dataset.formats.arrays import confirm_bin
 from rangeseg.dataset.formats.edited import field_names, is_cloud, labels_from
-from rangeseg.dataset.formats.labels import type_that_fits, wrong_type
+from rangeseg.dataset.formats.labels import count_labels, read_labels, type_that_fits, wrong_type
 from rangeseg.dataset.scan import (
     Fields,
     Scan,
@@ -35,11 +35,11 @@ class FileScan(ScanRef):
     rivals: tuple[Path, ...] = field(default=(), kw_only=True)
 
     def read_fields(self, sensor: Sensor) -> Fields:
-        return formats.read_fields(self.scan, sensor)
+        return read_fields(self.scan, sensor)
 
     def read_labels(self) -> np.ndarray:
         assert self.label
-        return formats.read_labels(self.label, self.label_type)
+        return read_labels(self.label, self.label_type)
 
     def labels_of(self, scan: Scan, sensor: Sensor, label_field: str | None) -> np.ndarray:
         """Return the ids (N,) of its one source of labels, and refuse two sources that differ."""
@@ -124,27 +124,18 @@ class FileScan(ScanRef):
         with reading(self.scan):
             return {self.scan.name: self.scan.read_bytes()}
 
-    def count_points(self, sensor: Sensor) -> int:
-        """Return the number of points, from the file's size or header alone."""
-        return formats.count_points(self.scan, sensor)
-
-    def count_labels(self) -> int | None:
-        """Return the number of labels from the file's size or header, or None for text."""
-        assert self.label
-        return formats.count_labels(self.label, self.label_type)
-
     def check(self, sensor: Sensor, *, labelled: bool) -> None:
-        points = self.count_points(sensor)
+        points = count_points(self.scan, sensor)
         if not (labelled and self.label) or self.is_edited():
             return
-        labels = self.count_labels()
+        labels = count_labels(self.label, self.label_type)
         if labels is not None and points != labels:
             self.confirm_format(sensor)  # wrong columns make the counts differ too
             self.check_labels(labels, points)
 
     def confirm_format(self, sensor: Sensor) -> None:
         if self.scan.suffix.lower() == ".bin":  # every other format describes itself
-            self.count_points(sensor)
+            count_points(self.scan, sensor)
             with reading(self.scan):
                 confirm_bin(self.scan, sensor)
 

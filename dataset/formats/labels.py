@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, reading
 from rangeseg.common.text import decoded
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.formats import npy
@@ -24,9 +24,10 @@ def _raw_type(path: Path, label_type: str) -> str:
 
 def count_labels(path: Path, label_type: str = "uint32") -> int | None:
     """Return the number of labels from the file's size or header, or None for text."""
-    kind, size = _raw_type(path, label_type), path.stat().st_size
-    if path.suffix.lower() == ".npy":
-        return check_point_limit(npy.mapped(path).size, path)
+    with reading(path):
+        kind, size = _raw_type(path, label_type), path.stat().st_size
+        if path.suffix.lower() == ".npy":
+            return check_point_limit(npy.load(path, mapped=True).size, path)
     if kind == "text":
         check_point_limit(size // MAX_LABEL_CHARACTERS, f"{path}, by size,")
         return None
@@ -37,9 +38,10 @@ def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
     """Read a label file, and return its ids (N,) without any instance ids."""
     count_labels(path, label_type)
     kind = _raw_type(path, label_type)
-    if path.suffix.lower() == ".npy":
-        return whole_numbers(npy.load(path), path)
-    content = path.read_bytes()
+    with reading(path):
+        if path.suffix.lower() == ".npy":
+            return whole_numbers(npy.load(path), path)
+        content = path.read_bytes()
     if kind == "text":
         return whole_numbers(_numbers_in(content, path), path)
     if path.suffix.lower() == ".label" and kind != "uint8" and _is_text(content):
@@ -49,9 +51,7 @@ def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
             f"{path} has {len(content):,} bytes, which is no whole number of {kind} labels of "
             f"{size} bytes: it is truncated, or label_type is wrong."
         )
-    if kind not in ("uint32", "int32", "float32", "int64", "float64"):
-        return whole_numbers(np.frombuffer(content, f"<{np.dtype(kind).char}"), path)
-    floats = _holds_floats(content, size)
+    floats = _holds_floats(content, size) if size >= 4 else None
     if floats is not None and floats != kind.startswith("float"):
         raise wrong_type(path, kind, f"float{8 * size}" if floats else WIDE_INTEGERS[size])
     if kind == "uint32":

@@ -33,15 +33,10 @@ def _parsing_lock() -> AbstractContextManager[object]:
 PARSING = _parsing_lock()
 
 
-def load(path: Path) -> np.ndarray:
+def load(path: Path, *, mapped: bool = False) -> np.ndarray:
+    """Read an .npy file. If `mapped`, only its header is read at first."""
     with PARSING:
-        return np.load(path, allow_pickle=False)
-
-
-def mapped(path: Path) -> np.ndarray:
-    """Open an .npy file as a memory map, so that only its header is read at first."""
-    with PARSING:
-        return np.load(path, mmap_mode="r", allow_pickle=False)
+        return np.load(path, mmap_mode="r" if mapped else None, allow_pickle=False)
 
 
 def load_members(path: Path, names: list[str]) -> dict[str, np.ndarray]:

@@ -112,9 +112,7 @@ def _check_lengths(lengths: np.ndarray) -> None:
 def _from_text(content: bytes, elements: list[Element], path: Path) -> Fields:
     vertex = elements[-1]
     before = sum(element.count for element in elements[:-1])
-    if before:
-        content = b"\n".join([line for line in content.splitlines() if line.strip()][before:])
-    table = records.text_table(content, vertex.count)
+    table = records.text_table(content, before, before + vertex.count)
     records.check_whole(len(table), vertex.count, path)
     fields, column = {}, 0
     for own in vertex.properties:

@@ -38,9 +38,9 @@ def binary_records(content: bytes, record: np.dtype, count: int, path: Path) -> 
     return np.frombuffer(content, record, count)
 
 
-def text_table(content: bytes, rows: int | None = None) -> np.ndarray:
-    """Parse the first `rows` non-empty lines of numbers into an array (n, columns)."""
-    lines = [line for line in content.splitlines() if line.strip()][:rows]
+def text_table(content: bytes, start: int = 0, stop: int | None = None) -> np.ndarray:
+    """Parse the non-empty lines from `start` up to `stop` into an array (n, columns)."""
+    lines = [line for line in content.splitlines() if line.strip()][start:stop]
     if not lines:
         return np.zeros((0, 0))
     return np.loadtxt(io.BytesIO(b"\n".join(lines)), ndmin=2, comments=None)

@@ -41,6 +41,12 @@ class Cloud:
     columns: Tensor | None = None  # (N,): the image column, once `with_places` has found it
     rows_were_wrong: bool = False  # the scan's rings or order contradict its points' elevation
 
+    @property
+    def truth(self) -> Tensor:
+        """The `classes` of a cloud that has been read with its labels."""
+        assert self.classes is not None
+        return self.classes
+
     def to(self, device: torch.device) -> Self:
         return to_device(self, device)
 

@@ -13,7 +13,7 @@ from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts import bag, folder, kitti, nuscenes, pointcept, rellis
 from rangeseg.dataset.layouts.base import Layout
-from rangeseg.dataset.layouts.scan_files import scan_files
+from rangeseg.dataset.layouts.pairing import scan_files
 from rangeseg.dataset.scan import ScanRef
 
 # `init` tries them in this order, and `folder` takes any scans.

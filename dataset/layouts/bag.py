@@ -14,7 +14,7 @@ from rangeseg.dataset.bags import Bag, BagCloud, bag_files
 from rangeseg.dataset.formats.records import with_grid
 from rangeseg.dataset.formats.writing import as_file, fields_of_points
 from rangeseg.dataset.layouts.base import Layout
-from rangeseg.dataset.layouts.scan_files import scan_files
+from rangeseg.dataset.layouts.pairing import scan_files
 from rangeseg.dataset.scan import Fields, Scan, ScanRef, check_point_limit
 
 

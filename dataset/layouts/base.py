@@ -10,9 +10,9 @@ import numpy as np
 
 from rangeseg.config.data import Data
 from rangeseg.config.load import load_config
-from rangeseg.dataset import formats
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.formats.labels import read_labels
 from rangeseg.dataset.layouts.pairing import shared_file
 from rangeseg.dataset.scan import ScanRef, check_counts
 
@@ -66,7 +66,7 @@ class Layout(ABC):
 
     def decode(self, path: Path, points: int, classes: ClassMap) -> np.ndarray:
         """Read a prediction file for a scan of so many points, and return its classes (N,)."""
-        ids = formats.read_labels(path)
+        ids = read_labels(path)
         check_counts(path, len(ids), points)
         return classes.to_classes(ids, path, predicted=True)
 

@@ -14,8 +14,7 @@ from rangeseg.config.data import Data
 from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.base import Layout
-from rangeseg.dataset.layouts.pairing import Pairing
-from rangeseg.dataset.layouts.scan_files import scan_files, stem_of
+from rangeseg.dataset.layouts.pairing import Pairing, scan_files, stem_of
 from rangeseg.dataset.layouts.splitting import RANGE
 
 # The entry for all scans below the root.

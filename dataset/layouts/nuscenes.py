@@ -12,8 +12,8 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import SPLITS, Data
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.formats import read_labels
 from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.formats.labels import read_labels
 from rangeseg.dataset.layouts.base import Layout, MethodDescription, preset_keys
 from rangeseg.dataset.scan import check_counts
 

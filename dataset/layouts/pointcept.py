@@ -30,7 +30,7 @@ class FolderScan(FileScan):
         for path in sorted(self.scan.parent.glob("[!.]*.npy")):
             if path.name not in (POINTS, LABELS):
                 with reading(path):
-                    values = npy.mapped(path)
+                    values = npy.load(path, mapped=True)
                 if values.size == len(fields["x"]):
                     fields[path.stem.lower()] = np.array(values).reshape(-1)
                 elif path.stem == "strength":

@@ -108,7 +108,6 @@ def _winners(cloud: Cloud, columns: Tensor, sensor: Sensor) -> Tensor:
 
 def _cut(cloud: Cloud, winner: Tensor, changes: Changes, void: int) -> Sectors:
     """Gather the points that are in the sectors' pixels, and mirror and scale them."""
-    assert cloud.classes is not None
     count = cloud.valid.shape[1]
     if changes.kept_rows is not None:
         winner = winner.where(changes.kept_rows[:, None, :, None], count)
@@ -120,5 +119,5 @@ def _cut(cloud: Cloud, winner: Tensor, changes: Changes, void: int) -> Sectors:
     points = change_pixels(cloud.points.gather(2, index), changes).mul_(filled)
     ranges = norm(points).add_(1 - filled, alpha=FAR)
     values = torch.cat([ranges[None], points])
-    classes = F.pad(cloud.classes, (0, 1), value=void).gather(1, winner)
+    classes = F.pad(cloud.truth, (0, 1), value=void).gather(1, winner)
     return Sectors(values.view(len(values), *shape), occupied.view(shape), classes.view(shape))

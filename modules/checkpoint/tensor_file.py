@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rangeseg.common import files
+from rangeseg.common.device import is_out_of_memory
 from rangeseg.common.errors import UserError
-from rangeseg.common.memory import is_out_of_memory
 
 
 class DamagedCheckpoint(UserError):

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from rangeseg.common.errors import UserError
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.modules.drawing.lettering import drawable, drawn_names
+from rangeseg.modules.drawing.views import drawable, drawn_names
 
 PLOT_FORMATS = ("png", "pdf", "svg", "jpg", "jpeg", "tif", "tiff", "webp", "eps")
 

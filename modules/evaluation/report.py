@@ -13,8 +13,7 @@ def _pictures(ref: ScanRef, source: LabelSource, reader: Reader) -> dict[str, tu
     """Return a scan's range view and view from above, for its truth, prediction and errors."""
     [(cloud, labels)] = source.label([ref])
     classes = reader.classes
-    assert cloud.classes is not None
-    truth, predicted = cloud.classes.numpy(), labels.numpy()
+    truth, predicted = cloud.truth.numpy(), labels.numpy()
     colourings = {
         "truth": classes.colours[truth],
         "prediction": classes.colours[predicted],

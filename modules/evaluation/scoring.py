@@ -162,8 +162,7 @@ def score(source: LabelSource) -> Evaluation:
     blocks = [ConfusionMatrix.empty(classes) for _ in range(MAX_BLOCKS)]
     worst: list[tuple[float, int]] = []
     for index, (cloud, predicted) in enumerate(progress(source.label(refs), len(refs), "scoring")):
-        truth = cloud.classes
-        assert truth is not None
+        truth = cloud.truth
         band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
         masks = (band == i for i in range(len(BANDS)))
         parts = [ConfusionMatrix.of(predicted[mask], truth[mask], classes) for mask in masks]

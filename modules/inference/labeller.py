@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ from rangeseg.modules.sensor.drift import Finding, Profile, drift, profile_of
 RECENT_SCANS = 15
 # If so many scans fail before the first one is read, the settings are at fault.
 HOPELESS_SCANS = 50
+PROJECTION, NETWORK, BACK_PROJECTION = STAGES = ("projection", "network", "back-projection")
+# For a stage's name, a context that is entered for as long as that stage runs.
+Timer = Callable[[str], AbstractContextManager[object]]
 
 
 class LabelledScan(NamedTuple):
@@ -105,6 +109,10 @@ class Labeller(ABC):
     ) -> Sequence[PointLabels]:
         """Label several scans without comparing them with the training data."""
         return list(map(self.predict, scans, clouds))
+
+    @abstractmethod
+    def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
+        """Label one scan with each of the `STAGES` inside `timed`, and drop the result."""
 
     def _warn_of_drift(self, cloud: Cloud, source: object) -> None:
         if notes := self._new_drift(cloud):

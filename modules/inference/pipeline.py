@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rangeseg.common.device import DTYPES, Compute, constant
+from rangeseg.common.device import DTYPES, Compute, constant, total_memory
 from rangeseg.common.exportable import look_up_by_scan
-from rangeseg.common.memory import total_memory
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import Cloud, rotation

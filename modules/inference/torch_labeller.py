@@ -22,7 +22,13 @@ from rangeseg.dataset.image.cloud import Cloud, stacked
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.scan import MAX_POINTS, Scan
 from rangeseg.modules.checkpoint.saved_model import SavedModel
-from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.labeller import (
+    BACK_PROJECTION,
+    NETWORK,
+    PROJECTION,
+    Labeller,
+    Timer,
+)
 from rangeseg.modules.inference.pipeline import PointLabels, PointPipeline, scans_per_batch
 from rangeseg.modules.networks import build_network
 from rangeseg.modules.user_code import Given, UserCode
@@ -125,6 +131,18 @@ class TorchLabeller(Labeller):
             return PointLabels(classes[own], placed[own], lambda: confidence()[own])
 
         return list(starmap(of_scan, enumerate(scans)))
+
+    @torch.no_grad()
+    def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
+        with timed(PROJECTION):
+            image = project(cloud.to(self.compute.device), self.pipeline.sensor)
+            features = image.features
+            self.compute.synchronize()
+        with timed(NETWORK):
+            back_project = self.pipeline.run_network(image, features)
+            self.compute.synchronize()
+        with timed(BACK_PROJECTION):
+            back_project().classes.cpu()
 
     def __str__(self) -> str:
         return str(self.compute)

@@ -6,10 +6,7 @@ It has the stages of `resnet.py`, but its stem and its head look at one pixel at
 from torch import Tensor, nn
 
 from rangeseg.config.arch import Network
-from rangeseg.modules.networks.layers import (
-    ACTIVATIONS,
-    ConvNormAct,
-)
+from rangeseg.modules.networks.layers import ACTIVATIONS, ConvNormAct
 from rangeseg.modules.networks.resnet import JoinedStages, residual_stage
 
 

@@ -6,12 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rangeseg.config.arch import Network
-from rangeseg.modules.networks.layers import (
-    ACTIVATIONS,
-    Activation,
-    ConvNormAct,
-    Pool,
-)
+from rangeseg.modules.networks.layers import ACTIVATIONS, Activation, ConvNormAct, Pool
 from rangeseg.modules.networks.resnet import JoinedStages
 from rangeseg.modules.networks.traits import Traits
 

@@ -22,9 +22,8 @@ def autocasting(x: Tensor) -> bool:
 
 
 def _with_opposite_columns(x: Tensor, count: int) -> Tensor:
-    return torch.cat(
-        [x[..., -count:], x, x[..., :count]], -1
-    )  # unlike `pad`, it stays channels-last
+    # Unlike `pad`, this stays channels-last.
+    return torch.cat([x[..., -count:], x, x[..., :count]], -1)
 
 
 class _WrapOneColumn(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""What a network declares about itself, so that no other code needs to know its name."""
+"""The traits that a network declares, so that no other code needs to know its name."""
 
 from dataclasses import dataclass
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from onnx import ModelProto
 
 from rangeseg.common import files
 from rangeseg.common.device import choose_compute
@@ -16,24 +16,16 @@ from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
-from rangeseg.modules.onnx.forms import Form, ImageForm, PointForm, simulated_scan, spell_out_norms
-from rangeseg.modules.onnx.graph import set_metadata
-from rangeseg.modules.onnx.int8 import Int8Job, Int8Options
-from rangeseg.modules.onnx.metadata import (
+from rangeseg.modules.onnx.exported_model import (
     graph_columns,
     graph_input,
     metadata_of,
     remember_data,
 )
-from rangeseg.modules.onnx.runtimes import (
-    Onnxruntime,
-    OpenVino,
-    choose_runtime,
-    import_onnxruntime,
-)
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
+from rangeseg.modules.onnx.forms import Form, ImageForm, PointForm, simulated_scan, spell_out_norms
+from rangeseg.modules.onnx.graph import set_metadata
+from rangeseg.modules.onnx.int8 import Int8Job, Int8Options
+from rangeseg.modules.onnx.runtimes import Onnxruntime, OpenVino, choose_runtime, import_onnxruntime
 
 AGREEMENT = 0.999
 # OpenVINO's arc tangent puts a few points into the next column, and in int8 it rounds otherwise.
@@ -107,7 +99,7 @@ def export(
 
 
 def _openvino_agrees(
-    graph: "ModelProto", form: Form, given: np.ndarray, outputs: list[np.ndarray], least: float
+    graph: ModelProto, form: Form, given: np.ndarray, outputs: list[np.ndarray], least: float
 ) -> bool:
     try:
         found = OpenVino(graph.SerializeToString())(given)

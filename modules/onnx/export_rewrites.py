@@ -1,21 +1,19 @@
 """Changes to a traced graph that keep its results: for speed, and for an older opset."""
 
 from copy import deepcopy
-from typing import TYPE_CHECKING
 
 import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto
 
 from rangeseg.common.text import warn
 from rangeseg.modules.onnx.graph import Graph
-
-if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
 
 # Attributes that opset 18 has added, with the value that means what opset 17 does.
 NEW_IN_18 = {"antialias": 0, "keep_aspect_ratio_policy": b"stretch", "noop_with_empty_axes": 0}
 
 
-def use_gather_elements(model: "ModelProto") -> None:
+def use_gather_elements(model: ModelProto) -> None:
     """Turn each lookup in a flat table into the operator that onnxruntime runs fastest."""
     graph = Graph(model)
     for node in graph.nodes:
@@ -23,7 +21,7 @@ def use_gather_elements(model: "ModelProto") -> None:
             node.op_type = "GatherElements"  # the same here, and ten times as fast in onnxruntime
 
 
-def keep_from_tensorrt_8(model: "ModelProto") -> None:
+def keep_from_tensorrt_8(model: ModelProto) -> None:
     """Pass the first output through an operator that TensorRT 8 lacks, so that it refuses the file.
 
     It would load the scatters, ignore that they take a minimum, and give wrong labels.
@@ -37,7 +35,7 @@ def keep_from_tensorrt_8(model: "ModelProto") -> None:
     model.graph.node.append(graph.node("CastLike", [before, like], output))
 
 
-def at_opset_17(model: "ModelProto") -> "ModelProto":
+def at_opset_17(model: ModelProto) -> ModelProto:
     """Return `model` in opset 17, the newest of TensorRT 8, or unchanged if it needs 18."""
     older = deepcopy(model)
     graph = Graph(older)
@@ -48,14 +46,14 @@ def at_opset_17(model: "ModelProto") -> "ModelProto":
     try:
         if any(graph.attributes(node).get("reduction") in (b"min", b"max") for node in graph.nodes):
             raise ValueError("a scatter takes a minimum or a maximum")
-        graph.onnx.checker.check_model(older)
-    except (ValueError, graph.onnx.checker.ValidationError):
+        onnx.checker.check_model(older)
+    except (ValueError, onnx.checker.ValidationError):
         warn("this network has an operator that needs opset 18, and so TensorRT 10")
         return model
     return older
 
 
-def _to_17(node: "NodeProto", graph: Graph) -> None:
+def _to_17(node: NodeProto, graph: Graph) -> None:
     """Rewrite one node's attributes and inputs, in place, as opset 17 has them."""
     attributes = graph.attributes(node)
     if node.op_type != "ReduceSum":
@@ -70,4 +68,4 @@ def _to_17(node: "NodeProto", graph: Graph) -> None:
             sizes = np.diff([*range(0, length, -(-length // count)), length])
             node.input.append(graph.constant(f"{node.output[0]} sizes", sizes.astype(np.int64)))
     del node.attribute[:]
-    node.attribute.extend(graph.onnx.helper.make_attribute(*item) for item in attributes.items())
+    node.attribute.extend(onnx.helper.make_attribute(*item) for item in attributes.items())

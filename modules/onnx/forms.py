@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from onnx import ModelProto
 from torch import Tensor, nn
 
 from rangeseg.common.errors import RunError, describe
@@ -30,8 +31,12 @@ from rangeseg.modules.onnx.export_rewrites import (
     keep_from_tensorrt_8,
     use_gather_elements,
 )
-from rangeseg.modules.onnx.metadata import RING_COLUMN, graph_columns, read_exported
-from rangeseg.modules.onnx.onnx_labeller import OnnxLabeller
+from rangeseg.modules.onnx.exported_model import (
+    RING_COLUMN,
+    OnnxLabeller,
+    graph_columns,
+    read_exported,
+)
 from rangeseg.modules.onnx.runtimes import Session
 
 # Where exported arc tangents and casts go wrong: the axes, and no-returns.
@@ -139,9 +144,6 @@ def simulated_scan(sensor: Sensor) -> Scan:
     return Scan(xyz, intensity, ring, fields=fields)
 
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
 OPSET = 18  # the first whose scatter can take a minimum, and the oldest that torch exports
 IR_VERSION = 8  # the oldest that has this opset. onnxruntime before 1.18 refuses the exporter's 10
 SAME_CONFIDENCE = 0.01
@@ -185,7 +187,7 @@ class Form(ABC):
         """Return the share of the points or pixels on which two sets of outputs agree."""
 
     @abstractmethod
-    def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
+    def labeller(self, graph: ModelProto, runtime: type[Session]) -> Labeller:
         """Return a labeller that runs `graph` in that runtime."""
 
     @torch.no_grad()
@@ -193,7 +195,7 @@ class Form(ABC):
         return [tensor.numpy() for tensor in self.module(torch.from_numpy(given))]
 
     @torch.no_grad()
-    def traced(self, given: np.ndarray) -> "ModelProto":
+    def traced(self, given: np.ndarray) -> ModelProto:
         """Trace the module on the input `given`, and return it as an ONNX graph."""
         with as_in_a_graph(), _exporter_in_one_line():
             program = torch.onnx.export(
@@ -239,14 +241,14 @@ class PointForm(Form):
         pairs = zip(found, expected, strict=True)
         return min(float(np.mean(abs(a - b) <= SAME_CONFIDENCE)) for a, b in pairs)
 
-    def traced(self, given: np.ndarray) -> "ModelProto":
+    def traced(self, given: np.ndarray) -> ModelProto:
         model = super().traced(given)
         keep_from_tensorrt_8(model)
         return model
 
-    def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
+    def labeller(self, graph: ModelProto, runtime: type[Session]) -> Labeller:
         exported = read_exported(self.source.model.path, graph.SerializeToString())
-        return OnnxLabeller(exported, exported.config, runtime, self.source.warn)
+        return OnnxLabeller(exported, exported.config, runtime.name, self.source.warn)
 
 
 class ImageForm(Form):
@@ -268,10 +270,10 @@ class ImageForm(Form):
     def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
         return float(np.mean(found[0].argmax(1) == expected[0].argmax(1)))
 
-    def traced(self, given: np.ndarray) -> "ModelProto":
+    def traced(self, given: np.ndarray) -> ModelProto:
         return at_opset_17(super().traced(given))
 
-    def labeller(self, graph: "ModelProto", runtime: type[Session]) -> Labeller:
+    def labeller(self, graph: ModelProto, runtime: type[Session]) -> Labeller:
         labeller = copy(self.source)
         network = _SessionAsNetwork(runtime.opened(graph.SerializeToString(), labeller.model.path))
         labeller.pipeline = PointPipeline(nn.Identity(), labeller.config, labeller.compute)

@@ -3,28 +3,25 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-from rangeseg.common.errors import require
-
-if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
+import onnx
+from onnx import ModelProto, NodeProto
 
 
-def set_metadata(model: "ModelProto", values: dict[str, Any]) -> None:
+def set_metadata(model: ModelProto, values: dict[str, Any]) -> None:
     """Store each of `values` as JSON in the model's metadata. Other keys stay."""
     stored = {entry.key: entry.value for entry in model.metadata_props}
     stored |= {key: json.dumps(value) for key, value in values.items()}
-    require("onnx", "onnx").helper.set_model_props(model, stored)
+    onnx.helper.set_model_props(model, stored)
 
 
 class Graph:
     """An index of a model's nodes by the names of their tensors, with helpers for editing them."""
 
-    def __init__(self, model: "ModelProto") -> None:
-        self.onnx, self.model = require("onnx", "onnx"), model
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
         self.nodes = list(model.graph.node)  # each comes after those whose outputs it uses
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self.producer = {name: node for node in self.nodes for name in node.output}
@@ -40,12 +37,12 @@ class Graph:
         """Return the values of a constant tensor, or None if `name` is no constant."""
         if name not in self.constants:
             return None
-        return self.onnx.numpy_helper.to_array(self.constants[name])
+        return onnx.numpy_helper.to_array(self.constants[name])
 
-    def has_fixed_weights(self, convolution: "NodeProto") -> bool:
+    def has_fixed_weights(self, convolution: NodeProto) -> bool:
         return all(name in self.constants for name in convolution.input[1:])
 
-    def weights(self, convolution: "NodeProto") -> list[np.ndarray]:
+    def weights(self, convolution: NodeProto) -> list[np.ndarray]:
         """Return the kernel, and the bias if any, of a convolution that `has_fixed_weights`."""
         return [np.asarray(self.value(name)) for name in convolution.input[1:]]
 
@@ -59,8 +56,8 @@ class Graph:
             d.dim_value if d.HasField("dim_value") else None for d in self.types[name].shape.dim
         ]
 
-    def attributes(self, node: "NodeProto") -> dict[str, Any]:
-        return {a.name: self.onnx.helper.get_attribute_value(a) for a in node.attribute}
+    def attributes(self, node: NodeProto) -> dict[str, Any]:
+        return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
 
     def downstream(self, names: Iterable[str]) -> set[str]:
         """Return these tensors, and all that are computed from them."""
@@ -80,17 +77,17 @@ class Graph:
 
     def constant(self, name: str, values: np.ndarray) -> str:
         if name not in self.constants:
-            self.model.graph.initializer.append(self.onnx.numpy_helper.from_array(values, name))
+            self.model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
             self.constants[name] = self.model.graph.initializer[-1]
         return name
 
-    def node(self, kind: str, inputs: list[str], output: str, **attributes: Any) -> "NodeProto":
-        return self.onnx.helper.make_node(kind, inputs, [output], f"{kind} {output}", **attributes)
+    def node(self, kind: str, inputs: list[str], output: str, **attributes: Any) -> NodeProto:
+        return onnx.helper.make_node(kind, inputs, [output], f"{kind} {output}", **attributes)
 
-    def replace_nodes(self, nodes: list["NodeProto"]) -> None:
+    def replace_nodes(self, nodes: list[NodeProto]) -> None:
         """Give the model these nodes, less any that no output needs. This index is then stale."""
         graph = self.model.graph
-        self.nodes = [self.onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+        self.nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
         needed = self.upstream(output.name for output in graph.output)
         del graph.node[:]
         graph.node.extend(node for node in self.nodes if not needed.isdisjoint(node.output))

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 import numpy as np
+import onnx
+from onnx import ModelProto
 
 from rangeseg.common.errors import RunError, UserError, require
 from rangeseg.common.streams import in_threads, progress, spread
@@ -19,13 +20,10 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.forms import Form
 from rangeseg.modules.onnx.graph import Graph, set_metadata
-from rangeseg.modules.onnx.metadata import graph_input
 from rangeseg.modules.onnx.runtimes import Onnxruntime, choose_runtime, import_onnxruntime
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
 
 CALIBRATION_SCANS, SCORED_SCANS = 16, 200
 
@@ -55,7 +53,7 @@ class Int8Job:
         self.valid = spread(valid, SCORED_SCANS)
         reader.preflight(self.calibration)
 
-    def quantised(self, graph: "ModelProto", form: Form) -> "ModelProto":
+    def quantised(self, graph: ModelProto, form: Form) -> ModelProto:
         """Return `graph` with as many layers in int8 as lose no more than `max_loss`."""
         inputs = [self._input(ref, form) for ref in self.calibration]
         all_layers = inner_convolutions(graph)
@@ -82,21 +80,18 @@ class Int8Job:
         scan, cloud = self.reader.scan_and_cloud(ref, labelled=False)
         return form.input_of(graph_input(scan, cloud, self.reader.sensor))
 
-    def _score(self, graph: "ModelProto", form: Form, title: str) -> float:
+    def _score(self, graph: ModelProto, form: Form, title: str) -> float:
         """Return the mIoU of the classes present; absent ones would hide a drop."""
         labeller, classes = form.labeller(graph, self.runtime), self.reader.classes
         total = ConfusionMatrix.empty(classes)
         scans = in_threads(self.reader.scan_and_cloud, self.valid)
         for scan, cloud in progress(scans, len(self.valid), "scoring"):
-            assert cloud.classes is not None
-            total += ConfusionMatrix.of(
-                labeller.predict(scan, cloud).classes, cloud.classes, classes
-            )
+            total += ConfusionMatrix.of(labeller.predict(scan, cloud).classes, cloud.truth, classes)
         say(f"{title}: mIoU {total.miou:.4f}, of the classes present {total.miou_present:.4f}")
         return total.miou_present
 
 
-def inner_convolutions(model: "ModelProto") -> list[str]:
+def inner_convolutions(model: ModelProto) -> list[str]:
     """Return the names of the convolutions that may be quantised: all but the first and the last.
 
     The first ones read the ranges, which 8 bits cannot hold, and the last ones give the logits.
@@ -108,7 +103,7 @@ def inner_convolutions(model: "ModelProto") -> list[str]:
     return [n.name for n in inner if n.output[0] in before_last and graph.has_fixed_weights(n)]
 
 
-def quantise(model: "ModelProto", layers: list[str], inputs: list[np.ndarray]) -> "ModelProto":
+def quantise(model: ModelProto, layers: list[str], inputs: list[np.ndarray]) -> ModelProto:
     """Return a copy of `model` with those convolutions in 8 bits, calibrated on `inputs`."""
     import_onnxruntime()
     library, graph = require("onnxruntime.quantization", "onnx"), Graph(model)
@@ -120,7 +115,7 @@ def quantise(model: "ModelProto", layers: list[str], inputs: list[np.ndarray]) -
     feeds = iter([{model.graph.input[0].name: given} for given in inputs])
     with tempfile.TemporaryDirectory() as folder:
         before, after = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
-        graph.onnx.save(model, before)
+        onnx.save(model, before)
         logging.disable(logging.WARNING)  # it advises steps that this graph does not need
         try:
             library.quantize_static(
@@ -135,18 +130,18 @@ def quantise(model: "ModelProto", layers: list[str], inputs: list[np.ndarray]) -
             )
         finally:
             logging.disable(logging.NOTSET)
-        result = graph.onnx.load(after)
+        result = onnx.load(after)
     result.producer_name = model.producer_name  # by which `is_onnx` knows the file
     set_metadata(result, {"precision": "int8"})
     return result
 
 
-def _choices(model: "ModelProto", form: Form, given: np.ndarray) -> Iterator[list[str]]:
+def _choices(model: ModelProto, form: Form, given: np.ndarray) -> Iterator[list[str]]:
     """Yield the layers to try in int8: all, then all but the 1, 2, 4 ... most sensitive ones."""
     layers = inner_convolutions(model)
     yield layers
 
-    def labels(graph: "ModelProto") -> list[np.ndarray]:
+    def labels(graph: ModelProto) -> list[np.ndarray]:
         return Onnxruntime(graph.SerializeToString())(given)[:1]
 
     exact, agreement = labels(model), {}

@@ -1,19 +1,18 @@
 """Rewrites a graph in the operators that OpenVINO runs fastest. The file suits onnxruntime."""
 
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto
 
 from rangeseg.modules.onnx.graph import Graph
-
-if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
 
 ROOTS = 5
 
 
-def for_openvino(stage: "ModelProto") -> "ModelProto":
+def for_openvino(stage: ModelProto) -> ModelProto:
     """Return a copy of one stage of a `StagedGraph` that OpenVINO runs faster."""
     model = deepcopy(stage)
     graph, nodes = Graph(model), []
@@ -31,15 +30,15 @@ def for_openvino(stage: "ModelProto") -> "ModelProto":
     return model
 
 
-def _is_float(node: "NodeProto", graph: Graph) -> bool:
+def _is_float(node: NodeProto, graph: Graph) -> bool:
     kind = graph.types.get(node.output[0])
-    return kind is not None and kind.elem_type == graph.onnx.TensorProto.FLOAT
+    return kind is not None and kind.elem_type == onnx.TensorProto.FLOAT
 
 
 class _Steps:
     """The nodes that take one node's place. A call adds a node, and returns its output's name."""
 
-    def __init__(self, replaced: "NodeProto", graph: Graph) -> None:
+    def __init__(self, replaced: NodeProto, graph: Graph) -> None:
         self.output, self.graph = replaced.output[0], graph
         self.nodes: list[NodeProto] = []
 
@@ -53,7 +52,7 @@ class _Steps:
         self.nodes.append(self.graph.node(kind, names, name, **attributes))
         return name
 
-    def finished(self) -> list["NodeProto"]:
+    def finished(self) -> list[NodeProto]:
         if self.nodes:
             self.nodes[-1].output[0] = self.output
         return self.nodes
@@ -79,7 +78,7 @@ def _logarithm(x: str, step: _Steps) -> None:
     step("Mul", t, series)
 
 
-def _outer_convolution(node: "NodeProto", step: _Steps, graph: Graph) -> None:
+def _outer_convolution(node: NodeProto, step: _Steps, graph: Graph) -> None:
     """Add nodes that do a first or last 1 x 1 convolution as a matrix product.
 
     OpenVINO convolves with the channels last, and is slow to reorder a tensor. The product reorders

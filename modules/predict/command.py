@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from rangeseg.common import files, outputs
+from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.text import counted, printable, say, warn
 from rangeseg.config.data import Data
 from rangeseg.dataset.formats.writing import check_format

@@ -5,12 +5,7 @@ import numpy as np
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.pcd import viewpoint_of
-from rangeseg.dataset.formats.writing import (
-    SCALAR,
-    as_file,
-    for_labelling,
-    named_columns,
-)
+from rangeseg.dataset.formats.writing import SCALAR, as_file, for_labelling, named_columns
 from rangeseg.dataset.image.features import input_columns
 from rangeseg.dataset.scan import Fields, Scan, ScanRef
 

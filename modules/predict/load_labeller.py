@@ -16,16 +16,17 @@ from rangeseg.modules.checkpoint.saved_model import (
 )
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.torch_labeller import TorchLabeller, labelling_compute
-from rangeseg.modules.onnx.metadata import ExportedModel, read_exported
-from rangeseg.modules.onnx.onnx_labeller import OnnxLabeller
-from rangeseg.modules.onnx.runtimes import choose_runtime
 from rangeseg.modules.user_code import Given
 
 
 def open_model(place: str | Path) -> SavedModel:
     """Open a checkpoint, the best one of a run folder, or an ONNX file."""
     path, content = read_model_file(place)
-    return (read_exported if is_onnx(path, content) else read_checkpoint)(path, content)
+    if not is_onnx(path, content):
+        return read_checkpoint(path, content)
+    from rangeseg.modules.onnx.exported_model import read_exported
+
+    return read_exported(path, content)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class LabellerOptions:
 
     def load(self, model: SavedModel, config: Config, warn: Callable[[str], None]) -> Labeller:
         """Return the labeller for `model`. `config` must have the overrides applied already."""
-        if not isinstance(model, ExportedModel):
+        if model.weights:  # an ONNX file has none
             if self.runtime:
                 raise UserError(f"--runtime is for ONNX files, and {model.path} is a checkpoint.")
             compute = labelling_compute(config, self.overrides, self.device, warn)
@@ -48,4 +49,6 @@ class LabellerOptions:
             raise UserError(f"{model.path} holds its network. Leave out --network.")
         if self.device and str(self.device).lower() != "cpu":
             raise UserError(f"{model.path} runs on the CPU. For {self.device}, use the checkpoint.")
-        return OnnxLabeller(model, config, choose_runtime(self.runtime), warn)
+        from rangeseg.modules.onnx.exported_model import OnnxLabeller
+
+        return OnnxLabeller(model, config, self.runtime, warn)

@@ -13,8 +13,9 @@ from rangeseg.dataset.image.beam_rows import elevations
 from rangeseg.dataset.image.cloud import Cloud, norm, without_wild
 from rangeseg.dataset.image.features import file_fields
 from rangeseg.dataset.image.projection import with_places
+from rangeseg.modules.sensor.beams import azimuth_step
 from rangeseg.modules.sensor.ground import MIN_DEPTH, angle_between, fit_ground, written
-from rangeseg.modules.sensor.rays import SAME_RAY, directions
+from rangeseg.modules.sensor.rays import directions
 
 # A few figures that follow the sensor more than the scene. Stored ones may lack some.
 Profile = dict[str, float]
@@ -135,12 +136,9 @@ def _ray_step(cloud: Cloud, sensor: Sensor) -> float | None:
     fullest = np.argsort(np.bincount(rows[valid], minlength=1))[-4:]
     chosen = valid & np.isin(rows, fullest)
     x, y = cloud.points[:2].numpy()[:, chosen].astype(float)
-    azimuth = np.sort(np.degrees(np.arctan2(y, x)) + 1000 * rows[chosen])
-    gaps = np.diff(azimuth)
-    gaps = gaps[(gaps > SAME_RAY) & (gaps < 15)]
-    if len(gaps) < MIN_RETURNS:
+    if len(x) < MIN_RETURNS:
         return None
-    return float(gaps[gaps < 1.7 * np.median(gaps)].mean())  # a lost ray doubles a gap
+    return azimuth_step(np.degrees(np.arctan2(y, x)), rows[chosen])
 
 
 def typical(profiles: Iterable[Profile]) -> Profile:

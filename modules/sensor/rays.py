@@ -34,11 +34,11 @@ def first_returns(xyz: np.ndarray) -> np.ndarray:
 
 
 def occluded_share(xyz: np.ndarray) -> float:
-    """Return the share of the points (3, N) that lie well behind another, seen from the origin.
+    """Return the share of the first returns (3, N) that lie behind another, from the origin.
 
     A sensor cannot see through things, so the share is small only from where the sensor stood.
     """
-    azimuth, elevation, distance = directions(xyz)
+    azimuth, elevation, distance = directions(xyz[:, first_returns(xyz)])
     _, cell = np.unique(cells(azimuth, elevation, 0.3), return_inverse=True)
     nearest = np.full(cell.max() + 1, np.inf)
     np.minimum.at(nearest, cell, distance)

@@ -113,7 +113,7 @@ def refuse_map_frame(xyz: np.ndarray, source: str) -> None:
     away = float(np.hypot(*middle[:2]))
     if away < 3 or away < np.median(np.hypot(*(xyz[:2] - middle[:2, None]))):
         return
-    if occluded_share(xyz[:, first_returns(xyz)]) > 0.3:
+    if occluded_share(xyz) > 0.3:
         raise UserError(
             f"{source}: the points lie round a place {away:.0f} m from the origin, and many are "
             "behind others, so they are in map coordinates. A range image needs each scan in the "
@@ -148,14 +148,11 @@ def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> SensorPos
     return frame_of_beams([sample.xyz for sample in samples], ground)
 
 
-def _occluded(sample: Sample) -> float:
-    return occluded_share(sample.xyz[:, first_returns(sample.xyz)])
-
-
 def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
     ground = fit_ground(np.hstack([sample.xyz for sample in samples]))
     found = _sensor_frame(samples, ground)
-    if found and _occluded(samples[0].mounted(found.mount())) > _occluded(samples[0]) + 0.05:
+    limit = occluded_share(samples[0].xyz) + 0.05
+    if found and occluded_share(samples[0].mounted(found.mount()).xyz) > limit:
         found = None  # a chance pattern: the sensor cannot have stood there
     frame, cause = found or OWN, "the sensor is upside down"
     if found:

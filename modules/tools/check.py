@@ -54,6 +54,7 @@ class Tally:
 
 
 def check(config: Config, json_file: Path | None = None, overwrite: bool = False) -> None:
+    """Read the whole data set, print its figures and warnings, and refuse it if it has errors."""
     files.check_outputs(json_file, overwrite=overwrite)
     audit = Audit(config)
     audit.run()
@@ -150,7 +151,8 @@ class Audit:
             self.warnings.append(f"{split}: {counted(len(missing), 'scan')} without labels.")
         return true or [ref for ref in refs if ref not in truth.faults], bool(true)
 
-    def _probabilities(self, ref: ScanRef, labelled: bool) -> tuple[bytes, Tally] | str:
+    def _tally(self, ref: ScanRef, labelled: bool) -> tuple[bytes, Tally] | str:
+        """Read one scan. Return a digest of its points and its tally, or else its error."""
         config, classes = self.config, self.reader.classes
         try:
             cloud = self.reader.cloud(ref, labelled=labelled)
@@ -177,9 +179,10 @@ class Audit:
         return hashlib.sha256(cloud.points[:3].numpy().tobytes()).digest(), tally
 
     def _read(self, split: str, refs: list[ScanRef], with_labels: bool) -> None:
+        """Tally the scans of one split, and note their errors and warnings."""
         total = None
         whole, labelled = [], []
-        results = in_threads(lambda ref: self._probabilities(ref, with_labels), refs, cores())
+        results = in_threads(lambda ref: self._tally(ref, with_labels), refs, cores())
         for ref, result in zip(refs, progress(results, len(refs), split), strict=True):
             if isinstance(result, str):
                 self.errors.append(result)

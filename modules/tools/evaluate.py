@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from rangeseg.common import files, outputs
+from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.streams import in_threads
 from rangeseg.common.text import say, warn
 from rangeseg.config.data import SPLITS, Split
-from rangeseg.config.load import Config, Overrides, combined, load_config, restore_config
+from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.schema import choose
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.identity import copies_among
@@ -57,6 +57,7 @@ class Query:
 
 
 def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
+    """Return the scans that the query names, with the model or the files that label them."""
     if query.source.is_dir() and not find_checkpoint(query.source):
         return _of_folder(query)
     return _of_model(query, warn)
@@ -119,8 +120,8 @@ def _of_folder(query: Query) -> LabelSource:
     if record:
         config = _with_data(restore_config(record.config, str(folder)), query)
     elif query.data:
-        config = load_config(
-            None, query.data, combined(ONLY_XYZ, query.options.overrides), query.root
+        config = load_config(None, query.data, query.options.overrides, query.root).changed(
+            ONLY_XYZ
         )
     else:
         raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")

@@ -65,16 +65,14 @@ def count_rays(cloud: Cloud, config: Config) -> RayCounts:
 
 def perfect_labels(cloud: Cloud, image: RangeImage, config: Config, classes: ClassMap) -> Tensor:
     """Return the classes (N,) that the points would get if the network had every pixel right."""
-    assert cloud.classes is not None
-    pixels = F.one_hot(image.paint(cloud.classes, 0).long(), classes.count + 1)
+    pixels = F.one_hot(image.paint(cloud.truth, 0).long(), classes.count + 1)
     arch = config.arch
     return to_points(pixels[..., :-1].float(), image, arch.post, classes, arch.whole_stride)
 
 
 def cut_off(cloud: Cloud, kept: Tensor, classes: ClassMap) -> ConfusionMatrix:
     """Return the scores if all `kept` points (N,) were right, and the other returns missed."""
-    assert cloud.classes is not None and cloud.returned is not None
-    truth = cloud.classes[cloud.returned]
+    truth = cloud.truth[cloud.returned]
     return ConfusionMatrix.of(truth.where(kept[cloud.returned], classes.void), truth, classes)
 
 
@@ -128,10 +126,7 @@ def _best_miou(config: Config, refs: list[ScanRef]) -> float:
             cloud = reader.cloud(ref)
         except UserError:
             continue
-        assert cloud.classes is not None
         image = project(cloud, config.whole_sensor)
         labels = perfect_labels(cloud, image, config, reader.classes)
-        total += ConfusionMatrix.of(
-            labels[image.placed], cloud.classes[image.placed], reader.classes
-        )
+        total += ConfusionMatrix.of(labels[image.placed], cloud.truth[image.placed], reader.classes)
     return total.miou_present

@@ -22,6 +22,7 @@ from rangeseg.modules.sensor.statistics import (
 
 
 def preview(config: Config, output: Path | None, count: int, overwrite: bool) -> None:
+    """Write the first `count` training samples as pictures, with their augmentation."""
     folder = output or files.unused(Path("preview"))
     paths = [folder / f"{number:03d}.png" for number in range(count)]
     files.check_outputs(*paths, overwrite=overwrite)

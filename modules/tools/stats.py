@@ -18,11 +18,12 @@ from rangeseg.dataset.sampling.epoch_plan import balanced_chances
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.drawing import charts
-from rangeseg.modules.drawing.lettering import drawn_names
+from rangeseg.modules.drawing.views import drawn_names
 from rangeseg.modules.sensor.statistics import measure, with_measured_beams
 
 
 def stats(config: Config, output: Path | None, overwrite: bool) -> None:
+    """Print each split's means, stds and class shares, and plot the shares."""
     plot = output or files.unused(Path("stats.png"))
     files.check_outputs(plot, overwrite=overwrite)
     kind = charts.plot_format(plot, "-o")

@@ -27,7 +27,7 @@ MARGIN = 1.3
 
 @dataclass(frozen=True)
 class Timings:
-    """What the parts of a run take, in seconds."""
+    """The seconds that the parts of a run take."""
 
     start: float  # all that comes before the first step
     step: Mapping[int, float]  # at each of the run's widths

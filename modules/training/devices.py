@@ -6,11 +6,10 @@ import os
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rangeseg.common.device import DTYPES, Compute, choose_device
+from rangeseg.common.device import DTYPES, LESS_IN_TRAINING, Compute, choose_device, total_memory
 from rangeseg.common.distributed.cluster import launched_as
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
-from rangeseg.common.memory import LESS_IN_TRAINING, total_memory
 from rangeseg.common.text import report, warn
 from rangeseg.config.load import Config
 from rangeseg.modules.networks import CUSTOM, build_network, traits_of
@@ -64,9 +63,7 @@ def useful_gpus(config: Config) -> int:
     """Return the most GPUs that would each get enough scans and enough arithmetic in a pass."""
     train = config.arch.train
     scans = MIN_SCANS_PER_GPU
-    if (
-        config.arch.network.name != CUSTOM
-    ):  # a user's network is not imported before the ranks start
+    if config.arch.network.name != CUSTOM:  # which is not imported before the ranks start
         scans = max(scans, math.ceil(MIN_FLOPS_PER_GPU / _flops_per_scan(config)))
     return max(1, train.batch_size // (scans * train.accumulate))
 

@@ -56,7 +56,7 @@ def _rehearse(start: Start, request: Request, job: Job, run_seconds: float) -> T
             trainer.state.epoch, trainer.state.done = epoch, 0
             first, step[width] = _time_steps(trainer, STEP_SHARE * run_seconds / len(widths))
             warm_up += max(0, first - WARM_UP_STEPS * step[width])
-        validation, scan = _time_validation(trainer, VALIDATION_SHARE * run_seconds)
+        validation, scan = time_validation(trainer, VALIDATION_SHARE * run_seconds)
         # Each try ends the epoch of a copy. The first one also loads fonts and the like.
         epoch_end = min(repeat(lambda: replace(trainer).end_epoch(validation), number=1, repeat=2))
     # The run itself will have to warm up as well.
@@ -92,7 +92,7 @@ def _time_steps(trainer: Trainer, seconds: float) -> tuple[float, float]:
     return warm - began, (time.monotonic() - warm) / max(timed, 1)
 
 
-def _time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult, float]:
+def time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult, float]:
     """Validate for about `seconds`. Return a result, and the time that one scan takes."""
     validator, ranks = trainer.validator, trainer.ranks
     width = trainer.arch.width_at(trainer.state.epoch)

@@ -150,14 +150,13 @@ class Validator:
                 before_each_batch(done, len(self.refs))
             for refs, cloud in own_batch:
                 cloud = cloud.to(device)
-                assert cloud.classes is not None
                 result = pipeline(cloud)
-                counts = count_pairs_by_scan(result.classes, cloud.classes, classes.count)
+                counts = count_pairs_by_scan(result.classes, cloud.truth, classes.count)
                 point_counts += counts.sum(0)
                 in_subset = constant([ref in subset for ref in refs], counts)
                 subset_counts += (counts * in_subset[:, None, None]).sum(0)
 
-                target = result.image.paint(cloud.classes, classes.void)
+                target = result.image.paint(cloud.truth, classes.void)
                 predicted = result.probabilities.max(-1).indices
                 pixel_counts += count_pairs(predicted, target, classes.count)
                 targets = split_columns(target, config.arch.post.interleave).transpose(0, 1)

@@ -17,18 +17,15 @@ def declare(parser: Parser) -> None:
 
 def run(flags: Namespace) -> None:
     from rangeseg.modules.predict.load_labeller import LabellerOptions
-    from rangeseg.modules.tools.bench_labelling import bench_labelling
-    from rangeseg.modules.tools.bench_training import bench_training
+    from rangeseg.modules.tools.bench import bench_labelling, bench_training
     from rangeseg.modules.training.request import Request
 
     if flags.model:
         if flags.arch or flags.data or flags.loss:
             raise UserError("a model carries its configuration. Leave out -c, -d and --loss.")
-        options, count = (
-            LabellerOptions(flags.set, flags.network, flags.device, flags.runtime),
-            flags.steps,
-        )
-        bench_labelling(flags.model, flags.inputs, flags.root, flags.topic, options, count or 100)
+        options = LabellerOptions(flags.set, flags.network, flags.device, flags.runtime)
+        count = flags.steps or 100
+        bench_labelling(flags.model, flags.inputs, flags.root, flags.topic, options, count)
         return
     if not (flags.arch and flags.data) or flags.runtime or flags.topic:
         raise UserError("give -c and -d to time training, or a model to time its labelling.")

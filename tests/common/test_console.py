@@ -11,7 +11,7 @@ import pytest
 
 from rangeseg.common.text import table
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.modules.drawing.lettering import drawn_names
+from rangeseg.modules.drawing.views import drawn_names
 from rangeseg.modules.evaluation import scoring
 from tests.helpers import CHECKOUT, TINY, command, history, kitti
 

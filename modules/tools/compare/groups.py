@@ -1,15 +1,114 @@
-"""Runs that differ only in their seed, and the mean and spread of their scores."""
+"""Reads the runs to compare, groups those that differ only in their seed, and averages them."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from rangeseg.common.errors import UserError
+from rangeseg.common.files import expand, natural
 from rangeseg.common.text import warn
-from rangeseg.config.data import SPLITS
-from rangeseg.modules.tools.compare.runs import Run
+from rangeseg.config.load import Config, restore_config
+from rangeseg.modules.checkpoint import RunFacts, TrainState
+from rangeseg.modules.checkpoint.run_folder import RunFolder
+
+# Keys that change where a run's files lie, what it logs or how fast it is, but not what it learns.
+INCIDENTAL = (
+    "name",
+    "root",
+    "label_root",
+    "split.test",
+    "classes.colors",
+    "dataset.sensor.name",
+    "train.seed",
+    "train.workers",
+    "train.compile",
+    "train.cpu_speedups",
+    "train.max_skipped",
+    "logging.*",
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run, as far as its last checkpoint has come."""
+
+    folder: Path
+    config: Config
+    facts: RunFacts
+    state: TrainState
+
+    @property
+    def seed(self) -> int:
+        return self.config.arch.train.seed
+
+    @property
+    def finished(self) -> bool:
+        return self.state.finished(self.config.arch.train)
+
+    @property
+    def validations(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl that have a validation."""
+        return [row for row in self.state.history if row["valid_iou"] is not None]
+
+    @property
+    def best_miou(self) -> float:
+        """The best mIoU among the validations that scored as many scans as the last one."""
+        alike = self.validations
+        if self.config.arch.train.validation_scans:
+            alike = [row for row in alike if row["valid_scans"] == alike[-1]["valid_scans"]]
+        return max(row["valid_iou"] for row in alike)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that can tell two runs apart: their keys, and digests of their code and data."""
+        facts, keys = self.facts, self.config.flat()
+        found = {k: v for k, v in keys.items() if not any(fnmatch(k, p) for p in INCIDENTAL)}
+        found["-p"] = facts.pretrained[:8] if facts.pretrained else None
+        for flag in ("--network", "--loss"):
+            used = [record for record in facts.user_code if record.flag == flag]
+            names = [f"{r.name}@{r.sha256[:8]}" if r.sha256 else r.name for r in used]
+            found[flag] = ", ".join(sorted(names)) or None
+        found["scans"] = facts.fingerprint[:8]
+        for split in ("train", "valid"):
+            found[f"{split} labels"] = facts.label_digests.get(split, "")[:8] or None
+        return found
+
+
+def read_runs(places: Sequence[Path]) -> list[Run]:
+    """Read each validated run once. Each place is a run folder, or a folder of them."""
+    folders: dict[Path, Path] = {}
+    for place in places:
+        for folder in _run_folders(expand(place)):
+            folders.setdefault(folder.resolve(), folder)
+    runs = []
+    for folder in folders.values():
+        _, last = RunFolder(folder).newest_whole()
+        assert last.state
+        run = Run(folder, restore_config(last.facts.config, str(folder)), last.facts, last.state)
+        if run.validations:
+            runs.append(run)
+        else:
+            warn(f"{folder} is left out, since it has not been validated yet")
+    if not runs:
+        raise UserError("none of these runs has been validated yet. Wait for one, or resume it.")
+    return runs
+
+
+def _run_folders(place: Path) -> list[Path]:
+    if not place.is_dir():
+        raise UserError(f"{place} is not a folder. Name run folders, or the folder that has them.")
+    if RunFolder(place).resumable:
+        return [place]
+    inside = [child for child in sorted(place.iterdir(), key=natural) if child.is_dir()]
+    if found := [child for child in inside if RunFolder(child).resumable]:
+        return found
+    raise UserError(f"{place} holds no run: there is no last.pt in it or in its folders.")
 
 
 @dataclass(frozen=True)
@@ -31,7 +130,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Group:
-    """Runs with equal settings, by seed."""
+    """Runs that differ only in their seed."""
 
     name: str
     runs: list[Run]
@@ -47,15 +146,15 @@ class Group:
 
     @property
     def parameters(self) -> int:
-        return self.runs[0].parameters
+        return self.runs[0].facts.parameters
 
     @property
     def seconds(self) -> Spread:
-        return Spread.of(run.seconds for run in self.runs)
+        return Spread.of(sum(row["train_seconds"] for row in r.state.history) for r in self.runs)
 
     @property
     def scores(self) -> dict[str, Spread]:
-        """All but `best_miou` are of the last validation."""
+        """The scores over the seeds. All but `best_miou` are of the last validation."""
         last = [run.validations[-1] for run in self.runs]
         best = [run.best_miou for run in self.runs]
         return {
@@ -79,7 +178,7 @@ class Group:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """In the order in which their first runs were given."""
+    """Group the runs that differ only in their seed, in the order in which they were given."""
     members: list[list[Run]] = []
     for run in runs:
         group = next((group for group in members if _alike(group[0], run)), None)
@@ -91,7 +190,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         else:
             group.append(run)
 
-    settings = [_told_apart_by(group[0]) for group in members]
+    settings = [group[0].settings for group in members]
     differing = [key for key in settings[0] if any(s[key] != settings[0][key] for s in settings)]
     return [
         Group(name, sorted(group, key=lambda run: run.seed), {key: own[key] for key in differing})
@@ -99,19 +198,15 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     ]
 
 
-def _told_apart_by(run: Run) -> dict[str, Any]:
-    labels = {f"{split} labels": run.labels.get(split, "")[:8] or None for split in SPLITS[:2]}
-    return {**run.settings, "scans": run.scans[:8], **labels}
-
-
 def _alike(one: Run, other: Run) -> bool:
-    """An unfinished run is not averaged with those that have come further."""
-    as_far = one.finished == other.finished and (one.finished or one.epochs == other.epochs)
-    return as_far and _told_apart_by(one) == _told_apart_by(other)
+    """Tell whether two runs may be averaged: they have equal settings, and have come as far."""
+    same_epoch = one.state.epoch == other.state.epoch
+    as_far = one.finished == other.finished and (one.finished or same_epoch)
+    return as_far and one.settings == other.settings
 
 
 def _names(members: Sequence[list[Run]]) -> list[str]:
-    """The first run's name without its seed, numbered where two groups would share one."""
+    """Name each group after its first run, without the seed, and number names that repeat."""
     names = []
     uses: Counter[str] = Counter()
     for group in members:

@@ -12,7 +12,7 @@ from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
 from rangeseg.config.load import load_config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
-from rangeseg.dataset.formats import READERS
+from rangeseg.dataset.formats import READERS, count_points
 from rangeseg.dataset.formats.arrays import guess_bin, usual_columns
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import type_that_fits
@@ -105,7 +105,8 @@ def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
     """Guess the `label_type` or the `label_field` of these few scans."""
     for ref in refs:
         if isinstance(ref, FileScan) and ref.label and ref.label.is_file():
-            return {"label_type": type_that_fits(ref.label, ref.count_points(sensor)) or "uint32"}
+            fitting = type_that_fits(ref.label, count_points(ref.scan, sensor))
+            return {"label_type": fitting or "uint32"}
     for ref in refs:
         fields = ref.read_fields(sensor)
         name = class_field(fields, None, ref.source)

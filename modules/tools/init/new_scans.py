@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rangeseg.common import files
 from rangeseg.common.errors import reading, refuse
-from rangeseg.common.text import warn
+from rangeseg.common.text import listed, warn
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
 from rangeseg.dataset.formats.file_scan import FileScan
@@ -21,12 +21,6 @@ from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 
 MEMORY = "rangeseg-splits.json"
-MAX_LISTED = 8
-
-
-def listed(entries: Sequence[str]) -> str:
-    more = f" and {len(entries) - MAX_LISTED} more" if len(entries) > MAX_LISTED else ""
-    return (", ".join(entries[:MAX_LISTED]) or "none") + more
 
 
 @dataclass

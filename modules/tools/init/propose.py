@@ -76,7 +76,7 @@ def propose(
     config = draft.config()
     refs = scans_of(config, ("train", "valid"))
     draft.sensor |= scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
-    truth = read_labels(draft)
+    truth = find_labels(draft)
     # Placeholders decide which slots are empty, and so the sensor comes before the classes.
     _measure_sensor(draft, find_scans(draft.config().data, "train"))
     labelled = share_out(draft, truth, ignore)
@@ -98,7 +98,7 @@ def propose(
     return draft
 
 
-def read_labels(draft: Draft) -> Truth:
+def find_labels(draft: Draft) -> Truth:
     """Guess where the labels are and put that into the draft. Then read them all."""
     config = draft.config()
     splits = [split for split in ("train", "valid") if getattr(config.data.split, split)]

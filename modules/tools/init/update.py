@@ -7,7 +7,7 @@ from pathlib import Path
 from rangeseg.common import files
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import spread
-from rangeseg.common.text import counted, say
+from rangeseg.common.text import counted, listed, say
 from rangeseg.config import cenet
 from rangeseg.config.data import MAX_CLASSES, Data
 from rangeseg.config.load import Config
@@ -18,19 +18,16 @@ from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.tools.init.data_file import DataFile
-from rangeseg.modules.tools.init.discover import (
-    discover_layout,
-    ids_to_ignore,
-    new_class,
-)
-from rangeseg.modules.tools.init.new_scans import Memory, changed_splits, listed, scans_of
-from rangeseg.modules.tools.init.propose import NO_CLASSES, Draft, read_labels, share_out
+from rangeseg.modules.tools.init.discover import discover_layout, ids_to_ignore, new_class
+from rangeseg.modules.tools.init.new_scans import Memory, changed_splits, scans_of
+from rangeseg.modules.tools.init.propose import NO_CLASSES, Draft, find_labels, share_out
 
 # On so many scans, a new class's share of the points is measured.
 MAX_COUNTED_SCANS = 2000
 
 
 def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) -> None:
+    """Add the new scans and ids below `root` to the data file in `folder`."""
     arch, data = folder / "arch.yaml", folder / "data.yaml"
     for path in (arch, data):
         if not path.is_file():
@@ -88,7 +85,7 @@ def _first_labels(
     data = before["data"] | {"skip_unlabelled": False, "topic": None, "split": {}}
     arch = before["arch"]
     draft = Draft(root, (), arch, arch["dataset"]["sensor"], data | discover_layout(root))
-    labelled = share_out(draft, read_labels(draft), ignore)
+    labelled = share_out(draft, find_labels(draft), ignore)
     if not labelled:
         raise UserError(f"no scan in {root} has labels yet, so there is nothing to add.")
 

@@ -12,18 +12,17 @@ from pathlib import Path, PurePath, PurePosixPath
 import numpy as np
 
 from rangeseg.common import files, outputs
+from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
-from rangeseg.common.memory import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.common.text import as_cell, counted, say, warn
 from rangeseg.config.data import SPLITS
-from rangeseg.config.load import Config, Overrides, combined, load_config
+from rangeseg.config.load import Config, Overrides, load_config
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
-from rangeseg.dataset.layouts.pairing import Pairing
-from rangeseg.dataset.layouts.scan_files import stem_of
+from rangeseg.dataset.layouts.pairing import Pairing, stem_of
 from rangeseg.dataset.layouts.splitting import near_in_time
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
@@ -33,8 +32,13 @@ from rangeseg.modules.predict.editor_clouds import for_editing
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
 from rangeseg.modules.tools.evaluate import ONLY_XYZ
 from rangeseg.modules.tools.init.discover import scan_keys
-from rangeseg.modules.tools.suggest.choice import Candidate, Status, mark_validation_places, ranked
-from rangeseg.modules.tools.suggest.signatures import Signature
+from rangeseg.modules.tools.suggest.choice import (
+    Candidate,
+    Signature,
+    Status,
+    mark_validation_places,
+    ranked,
+)
 
 RANKING = "ranking.csv"
 MAX_CANDIDATES = 40_000
@@ -54,6 +58,7 @@ def suggest(
     options: LabellerOptions,
     overwrite: bool,
 ) -> None:
+    """Copy the `count` scans that are most worth labelling into `output`, with a ranking."""
     files.check_outputs(output / RANKING, overwrite=overwrite)
     check_format(file_format)
     saved = open_model(model) if model else None
@@ -108,7 +113,7 @@ def suggest(
 
 def _plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
     """Return a configuration that reads only the coordinates of these scans."""
-    config = load_config(None, "semantic-kitti", combined(ONLY_XYZ, overrides))
+    config = load_config(None, "semantic-kitti", overrides).changed(ONLY_XYZ)
     found = scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
     return config.changed({"dataset.sensor": found})
 
@@ -220,12 +225,8 @@ def _copy(
 
 
 def _has_labels(path: Path, output: Path) -> bool:
-    root = output.resolve().parent
-    return any(
-        map(
-            Path.is_file, Pairing(root, root).labels_of(output.resolve() / path.relative_to(output))
-        )
-    )
+    root, scan = output.resolve().parent, output.resolve() / path.relative_to(output)
+    return any(map(Path.is_file, Pairing(root, root).labels_of(scan)))
 
 
 def _remove_earlier_choice(output: Path, chosen: list[str]) -> None:

@@ -22,7 +22,7 @@ class Progress:
     accuracy: float
     scans_per_second: float
     seconds_left: float  # of training, until the last epoch ends
-    report: bool  # every `report_batch` steps, and at the epoch's end
+    report: bool  # every `logging.report_steps` steps, and at the epoch's end
 
 
 @dataclass(frozen=True)

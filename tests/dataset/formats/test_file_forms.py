@@ -9,11 +9,11 @@ import pytest
 from rangeseg import UserError
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats import read_fields, read_labels
-from rangeseg.dataset.formats.labels import type_that_fits
+from rangeseg.dataset.formats import read_fields
+from rangeseg.dataset.formats.labels import read_labels, type_that_fits
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.layouts.folder import refs_of
-from rangeseg.dataset.layouts.scan_files import scan_files
+from rangeseg.dataset.layouts.pairing import scan_files
 from tests.editors import needs
 from tests.helpers import save_cloud
 from tests.sensors import Spinner, points_of

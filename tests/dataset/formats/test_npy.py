@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from rangeseg.common.streams import in_threads
-from rangeseg.dataset.formats import npy, read_fields, read_labels
+from rangeseg.dataset.formats import npy, read_fields
+from rangeseg.dataset.formats.labels import read_labels
 from rangeseg.dataset.layouts import loose_scans
 from tests.helpers import kitti
 

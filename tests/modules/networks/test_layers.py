@@ -21,13 +21,7 @@ from rangeseg.modules.inference import back_projection
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.inference.torch_labeller import restore_network
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.networks import (
-    NETWORKS,
-    build_network,
-    deployed,
-    layers,
-    set_wrapping,
-)
+from rangeseg.modules.networks import NETWORKS, build_network, deployed, layers, set_wrapping
 from rangeseg.modules.training.validation import Validator, validation_reader
 from tests.helpers import TINY, kitti
 

@@ -11,8 +11,7 @@ import onnx
 import pytest
 
 from rangeseg import Segmenter, UserError, evaluate
-from rangeseg.modules.onnx.runtimes import RUNTIMES, Onnxruntime
-from rangeseg.modules.onnx.stages import StagedGraph, cut
+from rangeseg.modules.onnx.runtimes import RUNTIMES, Onnxruntime, StagedGraph, cut
 from tests.helpers import CHECKOUT, read_points
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training data")

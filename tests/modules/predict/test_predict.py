@@ -273,7 +273,7 @@ def test_memory_is_flat(trained, tmp_path):
     script = """
 import sys, torch
 from rangeseg.cli import main
-from rangeseg.common.memory import peak_memory
+from rangeseg.common.device import peak_memory
 run, root = sys.argv[1:]
 for name in ("few", "many"):
     split = ["--root", root, "--set", f"split.valid={name}", "post.method=none"]

@@ -12,7 +12,7 @@ import yaml
 from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.simulate.streets import street_scan
-from rangeseg.modules.tools import bench_training as bench
+from rangeseg.modules.tools import bench
 from tests.helpers import BOTH, QUICK, TINY, history, save_cloud
 
 

@@ -8,8 +8,7 @@ from benchmarks.suggest import renamed_scans
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.rays import cast
 from rangeseg.dataset.simulate.streets import PERSON, Street
-from rangeseg.modules.tools.suggest.choice import Candidate, Status, ranked
-from rangeseg.modules.tools.suggest.signatures import Signature
+from rangeseg.modules.tools.suggest.choice import Candidate, Signature, Status, ranked
 from tests.bags import cloud, name_of, write_mcap, xyzi
 from tests.editors import read_pcd, xyz_of
 from tests.helpers import read_points

@@ -1,15 +1,21 @@
-"""The metadata of an ONNX file, which is enough to use the file in the place of a checkpoint."""
+"""An ONNX file in the place of a checkpoint: writing and reading its metadata, and its labeller."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import torch
 
 from rangeseg.common import ledger
-from rangeseg.common.errors import UserError, reading, require
+from rangeseg.common.errors import UserError, reading
 from rangeseg.common.outputs import digest
+from rangeseg.config.arch import Arch
+from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import Config, restore_config
 from rangeseg.config.migrate import FORMAT, lift_export
 from rangeseg.config.sensor import Sensor
@@ -20,6 +26,9 @@ from rangeseg.dataset.image.features import input_columns
 from rangeseg.dataset.image.rows import ring_order
 from rangeseg.dataset.scan import INTENSITY_FIELDS, Scan
 from rangeseg.modules.checkpoint.saved_model import SavedModel
+from rangeseg.modules.inference.labeller import Labeller, Timer
+from rangeseg.modules.inference.pipeline import PointLabels
+from rangeseg.modules.onnx.runtimes import StagedGraph, choose_runtime
 
 # The entries that rangeseg reads, which hold JSON. Other tools may have added their own.
 METADATA_KEYS = (
@@ -125,7 +134,6 @@ class ExportedModel(SavedModel):
 def read_exported(path: Path, content: bytes) -> ExportedModel:
     """Return the model in the bytes of an ONNX file, which must be of the point form."""
     file_digest = digest(content)
-    onnx = require("onnx", "onnx")
     with reading(path):
         model = onnx.load_from_string(content)
         stored = {entry.key: entry.value for entry in model.metadata_props}
@@ -152,3 +160,65 @@ def read_exported(path: Path, content: bytes) -> ExportedModel:
             trained_on=own["trained_on"],
             pretrained=own["pretrained"],
         )
+
+
+# These say only how a file is read. The architecture's other keys are part of the graph.
+READING_KEYS = {
+    f"dataset.sensor.{key}"
+    for key in ("name", "columns", "value_type", "intensity_field", "ring_field")
+}
+
+
+class OnnxLabeller(Labeller):
+    """A labeller whose graph takes the scan's own values, and does all the work."""
+
+    def __init__(
+        self, model: SavedModel, config: Config, runtime: str | None, warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(model, config, warn)
+        assert isinstance(model, ExportedModel)
+        self.exported, self.precision = model, model.precision
+        self._refuse_changes()
+        self.session = choose_runtime(runtime).opened(model.content, model.path)
+        ids = ClassMap(model.config.data).ids
+        self._class_of_id = np.zeros(NO_LABEL + 1, np.int64)
+        self._class_of_id[ids] = np.arange(len(ids))
+        size = config.whole_sensor.img_prop
+        self._pixels = size.height * size.width
+
+    def _refuse_changes(self) -> None:
+        """Refuse an override of a key that is fixed in the graph, as it could have no effect."""
+        exported, asked = self.exported.config, self.config
+        keys = [key for key, _, _ in exported.differences(asked) if key not in READING_KEYS]
+        fixed = [key for key in keys if key.partition(".")[0] in Arch.model_fields]
+        if exported.sensor.has_intensity != asked.sensor.has_intensity:
+            fixed.append("dataset.sensor.intensity_field")
+        if not np.array_equal(ClassMap(exported.data).ignored, self.classes.ignored):
+            fixed.append("which classes are ignored")
+        if fixed:
+            raise UserError(
+                f"{fixed[0]} is fixed in {self.model.path}. Export the checkpoint again with that "
+                "value in --set."
+            )
+
+    def require_confidence(self) -> None:
+        if not self.exported.has_confidence:
+            raise UserError(f"{self.model.path} gives no confidence. Export the checkpoint again.")
+
+    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
+        ids, pixels, *confidence = self.session(graph_input(scan, cloud, self.config.sensor))
+        return PointLabels(
+            torch.from_numpy(self._class_of_id.take(ids)),
+            torch.from_numpy(pixels < self._pixels),
+            lambda: torch.from_numpy(confidence[0]),
+        )
+
+    def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
+        self._stages(graph_input(scan, cloud, self.config.sensor), timed=timed)
+
+    @cached_property
+    def _stages(self) -> StagedGraph:
+        return StagedGraph(self.exported.content, self.session.of_stage)
+
+    def __str__(self) -> str:
+        return f"{self.session.name}, {self.precision}"
