@@ -38,7 +38,7 @@ TEN_CLASSES = (
 )
 SCORES = {"kitti-90": "mIoU-11", "nuscenes-thin": "mIoU of present"}
 # The manual's rows: a data set and a preset.
-TABLE = [(name, preset) for name in SCORES for preset in ("small", "realtime", "res")]
+TABLE = [(name, preset) for name in SCORES for preset in ("small", "res")]
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Result:
     seconds: float  # of the whole command
 
 
-def rangeseg(*arguments: object) -> None:
+def rangeseg(*arguments: object, tree: Path = CHECKOUT) -> None:
     command = [sys.executable, "-m", "rangeseg", *map(str, arguments)]
     one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-    subprocess.run(command, cwd=CHECKOUT, env=one_thread, stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(command, cwd=tree, env=one_thread, stdout=subprocess.DEVNULL, check=True)
 
 
 def unpacked_kitti(data: Path, output: Path) -> Path:

@@ -27,6 +27,7 @@ from rangeseg.common.streams import cores
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import to_cloud
+from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.dataset.simulate.streets import write_streets
@@ -122,7 +123,8 @@ class Product:
     def labelling(self, share: float = 1) -> int:
         for points in self.scans:
             cloud = to_cloud(Scan(points[:, :3], points[:, 3]), self.pipeline.sensor, "scan")
-            self.pipeline.label(cloud.to(self.compute.device)).classes.cpu()
+            image = project(cloud.to(self.compute.device), self.pipeline.sensor)
+            self.pipeline.label(image).classes.cpu()
         return len(self.scans)
 
 
@@ -161,7 +163,7 @@ class Baseline:
         config = load_config(preset, "semantic-kitti", size.settings(), root)
         data, keys, width = config.data, config.arch.train, config.sensor.img_prop.width
         self.size, self.device = size, compute.device
-        self.network: Any = baseline.Res(keys.channels).to(self.device)
+        self.network: Any = baseline.Res(config.arch.network.channels).to(self.device)
         if compiled:
             self.network = torch.compile(self.network)
         self.optimizer = torch.optim.SGD(self.network.parameters(), 1e-3, 0.9, weight_decay=1e-4)

@@ -1,4 +1,4 @@
-"""The ways from pixels back-projection: each one's score and time, as means over some models."""
+"""The methods of back-projection: each one's score and time, as means over some models."""
 
 import argparse
 import time

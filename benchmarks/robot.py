@@ -1,9 +1,9 @@
-"""Exported models beside what they replace, from points to labels on one core.
+"""The time from points to labels on one core, for a checkpoint and its exported files.
 
-    small  a run of `small` or `large` as point forms, beside `realtime` in release e948c0c
+    small  a run of `small` or `large` and its point forms, also in the trees of --checkout
     res    `res` at 64 x 2048 in int8, beside the plain baseline in fp32
 
-Each side has a process of its own, and they take turns. Linux only, and in a git checkout.
+Each side has a process of its own, and they take turns. Linux only.
 """
 
 import argparse
@@ -18,8 +18,6 @@ from benchmarks import accuracy
 from benchmarks.accuracy import CHECKOUT, ELEVEN_CLASSES
 from rangeseg.common.text import table
 
-RELEASE = "e948c0c"
-SPLIT = f"split={json.dumps({'train': accuracy.TRAINING_PLACES, 'valid': accuracy.TEST_PLACES})}"
 # `label` is made by a side's own lines. Each line that comes in names a scan to time it on.
 TIMER = """
 import sys, time, warnings
@@ -70,49 +68,35 @@ def in_turns(sides: dict[str, tuple[Path, str]], scans: list[Path], burst: int) 
     return {name: 1000 * median(own) for name, own in times.items()}
 
 
-def eleven(model: Path, root: Path, output: Path, *flags: str) -> float:
+def eleven(model: Path, output: Path, *flags: object, tree: Path) -> float:
+    """Return the mIoU-11 that the rangeseg of `tree` gives the model."""
     file = output / "scores.json"
-    accuracy.rangeseg("evaluate", model, "--root", root, "--json", file, "--overwrite", *flags)
+    accuracy.rangeseg("evaluate", model, "--json", file, "--overwrite", *flags, tree=tree)
     ious = json.loads(file.read_text())["iou"]
     return sum(ious[name] for name in ELEVEN_CLASSES) / len(ELEVEN_CLASSES)
 
 
-def exported(model: Path, file: Path, *flags: object) -> Path:
+def exported(model: Path, file: Path, *flags: object, tree: Path = CHECKOUT) -> Path:
     if not file.exists():
-        accuracy.rangeseg("export", model, "-o", file, *flags)
+        accuracy.rangeseg("export", model, "-o", file, *flags, tree=tree)
     return file
-
-
-def released_realtime(root: Path, output: Path) -> Path:
-    """The release's checkout, with a trained run: its kNN vote is slower on scattered classes."""
-    release = output / RELEASE
-    if not release.exists():
-        subprocess.run(["git", "clone", "--quiet", CHECKOUT, release], check=True)
-        subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=release, check=True)
-    line = [sys.executable, "train.py", "-c", "realtime", "-d", "semantic-kitti", "--root", root]
-    line += ["-n", "realtime", "--resume", "auto", "--set", SPLIT, *accuracy.SETTINGS]
-    line += ["train.max_epochs=30", "train.validate_epochs=30"]
-    subprocess.run(line, cwd=release, stdout=subprocess.DEVNULL, check=True)
-    return release
 
 
 def small(flags: argparse.Namespace) -> None:
     root = accuracy.unpacked_kitti(flags.data, flags.output)
     scans = [p for s in accuracy.TEST_PLACES for p in sorted(root.glob(f"*/{s:02d}/*/*.bin"))]
-    output = flags.output
-    release = released_realtime(root, output)
-    sides = {f"realtime at {RELEASE}": (release, segmenter(release / "logs/realtime"))}
-    sides["checkpoint"] = (CHECKOUT, segmenter(flags.model))
-    scores = {"checkpoint": eleven(flags.model, root, output)}
-    for precision, more in (("fp32", []), ("int8", ["--int8", "--root", root])):
-        file = exported(
-            flags.model,
-            output / f"{flags.model.parent.name}-{flags.model.name}-{precision}.onnx",
-            *more,
-        )
-        for runtime in ("onnxruntime", "openvino"):
-            sides[f"{precision}, {runtime}"] = (CHECKOUT, segmenter(file, runtime=runtime))
-            scores[f"{precision}, {runtime}"] = eleven(file, root, output, "--runtime", runtime)
+    model, output, sides, scores = flags.model, flags.output, {}, {}
+    for tree in [CHECKOUT, *map(Path.resolve, flags.checkout)]:
+        name = f"{tree.name}: checkpoint"
+        sides[name] = (tree, segmenter(model))
+        scores[name] = eleven(model, output, "--root", root, tree=tree)
+        for precision, more in (("fp32", []), ("int8", ["--int8", "--root", root])):
+            file = output / f"{tree.name}-{model.parent.name}-{model.name}-{precision}.onnx"
+            exported(model, file, *more, tree=tree)
+            for runtime in ("onnxruntime", "openvino"):
+                name = f"{tree.name}: {precision}, {runtime}"
+                sides[name] = (tree, segmenter(file, runtime=runtime))
+                scores[name] = eleven(file, output, "--root", root, "--runtime", runtime, tree=tree)
     report(in_turns(sides, scans * 5, burst=5), scores)
 
 
@@ -147,6 +131,7 @@ def main() -> None:
     )
     parser.add_argument("case", choices=("small", "res"))
     parser.add_argument("model", nargs="?", type=Path, help="for small: one trained on kitti-90")
+    parser.add_argument("--checkout", type=Path, nargs="+", default=[], help="other working trees")
     parser.add_argument("--data", type=Path, default=accuracy.DATA, help="holds the data sets")
     parser.add_argument("-o", "--output", type=Path, default=Path("logs/robot"))
     flags = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Tunes the process for a CPU: its memory allocator, and the waiting of OpenMP's threads.
+"""Tunes the process for a CPU: its allocator, its garbage collector, and OpenMP's waiting.
 
 Between operations torch's threads wait by spinning, which is fastest on an idle machine. On a busy
 one they spin away their turn on the core while the thread that they wait for has none, and work
@@ -10,7 +10,9 @@ are cores. So while the machine is busy, one more team of threads is kept asleep
 threads that compute stays the same, and so does every bit of the results.
 """
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import threading
@@ -111,3 +113,13 @@ def tune_allocator(small_bytes: int = 4 << 20) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, small_bytes)
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+
+def tune_collector() -> None:
+    """Make Python's full garbage collections rare, for the whole process, and skip the last one.
+
+    Each walks through the million objects of torch's modules, which adds up to a third of the time
+    that a short command takes. Young garbage is collected as often as before.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)

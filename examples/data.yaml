@@ -6,16 +6,10 @@ root: scans               # relative to this file; --root replaces it
 split:                    # here sequences. Keep neighbouring frames in one split
   train: [0]
   valid: [1]
-
-# The ids in the label files, and their names.
-labels: {0: unlabeled, 10: car, 30: person, 40: ground, 50: building, 70: tree, 80: pole}
-
-# The class that the network learns for each id. Buildings and poles are merged into class 3.
-learning_map: {0: 0, 10: 1, 30: 2, 50: 3, 80: 3, 40: 4, 70: 5}
-
-# The id that a prediction gives for each class, and a better name for the merged one.
-learning_map_inv: {0: 0, 1: 10, 2: 30, 3: 50, 4: 40, 5: 70}
-class_names: {3: structure}
-
-# Class 0 is neither learnt, nor scored, nor predicted. To ignore an id, map it to this class.
-learning_ignore: {0: true}
+classes:
+- {name: unlabeled, ids: [0], ignore: true}         # neither learnt, nor scored, nor predicted
+- {name: car, ids: [10], color: [100, 150, 245]}    # red, green, blue; or "#6496f5"
+- {name: person, ids: [30]}
+- {name: structure, ids: [50, 80]}                  # merged; a prediction gives the first id
+- {name: ground, ids: [40]}
+- {name: tree, ids: [70]}

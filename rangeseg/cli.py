@@ -10,7 +10,7 @@ from importlib import import_module
 
 from rangeseg import __version__
 from rangeseg.commands import Parser
-from rangeseg.common.cpu import allow_spin_control, tune_allocator
+from rangeseg.common.cpu import allow_spin_control, tune_allocator, tune_collector
 from rangeseg.common.errors import UserError, describe, did_you_mean
 from rangeseg.common.text import report
 
@@ -63,6 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         flags = parse(arguments)
         tune_allocator()
+        tune_collector()
         allow_spin_control()
         return import_module(f"rangeseg.commands.{flags.command}").run(flags) or 0
     except KeyboardInterrupt:

@@ -11,13 +11,17 @@ from hypothesis import settings
 
 from rangeseg import train
 from rangeseg.cli import main
+from rangeseg.common.cpu import tune_collector
 from rangeseg.dataset.simulate.streets import write_streets
 from tests.helpers import SHARED, TINY
 
 NO_SHARED = "needs the real scans and expected values in ../shared"
+# A test that takes one of these runs a command or needs a trained model, and so is marked slow.
+SLOW_FIXTURES = {"cli", "trained", "trained_res", "small"}
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
+tune_collector()
 
 
 def pytest_addoption(parser):
@@ -26,6 +30,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail a test that skips for any reason but the GPUs or an absent ../shared",
     )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 def _fail_unexpected_skip(config, report):
@@ -79,14 +89,19 @@ def own_streets(streets, tmp_path):
 
 @pytest.fixture(scope="session")
 def trained(streets, tmp_path_factory):
-    """A run folder with a small model that has learnt something."""
-    settings = [*TINY, "train.max_epochs=12", "train.validate_epochs=12", "optimizer.name=adamw"]
-    settings += [
-        "network.channels=8",
-        "optimizer.schedule=one_cycle",
-        "optimizer.one_cycle.max_lr=0.02",
-    ]
-    return train("res", streets, logs=tmp_path_factory.mktemp("trained"), overrides=settings).folder
+    """A run of `small`, at half its width and on a tiny image, that has learnt something."""
+    settings = [*TINY, "network.channels=8", "train.epoch_steps=60", "train.crop=1"]
+    logs = tmp_path_factory.mktemp("trained")
+    return train("small", streets, logs=logs, overrides=settings).folder
+
+
+@pytest.fixture(scope="session")
+def trained_res(streets, tmp_path_factory):
+    """The same for CENet's network, features and kNN vote."""
+    settings = [*TINY, "network.channels=8", "train.epoch_steps=60"]
+    settings += ["optimizer={name: adamw, schedule: one_cycle, one_cycle: {max_lr: 0.02}}"]
+    logs = tmp_path_factory.mktemp("trained_res")
+    return train("res", streets, logs=logs, overrides=settings).folder
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ QUICK = [
     "--set",
     "network.channels=4",
     "train.max_epochs=1",
+    "train.epoch_steps=20",
     "train.workers=0",
     "train.precision=fp32",
 ]

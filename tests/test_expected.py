@@ -94,9 +94,9 @@ def test_losses_and_gradient(shared, values):
 def test_schedules(values, name):
     expected = values["schedule_4_steps_per_epoch"][name]
     config = kitti().changed({"optimizer.schedule": name, f"train.{name}": expected["settings"]})
-    assert [learning_rate(config.arch.train, step, 4) for step in range(40)] == pytest.approx(
-        expected["lr"], rel=1e-9
-    )
+    assert [
+        learning_rate(config.arch.optimizer, step, 4, 10) for step in range(40)
+    ] == pytest.approx(expected["lr"], rel=1e-9)
 
 
 @pytest.mark.parametrize("width", [512, 1024, 2048])

@@ -449,7 +449,14 @@ def test_compare_parts_runs_whose_labels_differ(project, cli):
 
 def test_the_headline_of_own_data_is_of_the_classes_present(project, cli):
     save("scans/round1/labels/004.label", np.where(street(4)[1] == 10, 10, 40).astype("<u4"))
-    cli("train", *BOTH, "-n", "run", "--set", "train={optimizer: adamw, max_epochs: 20}")
+    cli(
+        "train",
+        *BOTH,
+        "-n",
+        "run",
+        "--set",
+        "train={optimizer: adamw, max_epochs: 20, validate_epochs: 20}",
+    )
     scores = evaluate("logs/run")
     assert scores["miou"] == pytest.approx(
         (scores["iou"]["class_10"] + scores["iou"]["class_40"]) / 2

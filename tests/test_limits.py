@@ -13,6 +13,7 @@ import torch
 from rangeseg import UserError
 from rangeseg.common import files
 from rangeseg.dataset import formats
+from rangeseg.dataset.formats.labels import read_labels
 from rangeseg.dataset.layouts import nuscenes
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.training import devices
@@ -40,7 +41,7 @@ def test_too_many_points_are_refused_unread(tmp_path, suffix):
     try:
         with pytest.raises(UserError, match=r"huge.* points, and a single scan at most 8,000,000"):
             if suffix in (".label", ".txt"):
-                formats.read_labels(path)
+                read_labels(path)
             else:
                 formats.read_fields(path, kitti().sensor)
         assert tracemalloc.get_traced_memory()[1] < 20e6
@@ -65,7 +66,7 @@ def test_sizes_that_would_crawl_or_not_fit(streets, cli, tmp_path, monkeypatch, 
 
 def test_labelling_without_memory_names_the_keys(trained, cli, monkeypatch):
     monkeypatch.setattr(
-        PointPipeline, "_probabilities", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        PointPipeline, "run_network", lambda *_: torch.empty(2**60, dtype=torch.uint8)
     )
     assert "Lower post.interleave" in cli("evaluate", trained, code=1)
     assert "Lower post.interleave" in cli("predict", trained, "-o", "out", code=1)
@@ -84,13 +85,13 @@ def test_labelling_without_memory_names_the_keys(trained, cli, monkeypatch):
 )
 def test_text_labels_as_people_save_them(tmp_path, content):
     (tmp_path / "a.txt").write_bytes(content)
-    assert formats.read_labels(tmp_path / "a.txt").tolist() == [10, 0, 40]
+    assert read_labels(tmp_path / "a.txt").tolist() == [10, 0, 40]
 
 
 def test_a_word_among_text_labels_is_named(tmp_path):
     (tmp_path / "a.txt").write_text("10\ncar\n40")
     with pytest.raises(UserError, match=r"one number for each point.*car"):
-        formats.read_labels(tmp_path / "a.txt")
+        read_labels(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize("indent", [None, 0])

@@ -1,6 +1,5 @@
 """The manual is true: its key table, its example files, its links and its recipes."""
 
-import os
 import re
 import shlex
 import shutil
@@ -9,16 +8,15 @@ import sys
 
 import numpy as np
 import pytest
-import yaml
 
 from docs import make_keys
 from rangeseg.config.arch import Arch
-from rangeseg.config.data import Data
+from rangeseg.config.data import ClassEntry, Data
 from rangeseg.config.load import all_keys, load_config
 from rangeseg.dataset.classes import ClassMap
 from tests.helpers import CHECKOUT, TINY, history, stored
 
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 SOURCE = ("rangeseg", "common", "config", "dataset", "modules", "examples")
 
 
@@ -36,20 +34,22 @@ def test_the_key_table_is_current():
 
 
 def test_the_key_table_has_every_key_with_its_real_default():
-    rows = dict(re.findall(r"^\| `(.+?)` \| (.+?) \|", text_of("keys.md"), re.M))
-    assert set(rows) == {*all_keys(Arch), *all_keys(Data)}
+    own_keys = text_of("keys.md").partition("\n## CENet")[0]
+    rows = dict(re.findall(r"^\| `(.+?)` \| (.+?) \|", own_keys, re.M))
+    assert set(rows) == {*all_keys(Arch), *all_keys(Data), *all_keys(ClassEntry)}
     defaults = [f"{key}={rows[key].strip('`')}" for key in all_keys(Arch)]
     assert load_config("res", "nuscenes", defaults).arch == Arch()
 
 
-def test_the_example_files_are_those_on_the_page_and_merge_as_they_say():
+def test_the_example_files_are_those_on_the_page_and_merge_as_they_say(tmp_path):
     files = [CHECKOUT / "examples" / name for name in ("arch.yaml", "data.yaml")]
     shown = [content for kind, content in blocks(text_of("configuration.md")) if kind == "yaml"]
     assert shown[:2] == [file.read_text("utf-8") for file in files]
     classes = ClassMap(load_config(*files).data)
-    as_one_table = load_config(*files, overrides=yaml.safe_load(shown[2])).data
-    assert as_one_table.learning_map == load_config(*files).data.class_of_id
-    assert ClassMap(as_one_table).names == classes.names
+    (tmp_path / "tables.yaml").write_text("split: {}\n" + shown[2])
+    as_tables = load_config(None, tmp_path / "tables.yaml").data
+    assert as_tables.class_of_id == load_config(*files).data.class_of_id
+    assert ClassMap(as_tables).names == classes.names
     merged = classes.to_classes(np.array([50, 80]), "ids")
     assert [classes.names[index] for index in merged] == ["structure"] * 2
 
@@ -63,7 +63,9 @@ def test_links_and_paths_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-    for path in re.findall(r"`((?:modules|dataset|tests|benchmarks)/[\w/.]*)`", text):
+    for path in re.findall(
+        r"`((?:modules|dataset|config|common|rangeseg|tests|benchmarks)/[\w/.]*)`", text
+    ):
         assert (CHECKOUT / path).exists()
 
 
@@ -84,27 +86,26 @@ def follow(streets, tmp_path):
         shutil.copytree(CHECKOUT / folder, tmp_path / folder, symlinks=True)
     shutil.copytree(streets.parent, tmp_path / "logs/demo-scans")
     intro, *sections = text_of("extending.md").split("\n## ")
-    python = shlex.quote(sys.executable)
-    prelude = f"""
-        rangeseg() {{
-            if [ "$1" = train ]; then set -- "$@" --set {shlex.join(TINY)}; fi
-            {python} -m rangeseg "$@"
-        }}
-        {blocks(intro)[0][1]}
-    """
+    flags = re.fullmatch(r'FILES="(.*)"\n', blocks(intro)[0][1])[1]
 
     def run(title):
+        """Make the section's edits, and then run all of its commands in one new process."""
         (section,) = (text for text in sections if text.startswith(title))
+        commands = []
         for kind, content in blocks(section):
             if kind == "sh":
-                script = ["bash", "-ec", prelude + content]
-                subprocess.run(
-                    script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, check=True
-                )
+                commands += map(shlex.split, content.replace("$FILES", flags).splitlines())
                 continue
             name, _, body = content.partition("\n")
             path = tmp_path / name.removeprefix("# ")
             path.write_text(apply_diff(path.read_text(), body) if kind == "diff" else body)
+        assert {words[0] for words in commands} == {"rangeseg"}
+        lines = [
+            [*w[1:], "--set", *TINY, "train.epoch_steps=3"] if w[1] == "train" else w[1:]
+            for w in commands
+        ]
+        script = f"from rangeseg.cli import main; raise SystemExit(any(map(main, {lines})))"
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
         return tmp_path / "logs"
 
     return run
@@ -112,7 +113,7 @@ def follow(streets, tmp_path):
 
 def test_the_recipe_for_a_network(follow):
     logs = follow("Add a network")
-    assert stored(logs / "own-network")["state_dict"]["module.0.weight"].shape == (32, 5, 3, 3)
+    assert stored(logs / "own-network")["state_dict"]["module.0.weight"].shape == (32, 12, 3, 3)
     assert (logs / "shallow/model.txt").read_text().startswith("Shallow(")
 
 

@@ -1,9 +1,7 @@
 """The manual's way from a bag to a second round, with its commands as they are written."""
 
-import os
 import shlex
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.streets import street_scan
 from tests.bags import cloud, write_mcap, xyzi
 from tests.editors import cloudcompare, needs
-from tests.helpers import CHECKOUT, history, stored
+from tests.helpers import history, stored
 from tests.test_manual import blocks, text_of
 
 FRAMES, GROUND = 24, "-999:-999:-99:999:999:-0.1"  # the box below -0.1 m
@@ -55,7 +53,7 @@ def label_in_cloudcompare(source, target, ground, others):
 
 @needs("CloudCompare")
 @pytest.mark.parametrize("frames", [simulated_frames, ouster_frames])
-def test_from_a_bag_to_a_second_round(tmp_path, request, frames):
+def test_from_a_bag_to_a_second_round(cli, tmp_path, request, frames):
     messages = [cloud(points, 100 * index) for index, points in enumerate(frames(request))]
     write_mcap(tmp_path / "drive.mcap", messages)
 
@@ -65,9 +63,11 @@ def test_from_a_bag_to_a_second_round(tmp_path, request, frames):
     steps = iter(scripts)
 
     def run_next_step():
-        prelude = f'rangeseg() {{ {shlex.quote(sys.executable)} -m rangeseg "$@"; }}\n'
-        line, environment = ["bash", "-ec", prelude + next(steps)], {"PYTHONPATH": str(CHECKOUT)}
-        subprocess.run(line, cwd=tmp_path, env=os.environ | environment, check=True)
+        for program, *arguments in map(shlex.split, next(steps).splitlines()):
+            if program == "rangeseg":
+                cli(*arguments)
+            else:
+                subprocess.run([program, *arguments], check=True)
 
     def label(source, target, *ids):
         paths = list(tmp_path.glob(f"{source}/*.ply"))

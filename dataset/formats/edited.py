@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import NO_LABEL
@@ -76,4 +76,4 @@ def _nearest(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Return the index of the nearest of `points` (m, 3) for each of `wanted` (n, 3)."""
     # A search visits every copy of a point, and a driver's placeholders are thousands of copies.
     distinct, indices = np.unique(points, axis=0, return_index=True)
-    return indices[KDTree(distinct).query(wanted)[1]]
+    return indices[scipy.spatial.KDTree(distinct).query(wanted)[1]]

@@ -138,9 +138,5 @@ class SemanticKitti(Layout):
         return _pairing(root, label_root).problems([ref.scan for ref in refs])
 
     def submission_extras(self, split: str | None, method: MethodDescription) -> dict[str, str]:
-        lines = [
-            f"name: {method.name}",
-            f"pdf url: {method.pdf_url}",
-            f"code url: {method.code_url}",
-        ]
-        return {"description.txt": "".join(" ".join(line.split()) + "\n" for line in lines)}
+        name, pdf, code = (" ".join(text.split()) for text in method[:3])  # one line for each
+        return {"description.txt": f"name: {name}\npdf url: {pdf}\ncode url: {code}\n"}

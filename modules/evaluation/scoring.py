@@ -7,8 +7,8 @@ from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from rangeseg.common.streams import progress
@@ -43,7 +43,10 @@ def interval(blocks: list[ConfusionMatrix], averaged: np.ndarray) -> Interval | 
         # Of a class that only this block has, the others tell nothing.
         scores.append(np.where(rest.support > 0, rest.iou, total.iou)[averaged].mean())
     error = np.sqrt(len(blocks) - 1) * np.std(scores)
-    middle, margin = total.iou[averaged].mean(), stdtrit(len(blocks) - 1, 0.975) * error
+    middle, margin = (
+        total.iou[averaged].mean(),
+        scipy.special.stdtrit(len(blocks) - 1, 0.975) * error,
+    )
     return float(max(middle - margin, 0)), float(min(middle + margin, 1))
 
 

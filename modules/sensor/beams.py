@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.interpolate import make_interp_spline
-from scipy.ndimage import gaussian_filter1d, median
-from scipy.signal import find_peaks
+import scipy
 
 BIN = 0.01
 # The blurs under which the elevations' histogram is searched for peaks.
@@ -20,7 +18,7 @@ MIN_ON_BEAM = 0.8
 def _histogram(elevation: np.ndarray, blur: float, size: float = BIN) -> np.ndarray:
     """Return a histogram of elevations from -90 degrees up, blurred with a sigma of `blur`."""
     counts = np.bincount(((elevation + 90) / size).astype(int), minlength=int(180 / size) + 1)
-    return gaussian_filter1d(
+    return scipy.ndimage.gaussian_filter1d(
         counts, blur / size, output=float, mode="constant", radius=int(3 * blur / size)
     )
 
@@ -41,7 +39,7 @@ def _peaks(density: np.ndarray) -> np.ndarray:
     """Return the indices of the maxima that a deep valley parts from every higher one."""
     # The slight slope decides between two maxima of one height, which would else both count.
     padded = np.pad(density * (1 + 1e-12 * np.arange(len(density))), 1)
-    return find_peaks(padded, prominence=0.6 * padded)[0] - 1
+    return scipy.signal.find_peaks(padded, prominence=0.6 * padded)[0] - 1
 
 
 def nearest_beam(elevation: np.ndarray, beams: np.ndarray) -> np.ndarray:
@@ -68,7 +66,7 @@ def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
             kept.append(peak)
     beams = np.sort(kept)
     own = nearest_beam(elevation, beams)
-    return np.array(median(elevation, own, range(len(beams))))
+    return np.array(scipy.ndimage.median(elevation, own, range(len(beams))))
 
 
 def beam_tables(elevation: np.ndarray) -> list[np.ndarray]:
@@ -109,7 +107,7 @@ def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float]
     numbers, own = np.unique(ring, return_inverse=True)
     if len(numbers) < MIN_BEAMS:
         return None
-    middles = np.array(median(elevation, own, range(len(numbers))))
+    middles = np.array(scipy.ndimage.median(elevation, own, range(len(numbers))))
     low, high = np.quantile(elevation, [0.02, 0.98])
     spacing = np.ptp(middles) / (len(numbers) - 1)
     spread = np.quantile(np.abs(elevation - middles[own]), 0.75)
@@ -150,7 +148,11 @@ def _in_order(elevations: dict[int, float], stride: int) -> bool:
 def _on_the_line(number: int, known: list[int], elevations: dict[int, float]) -> float:
     """Interpolate a silent ring's elevation from the `known` rings, or extrapolate it at an end."""
     values = [elevations[ring] for ring in known]
-    return float(make_interp_spline(known, values, 1)(number)) if len(known) > 1 else values[0]
+    return (
+        float(scipy.interpolate.make_interp_spline(known, values, 1)(number))
+        if len(known) > 1
+        else values[0]
+    )
 
 
 def azimuth_step(azimuth: np.ndarray, line: np.ndarray) -> float | None:

@@ -6,7 +6,7 @@ Only in the sensor's own frame does each beam keep one elevation, so the search 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from rangeseg.config.sensor import Mount
 from rangeseg.dataset.image.cloud import rotation
@@ -117,7 +117,7 @@ def _axis_along_beams(xyz: np.ndarray) -> np.ndarray:
     """
     units = xyz / np.linalg.norm(xyz, axis=0)
     some = units[:, _sample(units.shape[1])[:300]].T
-    gaps, nearest = KDTree(units.T).query(some, 8)
+    gaps, nearest = scipy.spatial.KDTree(units.T).query(some, 8)
     # The very nearest are the ray itself, and its further returns.
     first = (gaps > np.radians(SAME_RAY)).argmax(1)
     along = units.T[nearest[np.arange(len(some)), first]] - some

@@ -7,7 +7,7 @@ from functools import reduce
 from operator import add
 
 import numpy as np
-from scipy.ndimage import median
+import scipy
 from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
@@ -121,7 +121,7 @@ def _row_elevations(cloud: Cloud, height: int) -> np.ndarray:
     rows = np.asarray(cloud.rows)[sample].astype(int)
     elevation = elevations(cloud.points.numpy()[:3, sample])
     medians, heard = np.full(height, np.nan), np.unique(rows)
-    medians[heard] = median(elevation, rows, heard)
+    medians[heard] = scipy.ndimage.median(elevation, rows, heard)
     return medians
 
 

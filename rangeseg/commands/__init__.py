@@ -21,9 +21,8 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
 
     def convert(text: str) -> int:
         if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(
-                f"expected a number from {least} to {most}, got '{text}'"
-            )
+            wanted = "spaces between numbers" if "," in text else f"a number from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"expected {wanted}, got '{text}'")
         return int(text)
 
     return convert

@@ -51,7 +51,6 @@ def run(flags: Namespace) -> int:
     from rangeseg.dataset.layouts.kitti import sequences_in
     from rangeseg.modules.training.devices import ranks_to_start
     from rangeseg.modules.training.request import Request
-    from rangeseg.modules.training.run import train_runs
 
     if flags.demo:
         return _run_demo(flags)
@@ -65,6 +64,8 @@ def run(flags: Namespace) -> int:
     request = Request(flags.arch, data, root, flags.log, overrides=flags.set, **as_given)
     if (count := ranks_to_start(request, flags.devices)) > 1:
         return launch([*flags.arguments, "--devices", str(count)], count)
+    from rangeseg.modules.training.run import train_runs  # which a launcher has no need of
+
     return 0 if train_runs(request, flags.seeds) else STOPPED
 
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from rangeseg import Segmenter, UserError
-from rangeseg.commands import train as train_command
 from rangeseg.common.device import choose_device
-from rangeseg.common.distributed import cluster
+from rangeseg.common.distributed import cluster, launch
 from rangeseg.common.distributed.cluster import Seat
 from rangeseg.config.arch import Train
 from rangeseg.config.load import load_config
@@ -57,7 +56,7 @@ def test_a_gpu_that_torch_has_no_code_for(gpus):
 def test_by_default_every_gpu_gets_two_scans_and_plain_norms(gpus, cli, monkeypatch, batch, ranks):
     gpus(8)
     launched = []
-    monkeypatch.setattr(train_command, "launch", lambda _, count: launched.append(count))
+    monkeypatch.setattr(launch, "launch", lambda _, count: launched.append(count))
     text = cli("train", "-c", "res", "-d", "nuscenes", "--set", f"train.batch_size={batch}")
     assert launched == [ranks] and ("of 8 GPUs" in text) == (ranks < 8)
     assert not synchronises_norms(Train(batch_size=batch), True, ranks)

@@ -21,6 +21,7 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
+from rangeseg.modules.networks import check_features
 from rangeseg.modules.sensor.image_size import MIN_WIDTH
 from rangeseg.modules.sensor.statistics import SAMPLE_SCANS, measure, with_measured_beams
 from rangeseg.modules.sensor.survey import sample_scans, survey
@@ -74,6 +75,7 @@ def propose(
     draft = Draft(root, overrides, start.plain()["arch"], sensor, data)
 
     config = draft.config()
+    check_features(config)
     refs = scans_of(config, ("train", "valid"))
     draft.sensor |= scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
     truth = find_labels(draft)

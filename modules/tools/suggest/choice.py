@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
 from typing_extensions import Self
 
 from rangeseg.common.streams import spread
@@ -144,7 +144,10 @@ def mark_validation_places(
         np.cumsum([len(candidates), len(train)]),
     )
 
-    to_valid, to_train = cdist(own, held_out), cdist(own, trained).min(1)
+    to_valid, to_train = (
+        scipy.spatial.distance.cdist(own, held_out),
+        scipy.spatial.distance.cdist(own, trained).min(1),
+    )
     copies = []
     for candidate, to_each, usual in zip(candidates, to_valid, to_train, strict=True):
         copies.append(candidate.signature.is_near_copy(valid[to_each.argmin()]))

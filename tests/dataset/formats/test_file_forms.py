@@ -8,12 +8,14 @@ import pytest
 
 from rangeseg import UserError
 from rangeseg.config.data import NO_LABEL
+from rangeseg.config.load import load_config
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats import read_fields
+from rangeseg.dataset.formats import file_scan, read_fields
 from rangeseg.dataset.formats.labels import read_labels, type_that_fits
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.layouts.folder import refs_of
 from rangeseg.dataset.layouts.pairing import scan_files
+from rangeseg.dataset.reader import Reader
 from tests.editors import needs
 from tests.helpers import save_cloud
 from tests.sensors import Spinner, points_of
@@ -23,7 +25,8 @@ POINTS = points_of(SCAN)
 
 
 def read(path, **keys):
-    scan = loose_scans([path])[0].read(Sensor(**keys))
+    config = load_config(None, "nuscenes", {"dataset.sensor": keys})
+    scan = Reader(config).scan(loose_scans([path])[0])
     return np.column_stack([scan.xyz, scan.intensity]).astype("f4")
 
 
@@ -211,3 +214,15 @@ def test_only_a_true_label_file_is_paired_by_the_start_of_its_name(tmp_path):
         SCAN.label.tofile(tmp_path / f"{label}.label")
     refs = refs_of(scan_files(tmp_path), tmp_path, tmp_path)
     assert [ref.has_labels() for ref in refs] == [True, False, False]
+
+
+def test_a_folders_format_is_guessed_on_its_first_scan_and_by_check_on_all(tmp_path, monkeypatch):
+    for name in ("a/0", "a/1", "a/2", "b/0"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        POINTS.astype("<f4").tofile(tmp_path / f"{name}.bin")
+    guessed, refs, config = [], loose_scans([tmp_path]), load_config(None, "nuscenes")
+    monkeypatch.setattr(file_scan, "confirm_bin", lambda path, _: guessed.append(path.parent.name))
+    for reader, folders in ((Reader(config), "ab"), (Reader(config, confirms_all=True), "aaab")):
+        guessed.clear()
+        assert all(len(reader.scan(ref)) == len(POINTS) for ref in refs)
+        assert guessed == list(folders)

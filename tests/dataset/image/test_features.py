@@ -10,13 +10,22 @@ import yaml
 
 from rangeseg import Segmenter, UserError, evaluate, train
 from rangeseg.config.load import load_config
-from rangeseg.dataset.image.features import FEATURES
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.training.trainer import Trainer
-from tests.helpers import TINY, batch_of, cloud_of, history, kitti, same_weights, signal_at, stored
+from tests.helpers import (
+    CHECKOUT,
+    TINY,
+    batch_of,
+    cloud_of,
+    history,
+    kitti,
+    same_weights,
+    signal_at,
+    stored,
+)
 
 SIX = "dataset.sensor.features=[range, x, y, z, intensity, reflectivity]"
 FIELDS = ["x", "y", "z", "intensity", "Reflectivity", "stamp", "label"]
@@ -83,7 +92,8 @@ def test_a_field_and_a_users_loss_train_resume_predict_and_export(
         *settings,
         "loss.terms={plain_nll: 2}",
     ]
-    assert "mean and std of reflectivity: measured" in cli("train", "-n", "whole", *flags)
+    cli("train", "-n", "whole", *flags)
+    assert "mean and std of reflectivity: measured" in (tmp_path / "logs/whole/log.txt").read_text()
     with monkeypatch.context() as patch:
         signal_at(patch, Trainer, "step", 6)
         text = cli("train", "-n", "run", *flags, code=75)
@@ -157,10 +167,15 @@ def test_a_derived_channel_follows_the_augmented_points(painted):
     torch.testing.assert_close(metres[target < 2].log(), logarithm[target < 2])
 
 
-def test_where_a_derived_channel_is_undefined_it_is_the_mean(monkeypatch):
-    monkeypatch.setitem(FEATURES, "root_z", lambda pixels: pixels.xyz[2].sqrt())
+def test_where_a_derived_channel_is_undefined_it_is_the_mean():
+    """The channel is written into the table's source, as the manual has a user do."""
+    entry = '    "elevation": elevation,\n'
+    source = (CHECKOUT / "dataset/image/features.py").read_text()
+    edited = {"__name__": __name__}
+    exec(source.replace(entry, f'{entry}    "root_z": lambda p: p.xyz[2].sqrt(),\n'), edited)
     sensor = kitti("dataset.sensor.features=[root_z]").with_statistics([0], [1]).sensor
-    features = project(cloud_of([(100, 0, 4, 0), (0, 9, -1, 0)], sensor), sensor).features
+    image = project(cloud_of([(100, 0, 4, 0), (0, 9, -1, 0)], kitti().sensor), sensor)
+    features = edited["Pixels"](image.values, image.occupied, sensor).features
     assert features[features != 0].tolist() == [2]
 
 

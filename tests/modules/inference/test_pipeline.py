@@ -11,6 +11,7 @@ from rangeseg.dataset.image.projection import project
 from rangeseg.modules.inference import back_projection
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.networks import build_network
+from rangeseg.modules.networks.columns import ColumnGroups
 from tests.dataset.image.test_projection import SENSORS, SMALL, scene
 from tests.helpers import cloud_of, kitti
 
@@ -70,7 +71,7 @@ def test_each_view_is_the_image_of_the_moved_cloud(left, right, rotations):
 
 
 @pytest.mark.parametrize("width", [16, 19])
-def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width):
+def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width, monkeypatch):
     size = f"dataset.sensor={{rows: angle, img_prop: {{width: {width}, height: 6}}}}"
     config = load_config("small", "semantic-kitti", [size, "network.column_stride=4"])
     config = config.with_statistics([1] * 12, [1] * 12)
@@ -79,10 +80,13 @@ def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width):
     network.semantic_output.weight.data *= 100  # or its bias alone would choose the class
     pipeline = PointPipeline(network, config, choose_compute("fp32", "cpu"))
     cloud = cloud_of(scene(0)[0], config.sensor)
-    quick, plain = pipeline.label(cloud), pipeline(cloud)
-    assert type(quick) is not type(plain) and len(plain.classes.unique()) > 2
-    assert torch.equal(quick.classes, plain.classes)
-    torch.testing.assert_close(quick.confidence(), plain.confidence())
+    plain = pipeline(cloud)
+    monkeypatch.delattr(ColumnGroups, "widened")  # the quick way must do without it
+    quick = pipeline.label(plain.image)
+    assert len(plain.classes.unique()) > 2 and torch.equal(quick.classes, plain.classes)
+    placed, by_pixel = plain.image.placed, plain.probabilities.flatten(0, 1)
+    wanted = by_pixel[plain.image.pixel[placed], plain.classes[placed]]
+    torch.testing.assert_close(quick.confidence()[placed], wanted)
 
 
 @pytest.mark.parametrize("fixed_shapes", [False, True])
@@ -105,11 +109,11 @@ def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shape
     pipeline = PointPipeline(network, config, choose_compute("fp32", "cpu"))
     scans = [scene(0)[0], scene(1)[0][:40], scene(2)[0][:0], scene(3)[0]]
     clouds = [cloud_of(points, config.sensor) for points in scans]
-    alone = [pipeline.label(cloud) for cloud in clouds]
+    alone = [pipeline.label(project(cloud, pipeline.sensor)) for cloud in clouds]
     assert len(alone[0].classes.unique()) > 2
 
     monkeypatch.setattr(back_projection, "_eager_cpu", lambda _: not fixed_shapes)
-    batch = pipeline.label(stacked(clouds, 0))
+    batch = pipeline.label(project(stacked(clouds, 0), pipeline.sensor))
     for row, wanted in enumerate(alone):
         count = len(wanted.classes)
         assert torch.equal(batch.classes[row, :count], wanted.classes)

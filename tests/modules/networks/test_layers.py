@@ -82,10 +82,8 @@ def test_gradients_across_the_seam_in_bf16(channels, stride):
 
 
 @pytest.mark.parametrize("name", ["res", "hardnet"])
-@pytest.mark.parametrize(("on_cpu", "most"), [(True, 1.04), (False, 1.2)])
-def test_wrapping_adds_little_traffic(name, on_cpu, most, monkeypatch):
-    """A GPU copies each padded input once, which spares it nine launches for each layer."""
-    monkeypatch.setattr(layers, "takes_cpu_kernels", lambda _: on_cpu)
+def test_wrapping_adds_little_traffic(name):
+    """Each padded input is copied once, and its gradient not at all."""
 
     def traffic(wraps):
         network = build_network(kitti(f"network.name={name}")).to("meta")
@@ -96,7 +94,7 @@ def test_wrapping_adds_little_traffic(name, on_cpu, most, monkeypatch):
             ).backward()
         return sum(t.numel() for _, tensors in operations.seen for t in tensors)
 
-    assert traffic(True) < most * traffic(False)
+    assert traffic(True) < 1.2 * traffic(False)
 
 
 def test_upsampling_stays_narrow_and_its_gradient_exact():

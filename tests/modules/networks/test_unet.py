@@ -11,6 +11,7 @@ from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.configure import configure
 from rangeseg.modules.losses.targets import scattered_pixels
 from rangeseg.modules.networks import build_network, deployed, set_wrapping
 from rangeseg.modules.networks.columns import ColumnGroups
@@ -62,14 +63,17 @@ def test_the_data_presets_give_nearly_every_ray_of_a_real_scan_a_pixel(shared, d
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("dataset.sensor.features=[z, log_range]", "Put log_range first"),
-        ("loss.terms.boundary=1", "Set loss_pixels to 0"),
+        (
+            "dataset.sensor.features=[z, log_range]",
+            "unet needs log_range or range as its first feature",
+        ),
+        ("loss.terms.boundary=1", "Set loss.pixels to 0"),
         ("dataset.sensor.up=[0, 0, -1]", "Turn the sensor over with mount"),
     ],
 )
 def test_keys_that_do_not_go_together_are_refused(setting, message):
     with pytest.raises(UserError, match=message):
-        load_config("small", "nuscenes", [setting])
+        configure("small", "nuscenes", [setting])
 
 
 def test_a_checkpoint_from_before_the_last_width_keeps_the_stride_of_its_run(streets, tmp_path):

@@ -36,14 +36,14 @@ def scans(streets):
     "post",
     ["post.method=knn", "post.method=nearest", "post={method: blend, interleave: 2, mirror: true}"],
 )
-def test_the_point_form_agrees_with_pytorch(trained, streets, cli, tmp_path, post):
-    cli("export", trained, "-o", "m.onnx", "--points", "--set", post, *WHOLE)
+def test_the_point_form_agrees_with_pytorch(trained_res, streets, cli, tmp_path, post):
+    assert "warning" not in cli("export", trained_res, "-o", "m.onnx", "--set", post, *WHOLE)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
     in_openvino = OpenVino((tmp_path / "m.onnx").read_bytes())
     segmenter, config = (
-        Segmenter.load(trained, overrides=[post, *WHOLE]),
-        open_checkpoint(trained).configured([post, *WHOLE]),
+        Segmenter.load(trained_res, overrides=[post, *WHOLE]),
+        open_checkpoint(trained_res).configured([post, *WHOLE]),
     )
     sensor = config.sensor.at_width(256 * config.arch.post.interleave)
     for points in scans(streets):
@@ -57,8 +57,8 @@ def test_the_point_form_agrees_with_pytorch(trained, streets, cli, tmp_path, pos
         assert len(in_openvino(points[:count])[0]) == count
 
 
-def test_the_image_form(trained, streets, cli, tmp_path):
-    cli("export", trained, "-o", "m.onnx", "--image", "--set", *WHOLE)
+def test_the_image_form(trained_res, streets, cli, tmp_path):
+    cli("export", trained_res, "-o", "m.onnx", "--image", "--set", *WHOLE)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.sample.npz"]
     model, session = (
         onnx.load(tmp_path / "m.onnx"),
@@ -74,8 +74,8 @@ def test_the_image_form(trained, streets, cli, tmp_path):
         session.run(None, {"image": sample["image"]})[0], sample["logits"], atol=1e-3
     )
     segmenter, sensor = (
-        Segmenter.load(trained, overrides=["post.method=none", *WHOLE]),
-        open_checkpoint(trained).configured(WHOLE).sensor,
+        Segmenter.load(trained_res, overrides=["post.method=none", *WHOLE]),
+        open_checkpoint(trained_res).configured(WHOLE).sensor,
     )
     for points in scans(streets):
         image = project(cloud_of(points, sensor), sensor)
@@ -84,24 +84,24 @@ def test_the_image_form(trained, streets, cli, tmp_path):
         assert (np.take(metadata["class_ids"], classes) == segmenter(points)).mean() >= 0.999
 
 
-def test_rings_and_a_mount_go_into_the_graph(trained, cli, tmp_path):
+def test_rings_and_a_mount_go_into_the_graph(trained_res, cli, tmp_path):
     settings = [
         "dataset.sensor.rows=ring",
         f"dataset.sensor.rings={list(range(16))[::-1]}",
         "dataset.sensor.mount.rotation=[0,5,0]",
     ]
-    cli("export", trained, "-o", "m.onnx", "--points", "--set", *settings)
+    cli("export", trained_res, "-o", "m.onnx", "--points", "--set", *settings)
     points = np.load(tmp_path / "m.sample.npz")["points"]
     points[::10, 4] = np.resize([-1, np.nan, 16, np.inf], len(points[::10]))  # unknown rings
-    wanted = Segmenter.load(trained, overrides=settings)(points)
+    wanted = Segmenter.load(trained_res, overrides=settings)(points)
     for runtime in RUNTIMES:
         assert (Segmenter.load("m.onnx", runtime=runtime)(points) == wanted).mean() >= 0.999
 
 
-def test_a_file_that_disagrees_is_not_kept(trained, cli, tmp_path, monkeypatch):
+def test_a_file_that_disagrees_is_not_kept(trained_res, cli, tmp_path, monkeypatch):
     plain = onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: [-plain(*a)[0]])
-    assert "not written" in cli("export", trained, "-o", "m.onnx", "--image", code=1)
+    assert "not written" in cli("export", trained_res, "-o", "m.onnx", "--image", code=1)
     assert not list(tmp_path.iterdir())
 
 
@@ -131,7 +131,7 @@ def test_the_other_networks(streets, cli, tmp_path, name):
     assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
     model = open_checkpoint("logs/x")
     network = build_network(
-        model.config, UserCode.load("--network", own[1] if own else None)
+        model.config, UserCode.load("--network", own[1]) if own else None
     ).eval()
     network.load_state_dict(model.weights)
     set_wrapping(network, True)
@@ -175,26 +175,30 @@ def test_an_operator_that_openvino_lacks(streets, cli, tmp_path):
     cli("evaluate", "m.onnx", "--runtime", "onnxruntime")
 
 
-def test_unfolded_rows_on_a_given_sample(trained, streets, cli, tmp_path):
+def test_unfolded_rows_on_a_given_sample(trained_res, streets, cli, tmp_path):
     scan = streets.parent / "sequences/01/velodyne/000000.bin"
     settings = [*WHOLE, "dataset.sensor.rows=unfold"]
-    text = cli("export", trained, "-o", "m.onnx", "--points", "--sample", scan, "--set", *settings)
+    text = cli(
+        "export", trained_res, "-o", "m.onnx", "--points", "--sample", scan, "--set", *settings
+    )
     points = np.load(tmp_path / "m.sample.npz")["points"]
     assert "intensity, image row" in text and np.array_equal(points[:, :4], read_points(scan))
     labels = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"points": points})[0]
-    assert (labels == Segmenter.load(trained, overrides=settings)(points[:, :4])).mean() >= 0.999
+    assert (
+        labels == Segmenter.load(trained_res, overrides=settings)(points[:, :4])
+    ).mean() >= 0.999
 
 
-def test_beams_a_unit_and_a_filler_go_into_the_graph(trained, streets, cli, tmp_path):
+def test_beams_a_unit_and_a_filler_go_into_the_graph(trained_res, streets, cli, tmp_path):
     beams = (2 - 26 * np.linspace(0, 1, 16) ** 2).round(2).tolist()
     keys = {"rows": "beams", "beams": beams, "xyz_scale": 0.01, "fillers": [[900, 0, 0]]}
     settings = [f"dataset.sensor={json.dumps(keys)}"]
-    cli("export", trained, "-o", "m.onnx", "--points", "--set", *settings)
+    cli("export", trained_res, "-o", "m.onnx", "--points", "--set", *settings)
     points = np.vstack([scans(streets)[0] * [100, 100, 100, 1], [900, 0, 0, 0]]).astype("f4")
     labels, pixels, _ = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
         None, {"points": points}
     )
-    assert (labels == Segmenter.load(trained, overrides=settings)(points)).mean() >= 0.999
+    assert (labels == Segmenter.load(trained_res, overrides=settings)(points)).mean() >= 0.999
     x, y, z = points[:-9, :3].T
     nearest = abs(np.degrees(np.arctan2(z, np.hypot(x, y)))[:, None] - beams).argmin(1)
     assert (pixels[:-9] // 64 == nearest).mean() >= 0.999 and pixels[-1] == 16 * 64
@@ -206,25 +210,25 @@ def test_both_forms_of_small(small, exported, cli, tmp_path):
     assert_tensorrt_lists(onnx.load(exported))
 
 
-def test_a_file_that_only_openvino_gets_wrong_is_kept_with_a_warning(trained, cli, monkeypatch):
-    assert "warning" not in cli("export", trained, "-o", "right.onnx")
+def test_a_file_that_only_openvino_gets_wrong_is_kept_with_a_warning(trained_res, cli, monkeypatch):
+    assert "warning" not in cli("export", trained_res, "-o", "right.onnx", "--image")
     plain = OpenVino.__call__
     monkeypatch.setattr(OpenVino, "__call__", lambda *arguments: [-plain(*arguments)[0]])
-    assert "--runtime onnxruntime" in cli("export", trained, "-o", "wrong.onnx", "--image")
+    assert "--runtime onnxruntime" in cli("export", trained_res, "-o", "wrong.onnx", "--image")
 
 
 def test_the_default_file_names_no_place_and_suits_old_runtimes(small, exported, streets, cli):
     content, model = exported.read_bytes(), onnx.load(exported)
-    for private in (streets.parent.name, small.name, "000000", "sequences", str(CHECKOUT)):
+    for private in (streets.parent.name, small.name, "00/00000", "sequences", str(CHECKOUT)):
         assert private.encode() not in content
     assert model.ir_version == 8 and model.graph.output[2].name == "confidence"
     assert "SEEN DATA" in cli("evaluate", exported, "-d", streets, "--split", "train")
 
 
-def test_a_failed_export_leaves_neither_file(trained, cli, tmp_path, monkeypatch):
+def test_a_failed_export_leaves_neither_file(trained_res, cli, tmp_path, monkeypatch):
     def full_disk(*_arguments, **_arrays):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(np, "savez_compressed", full_disk)
-    assert "No space" in cli("export", trained, "-o", "m.onnx", "--image", code=1)
+    assert "No space" in cli("export", trained_res, "-o", "m.onnx", "--image", code=1)
     assert not list(tmp_path.iterdir())

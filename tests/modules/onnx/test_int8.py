@@ -40,14 +40,23 @@ def test_the_point_form_in_int8(small, exported, cli, tmp_path):
         ).mean() > 0.98
 
 
-def test_the_image_form_of_res_calibrated_on_other_scans(trained, scan, cli):
+def test_the_image_form_of_res_calibrated_on_other_scans(trained_res, scan, cli):
     text = cli(
-        "export", trained, "-o", "m.onnx", "--image", "--int8", "--calibrate", scan, "--max-loss", 3
+        "export",
+        trained_res,
+        "-o",
+        "m.onnx",
+        "--image",
+        "--int8",
+        "--calibrate",
+        scan,
+        "--max-loss",
+        3,
     )
     assert "calibrated on 1 scan;" in text
     before, *_, after = printed_scores(text)
     assert (
-        before == pytest.approx(evaluate(trained)["miou_present"], abs=1e-3)
+        before == pytest.approx(evaluate(trained_res)["miou_present"], abs=1e-3)
         and after > before - 0.03
     )
 

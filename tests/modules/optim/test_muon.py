@@ -24,7 +24,7 @@ def learner(name):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3), nn.Conv2d(4, 2, 1))
     network.to(memory_format=torch.channels_last)
-    config = kitti(f"optimizer.name={name}", "optimizer.weight_decay=0.5").arch.train
+    config = kitti(f"optimizer.name={name}", "optimizer.weight_decay=0.5").arch.optimizer
     optimizer = build_optimizer(list(network.parameters()), config)
     for group in optimizer.param_groups:
         group["lr"] = 0.1

@@ -34,7 +34,7 @@ def labels_in(path):
 def test_files_score_as_validation_did(trained, cli, tmp_path):
     cli("predict", trained, "-o", "out", "--zip", "out.zip")
     for source, name in (("out", "a.json"), (trained, "b.json")):
-        assert "width 64, fp32, knn" in cli("evaluate", source, "--json", name)
+        assert "width 64, fp32, smooth" in cli("evaluate", source, "--json", name)
         score = json.loads((tmp_path / name).read_text())
         row = history(trained)[-1]
         assert (score["miou"], score["accuracy"], score["iou"]) == (
@@ -79,9 +79,13 @@ def test_api_files_confidence_and_ply_agree(trained, scan, cli, tmp_path):
     labels, confidence = segmenter(points, confidence=True)
     np.testing.assert_array_equal(labels_in(tmp_path / "out/one.label"), labels)
     np.testing.assert_array_equal(np.load(tmp_path / "out/one.confidence.npy"), confidence)
-    np.testing.assert_array_equal(
-        read_fields(tmp_path / "out/one.labelled.ply", kitti().sensor)["label"], labels
-    )
+    cli("predict", trained, "one.npy", "-o", "clouds", "--format", "ply")
+    ply = tmp_path / "out/one.labelled.ply"
+    assert ply.read_bytes() == (tmp_path / "clouds/one.ply").read_bytes()
+    fields = read_fields(ply, kitti().sensor)
+    np.testing.assert_array_equal(fields["label"], labels)
+    colours = np.column_stack([fields[name] for name in ("red", "green", "blue")])
+    assert np.unique(colours[labels == 40], axis=0).tolist() == [[255, 0, 255]]
     assert (
         np.flatnonzero(labels == 0).tolist()
         == np.flatnonzero(confidence == 0).tolist()
@@ -104,7 +108,7 @@ def test_an_interrupted_predict_continues(trained, cli, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return plain(*arguments)
 
-    monkeypatch.setattr(TorchLabeller, "answer", label)
+    monkeypatch.setattr(TorchLabeller, "predict", label)
     cli("predict", trained, "-o", "out", code=130)
     assert len(os.listdir(tmp_path / "out/sequences/01/predictions")) == 3
     assert "000003.label is missing" in cli("evaluate", "out", code=2)
@@ -260,10 +264,10 @@ def test_truncated_foreign_and_newer_checkpoints(trained, cli, tmp_path):
 
 
 def test_memory_is_flat(trained, tmp_path):
-    """Holding on to 900 more of these scans would take over 100 MiB."""
+    """Holding on to 240 more of these scans would take over 100 MiB."""
 
-    write_streets(tmp_path, 1, 1, columns=256)
-    for name, count in (("few", 100), ("many", 1000)):
+    write_streets(tmp_path, 1, 1, columns=1024)
+    for name, count in (("few", 40), ("many", 280)):
         for kind, suffix in (("velodyne", "bin"), ("labels", "label")):
             (folder := tmp_path / "sequences" / name / kind).mkdir(parents=True)
             for frame in range(count):

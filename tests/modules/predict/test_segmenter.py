@@ -1,5 +1,6 @@
 """`Segmenter` gives the right labels for odd input, and inside other people's programs."""
 
+import os
 import threading
 import time
 import warnings
@@ -139,10 +140,13 @@ def test_spinning_stops_while_threads_wait_for_a_core(monkeypatch):
     control, before, states = spinning.SpinControl(), set(threading.enumerate()), []
     control.adapt()  # it takes no reading in a program that has only imported rangeseg
     control.allow()
+    tasks = set(spinning.TASKS.iterdir())
     for _ in range(4):
         control.adapt()
         states.append(control.spinning)
         if len(states) == 2:
             (keeper,) = set(threading.enumerate()) - before
+            # OpenMP stops spinning only once it has more threads than the machine has cores.
+            assert len(set(spinning.TASKS.iterdir()) - tasks) > os.cpu_count()
     keeper.join(60)
     assert states == [True, False, False, True] and not keeper.is_alive()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import cv2
@@ -43,7 +44,8 @@ def test_mean_and_spread_beside_what_differs(logs, cli, tmp_path):
     (wide, base), text = groups_of(cli, tmp_path, logs)
     assert (base["name"], base["seeds"], wide["seeds"]) == ("base", [0, 1, 2], [3, 4])
     assert wide["differences"] == {"network.channels": 6, "loss.terms": {"dice": 1}}
-    assert "network.channels:\n  =wide: 6\n  base: 4" in text and "warning" not in text
+    assert re.search(r"^network.channels +6 +4$", text, re.M) and "warning" not in text
+    assert text.splitlines()[2].startswith("base") and "+-" in text.splitlines()[2]
 
     runs = [logs / f"base-seed{seed}" for seed in range(3)]
     histories = [history(run) for run in runs]
@@ -110,6 +112,6 @@ def test_only_like_runs_are_averaged(logs, streets, cli, tmp_path, monkeypatch):
 def test_a_run_of_format_1(cli, tmp_path):
     old = shutil.copytree(STORED / "format1", tmp_path / "old") / "run"
     (before,), _ = groups_of(cli, tmp_path, old)
-    text = cli("train", "--resume", old)
-    assert f"{before['parameters']:,} parameters" in text
+    cli("train", "--resume", old)
+    assert f"{before['parameters']:,} parameters" in (old / "log.txt").read_text()
     assert before["miou"]["mean"] == history(old)[-1]["valid_iou"]

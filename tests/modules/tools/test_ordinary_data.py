@@ -312,7 +312,8 @@ def test_half_a_turn_in_each_file(cli, tmp_path):
         points = points_of(SCANS[frame % 6])
         points[(points[:, 1] > 0) == frame % 2].tofile(tmp_path / f"scans/{frame}.bin")
     text = cli("init", "scans", "-o", "own")
-    assert "360 wide" in text and "part of a turn, about 18" in text
+    assert load_config("own/arch.yaml", "own/data.yaml").sensor.full_circle
+    assert "part of a turn, about 18" in text
 
 
 def test_commas_that_may_part_thousands_are_refused(cli, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -161,14 +160,15 @@ def test_preview_shows_the_augmentation(streets, cli, tmp_path):
     [(0.1, 5, "the loader limits training"), (5, 0.1, "the device limits training")],
 )
 def test_bench_names_the_limit(streets, cli, monkeypatch, loader, device, verdict):
-    measure = bench.measure_speeds
+    def replaced(name, change):
+        """Let that timing run, but give it a result that does not depend on the machine."""
+        plain = getattr(bench, name)
+        monkeypatch.setattr(bench, name, lambda *arguments: change(plain(*arguments)))
 
-    def fixed(*arguments):
-        measured = measure(*arguments)
-        assert min(measured.loader, measured.device, measured.labelling, measured.validation) > 0
-        return replace(measured, loader=loader, device=device, validation=3)
-
-    monkeypatch.setattr(bench, "measure_speeds", fixed)
+    replaced("_time_loader", lambda found: (found[0], loader))
+    replaced("_median_seconds", lambda _: 2 / device)  # for a step of two scans
+    replaced("_time_labelling", lambda _: 1e-6)
+    replaced("time_validation", lambda found: (found[0], 3))
     text = cli("bench", "-c", "res", "-d", streets, "--steps", 1, "--set", *TINY)
     assert verdict in text and "about 0:02:01" in text  # 10 scans / 0.1 + 7 scans * 3
     settings = [*TINY, "train.epoch_steps=20"]

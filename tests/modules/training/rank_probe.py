@@ -30,7 +30,7 @@ def confusions(run, ranks):
         restore_network(model, model.config, None),
         find_scans(model.config.data, "valid"),
     )
-    network.conv1.bn.running_mean += ranks.rank  # as after training, only rank 0's count
+    network.stem.bn.running_mean += ranks.rank  # as after training, only rank 0's count
     criterion = Criterion(model.config.arch.loss, ClassMap(model.config.data))
     read = validation_reader(model.config, CPU, 0)
     validators = [
@@ -44,7 +44,7 @@ def skipped_cleanly(run, ranks):
     network = restore_network(model, model.config, None)
     train_step = TrainStep(network, model.config.arch, ClassMap(model.config.data), CPU, ranks)
     before = deepcopy(network.state_dict())
-    images = torch.randn(1, 5, 16, 64) * (np.nan if ranks.rank == ranks.size - 1 else 1)
+    images = torch.randn(1, 12, 16, 64) * (np.nan if ranks.rank == ranks.size - 1 else 1)
     outcome = train_step.step(
         [Batch(images, torch.ones(1, 16, 64), MicroBatch(0, (0,), (0,), 1, 1))], 0.1, 0
     )
@@ -55,7 +55,7 @@ def skipped_cleanly(run, ranks):
 
 
 def norm_error(ranks):
-    """Against one norm over all scans. Rank r has r + 1, and the last rank's are fillers."""
+    """Against one norm over all scans. Rank r has r + 1, and the last rank's are padding."""
     torch.manual_seed(0)
     scans = [3 * torch.randn(r + 1, 4, 3, 5) + 10 for r in range(ranks.size)]
     grads = [torch.randn_like(x) for x in scans]
@@ -90,5 +90,5 @@ if __name__ == "__main__":
             folder / f"{own.rank}.npz",
             confusions=confusions(trained, own),
             skipped_cleanly=skipped_cleanly(trained, own),
-            norm_error=norm_error(own) if own.size > 1 else 0,
+            norm_error=norm_error(own),
         )

@@ -31,8 +31,8 @@ def rehearsals(monkeypatch):
     """The real rehearsal runs, briefly. Its result is replaced, by a slower one each time."""
     plain, done = rehearsal._rehearse, []
 
-    def rehearse(start, code, job, began, run_seconds):
-        done.append(plain(start, code, job, began, 0.1))
+    def rehearse(start, request, job, run_seconds):
+        done.append(plain(start, request, job, 0.1))
         return Timings(start=5, step={64: 1.1 * len(done)}, validated_scan=0.4, epoch_end=0.1)
 
     monkeypatch.setattr(rehearsal, "_rehearse", rehearse)
@@ -86,10 +86,11 @@ def test_each_width_counts_with_its_own_speed():
 @pytest.mark.parametrize("scheduler", ["cosine", "decay", "one_cycle"])
 def test_every_scheduler_keeps_its_shape(scheduler):
     config = kitti(f"optimizer.schedule={scheduler}", "train.max_epochs=100")
-    stretched = Budget(4, 5000).applied_to(config).arch.train
+    stretched = Budget(4, 5000).applied_to(config).arch.optimizer
     for share in (0.005, 0.1, 0.3, 0.49, 0.52, 0.8, 0.95):
-        before = learning_rate(config.arch.train, round(share * 100 * 1000), 1000)
-        assert learning_rate(stretched, round(share * 20_000), 5000) == pytest.approx(before, 0.02)
+        before = learning_rate(config.arch.optimizer, round(share * 100 * 1000), 1000, 100)
+        after = learning_rate(stretched, round(share * 20_000), 5000, 4)
+        assert after == pytest.approx(before, 0.02)
 
 
 @pytest.mark.parametrize("scans", [3, 7, 50])

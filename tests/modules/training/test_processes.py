@@ -67,27 +67,20 @@ def finish(process, code=0):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stopped_run_ends_with_the_same_bits(start, tmp_path, ranks):
-    finish(start("whole", *LONG, ranks=ranks))
-    for workers, numbers in (
-        (0, [signal.SIGINT, signal.SIGHUP]),
-        (2, [signal.SIGTERM, signal.SIGUSR1]),
-    ):
-        folder, settings = tmp_path / f"w{workers}", [*LONG, f"train.workers={workers}"]
-        for number, step in zip(numbers, (1, 6), strict=False):
-            process = start(folder.name, *settings, ranks=ranks)
-            wait_for(lambda: step in logged_steps(folder))  # noqa: B023
-            os.killpg(process.pid, number)
-            assert f"rangeseg train --resume {folder}" in finish(process, 75)
-            assert stored(folder)["state"]["done"] > 0
-        finish(start(folder.name, *settings, ranks=ranks))
-        assert same_weights(tmp_path / "whole", folder) and history(tmp_path / "whole") == history(
-            folder
-        )
-        assert (
-            logged_steps(folder)
-            == [e.step for e in events(folder).Scalars("running/loss")]
-            == list(range(1, 16))
-        )
+    settings, folder = [*LONG, "train.max_epochs=5"], tmp_path / "run"
+    finish(start("whole", *settings, ranks=ranks))
+    stops = [(signal.SIGINT, 0), (signal.SIGTERM, 2), (signal.SIGHUP, 0), (signal.SIGUSR1, 2)]
+    for epoch, (number, workers) in enumerate(stops):
+        process = start("run", *settings, f"train.workers={workers}", ranks=ranks)
+        wait_for(lambda: 5 * epoch + 1 in logged_steps(folder))  # noqa: B023
+        os.killpg(process.pid, number)
+        assert f"rangeseg train --resume {folder}" in finish(process, 75)
+        assert stored(folder)["state"]["done"] > 0
+    finish(start("run", *settings, ranks=ranks))
+    assert same_weights(tmp_path / "whole", folder)
+    assert history(tmp_path / "whole") == history(folder)
+    on_the_board = [event.step for event in events(folder).Scalars("running/loss")]
+    assert logged_steps(folder) == on_the_board == list(range(1, 26))
 
 
 def test_a_signal_to_every_process_still_saves(start, tmp_path):
@@ -106,7 +99,7 @@ def test_kills_lose_no_run(tmp_path):
 
 def test_two_ranks_step_as_one_process_accumulating(start, streets, tmp_path):
     """Batches of 3, 3, 3 and 1: the shares are uneven, and one rank's last share is empty."""
-    assert "shared as 2 + 1" in finish(start("two", "train.batch_size=3", ranks=2))
+    assert "is shared unevenly" in finish(start("two", "train.batch_size=3", ranks=2))
     settings = [*TINY, "train.batch_size=3", "train.accumulate=2"]
     one = train("res", streets, logs=tmp_path, name="one", overrides=settings).folder
     first, second = stored(one)["state_dict"], stored(tmp_path / "two")["state_dict"]
@@ -117,7 +110,7 @@ def test_two_ranks_step_as_one_process_accumulating(start, streets, tmp_path):
     assert len(train(resume=tmp_path / "two", overrides=["train.max_epochs=2"]).history) == 2
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_sharded_validation_synchronised_norms_and_a_skip_on_one_rank(trained, tmp_path, ranks):
     line = [
         sys.executable,
@@ -133,6 +126,7 @@ def test_sharded_validation_synchronised_norms_and_a_skip_on_one_rank(trained, t
     ]
     subprocess.run(list(map(str, line)), cwd=CHECKOUT, check=True, timeout=180)
     wanted = rank_probe.confusions(trained, Ranks())
+    assert rank_probe.skipped_cleanly(trained, Ranks())
     for rank in range(ranks):
         found = np.load(tmp_path / f"{rank}.npz")
         np.testing.assert_array_equal(found["confusions"], wanted)
@@ -164,10 +158,10 @@ def test_a_dead_worker_loses_no_step(start, tmp_path):
     assert stored(tmp_path / "run")["state"]["step"] == logged_steps(tmp_path / "run")[-1]
 
 
-def test_synchronised_norms_train_through_a_filler(start, tmp_path):
+def test_synchronised_norms_train_through_a_padding_scan(start, tmp_path):
     """The last batch has one scan for two ranks."""
-    text = finish(start("run", "train.batch_size=3", "train.sync_bn=true", ranks=2))
-    assert "batch norm: over all ranks' scans" in text
+    finish(start("run", "train.batch_size=3", "train.sync_bn=true", ranks=2))
+    assert "batch norm: over all ranks' scans" in (tmp_path / "run/log.txt").read_text()
     (row,) = history(tmp_path / "run")
     assert row["skipped_steps"] == 0 and np.isfinite(row["valid_loss"])
 

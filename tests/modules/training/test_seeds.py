@@ -40,7 +40,7 @@ def test_what_cannot_work_is_refused_before_the_first_run(flags, cli, tmp_path):
     for more, message in (
         (["--seeds", 0, 5], "x-seed5 exists and is not empty"),
         (["--seeds", 1, 1], "twice"),
-        (["--seeds", "0,1"], "as in 0 1 2"),
+        (["--seeds", "0,1"], "spaces between numbers"),
         (["train.seed=3", "--seeds", 0], "Give one"),
         (["--seeds", 0, "--resume", "logs/x-seed0"], "--resume auto"),
     ):

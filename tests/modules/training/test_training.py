@@ -64,7 +64,8 @@ def test_each_network_trains_on_real_scans_with_cenets_flags(shared, cli, tmp_pa
     )
     folder = tmp_path / "logs/x"
     first, second = history(folder)
-    assert second["train_loss"] < first["train_loss"] and "traffic-sign" in text and "fp32" in text
+    assert second["train_loss"] < first["train_loss"] and "fp32" in text
+    assert "traffic-sign" in (folder / "log.txt").read_text()
     names = "arch.yaml data.yaml log.txt model.txt curves.png predictions train-predictions"
     names += " last.pt best.pt best_train.pt epoch_0002.pt"
     assert set(names.split()) <= set(os.listdir(folder))
@@ -151,7 +152,7 @@ def test_unknown_and_abbreviated_flags(cli):
     assert "give both" in cli("train", code=2)
 
 
-def test_pretrained_heads_match_by_name_and_frozen_parts_stay(trained, streets, cli, tmp_path):
+def test_pretrained_heads_match_by_name_and_frozen_parts_stay(trained_res, streets, cli, tmp_path):
     swapped = ["learning_map={10: 6, 30: 5}", "learning_map_inv={5: 30, 6: 10}", "labels.80=mast"]
     frozen = "train.freeze=[conv1, layer*, semantic_output]"
     text = cli(
@@ -161,7 +162,7 @@ def test_pretrained_heads_match_by_name_and_frozen_parts_stay(trained, streets, 
         "-d",
         streets,
         "-p",
-        trained,
+        trained_res,
         "-n",
         "x",
         "--set",
@@ -172,7 +173,10 @@ def test_pretrained_heads_match_by_name_and_frozen_parts_stay(trained, streets, 
         frozen,
         *swapped,
     )
-    old, new = stored(trained, "best.pt")["state_dict"], stored(tmp_path / "logs/x")["state_dict"]
+    old, new = (
+        stored(trained_res, "best.pt")["state_dict"],
+        stored(tmp_path / "logs/x")["state_dict"],
+    )
     head = "semantic_output.weight"
     assert torch.equal(new[head][[1, 5, 6]], old[head][[1, 6, 5]]) and not torch.equal(
         new[head][4], old[head][4]
@@ -180,7 +184,7 @@ def test_pretrained_heads_match_by_name_and_frozen_parts_stay(trained, streets, 
     assert all(torch.equal(new[k], old[k]) for k in new if k.startswith(("conv1.", "layer")))
     assert not torch.equal(new["conv2.conv.weight"], old["conv2.conv.weight"])
     assert "at random: mast" in text and "not used from that file: aux_head1" in text
-    assert "less than half" in cli("train", "-c", "res", "-d", streets, "-p", trained, code=2)
+    assert "less than half" in cli("train", "-c", "res", "-d", streets, "-p", trained_res, code=2)
 
 
 @pytest.mark.parametrize(

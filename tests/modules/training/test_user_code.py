@@ -53,7 +53,8 @@ def start(streets, cli, tmp_path):
 
 
 def test_each_term_is_logged_under_its_name(start, tmp_path):
-    text = start("loss.terms={focal: 2, lovasz: 0.5}", "--loss", "own_terms.py:entropy")
+    start("loss.terms={focal: 2, lovasz: 0.5}", "--loss", "own_terms.py:entropy")
+    text = (tmp_path / "logs/run/log.txt").read_text()
     assert "loss: 2 x focal + 0.5 x lovasz + 1 x entropy" in text
     (row,), board = history(tmp_path / "logs/run"), events(tmp_path / "logs/run")
     weights = {"focal": 2, "lovasz": 0.5, "entropy": 1}

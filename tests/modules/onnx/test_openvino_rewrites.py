@@ -1,0 +1,55 @@
+"""The rewrites for OpenVINO replace the slow operators, and keep the results."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from rangeseg.modules.onnx.openvino_rewrites import for_openvino
+from rangeseg.modules.onnx.runtimes import Onnxruntime, OpenVino
+
+
+def model_of(nodes, shapes, outputs, constants=None):
+    """A graph with the input `x`. `shapes` has those of the input and of all results."""
+    info = {n: helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in shapes.items()}
+    given, results = [info.pop("x")], [info.pop(name) for name in outputs]
+    stored = [numpy_helper.from_array(values, name) for name, values in (constants or {}).items()]
+    graph = helper.make_graph(nodes, "graph", given, results, stored, value_info=info.values())
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
+
+
+def operators(model):
+    return {node.op_type for node in model.graph.node}
+
+
+def test_its_own_logarithm_and_sign():
+    nodes = [helper.make_node("Log", ["x"], ["log"]), helper.make_node("Sign", ["x"], ["sign"])]
+    model = model_of(nodes, {name: ["N"] for name in ("x", "log", "sign")}, ["log", "sign"])
+    assert operators(for_openvino(model)).isdisjoint({"Log", "Sign"})
+    session = OpenVino(model.SerializeToString())
+
+    near, far = np.geomspace(1e-5, 1e5, 999, dtype="f4"), np.geomspace(1e5, 1e15, 99, dtype="f4")
+    np.testing.assert_allclose(session(near)[0], np.log(near), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(session(far)[0], np.log(far), rtol=1e-3)
+    values = np.float32([-1e30, -1e-30, 0, 1e-20, 3, np.inf])
+    np.testing.assert_array_equal(session(values)[1], np.sign(values))
+
+
+@pytest.mark.parametrize("runtime", [Onnxruntime, OpenVino])
+def test_the_first_and_the_last_convolution_become_matrix_products(runtime):
+    rng = np.random.default_rng(0)
+    shapes = {"x": (1, 3, 2, 5), "w1": (4, 3, 1, 1), "w2": (6, 4, 1, 1), "b2": (6,)}
+    x, *weights = (rng.normal(size=shape).astype("f4") for shape in shapes.values())
+    nodes = [
+        helper.make_node("Conv", ["x", "w1"], ["inner"]),
+        helper.make_node("Conv", ["inner", "w2", "b2"], ["y"]),
+    ]
+    constants = dict(zip(list(shapes)[1:], weights, strict=True))
+    model = model_of(
+        nodes, {"x": x.shape, "inner": (1, 4, 2, 5), "y": (1, 6, 2, 5)}, "y", constants
+    )
+    rewritten = for_openvino(model)
+    assert "Conv" not in operators(rewritten)
+    first, second, bias = weights
+    wanted = np.einsum("ok,kc,bchw->bohw", second[..., 0, 0], first[..., 0, 0], x)
+    found = runtime(rewritten.SerializeToString())(x)[0]
+    np.testing.assert_allclose(found, wanted + bias[:, None, None], atol=1e-4)
