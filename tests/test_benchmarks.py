@@ -17,6 +17,7 @@ def report_of(folder, *flags):
     return report.read_text()
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_small_on_a_cpu(tmp_path):
     parts = ["large", "res", "baseline", "res-compiled", "baseline-compiled"]
     report = report_of(tmp_path, "--parts", "tests", *parts)
@@ -25,6 +26,7 @@ def test_the_gpu_benchmark_runs_small_on_a_cpu(tmp_path):
     assert "GPU tests: " in report and "convolution" in report and "goal" not in report
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_scores_large_on_real_scans(shared, tmp_path):
     report = report_of(tmp_path, "--parts", "nuscenes", "--data", shared / "data")
     assert re.search(r"mIoU-10 0\.\d+ after 2 steps", report)

@@ -121,6 +121,7 @@ def test_projection_and_knn(shared, values, width):
     assert (found == image.read(labels, 0))[~voted].float().mean() >= 0.999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [512, 1024, 2048])
 @pytest.mark.parametrize("sequence", [0, 8])
 def test_score_of_perfect_pixels(shared, values, sequence, width):

@@ -46,6 +46,7 @@ from tests.helpers import (
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
 def test_training_and_resuming(streets, tmp_path, precision):
     run = train(
@@ -56,6 +57,7 @@ def test_training_and_resuming(streets, tmp_path, precision):
     assert precision != "fp16" or stored(run)["scaler"]["scale"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize("preset", ["small", "large"])
 def test_a_unet_learns_and_labels_as_the_cpu_does(streets, tmp_path, preset, precision):
@@ -75,12 +77,14 @@ def test_a_unet_learns_and_labels_as_the_cpu_does(streets, tmp_path, preset, pre
     assert devices == {"cpu"}
 
 
+@pytest.mark.slow
 def test_a_run_is_timed_for_its_minutes(streets, tmp_path):
     settings = [s for s in TINY if "max_epochs" not in s and "precision" not in s]
     result = train("small", streets, logs=tmp_path, overrides=settings, minutes=0.4)
     assert result.finished and "for --minutes 0.4" in (result.folder / "log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_the_scalers_own_skips_blame_no_scan_and_end_no_run(streets, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "GradScaler", partial(torch.GradScaler, init_scale=2.0**40))
     settings = [*TINY, "train.precision=fp16", "train.max_skipped=2"]
@@ -242,6 +246,7 @@ def test_upsampled_activations_have_16_bits():
         assert upsample_and_join(maps).dtype == doubled(maps[1], maps[0]).dtype == torch.float16
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("batch", [3, 4])
 def test_two_gpus_with_and_without_synchronised_norms(streets, tmp_path, batch):
@@ -251,6 +256,7 @@ def test_two_gpus_with_and_without_synchronised_norms(streets, tmp_path, batch):
     assert np.isfinite(history(tmp_path / "run")[0]["valid_loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_large_on_two_gpus_is_stopped_resumes_and_predicts_on_a_cpu(streets, tmp_path, precision):

@@ -111,12 +111,14 @@ def follow(streets, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_network(follow):
     logs = follow("Add a network")
     assert stored(logs / "own-network")["state_dict"]["module.0.weight"].shape == (32, 12, 3, 3)
     assert (logs / "shallow/model.txt").read_text().startswith("Shallow(")
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_loss(follow):
     logs = follow("Add a loss")
     assert "0.1 x hardest_quarter" in (logs / "own-loss/log.txt").read_text()
@@ -124,12 +126,14 @@ def test_the_recipe_for_a_loss(follow):
     assert row["train_loss"] == pytest.approx(row["train_loss_brier"] + row["train_loss_lovasz"])
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_channel(follow, tmp_path):
     sensor = stored(follow("Add a channel") / "channel")["config"]["arch"]["dataset"]["sensor"]
     distance, _, on_the_ground = sensor["img_means"]
     assert 0.8 * distance < on_the_ground < 1.2 * distance and (tmp_path / "channel.onnx").exists()
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_data_set(follow, streets, tmp_path):
     root = tmp_path / "my-drives"
     (root / "scans").mkdir(parents=True)

@@ -21,6 +21,7 @@ from tests.helpers import history, read_points, stored
 STORED = Path(__file__).parent / "stored"
 
 
+@pytest.mark.slow
 def test_format_1_predicts_as_it_did_and_resumes_beside_its_scans(tmp_path):
     """A tiny run on three simulated scans, with the labels that it gave one of them."""
     folder = shutil.copytree(STORED / "format1", tmp_path / "moved")
@@ -126,6 +127,7 @@ def test_a_lifted_checkpoint_has_every_key_and_relies_on_no_default(trained, run
     assert lift_checkpoint(today, "today") is today
 
 
+@pytest.mark.slow
 def test_the_files_of_an_earlier_init_train(both):
     settings = ["train.max_epochs=1", "train.epoch_steps=2", "train.workers=0"]
     run = train("c332879/own/arch.yaml", "c332879/own/data.yaml", overrides=settings).folder

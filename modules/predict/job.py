@@ -2,10 +2,11 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,8 @@ from rangeseg.dataset.identity import KnownScans, short_key
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.inference.labeller import LabelledScan, Labeller
+from rangeseg.dataset.scan import Scan, ScanRef
+from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.predict.editor_clouds import for_editing
 from rangeseg.modules.predict.gallery import Gallery
 from rangeseg.modules.predict.record import LABEL_FILES, Entry, Record
@@ -37,6 +38,15 @@ class Wanted:
     @property
     def clouds(self) -> bool:
         return self.format != LABEL_FILES
+
+
+class Finished(NamedTuple):
+    """A labelled scan that waits to be written. It holds no tensor, which keeps the memory flat."""
+
+    ref: ScanRef
+    scan: Scan
+    classes: np.ndarray
+    confidence: np.ndarray | None
 
 
 @dataclass
@@ -80,8 +90,19 @@ class PredictJob:
     def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
         """Label the scans that are not done yet, write their files, and return their number."""
         todo = self._claim(refs, split, overwrite)
-        labelled = self.labeller.label_all(todo, self.reader, failures=self.failures)
-        done = sum(1 for _ in progress(in_threads(self._write, labelled), len(todo), "labelling"))
+
+        def label_scans() -> Iterator[Finished]:
+            scans = self.labeller.label_all(todo, self.reader, failures=self.failures)
+            for ref, scan, _, result in scans:
+                if self.gallery:
+                    self.gallery.note(ref, result)
+                asked = self.wanted.confidence or self.wanted.clouds
+                confidence = result.confidence().cpu().numpy() if asked else None
+                yield Finished(ref, scan, result.classes.cpu().numpy(), confidence)
+
+        done = sum(
+            1 for _ in progress(in_threads(self._write, label_scans()), len(todo), "labelling")
+        )
         record = Record.read(self.folder)
         assert record
         record.write(self.folder)
@@ -182,14 +203,12 @@ class PredictJob:
                         "its labels too. Choose another -o."
                     )
 
-    def _write(self, done: LabelledScan) -> None:
+    def _write(self, finished: Finished) -> None:
         """Enter one labelled scan into the record, and write its files."""
-        ref, scan, labels = done.ref, done.scan, done.labels.classes.cpu().numpy()
-        if self.gallery:
-            self.gallery.note(ref, done.labels)
+        ref, scan, labels, _ = finished
         # A file that this job has kept may have been corrected.
         paths = {kind: path for kind, path in self.outputs(ref).items() if not path.exists()}
-        contents = {path: self._content(kind, done, labels) for kind, path in paths.items()}
+        contents = {path: self._content(kind, finished) for kind, path in paths.items()}
         entry = Entry(
             prediction=ref.prediction,
             source=self._done.get(ref.prediction) or ref.content_key(scan),
@@ -201,18 +220,18 @@ class PredictJob:
         for path, content in contents.items():
             files.write(path, content)
 
-    def _content(self, kind: str, done: LabelledScan, labels: np.ndarray) -> bytes:
-        """Return the bytes of one kind of output file for a scan with the classes `labels` (N,)."""
+    def _content(self, kind: str, finished: Finished) -> bytes:
+        """Return the bytes of one kind of output file for a labelled scan."""
+        ref, scan, labels, confidence = finished
         classes = self.labeller.classes
         if kind == "labels":
             return self.layout.encode(labels, classes)
-        confidence = done.labels.confidence().cpu().numpy()
         if kind == "confidence":
-            np.save(buffer := io.BytesIO(), confidence)
+            np.save(buffer := io.BytesIO(), np.asarray(confidence))
             return buffer.getvalue()
         file_format = "ply" if kind == "ply" else self.wanted.format
         extras = {"confidence": confidence}
         if file_format == "ply":
             extras |= zip(("red", "green", "blue"), classes.colours[labels].T, strict=True)
         sensor = self.reader.sensor
-        return for_editing(done.ref, done.scan, sensor, file_format, classes.ids[labels], **extras)
+        return for_editing(ref, scan, sensor, file_format, classes.ids[labels], **extras)

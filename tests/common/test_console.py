@@ -29,6 +29,7 @@ def test_debug_shows_the_cause_of_a_refusal(cli, tmp_path):
     assert "ParserError" in text and "error: a.yaml, line" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["| true", ">&- 2>&-", ">/dev/null"])
 def test_trouble_with_stdout_ends_no_run(streets, tmp_path, trouble):
     line = command("-c", "res", "-d", streets, "-l", tmp_path, "-n", "run", "--set", *TINY)

@@ -224,6 +224,7 @@ def test_predict_and_init_take_a_bag(trained, streets, cli, tmp_path):
     assert config.sensor.img_prop.height == 64 and config.data.layout == "bag"
 
 
+@pytest.mark.slow
 def test_extract_does_not_load_torch(tmp_path):
     """Torch alone would take most of the memory that `extract` may use."""
     bag = write_mcap(tmp_path / "a.mcap", [cloud(random_points(5), 0)])

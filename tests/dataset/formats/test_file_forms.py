@@ -35,6 +35,7 @@ def labelled_pcd(tmp_path):
     return save_cloud(tmp_path / "source.pcd", np.column_stack([POINTS, SCAN.label]))
 
 
+@pytest.mark.slow
 @needs("pcl_pcd2ply")
 @pytest.mark.parametrize(
     "line",
@@ -64,6 +65,7 @@ def test_what_pcl_writes(labelled_pcd, tmp_path, line):
     np.testing.assert_array_equal(read_fields(path, Sensor())["label"], SCAN.label)
 
 
+@pytest.mark.slow
 @needs("CloudCompare")
 @pytest.mark.parametrize(
     "options",

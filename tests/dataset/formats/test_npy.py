@@ -34,6 +34,7 @@ def switching_threads():
     gc.set_threshold(*thresholds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["npy", "npz", "labels", "pointcept"])
 def test_threads_read_arrays_side_by_side(kind, tmp_path, switching_threads):
     np.save(tmp_path / "scan.npy", POINTS)

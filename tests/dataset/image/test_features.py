@@ -202,6 +202,7 @@ def test_init_stats_check_and_preview_follow_the_list(painted, cli, tmp_path):
     assert (tmp_path / "again/arch.yaml").read_text() == (tmp_path / "own/arch.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
@@ -234,6 +235,7 @@ def test_an_absolute_time_draws_a_warning(painted, cli):
         assert "'stamp' is about 1.7e+09 at every point" in cli(command, *flags)
 
 
+@pytest.mark.slow
 def test_a_users_network_gets_the_real_count(painted, tmp_path):
     counts = []
 
@@ -246,6 +248,7 @@ def test_a_users_network_gets_the_real_count(painted, tmp_path):
     assert counts == [6, 6]
 
 
+@pytest.mark.slow
 def test_fine_tuning_matches_channels_by_name_and_prediction_keeps_them(painted, tmp_path):
     first = train("res", painted, logs=tmp_path, name="five", overrides=TINY).folder
     other = ["dataset.sensor.features=[reflectivity, z, range]", "train.freeze=[conv1]"]

@@ -27,11 +27,13 @@ def test_a_workers_own_error_keeps_its_cause():
     assert "train.workers" not in str(caught.value) and "Traceback" in str(caught.value.__cause__)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_gives_a_message():
     with pytest.raises(RunError, match="worker has died"):
         list(Loader(lambda _: os._exit(1), 1)([0]))
 
 
+@pytest.mark.slow
 def test_batches_arrive_although_shared_memory_is_full():
     script = """if True:
         import resource, signal
@@ -64,6 +66,7 @@ def test_laz_scans_train_with_workers(streets, cli, tmp_path):
     assert len(history(tmp_path / "logs/run")) == 1
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_trains_from_a_clone_without_links(streets, tmp_path):
     """As on Windows, where workers are spawned and git writes each link as a small text file."""
     clone = tmp_path / "clone"

@@ -65,6 +65,7 @@ def test_whole_step_with_recomputing_and_small_auxiliary_heads(monkeypatch):
     torch.testing.assert_close(network.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_recomputing_keeps_less_and_changes_nothing(name, dtype, monkeypatch):
@@ -89,6 +90,7 @@ def test_recomputing_keeps_less_and_changes_nothing(name, dtype, monkeypatch):
     assert (fast - plain).norm() < (1e-4 if dtype == torch.float32 else 2e-2) * plain.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_key_turns_the_pass_off_and_both_ways_agree(name):
     results = []

@@ -76,6 +76,7 @@ def test_keys_that_do_not_go_together_are_refused(setting, message):
         configure("small", "nuscenes", [setting])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_the_last_width_keeps_the_stride_of_its_run(streets, tmp_path):
     widths = "train={column_stride: 0, max_epochs: 1, epoch_steps: 1, widths: {1: 128, 2: 1024}}"
     run = train("small", streets, logs=tmp_path, overrides=[*QUICK, widths])

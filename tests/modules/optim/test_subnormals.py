@@ -49,6 +49,7 @@ def subnormals_in_a_run(optimizer):
     return max(counts[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
 def test_no_weight_and_no_state_ever_becomes_subnormal(optimizer, monkeypatch):
     assert subnormals_in_a_run(optimizer) == 0

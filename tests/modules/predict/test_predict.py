@@ -187,6 +187,7 @@ def save_as_cenet(folder, weights, name, act, schedule, **more):
     shutil.copy(PRESETS / "data/semantic-kitti.yaml", folder / "data_cfg.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["consine", "decay"])
 @pytest.mark.parametrize(
     ("name", "act"), [("res", "Hardswish"), ("fid", "SiLU"), ("hardnet", "Hardswish")]
@@ -264,10 +265,10 @@ def test_truncated_foreign_and_newer_checkpoints(trained, cli, tmp_path):
 
 
 def test_memory_is_flat(trained, tmp_path):
-    """Holding on to 240 more of these scans would take over 100 MiB."""
+    """Holding on to 900 more of these scans would take over 100 MiB."""
 
-    write_streets(tmp_path, 1, 1, columns=1024)
-    for name, count in (("few", 40), ("many", 280)):
+    write_streets(tmp_path, 1, 1, columns=256)
+    for name, count in (("few", 100), ("many", 1000)):
         for kind, suffix in (("velodyne", "bin"), ("labels", "label")):
             (folder := tmp_path / "sequences" / name / kind).mkdir(parents=True)
             for frame in range(count):

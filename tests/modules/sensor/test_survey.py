@@ -70,6 +70,7 @@ def check_recovery(seed):
     assert occupied(scan, sensor) > 0.9 * len(truth.scan(seed + 3))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(0, 10_000))
 def test_any_rotating_sensor_is_recovered(seed):
@@ -126,6 +127,7 @@ def test_fillers_are_no_returns():
     assert to_cloud(scan, sensor, "scan").returned.sum() == len(points)
 
 
+@pytest.mark.slow
 def test_a_solid_state_sensors_laser_number_is_no_row():
     scans = [rosette(seed) for seed in range(3)]
     sensor = surveyed([as_scan(points_of(scan), ring=scan.ring) for scan in scans])
@@ -143,6 +145,7 @@ def test_the_ground_plane(seed, roll, pitch, hanging):
     assert ground.depth == pytest.approx(HEIGHT, abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "beams", "seen"),
     [

@@ -9,6 +9,8 @@ from rangeseg import train
 from rangeseg.dataset.sampling import samples
 from tests.helpers import TINY
 
+pytestmark = pytest.mark.slow
+
 TILTED = ["dataset.sensor.up=[0.1, 0, 1]", "post.interleave=2", "train.augment.polar_paste=1"]
 
 

@@ -37,6 +37,8 @@ from tests.helpers import (
     stored,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_validation_never_enters_training_unasked(streets, cli, tmp_path):
     both = ["-c", "res", "-d", streets, "-n", "run", "--set", *TINY, "split.train=[0,1]"]

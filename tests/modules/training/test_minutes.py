@@ -103,6 +103,7 @@ def test_epochs_of_fixed_length_give_every_scan_its_turn(scans):
     assert len({tuple(one_pass) for one_pass in drawn}) > 1
 
 
+@pytest.mark.slow
 def test_a_stopped_run_ends_as_its_config_does_unbroken(streets, tmp_path, rehearsals, monkeypatch):
     options = {"logs": tmp_path, "name": "timed", "overrides": OPEN_ENDED, "minutes": 1}
     with monkeypatch.context() as patch:
@@ -125,6 +126,7 @@ def test_a_stopped_run_ends_as_its_config_does_unbroken(streets, tmp_path, rehea
         train(resume=unbroken, minutes=1)
 
 
+@pytest.mark.slow
 def test_the_subset_chooses_the_best_and_the_last_score_is_of_all(streets, tmp_path):
     settings = [
         *TINY,
@@ -147,8 +149,9 @@ def test_seeds_share_one_timing(cli, streets, tmp_path, rehearsals):
     flags = ["-c", "res", "-d", streets, "-n", "run", "--minutes", 0.6, "--set", *OPEN_ENDED]
     cli("train", "--seeds", 0, *flags)
     cli("train", "--seeds", 1, 0, "--resume", "auto", *flags)
-    first, second = (Budget.of(train_keys(tmp_path / f"logs/run-seed{s}")) for s in (0, 1))
-    assert first == second == Budget(1, 26) and len(rehearsals) == 1
+    for keys in (train_keys(tmp_path / f"logs/run-seed{seed}") for seed in (0, 1)):
+        assert (keys.max_epochs, keys.epoch_steps, keys.validation_scans) == (1, 26, 0)
+    assert len(rehearsals) == 1
 
 
 @pytest.mark.parametrize(
@@ -167,6 +170,7 @@ def test_refusals_write_nothing(cli, streets, tmp_path, rehearsals, flags, messa
     assert re.search(message, text) and not (tmp_path / "logs").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_rehearse_together_and_refuse_once(streets, tmp_path):
     flags = ["-c", "res", "-d", streets, "-l", tmp_path / "logs", "--device", "cpu", "--devices", 2]
     settings = [*OPEN_ENDED, "train.widths={1: 32, 50: 64}"]

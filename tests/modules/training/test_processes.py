@@ -29,6 +29,8 @@ from tests.helpers import (
 )
 from tests.modules.training import rank_probe
 
+pytestmark = pytest.mark.slow
+
 LONG = ["train.max_epochs=3", "logging.report_steps=1", "logging.draw_validation=false"]
 
 

@@ -17,6 +17,8 @@ from rangeseg.modules.training.observers.console import Console
 from rangeseg.modules.training.step import TrainStep
 from tests.helpers import TINY, history, same_weights, stored
 
+pytestmark = pytest.mark.slow
+
 
 def small_network(fail_at=None):
     """Its pass number `fail_at` raises, after batch norm has moved its statistics."""

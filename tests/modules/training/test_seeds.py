@@ -8,6 +8,8 @@ from rangeseg import train
 from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import TINY, command, history, same_weights, signal_at
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def flags(streets):

@@ -28,6 +28,8 @@ from tests.helpers import (
     stored,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(streets, tmp_path):

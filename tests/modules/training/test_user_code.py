@@ -10,6 +10,8 @@ from rangeseg import Segmenter, UserError, train
 from rangeseg.modules.user_code import UserCode
 from tests.helpers import TINY, events, history, same_weights
 
+pytestmark = pytest.mark.slow
+
 LOSSES = """
 import torch
 import torch.nn.functional as F
