@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.gpu import Report
 from benchmarks.gpu_sides import covered
 from tests.helpers import CHECKOUT
