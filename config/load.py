@@ -77,7 +77,7 @@ class Config:
         return restore_config(self.plain(), "the stored configuration", overrides, root)
 
     def differences(self, other: "Config") -> Iterator[tuple[str, Any, Any]]:
-        """Yield each key whose values differ, with this value and that of `other`."""
+        """Yield (key, own value, other value) for each key in which two configurations differ."""
         own, theirs = self.flat(), other.flat()
         for key, value in own.items():
             if value != theirs[key]:
@@ -196,7 +196,7 @@ class _Assembly:
         return raw, moved
 
     def split_off_tables(self, raw: Tree, source: str, blank_clears: bool) -> Tree:
-        """Add those of a data file's keys that are CENet's tables, and return the others."""
+        """Collect CENet's class tables from a data file's keys, and return its other keys."""
         tables = {key: raw[key] for key in raw if match(key, cenet.ClassTables.model_fields)}
         if match("classes", raw):
             if tables:
@@ -218,7 +218,7 @@ class _Assembly:
                 self.trees[Data][key] = str((folder / expand(place)).resolve())
 
     def override(self, overrides: Overrides, root: Path | None) -> None:
-        """Add the layers of `--set` and `--root`."""
+        """Lay the keys of `--set` and `--root` over those of the files."""
         for key, value in _pairs(overrides):
             first, *rest = key.split(".")
             if cenet.our_key(key).lower().rpartition(".")[0] == "loss.terms":
@@ -269,7 +269,10 @@ class _Assembly:
             return None
 
     def layer_of(self, kind: type[Section], path: list[str]) -> _Layer:
-        """Return the last of the layers that set the most of a key's path. Messages blame it."""
+        """Return the file, preset or `--set` that a message on the key at `path` should name.
+
+        That is the last of the sources which set the longest start of the path.
+        """
 
         def depth(tree: Any) -> int:
             for reached, part in enumerate(path):

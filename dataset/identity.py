@@ -68,7 +68,7 @@ class KnownScans:
             self._contents[size].add(digest)
 
     def holds(self, key: str) -> bool:
-        """Return whether one of the scans has this `scan_key`, or this `point_key`."""
+        """Tell whether `key`, a `scan_key` or a `point_key`, is that of one of the known scans."""
         name, size, digest = _parts(key)
         if not digest.startswith("@"):
             return digest.startswith(tuple(self._digests.get((name, size), ())))

@@ -59,7 +59,7 @@ class Ranks:
         return outcome[0]
 
     def share(self, tensors: list[Tensor]) -> None:
-        """Overwrite `tensors` with rank 0's."""
+        """Broadcast rank 0's values of `tensors` to all other ranks, in place."""
         if self.size > 1:
             for tensor in tensors:
                 dist.broadcast(tensor, 0)

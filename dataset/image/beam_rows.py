@@ -25,7 +25,7 @@ MAX_PARTS = 4
 
 
 def elevations(xyz: np.ndarray) -> np.ndarray:
-    """Return the elevations (N,) of points (3, N)."""
+    """Return each point's angle (N,) above the horizon in degrees, for points (3, N)."""
     return np.degrees(np.arctan2(xyz[2], np.hypot(xyz[0], xyz[1])))
 
 

@@ -108,7 +108,7 @@ def _adopted(file: Path) -> ScanRef | None:
 
 
 def pairing_problems(data: Data, split: str, refs: Sequence[ScanRef]) -> list[str]:
-    """Return a sentence on each label file of the split `refs` that has no scan, or two."""
+    """Return a message on each of a split's label files that matches no scan, or several."""
     root, label_root = Path(data.root or "."), Path(data.label_root or data.root or ".")
     files, entries = [r for r in refs if isinstance(r, FileScan)], getattr(data.split, split)
     return list(layout_of(data, split).pairing_problems(files, root, label_root, entries))

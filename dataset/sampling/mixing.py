@@ -47,7 +47,7 @@ def pasted_classes(config: Augment, classes: ClassMap) -> np.ndarray:
 
 
 def draw_swap(height: int, width: int, config: Augment, rng: np.random.Generator) -> Swap:
-    """Draw the swap of one sector of that size."""
+    """Draw at random which rows and columns of one sector are taken from another scan."""
     rows, columns = np.zeros(height, bool), np.zeros(width, bool)
     if rng.random() < config.polar_swap:
         columns[round(rng.uniform(0.25, 0.75) * width) :] = True

@@ -69,7 +69,7 @@ class TrainingSamples:
         return self._build(to_device(loaded, self.device), inputs_of)
 
     def batch(self, micro_batch: MicroBatch) -> Batch:
-        """Read and build a batch on the CPU."""
+        """Read the scans of one pass, and build their images and targets on the CPU."""
         return self._build(self.read(micro_batch), network_inputs)
 
     def _build(self, scans: ScanBatch, inputs_of: Callable[..., tuple[Tensor, Tensor]]) -> Batch:

@@ -22,7 +22,10 @@ def embedded(picture: np.ndarray) -> str:
 def both_views(
     cloud: Cloud, sensor: Sensor, colourings: Mapping[str, np.ndarray], size: int
 ) -> dict[str, tuple[str, str]]:
-    """Draw the range view and the view from above for each set of point colours (N, 3)."""
+    """Draw the range view and the view from above for each set of point colours (N, 3).
+
+    Each title gets both pictures as data URLs. The second is `size` pixels wide and high.
+    """
     image = project(cloud, sensor)
     valid = cloud.valid.numpy()
     xyz = cloud.points.numpy()[:3, valid]

@@ -119,7 +119,7 @@ class Labeller(ABC):
             self.warn(f"{source} is unlike the training data: {'; '.join(notes)}")
 
     def require_confidence(self) -> None:  # noqa: B027
-        """Refuse now if this model's predictions will have no confidence."""
+        """Raise a `UserError` if the model cannot give each point's confidence."""
 
     def _new_drift(self, cloud: Cloud) -> list[str]:
         """Describe how this scan is unlike the training data, if some of that is new."""

@@ -174,7 +174,10 @@ class PointPipeline(nn.Module):
         return probabilities.flip(axis) if mirrored else probabilities
 
     def _moved(self, image: RangeImage, mirrored: bool, columns: int) -> Tensor:
-        """Return the features (channels, H, W * K) of the cloud, mirrored and then turned."""
+        """Return the network's input for the image's points, mirrored and turned by `columns`.
+
+        Its shape is (channels, H, W * K), for K interleaved images.
+        """
         sensor = self.sensor
         matrix = rotation(0, 0, -360 * columns / sensor.img_prop.width)
         matrix = matrix @ (mirror_matrix(sensor) if mirrored else np.eye(3))

@@ -102,7 +102,11 @@ def _pair(x: Tensor, axis: int, direction: int) -> tuple[Tensor, Tensor]:
 
 
 def lowest_neighbour(x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Return the 3 x 3 minimum of (..., H, W), and for each of `PAIRS` where the neighbour won."""
+    """Return the 3 x 3 minimum of (..., H, W), and four masks for the backward pass.
+
+    The minimum is taken in four steps, each against one neighbour. A mask shows where that
+    neighbour was the lower.
+    """
     x, taken = x.clone(), []
     for axis, direction in PAIRS:
         own, neighbour = _pair(x, axis, direction)

@@ -37,7 +37,10 @@ def scattered_pixels(values: Tensor, size: Sequence[int], most: int) -> Tensor:
 def _scattered_cells(
     height: int, width: int, map_height: int, map_width: int, most: int, device: torch.device
 ) -> Tensor:
-    """Return the flat indices (n,), in a smaller tensor, of `most` scattered image pixels."""
+    """Pick up to `most` evenly spread pixels of an image, for the loss to look at.
+
+    Return their flat indices (n,) in a head's logits, which may be smaller than the image.
+    """
     # A step that shares no factor with the width meets every column equally often.
     step = math.ceil(height * width / most)
     while math.gcd(step, width) > 1:

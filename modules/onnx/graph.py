@@ -60,7 +60,7 @@ class Graph:
         return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
 
     def downstream(self, names: Iterable[str]) -> set[str]:
-        """Return these tensors, and all that are computed from them."""
+        """Return the names of the given tensors, and of all that the graph computes from them."""
         found = set(names)
         for node in self.nodes:
             if not found.isdisjoint(node.input):
@@ -68,7 +68,7 @@ class Graph:
         return found
 
     def upstream(self, names: Iterable[str]) -> set[str]:
-        """Return these tensors, and all that they are computed from."""
+        """Return the names of the given tensors, and of all that they are computed from."""
         found = set(names)
         for node in reversed(self.nodes):
             if not found.isdisjoint(node.output):

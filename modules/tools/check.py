@@ -134,7 +134,10 @@ class Audit:
         self.errors = list(dict.fromkeys(self.errors))
 
     def _taken(self, split: str, refs: list[ScanRef]) -> tuple[list[ScanRef], bool]:
-        """Return the scans to read and whether they have true labels, noting any problem."""
+        """Return the scans of a split that training would use, and whether they have true labels.
+
+        Missing, faulty and predicted labels go into the audit's errors and warnings.
+        """
         if split == "test":
             return refs, False
         data, truth = self.config.data, Truth.of(self.reader, refs)

@@ -86,7 +86,7 @@ class Parser(argparse.ArgumentParser):
         self.flag(name, action="store_true", help=help)
 
     def shared(self, *names: str) -> None:
-        """Add these flags of `SHARED_FLAGS`."""
+        """Add the named flags, as `SHARED_FLAGS` defines them, to the command."""
         for name in names:
             self.flag(name, **SHARED_FLAGS[name])
 

@@ -41,7 +41,7 @@ class Observer:
         """Log a line. Unless it is `shown`, it goes into log.txt alone."""
 
     def progress(self, record: Progress) -> None:
-        """Record a step."""
+        """Log the loss, the scores and the speed after a training step."""
 
     def snapshot(self, step: int, record: Snapshot) -> None:
         """Record a training scan that is to be drawn."""
@@ -53,4 +53,4 @@ class Observer:
         """Record an epoch, whose checkpoints have been written."""
 
     def close(self) -> None:
-        """Finish all output."""
+        """Flush and close the observer's log files and progress bars, at the end of the run."""
