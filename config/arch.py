@@ -359,7 +359,10 @@ class Arch(Section):
 
     @property
     def whole_stride(self) -> int:
-        """The effective stride, counted in columns of the image that holds all interleaved ones."""
+        """The number of projected columns in one of the network's groups of columns.
+
+        That is `column_stride` times `post.interleave`, which widens the projection.
+        """
         return self.column_stride * self.post.interleave
 
     @property

@@ -216,7 +216,7 @@ class ClassTables(Section):
 
 
 def tables_of(classes: Sequence[ClassEntry], first: int = 0) -> dict[str, dict[int, Any]]:
-    """Return the tables that mean the same as `classes`, which are numbered from `first`."""
+    """Return CENet's tables for `classes`, which are numbered from `first`."""
     numbered = dict(enumerate(classes, first))
     any_id = next(raw_id for entry in classes for raw_id in entry.ids)
     tables: dict[str, dict[int, Any]] = {

@@ -192,7 +192,7 @@ def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
 
 
 def ids_in(fields: Fields, name: str, source: object) -> np.ndarray:
-    """Return the ids (N,) in a field. A `label` still blank as rangeseg wrote it has no labels."""
+    """Return the label ids (N,) in a field. One that nobody has filled in gives `NO_LABEL`."""
     ids = whole_numbers(fields[name], source)
     untouched = name == "label" and is_as_proposed(fields) and is_blank(ids)
     return np.full_like(ids, NO_LABEL) if untouched else ids

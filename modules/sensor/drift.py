@@ -142,7 +142,7 @@ def _ray_step(cloud: Cloud, sensor: Sensor) -> float | None:
 
 
 def typical(profiles: Iterable[Profile]) -> Profile:
-    """Return the median over the profiles of each figure that most of them have."""
+    """Return the profile of a typical scan: the median of each figure that most scans have."""
     known = [profile for profile in profiles if profile]
     keys = dict.fromkeys(key for profile in known for key in profile)
     values = {key: [profile[key] for profile in known if key in profile] for key in keys}

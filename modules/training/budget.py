@@ -59,7 +59,7 @@ class Budget:
         return cls(train.max_epochs, train.epoch_steps, train.validation_scans)
 
     def applied_to(self, config: Config) -> Config:
-        """Return `config` with this budget's epochs and steps, and its schedules stretched to fit."""
+        """Return `config` with this budget's epochs and steps, and its schedules stretched."""
         train = config.arch.train
         stretch = self.max_epochs / train.max_epochs
 

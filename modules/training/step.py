@@ -58,7 +58,7 @@ class Buffers:
         self.buffers, self.device = buffers, device
 
     def read(self) -> Tensor:
-        """Return a copy of the buffers as one vector."""
+        """Return a copy of the network's buffers, such as its norms' means, as one vector."""
         if not self.buffers:
             return torch.zeros(0, device=self.device)
         return torch.cat([buffer.flatten() for buffer in self.buffers])
@@ -181,7 +181,7 @@ class TrainStep:
         return self.parallel.no_sync() if self.parallel and not wanted else nullcontext()
 
     def _forward_and_backward(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Run one pass. Return its loss, its terms, its pixel counts and its first prediction."""
+        """Run one pass. Return its loss, its terms, its confusion, and one image's classes."""
         images = batch.images.to(self.compute.device, non_blocking=True)
         targets = batch.targets.to(self.compute.device, non_blocking=True)
         real, weight = batch.real, batch.micro_batch.weight

@@ -161,7 +161,7 @@ class Trainer:
         self.saver.save(self.state)
 
     def rescue(self, error: Exception) -> None:
-        """After `run` has failed, save the steps since the last checkpoint if they are sound.
+        """After `run` has failed, save a checkpoint, unless the weights may be spoilt.
 
         The other ranks may be gone, so nothing here involves them. Their share of the unread
         results is lost with them, which costs the epoch's training scores a few steps.

@@ -102,7 +102,10 @@ class Validator:
     overlaps_training: bool = False
 
     def batch_size(self) -> int:
-        """Return the scans in a batch, which `train.accumulate` lowers. All ranks call this."""
+        """Return how many scans to validate at once: what memory allows, over `train.accumulate`.
+
+        Every rank must call it, since all take rank 0's answer.
+        """
         train = self.config.arch.train
         widest = max([self.config.sensor.img_prop.width, *train.widths.values()])
         config = self.config.changed({"dataset.sensor.img_prop.width": widest})

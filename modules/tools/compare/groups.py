@@ -66,7 +66,7 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """All that can tell two runs apart: their keys, and digests of their code and data."""
+        """The run's keys with their values, and digests of its code and its data."""
         facts, keys = self.facts, self.config.flat()
         found = {k: v for k, v in keys.items() if not any(fnmatch(k, p) for p in INCIDENTAL)}
         found["-p"] = facts.pretrained[:8] if facts.pretrained else None
