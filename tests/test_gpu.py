@@ -182,7 +182,7 @@ def test_predict_and_evaluate_take_batches_and_give_the_cpus_labels(
     monkeypatch.setattr(
         PointPipeline,
         "label",
-        lambda own, cloud: sizes.append(cloud.valid.shape[:-1]) or plain(own, cloud),
+        lambda own, image: sizes.append(image.pixel.shape[:-1]) or plain(own, image),
     )
     for device in ("cpu", "cuda"):
         cli("predict", trained, "-o", device, "--device", device, "--confidence")
