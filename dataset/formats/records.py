@@ -11,6 +11,7 @@ from rangeseg.common.text import decoded
 from rangeseg.dataset.scan import Fields
 
 MAX_HEADER_LINES, MAX_LINE_BYTES = 4096, 65536
+GRID_FIELDS = ("grid_row", "grid_column")  # those that `with_grid` adds
 
 
 def read_header(file: BinaryIO, last: str) -> list[list[str]]:

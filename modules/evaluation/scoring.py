@@ -43,10 +43,8 @@ def interval(blocks: list[ConfusionMatrix], averaged: np.ndarray) -> Interval | 
         # Of a class that only this block has, the others tell nothing.
         scores.append(np.where(rest.support > 0, rest.iou, total.iou)[averaged].mean())
     error = np.sqrt(len(blocks) - 1) * np.std(scores)
-    middle, margin = (
-        total.iou[averaged].mean(),
-        scipy.special.stdtrit(len(blocks) - 1, 0.975) * error,
-    )
+    middle = total.iou[averaged].mean()
+    margin = scipy.special.stdtrit(len(blocks) - 1, 0.975) * error
     return float(max(middle - margin, 0)), float(min(middle + margin, 1))
 
 

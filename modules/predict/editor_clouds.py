@@ -5,11 +5,11 @@ import numpy as np
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.pcd import viewpoint_of
+from rangeseg.dataset.formats.records import GRID_FIELDS
 from rangeseg.dataset.formats.writing import SCALAR, as_file, for_labelling, named_columns
 from rangeseg.dataset.image.features import input_columns
 from rangeseg.dataset.scan import Fields, Scan, ScanRef
 
-GRID_FIELDS = ("grid_row", "grid_column")
 # In metres. Within this, 32 bits keep a hundredth of a millimetre.
 NEAR_ORIGIN = 256
 

@@ -148,11 +148,9 @@ def _in_order(elevations: dict[int, float], stride: int) -> bool:
 def _on_the_line(number: int, known: list[int], elevations: dict[int, float]) -> float:
     """Interpolate a silent ring's elevation from the `known` rings, or extrapolate it at an end."""
     values = [elevations[ring] for ring in known]
-    return (
-        float(scipy.interpolate.make_interp_spline(known, values, 1)(number))
-        if len(known) > 1
-        else values[0]
-    )
+    if len(known) == 1:
+        return values[0]
+    return float(scipy.interpolate.make_interp_spline(known, values, 1)(number))
 
 
 def azimuth_step(azimuth: np.ndarray, line: np.ndarray) -> float | None:

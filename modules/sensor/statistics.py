@@ -25,7 +25,7 @@ from rangeseg.dataset.scan import ScanRef
 # Enough for means and stds that a network cannot tell from those of all scans.
 SAMPLE_SCANS = 200
 BEAM_SCANS = 16
-CONTENT_SCANS = 2000
+CONTENT_SCANS = 2000  # the classes' shares are measured on so many
 # Further from 0 than this many stds, the 32 bits of a value leave it few distinct levels.
 MAX_MEAN_IN_STDS = 1e4
 

@@ -9,6 +9,7 @@ import numpy as np
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
 from rangeseg.config.sensor import Mount, Sensor
+from rangeseg.dataset.formats.records import GRID_FIELDS
 from rangeseg.dataset.image.beam_rows import beam_starts
 from rangeseg.dataset.image.cloud import rotation, to_cloud
 from rangeseg.dataset.scan import Scan, ScanRef
@@ -21,7 +22,6 @@ from rangeseg.modules.sensor.placeholders import filler_keys
 from rangeseg.modules.sensor.rays import directions, first_returns, occluded_share
 
 RING_FIELDS = ("ring", "channel", "laser_id", "laser_number", "beam", "line", "scan_id")
-GRID_FIELDS = ("grid_row", "grid_column")
 MIN_RETURNS = 100
 # Where the scene is far, returns within this many metres may be the vehicle itself.
 VEHICLE_RANGE = 1.0

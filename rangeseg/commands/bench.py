@@ -3,12 +3,12 @@
 from argparse import Namespace
 from pathlib import Path
 
-from rangeseg.commands import COUNT, Parser
+from rangeseg.commands import COUNT, SHARED_FLAGS, Parser
 from rangeseg.common.errors import UserError
 
 
 def declare(parser: Parser) -> None:
-    parser.flag("model", nargs="?", type=Path, help="checkpoint, run folder or ONNX file")
+    parser.flag("model", nargs="?", **SHARED_FLAGS["model"])
     parser.flag("inputs", nargs="*", type=Path, metavar="SCANS", help="default: the model's own")
     parser.config_files(required=False)
     parser.shared("--network", "--loss", "--device", "--runtime", "--topic")

@@ -103,7 +103,7 @@ def _summary_table(groups: Sequence[Group]) -> str:
 
 
 def as_json(groups: Sequence[Group]) -> str:
-    listed = [
+    entries = [
         {
             "name": group.name,
             "runs": [str(run.folder) for run in group.runs],
@@ -119,7 +119,7 @@ def as_json(groups: Sequence[Group]) -> str:
         }
         for group in groups
     ]
-    return json.dumps({"groups": listed}, indent=1) + "\n"
+    return json.dumps({"groups": entries}, indent=1) + "\n"
 
 
 def as_csv(groups: Sequence[Group]) -> str:

@@ -52,7 +52,7 @@ def init(
 
     if not config.sensor.has_intensity:
         warn("the scans have no intensity. If a field holds it, set dataset.sensor.intensity_field")
-    say("\n".join([f"Wrote {arch} and {data}.", *_summary(draft, losses), "Next:"]))
+    say("\n".join([f"Wrote {arch} and {data}.", *_summary(config, draft, losses), "Next:"]))
     both = ["-c", str(arch), "-d", str(data)]
     suggest = ["suggest", str(root), "--count", "10", "-o", "to-label"]
     command = (
@@ -61,9 +61,8 @@ def init(
     say(f"  rangeseg {shlex.join(['check', *both])}\n  rangeseg {shlex.join(command)}")
 
 
-def _summary(draft: Draft, losses: RayCounts) -> list[str]:
+def _summary(config: Config, draft: Draft, losses: RayCounts) -> list[str]:
     """Return a line each on the splits, the classes, the image, and the sensor."""
-    config = draft.config()
     sensor, split, classes = config.sensor, config.data.split, ClassMap(config.data)
     lines = [f"train: {listed(split.train)}", f"valid: {listed(split.valid)}"]
     if draft.labelled:

@@ -17,13 +17,11 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
+from rangeseg.modules.sensor.statistics import CONTENT_SCANS
 from rangeseg.modules.tools.init.data_file import DataFile
 from rangeseg.modules.tools.init.discover import discover_layout, ids_to_ignore, new_class
 from rangeseg.modules.tools.init.new_scans import Memory, changed_splits, scans_of
 from rangeseg.modules.tools.init.propose import NO_CLASSES, Draft, find_labels, share_out
-
-# On so many scans, a new class's share of the points is measured.
-MAX_COUNTED_SCANS = 2000
 
 
 def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) -> None:
@@ -172,6 +170,6 @@ def _with_class(config: Config, file: DataFile, raw_id: int, index: int, ignored
 
 def _shares(config: Config, refs: list[ScanRef], ids: list[int]) -> dict[int, float]:
     """Measure the `content` of these ids, in the file's own unit, which may be counts."""
-    counts = Reader(config).class_counts(spread(refs, MAX_COUNTED_SCANS)).sum(0)
+    counts = Reader(config).class_counts(spread(refs, CONTENT_SCANS)).sum(0)
     scale = sum(config.data.content.values()) / max(counts.sum(), 1)
     return {i: float(f"{counts[config.data.class_of_id[i]] * scale:.6g}") for i in ids}
