@@ -8,7 +8,8 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from rangeseg.common.errors import reading
+from rangeseg.common import files
+from rangeseg.common.errors import RunError, reading
 from rangeseg.common.text import warn
 
 # For each ledger, how many of its bytes have been read, and their entries.
@@ -16,14 +17,15 @@ _known: dict[Path, tuple[int, dict[str, list[str]]]] = {}
 _READING = threading.Lock()
 
 
-def _path(name: str) -> Path:
+def path_of(name: str) -> Path:
+    """Return the place of a ledger, or of a folder of kept files, in the user's state folder."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "rangeseg", name)
 
 
 def remember(name: str, key: str, value: str = "") -> None:
     """Add an entry to the ledger `name`. The key has no space, and the value no line end."""
-    path = _path(name)
+    path = path_of(name)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # One write, which begins a line, so that a job that was killed spoils no other entry.
@@ -33,9 +35,20 @@ def remember(name: str, key: str, value: str = "") -> None:
         _warn_once(f"{path.parent} cannot be written ({error.strerror}). Set XDG_STATE_HOME")
 
 
+def keep(path: Path, content: bytes) -> None:
+    """Save a result below `path_of` for later commands, which can do without it if that fails."""
+    try:
+        path_of("").mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.write(path, content)
+    except (OSError, RunError):
+        warn(
+            f"{path.parent} cannot be written, so the next command starts anew. Set XDG_STATE_HOME"
+        )
+
+
 def recall(name: str, key: str) -> list[str]:
     """Return the values that the ledger `name` has for `key`, the oldest first."""
-    path = _path(name)
+    path = path_of(name)
     with _READING:
         done, entries = _known.get(path, (0, {}))
         size = path.stat().st_size if os.path.isfile(path) else 0

@@ -5,6 +5,7 @@ points. Marks are kept in the user's ledger, and in the record of the prediction
 """
 
 import json
+from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
 
@@ -40,7 +41,8 @@ def id_counts(ids: np.ndarray) -> dict[int, int]:
     return {i: n for i, n in zip(distinct.tolist(), counts.tolist(), strict=True) if i != NO_LABEL}
 
 
-def _key(counts: dict[int, int]) -> str:
+def key_of(counts: dict[int, int]) -> str:
+    """Return the key under which labels with these `id_counts` are marked."""
     return digest(repr(counts).encode())[:16]
 
 
@@ -53,11 +55,16 @@ def _places(xyz: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return np.einsum("n,ni->i", np.cos(ids[returns] * 2.4 + 1), xyz[returns].astype(float))
 
 
-def mark(xyz: np.ndarray, ids: np.ndarray) -> dict[str, str]:
-    """Remember the predicted ids (N,) of the points (N, 3). Return the marks for the record."""
+def mark(xyz: np.ndarray, ids: np.ndarray, true_keys: Collection[str] = ()) -> dict[str, str]:
+    """Remember the predicted ids (N,) of the points (N, 3). Return the marks for the record.
+
+    Labels that were carried to a standing sensor's next frame can equal their source. The
+    `true_keys` of such sources are left unmarked, or those would pass for predictions.
+    """
     places = " ".join(f"{value:.8g}" for value in _places(xyz, ids))
     # An editor may drop the slots without a return.
-    marks = {_key(id_counts(own)): places for own in (ids, ids[returns_of(xyz)])}
+    marks = {key_of(id_counts(own)): places for own in (ids, ids[returns_of(xyz)])}
+    marks = {key: marks[key] for key in marks if key not in true_keys}
     for key in marks:
         ledger.remember(LEDGER, key, places)
     return marks
@@ -73,7 +80,7 @@ def is_prediction(ref: ScanRef, reader: Reader, counts: dict[int, int]) -> bool:
 
 
 def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: list[Path]) -> bool:
-    key = _key(counts)
+    key = key_of(counts)
     marked = ledger.recall(LEDGER, key)
     for path in paths:
         if is_cloud(path) and ref.is_edited():

@@ -49,6 +49,7 @@ class BagCloud:
     storage: Storage
     place: tuple[int, int]
     size: int
+    recorded: int  # in nanoseconds
 
     def data(self) -> memoryview:
         """Read the serialised message from the bag again."""
@@ -101,7 +102,8 @@ class Bag:
                         time = stamp_of(data, topic) or message.recorded
                         uses[time] += 1
                         name = _name(time, uses[time])
-                        yield BagCloud(name, topic, part, message.place, len(data)), data
+                        place, recorded = message.place, message.recorded
+                        yield BagCloud(name, topic, part, place, len(data), recorded), data
         if len(frame_ids) > 1 and not self.frame_id:
             warn(f"the frame_id of {self.topic.name} changes: {', '.join(frame_ids[:8])}")
         if self.frame_id and not uses:

@@ -56,13 +56,13 @@ def points_of(data: memoryview, topic: Topic) -> np.ndarray:
     """Return a message's points as a structured array (height, width) that is a view of `data`."""
     if _is_livox(topic):
         return _livox_points(data, topic)
-    store = _type_store(topic.encoding)
+    store = type_store(topic.encoding)
     deserialize = store.deserialize_cdr if topic.encoding == "cdr" else store.deserialize_ros1
     return _cloud_points(deserialize(data, POINT_CLOUD))
 
 
 @cache
-def _type_store(encoding: str) -> Any:
+def type_store(encoding: str) -> Any:
     """Return ROS's standard message types. A bag's own are never used, as they become code."""
     typesys = require("rosbags.typesys", "bags")
     stores = typesys.Stores

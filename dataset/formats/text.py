@@ -2,7 +2,7 @@
 
 import csv
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -98,13 +98,15 @@ def peek(path: Path) -> Table | None:
         return _table_of(decoded(file.read(HEAD_BYTES)).splitlines())
 
 
-def _point_lines(path: Path) -> tuple[Table, list[tuple[int, str]]]:
+def _point_lines(
+    path: Path, expected: str = "a line of numbers for each point: x, y, z, intensity"
+) -> tuple[Table, list[tuple[int, str]]]:
     """Return a text file's layout, and each line that holds a point with its line number."""
     check_point_limit(path.stat().st_size // MAX_LINE_BYTES, f"{path}, by size,")
     lines = decoded(path.read_bytes()).splitlines()
     table = _table_of(lines)
     if table is None:
-        raise UserError(f"{path} should have a line of numbers for each point: x, y, z, intensity.")
+        raise UserError(f"{path} should have {expected}.")
     numbered = enumerate(lines[table.first_line :], table.first_line + 1)
     plain = ((n, COMMENT.sub("", line) if "#" in line else line) for n, line in numbered)
     return table, [(number, line) for number, line in plain if line.strip(BLANK)]
@@ -114,12 +116,10 @@ def count_text(path: Path, _sensor: Sensor) -> int:
     return len(_point_lines(path)[1])
 
 
-def read_text(path: Path, sensor: Sensor) -> Fields:
-    table, numbered = _point_lines(path)
+def _values(table: Table, numbered: list[tuple[int, str]], path: Path) -> np.ndarray:
+    """Parse the lines into numbers (N, columns). Without a header, empty outer columns go."""
     lines = [line for _, line in numbered]
-    check_point_limit(len(lines), path)
     if table.separator != ",":
-        _refuse_thousands(lines, table, path)
         lines = [line.replace(",", ".") for line in lines]
     try:
         values = np.zeros((0, table.width))
@@ -134,6 +134,23 @@ def read_text(path: Path, sensor: Sensor) -> Fields:
             values = values[:, :-1]  # each line ends with a separator
         if np.isnan(values[:, 0]).all():
             values = values[:, 1:]  # a spreadsheet's empty first column
+    return values
+
+
+def read_numbers(path: Path) -> tuple[list[int], np.ndarray]:
+    """Read any table of numbers, such as poses. Return its lines' numbers, and its values."""
+    table, numbered = _point_lines(path, "a line of numbers for each entry")
+    values = _values(replace(table, names=[]), numbered, path) if numbered else np.zeros((0, 0))
+    return [number for number, _ in numbered], values
+
+
+def read_text(path: Path, sensor: Sensor) -> Fields:
+    table, numbered = _point_lines(path)
+    check_point_limit(len(numbered), path)
+    if table.separator != ",":
+        _refuse_thousands([line for _, line in numbered], table, path)
+    values = _values(table, numbered, path)
+    if not table.names:
         return fields_of(values, sensor.columns, path)
     named = max(i for i, name in enumerate(table.names) if name) + 1
     if named > values.shape[1] or not np.isnan(values[:, named:]).all():
@@ -178,7 +195,7 @@ def _cell_by_cell(table: Table, numbered: list[tuple[int, str]], path: Path) -> 
         cells = _cells(line, table.separator)
         if len(cells) < needed or any(cells[table.width :]):
             raise UserError(
-                f"{path}, line {number}: it has {len(cells)} values, and the first point "
+                f"{path}, line {number}: it has {len(cells)} values, and the first one "
                 f"{table.width}. The file is truncated or damaged."
             )
         for column, cell in enumerate(cells):

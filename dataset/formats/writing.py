@@ -84,7 +84,7 @@ def _words(names: Collection[str], longest: int = 1000) -> dict[str, str]:
     return words
 
 
-def _plain(kind: np.dtype) -> np.dtype:
+def plain_type(kind: np.dtype) -> np.dtype:
     """Return the little-endian form of a dtype, with bool and half widened to usual types."""
     substitutes = {"b1": "u1", "f2": "f4"}
     code = kind.base.str[1:]
@@ -92,7 +92,7 @@ def _plain(kind: np.dtype) -> np.dtype:
 
 
 def _kinds(points: np.ndarray) -> dict[str, np.dtype]:
-    return {name: _plain(points.dtype[name]) for name in points.dtype.names or ()}
+    return {name: plain_type(points.dtype[name]) for name in points.dtype.names or ()}
 
 
 def _in_stretches(points: np.ndarray) -> np.ndarray:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rangeseg.common.files import natural
+from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.scan import ScanRef
 
 HELD_OUT = 0.2
 RANGE = " .. "
@@ -35,6 +37,11 @@ class Moment(NamedTuple):
     timeline: PurePath | None
 
 
+def name_of(ref: ScanRef) -> PurePath:
+    """Return the path whose name tells the scan's time or number."""
+    return ref.scan.absolute() if isinstance(ref, FileScan) else PurePath(ref.id)
+
+
 def moment_of(file: PurePath) -> Moment:
     if time := CLOCK.search(file.name):
         return Moment(float(f"{time[1] or time[3]}.{time[2] or time[4]}0"), None)
@@ -44,6 +51,12 @@ def moment_of(file: PurePath) -> Moment:
             int(number) * FRAME_SECONDS, file.parent / f"{file.stem.rpartition(number)[0]}#"
         )
     return Moment(0, file)
+
+
+def nanoseconds_of(ref: ScanRef) -> int | None:
+    """Return the exact time in a scan's name, or None if it has none."""
+    time = CLOCK.search(name_of(ref).name)
+    return int(f"{time[1] or time[3]}{time[2] or time[4]:0<9}") if time else None
 
 
 def _gap(moments: Sequence[Moment]) -> float:

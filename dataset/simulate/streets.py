@@ -46,10 +46,10 @@ INTENSITY = {ROAD: 0.2, CAR: 0.15, TRUCK: 0.2, PLANT: 0.42, TERRAIN: 0.38, POLE:
 class Street:
     """A random street as a list of solids."""
 
-    def __init__(self, rng: np.random.Generator, hard: bool) -> None:
+    def __init__(self, rng: np.random.Generator, hard: bool, least_lane: float = 3.5) -> None:
         self.rng, self.hard = rng, hard
         self.solids: list[Solid] = []
-        self.lane = rng.uniform(3.5, 6.5)
+        self.lane = rng.uniform(least_lane, 6.5)
         self.add("box", (0, 0, -1), (100, self.lane, 1), ROAD)
         for side in (-1, 1):
             self.roadside(side)

@@ -23,13 +23,13 @@ def for_editing(
     **extras: np.ndarray | None,
 ) -> bytes:
     """Return the bytes of a cloud with every field of `scan`, its labels `ids`, and `extras`."""
-    points = for_labelling(_own_fields(scan, sensor), _height(scan), file_format, ids, **extras)
+    points = for_labelling(own_fields(scan, sensor), height_of(scan), file_format, ids, **extras)
     return as_file(
         points, file_format, viewpoint_of(ref.scan) if isinstance(ref, FileScan) else None
     )
 
 
-def _own_fields(scan: Scan, sensor: Sensor) -> Fields:
+def own_fields(scan: Scan, sensor: Sensor) -> Fields:
     """Return the fields of the scan's file, and those added in reading that the model needs."""
     needed = input_columns(sensor)
     fields: Fields = {}
@@ -45,7 +45,7 @@ def _own_fields(scan: Scan, sensor: Sensor) -> Fields:
     return {axis: fields.pop(axis).astype(kind) for axis in "xyz"} | fields
 
 
-def _height(scan: Scan) -> int:
+def height_of(scan: Scan) -> int:
     """Return the number of rows of an organised cloud, or 1 for any other."""
     if not (len(scan) and set(GRID_FIELDS) <= scan.fields.keys()):
         return 1

@@ -1,16 +1,18 @@
-"""`predict --html`: the scans that a model is least sure of, as one page."""
+"""`--html`: the whole drive from above, and the scans whose labels are least sure, as one page."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from rangeseg.common.streams import progress
+from rangeseg.dataset.classes import IGNORED_COLOUR
+from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drawing import views
 from rangeseg.modules.drawing.pages import both_views, page
-from rangeseg.modules.inference.labeller import Labeller, mean_confidence
-from rangeseg.modules.inference.pipeline import PointLabels
+from rangeseg.modules.drive.drive import Drive
+from rangeseg.modules.drive.overview import Overview
+from rangeseg.modules.inference.predictor import Finished, Predictor
 
 MAX_DRAWN, MAX_LISTED = 24, 2000
 
@@ -18,39 +20,53 @@ MAX_DRAWN, MAX_LISTED = 24, 2000
 class Gallery:
     """Collects each scan's mean confidence, and draws the least confident scans into a page."""
 
-    def __init__(self, labeller: Labeller) -> None:
-        self.labeller, self.reader = labeller, Reader(labeller.config)
-        self.confidence: dict[str, float] = {}
+    def __init__(
+        self, predictor: Predictor, drive: Drive | None, labelled: Collection[ScanRef]
+    ) -> None:
+        self.predictor, self.labelled, self.reader = predictor, labelled, Reader(predictor.config)
+        self.overview = Overview(drive) if drive else None
+        self.confidence: dict[str, float] = {}  # by the scan's id
+        self.least_sure: list[Finished] = []
 
-    def note(self, ref: ScanRef, result: PointLabels) -> None:
-        self.confidence[ref.prediction] = mean_confidence(result)
+    def note(self, finished: Finished) -> None:
+        ref, scan, classes, confidence = finished
+        assert confidence is not None
+        cloud = to_cloud(scan, self.reader.sensor, ref.source)
+        if self.overview:
+            self.overview.paint(ref, cloud, self._colours(classes))
+        if ref not in self.labelled:
+            # A model answers for every point in its image, so there a 0 is a point outside it.
+            counted = confidence > 0 if self.predictor.weights else cloud.valid.numpy()
+            self.confidence[ref.id] = float(confidence[counted].mean()) if counted.any() else 1.0
+            ranked = sorted([*self.least_sure, finished], key=lambda f: self.confidence[f.ref.id])
+            self.least_sure = ranked[:MAX_DRAWN]
 
-    def page(self, refs: Sequence[ScanRef]) -> str:
-        earlier = [ref for ref in refs if ref.prediction not in self.confidence]
-        for done in progress(
-            self.labeller.label_all(earlier, self.reader), len(earlier), "ranking"
-        ):
-            self.note(done.ref, done.labels)
-        order = sorted(refs, key=lambda ref: self.confidence[ref.prediction])
-        scans = [(ref.id, self.confidence[ref.prediction]) for ref in order[:MAX_LISTED]]
+    def _colours(self, classes: np.ndarray) -> np.ndarray:
+        """Return the colours (N, 3) of classes (N,). A point without one is grey, and not black."""
+        colours = self.reader.classes.colours.copy()
+        colours[-1] = IGNORED_COLOUR
+        return colours[classes]
 
-        classes = self.labeller.classes
-        pictures = [self._pictures(ref) for ref in order[:MAX_DRAWN]]
+    def page(self, notes: Sequence[str], proposed: Sequence[int]) -> str:
+        scans = sorted(self.confidence.items(), key=lambda item: item[1])[:MAX_LISTED]
+        classes = self.reader.classes
         return page(
             "gallery.html",
-            model=self.labeller.model.path,
-            count=len(refs),
-            drawn=list(zip(scans, pictures, strict=False)),
+            source=self.predictor.source,
+            notes=notes,
+            count=len(self.confidence),
+            drive=self.overview.summary(self.labelled, proposed) if self.overview else None,
+            drawn=list(zip(scans, map(self._pictures, self.least_sure), strict=False)),
             others=scans[MAX_DRAWN:],
             legend=[(classes.names[i], bytes(classes.colours[i]).hex()) for i in classes.scored],
             scale=[bytes(colour).hex() for colour in views.doubt_colours(np.linspace(0, 1, 9))],
         )
 
-    def _pictures(self, ref: ScanRef) -> dict[str, tuple[str, str]]:
-        scan, cloud = self.reader.scan_and_cloud(ref, labelled=False)
-        result = self.labeller.label(scan, cloud, ref.source)
+    def _pictures(self, finished: Finished) -> dict[str, tuple[str, str]]:
+        ref, scan, classes, confidence = finished
         colourings = {
-            "classes": self.labeller.classes.colours[result.classes.cpu().numpy()],
-            "confidence": views.doubt_colours(result.confidence().cpu().numpy()),
+            "classes": self._colours(classes),
+            "confidence": views.doubt_colours(np.asarray(confidence)),
         }
+        cloud = to_cloud(scan, self.reader.sensor, ref.source)
         return both_views(cloud, self.reader.sensor, colourings, size=512)

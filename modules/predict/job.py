@@ -2,11 +2,10 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +19,9 @@ from rangeseg.dataset.identity import KnownScans, short_key
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import Scan, ScanRef
-from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.inference.predictor import Finished, Predictor
 from rangeseg.modules.predict.editor_clouds import for_editing
-from rangeseg.modules.predict.gallery import Gallery
 from rangeseg.modules.predict.record import LABEL_FILES, Entry, Record
 
 
@@ -40,30 +38,20 @@ class Wanted:
         return self.format != LABEL_FILES
 
 
-class Finished(NamedTuple):
-    """A labelled scan that waits to be written. It holds no tensor, which keeps the memory flat."""
-
-    ref: ScanRef
-    scan: Scan
-    classes: np.ndarray
-    confidence: np.ndarray | None
-
-
 @dataclass
 class PredictJob:
     """One job of labelling scans into a folder, which the caller has locked."""
 
-    labeller: Labeller
+    predictor: Predictor
     folder: Path
     layout: Layout
     wanted: Wanted = field(default_factory=Wanted)
-    gallery: Gallery | None = None
     failures: dict[ScanRef, str] = field(default_factory=dict)  # the scans that cannot be read
     kept: list[Path] = field(default_factory=list)  # changed files that stand in a new one's way
 
     def __post_init__(self) -> None:
-        self.reader = Reader(self.labeller.config)
-        self._trained = KnownScans(self.labeller.model.trained_on)
+        self.reader = Reader(self.predictor.config)
+        self._trained = KnownScans(self.predictor.trained_on)
         self._done: dict[str, str] = {}  # the sources of the predictions that stay
 
     def outputs(self, ref: ScanRef) -> dict[str, Path]:
@@ -87,18 +75,20 @@ class PredictJob:
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
-        """Label the scans that are not done yet, write their files, and return their number."""
+    def run(
+        self,
+        refs: Sequence[ScanRef],
+        split: str | None,
+        overwrite: bool,
+        watch: Callable[[Finished], None],
+    ) -> int:
+        """Label the scans that are not done yet, show each to `watch`, and return their number."""
         todo = self._claim(refs, split, overwrite)
 
         def label_scans() -> Iterator[Finished]:
-            scans = self.labeller.label_all(todo, self.reader, failures=self.failures)
-            for ref, scan, _, result in scans:
-                if self.gallery:
-                    self.gallery.note(ref, result)
-                asked = self.wanted.confidence or self.wanted.clouds
-                confidence = result.confidence().cpu().numpy() if asked else None
-                yield Finished(ref, scan, result.classes.cpu().numpy(), confidence)
+            for finished in self.predictor.label(todo, self.failures):
+                watch(finished)
+                yield finished
 
         done = sum(
             1 for _ in progress(in_threads(self._write, label_scans()), len(todo), "labelling")
@@ -110,8 +100,8 @@ class PredictJob:
 
     def _claim(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> list[ScanRef]:
         """Record this job in the folder, and return the scans that it has yet to label."""
-        settings = self.labeller.settings() | {"format": self.wanted.format}
-        record = Record(self.labeller.model.digest, self.labeller.config.plain(), settings, split)
+        settings = self.predictor.settings | {"format": self.wanted.format}
+        record = Record(self.predictor.weights, self.predictor.config.plain(), settings, split)
         before = Record.read(self.folder) or record
         record.digests, record.marks = before.digests, before.marks
         self._refuse_to_harm_scans(refs, before)
@@ -214,7 +204,9 @@ class PredictJob:
             source=self._done.get(ref.prediction) or ref.content_key(scan),
             seen=self._trained.has_copy_of(ref, lambda: scan.xyz),
             digests={self._name(path): outputs.digest(own) for path, own in contents.items()},
-            marks=provenance.mark(scan.xyz, self.labeller.classes.ids[labels]),
+            marks=provenance.mark(
+                scan.xyz, self.reader.classes.ids[labels], self.predictor.true_keys
+            ),
         )
         Record.enter(self.folder, entry)
         for path, content in contents.items():
@@ -223,7 +215,7 @@ class PredictJob:
     def _content(self, kind: str, finished: Finished) -> bytes:
         """Return the bytes of one kind of output file for a labelled scan."""
         ref, scan, labels, confidence = finished
-        classes = self.labeller.classes
+        classes = self.reader.classes
         if kind == "labels":
             return self.layout.encode(labels, classes)
         if kind == "confidence":

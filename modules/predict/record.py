@@ -102,6 +102,7 @@ class Record:
         return {
             "weights": self.weights,
             "precision": self.settings["precision"],
+            "--fuse, the poses, the drive or its labelled frames": self.settings.get("drive"),
             "--format": self.file_format,
             **{k: v for k, v in keys.items() if not any(fnmatch(k, name) for name in HARMLESS)},
         }

@@ -21,12 +21,14 @@ from rangeseg.config.schema import choose
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.identity import copies_among
 from rangeseg.dataset.image.cloud import Cloud
-from rangeseg.dataset.layouts import layout_of
+from rangeseg.dataset.layouts import find_scans, layout_of
 from rangeseg.dataset.provenance import RECORD
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.checkpoint.saved_model import find_checkpoint
+from rangeseg.modules.drive.fusion import fusing
+from rangeseg.modules.drive.poses.locating import open_drive
 from rangeseg.modules.evaluation.class_matching import LeftOut, match_classes
 from rangeseg.modules.evaluation.report import render
 from rangeseg.modules.evaluation.scoring import Facts, LabelSource, score
@@ -54,11 +56,17 @@ class Query:
     root: Path | None = None
     split: str | None = None
     options: LabellerOptions = field(default_factory=LabellerOptions)
+    fuse: bool = False
+    poses: Path | None = None
 
 
 def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
     """Return the scans that the query names, with the model or the files that label them."""
+    if query.poses and not query.fuse:
+        raise UserError("--poses serves --fuse. Add that, or leave it out.")
     if query.source.is_dir() and not find_checkpoint(query.source):
+        if query.fuse:
+            raise UserError(f"--fuse needs a model, and {query.source} holds no checkpoint.")
         return _of_folder(query)
     return _of_model(query, warn)
 
@@ -96,15 +104,29 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
     refs = labelled_scans(Reader(config), split)
     labeller = query.options.load(model, of_network, warn)
 
-    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
-        for done in labeller.label_all(wanted, Reader(config), labelled=True):
-            classes = done.labels.classes.cpu()
-            yield done.cloud, match.table[classes] if match else classes
+    reader, settings = Reader(config), labeller.settings()
 
-    seen = bool(copies_among(refs, model.trained_on, Reader(config)))
-    facts = Facts(
-        str(query.source), config.data.name, split, len(refs), seen, **labeller.settings()
-    )
+    def label_alone(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for done in labeller.label_all(wanted, reader, labelled=True):
+            yield done.cloud, done.labels.classes.cpu()
+
+    def label_fused(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for finished in predictor.label(wanted, None):
+            yield reader.cloud(finished.ref), torch.from_numpy(finished.classes)
+
+    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for cloud, classes in (label_fused if query.fuse else label_alone)(wanted):
+            yield cloud, match.table[classes] if match else classes
+
+    if query.fuse:
+        labeller.require_confidence()
+        # The frames without labels have a vote too.
+        drive = open_drive(find_scans(config.data, split), reader, query.poses)
+        predictor = fusing(labeller, drive)
+        refs = sorted(refs, key=drive.index_of.__getitem__)
+        settings["post_processing"] = predictor.settings["post_processing"]
+    seen = bool(copies_among(refs, model.trained_on, reader))
+    facts = Facts(str(query.source), config.data.name, split, len(refs), seen, **settings)
     return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
 
 
@@ -127,6 +149,12 @@ def _of_folder(query: Query) -> LabelSource:
         raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
     split = query.split or (record.split if record else None) or "valid"
     refs = labelled_scans(Reader(config), split)
+    if record and (given := set(record.settings.get("labelled", ()))):
+        refs = [ref for ref in refs if ref.prediction not in given]
+        if not refs:
+            raise UserError(
+                f"only the frames that {folder} was made from have labels. Pass --root."
+            )
     _check_complete(folder, refs, record)
     layout, classes = layout_of(config.data, split), ClassMap(config.data)
 
@@ -173,6 +201,8 @@ def evaluate(
     network: Given | None = None,
     device: str | torch.device | None = None,
     runtime: str | None = None,
+    fuse: bool = False,
+    poses: str | Path | None = None,
 ) -> Scores:
     """Score a model or a folder of predictions. See docs/python.md."""
     query = Query(
@@ -182,6 +212,8 @@ def evaluate(
         root=files.expand(root) if root else None,
         split=choose(split, SPLITS, "split") if split else None,
         options=LabellerOptions(overrides, network, device, runtime),
+        fuse=fuse,
+        poses=files.expand(poses) if poses else None,
     )
     with advising_on_memory(LESS_IN_LABELLING):
         evaluation = score(open_source(query, warnings.warn))

@@ -57,6 +57,22 @@ SHARED_FLAGS: dict[str, dict[str, Any]] = {
         "choices": CLOUD_FORMATS,
         "help": "write clouds for an editor, with a field `label` to fill in",
     },
+    "--fuse": {
+        "action": "store_true",
+        "help": "combine each point's prediction with those of the frames around it",
+    },
+    "--poses": {
+        "type": Path,
+        "metavar": "FILE",
+        "help": "the scans' poses as a KITTI or TUM file, or the word estimate",
+    },
+    "--ignore": {
+        "type": int,
+        "nargs": "+",
+        "default": [],
+        "metavar": "ID",
+        "help": "ids that are no class, such as one for unlabelled points",
+    },
     "--overwrite": {"action": "store_true", "help": "replace rangeseg's own earlier output"},
     "--set": {
         "nargs": "+",
@@ -94,6 +110,16 @@ class Parser(argparse.ArgumentParser):
         """Add -o, and --overwrite with it."""
         self.flag("-o", "--output", type=Path, required=required, metavar=metavar, help=help)
         self.shared("--overwrite")
+
+    def labels_format(self) -> None:
+        """Add the --format of a command that writes labels."""
+        self.flag(
+            "--format",
+            type=str.lower,
+            choices=("label", *CLOUD_FORMATS),
+            default="label",
+            help="label files (the default), or clouds with every field, for an editor",
+        )
 
     def config_files(self, *, required: bool = True) -> None:
         """Add -c and -d, and the two flags that override those files."""

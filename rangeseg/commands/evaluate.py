@@ -13,6 +13,7 @@ def declare(parser: Parser) -> None:
     parser.flag("--split", choices=SPLITS, help="default: valid, or the split that was predicted")
     parser.flag("--json", type=Path, metavar="FILE", help="write the scores")
     parser.flag("--html", type=Path, metavar="FILE", help="write a report with the worst scans")
+    parser.shared("--fuse", "--poses")
     parser.shared("--root", "--set", "--network", "--device", "--runtime", "--overwrite")
 
 
@@ -21,5 +22,14 @@ def run(flags: Namespace) -> None:
     from rangeseg.modules.tools.evaluate import Query, print_scores
 
     options = LabellerOptions(flags.set, flags.network, flags.device, flags.runtime)
-    query = Query(flags.source, flags.scans, flags.data, flags.root, flags.split, options)
+    query = Query(
+        flags.source,
+        flags.scans,
+        flags.data,
+        flags.root,
+        flags.split,
+        options,
+        flags.fuse,
+        flags.poses,
+    )
     print_scores(query, flags.json, flags.html, flags.overwrite)

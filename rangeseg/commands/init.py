@@ -11,12 +11,9 @@ def declare(parser: Parser) -> None:
     parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder, or a bag")
     parser.output("DIR", "where to write")
     parser.flag("-c", "--arch", help="preset or file to start from, such as large (default: small)")
-    parser.flag(
-        "--ignore", type=int, nargs="+", default=[], metavar="ID", help="ids not to learn or score"
-    )
     parser.switch("--class-table", "with --update: turn six tables of classes into one")
     parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
-    parser.shared("--topic", "--set")
+    parser.shared("--ignore", "--poses", "--topic", "--set")
 
 
 def run(flags: Namespace) -> None:
@@ -25,10 +22,19 @@ def run(flags: Namespace) -> None:
 
     root, output = flags.root, flags.output
     if not flags.update:
-        init(root, output, flags.arch, flags.ignore, flags.set, flags.topic, flags.overwrite)
+        init(
+            root,
+            output,
+            flags.arch,
+            flags.ignore,
+            flags.set,
+            flags.topic,
+            flags.poses,
+            flags.overwrite,
+        )
         return
     for name in ("arch", "set", "overwrite", "topic"):
         if getattr(flags, name):
             flag = "-c" if name == "arch" else f"--{name}"
             raise UserError(f"--update keeps what the files say. Leave out {flag}, and edit them.")
-    update(root, output, flags.ignore, one_table=flags.class_table)
+    update(root, output, flags.ignore, flags.poses, one_table=flags.class_table)

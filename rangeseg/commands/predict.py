@@ -3,22 +3,17 @@
 from argparse import Namespace
 from pathlib import Path
 
-from rangeseg.commands import CLOUD_FORMATS, SPLITS, Parser
+from rangeseg.commands import SPLITS, Parser
 
 
 def declare(parser: Parser) -> None:
     parser.shared("model")
     parser.flag("inputs", nargs="*", type=Path, metavar="SCANS", help="files, folders or bags")
-    parser.output("OUT", "folder for the labels")
+    parser.output("OUT", "folder for the labels, or NAME.mcap for a bag")
     parser.flag("--split", choices=SPLITS, help="label this split (default without files: valid)")
-    parser.flag(
-        "--format",
-        type=str.lower,
-        choices=("label", *CLOUD_FORMATS),
-        default="label",
-        help="label files (the default), or clouds for an editor with every field and the labels",
-    )
-    parser.flag("--html", type=Path, metavar="FILE", help="show the scans, least confident first")
+    parser.shared("--fuse", "--poses")
+    parser.labels_format()
+    parser.flag("--html", type=Path, metavar="FILE", help="show the drive and the least sure scans")
     parser.switch("--confidence", "also write each point's confidence")
     parser.switch("--ply", "also write the clouds of --format ply")
     parser.flag("--zip", type=Path, metavar="FILE", help="also write the benchmark's submission")
@@ -31,21 +26,22 @@ def declare(parser: Parser) -> None:
 def run(flags: Namespace) -> None:
     from rangeseg.dataset.layouts.base import MethodDescription
     from rangeseg.modules.predict.command import predict
+    from rangeseg.modules.predict.destination import Destination
     from rangeseg.modules.predict.job import Wanted
     from rangeseg.modules.predict.load_labeller import LabellerOptions
 
+    wanted = Wanted(flags.format, flags.confidence, flags.ply)
     predict(
         flags.model,
         flags.inputs,
-        flags.output,
+        Destination(flags.output, wanted, flags.html, flags.overwrite),
         root=flags.root,
         split=flags.split,
         options=LabellerOptions(flags.set, flags.network, flags.device, flags.runtime),
         submission=flags.zip,
         method=MethodDescription(flags.method_name, flags.pdf_url, flags.code_url),
-        wanted=Wanted(flags.format, flags.confidence, flags.ply),
-        html=flags.html,
         topic=flags.topic,
         every=flags.every,
-        overwrite=flags.overwrite,
+        fuse=flags.fuse,
+        poses=flags.poses,
     )

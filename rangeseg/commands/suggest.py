@@ -11,6 +11,7 @@ def declare(parser: Parser) -> None:
     parser.flag("--count", type=COUNT, required=True, metavar="N", help="how many to pick")
     parser.output("DIR", "where to copy")
     parser.flag("--model", type=Path, help="prefer what this model is unsure of, and has not seen")
+    parser.shared("--poses")
     parser.shared("--set", "--network", "--device", "--runtime", "--topic", "--every", "--format")
 
 
@@ -26,6 +27,7 @@ def run(flags: Namespace) -> None:
         file_format=flags.format,
         topic=flags.topic,
         every=flags.every,
+        poses=flags.poses,
         options=LabellerOptions(flags.set, flags.network, flags.device, flags.runtime),
         overwrite=flags.overwrite,
     )

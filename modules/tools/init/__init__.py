@@ -32,6 +32,7 @@ def init(
     ignore: Sequence[int],
     overrides: Sequence[str],
     topic: str | None,
+    poses: Path | None,
     overwrite: bool,
 ) -> None:
     """Measure the scans at `root`, and write arch.yaml and data.yaml into `output`."""
@@ -43,7 +44,7 @@ def init(
         )
     files.check_outputs(arch, data, overwrite=overwrite)
     recipe = recipe or DEFAULT_RECIPE
-    draft = propose(files.expand(root), recipe, ignore, overrides, topic)
+    draft = propose(files.expand(root), recipe, ignore, overrides, topic, poses)
     config = draft.config()
     losses = _losses(config, draft.train)
     for name, text in render(config, output, recipe).items():

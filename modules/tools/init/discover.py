@@ -9,7 +9,7 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.common.streams import spread
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
-from rangeseg.config.load import load_config
+from rangeseg.config.load import Config, Overrides, load_config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
 from rangeseg.dataset.formats import READERS, count_points
@@ -23,6 +23,7 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import INTENSITY_FIELDS, ScanRef, check_point_limit, class_field
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.sensor.statistics import SAMPLE_SCANS
+from rangeseg.modules.tools.evaluate import ONLY_XYZ
 
 
 def discover_layout(root: Path) -> dict[str, Any]:
@@ -114,3 +115,10 @@ def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
         if name and (name != "classification" or fields[name].any()):
             return {"label_field": name}
     return {}
+
+
+def plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
+    """Return a configuration that reads only the coordinates of these scans."""
+    config = load_config(None, "semantic-kitti", overrides).changed(ONLY_XYZ)
+    found = scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
+    return config.changed({"dataset.sensor": found})

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import compress
 from pathlib import Path
 
+import numpy as np
+
 from rangeseg.common import files
 from rangeseg.common.errors import reading, refuse
 from rangeseg.common.text import listed, warn
@@ -19,6 +21,7 @@ from rangeseg.dataset.layouts.splitting import as_entries, near_in_time, split_f
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
+from rangeseg.modules.drive.places import Places
 
 MEMORY = "rangeseg-splits.json"
 
@@ -54,7 +57,7 @@ def scans_of(config: Config, splits: Sequence[str] = SPLITS) -> list[ScanRef]:
     return [ref for split in filled for ref in find_scans(config.data, split)]
 
 
-def _scans_named(config: Config, entry: str) -> list[ScanRef]:
+def scans_named(config: Config, entry: str) -> list[ScanRef]:
     split = config.data.split.model_copy(update={"valid": [entry]})
     return find_scans(config.with_data(split=split).data, "valid")
 
@@ -67,29 +70,42 @@ def _validation_files(config: Config) -> dict[str, list[Path]]:
     return dict(zip(entries, files_by_entry(entries, root, "valid"), strict=True))
 
 
-def changed_splits(config: Config, memory: Memory) -> tuple[dict[str, list[str]], list[str]]:
+def changed_splits(
+    config: Config, memory: Memory, poses: Path | None
+) -> tuple[dict[str, list[str]], list[str]]:
     """Return the entries of each split, and lines on what has been left out.
 
     New scans are for training, so that the scores before and after compare.
     """
     layout, root = layout_of(config.data), Path(config.data.root or ".")
     if isinstance(layout, Folder):
-        return _Folders(config, memory).splits()
+        return _Folders(config, memory, poses).splits()
     splits = config.data.split.model_dump()
     known = {*memory.scans, *(ref.id for ref in scans_of(config))}
     found = (layout.detect(root) or {}).get("split", {})
+    notes = []
     for entry in [*found.get("train", []), *found.get("valid", [])]:
         listed_already = any(entry in own for own in splits.values())
-        if not listed_already and known.isdisjoint(r.id for r in _scans_named(config, entry)):
-            splits["train"].append(entry)
-    return splits, []
+        if not listed_already and known.isdisjoint(r.id for r in scans_named(config, entry)):
+            if poses and _meets_validation(config, entry, poses):
+                notes.append(f"left out, as it passes a place of validation: {entry}")
+            else:
+                splits["train"].append(entry)
+    return splits, notes
+
+
+def _meets_validation(config: Config, entry: str, poses: Path) -> bool:
+    own, valid = scans_named(config, entry), scans_of(config, ["valid"])
+    places = Places.of_scans([*own, *valid], Reader(config), poses).of([*own, *valid])
+    return bool(places.near(len(own) + np.arange(len(valid)))[: len(own)].any())
 
 
 class _Folders:
     """All scans below the root of a data set in plain folders."""
 
-    def __init__(self, config: Config, memory: Memory) -> None:
+    def __init__(self, config: Config, memory: Memory, poses: Path | None) -> None:
         self.config, self.memory, self.reader = config, memory, Reader(config)
+        self.poses = poses
         whole = config.changed({"split.train": [EVERYTHING]}).data
         refs = find_scans(whole, "train")
         refuse(pairing_problems(whole, "train", refs))
@@ -161,6 +177,10 @@ class _Folders:
         # The user has chosen the split of a scan in a folder that is named like one.
         free = [file for file in new if file not in copies and not split_folder(file)]
         near = near_in_time(free, valid, [*train, *free])
+        if self.poses:
+            places = Places.of_scans(list(self.refs.values()), self.reader, self.poses)
+            places = places.of([self.refs[file] for file in (*free, *valid, *train)])
+            near |= places.near(len(free) + np.arange(len(valid)))[: len(free)]
         return {
             "as you have removed them": removed,
             "as copies of validation scans": copies,

@@ -16,15 +16,17 @@ from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts import find_scans, pairing_problems
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.folder import EVERYTHING
-from rangeseg.dataset.layouts.splitting import split_of_files
+from rangeseg.dataset.layouts.splitting import split_folder, split_of_files
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
+from rangeseg.modules.drive.places import Places
 from rangeseg.modules.networks import check_features
 from rangeseg.modules.sensor.image_size import MIN_WIDTH
 from rangeseg.modules.sensor.statistics import SAMPLE_SCANS, measure, with_measured_beams
 from rangeseg.modules.sensor.survey import sample_scans, survey
+from rangeseg.modules.tools.init.by_place import split_entries, split_files
 from rangeseg.modules.tools.init.discover import (
     discover_classes,
     discover_layout,
@@ -58,7 +60,12 @@ class Draft:
 
 
 def propose(
-    root: Path, recipe: str, ignore: Sequence[int], overrides: Overrides, topic: str | None = None
+    root: Path,
+    recipe: str,
+    ignore: Sequence[int],
+    overrides: Overrides,
+    topic: str | None = None,
+    poses: Path | None = None,
 ) -> Draft:
     """Measure a folder or a bag, and draft its configuration. `overrides` win over the findings."""
     start = configure(recipe, "semantic-kitti")
@@ -81,7 +88,7 @@ def propose(
     truth = find_labels(draft)
     # Placeholders decide which slots are empty, and so the sensor comes before the classes.
     _measure_sensor(draft, find_scans(draft.config().data, "train"))
-    labelled = share_out(draft, truth, ignore)
+    labelled = share_out(draft, truth, ignore, poses)
 
     train = find_scans(draft.config().data, "train")
     config, _ = with_measured_beams(draft.config(), train)
@@ -129,19 +136,33 @@ def _with_fields(refs: list[ScanRef]) -> list[ScanRef]:
     return [*spread(named, 8), *spread(refs, 8)]
 
 
-def share_out(draft: Draft, truth: Truth, ignore: Sequence[int]) -> list[ScanRef]:
+def share_out(
+    draft: Draft, truth: Truth, ignore: Sequence[int], poses: Path | None
+) -> list[ScanRef]:
     """Set the classes and, for plain folders, the splits. Return the scans that have labels."""
     if truth.ids() - set(ignore) and draft.data.get("classes", NO_CLASSES) == NO_CLASSES:
         draft.data |= discover_classes(replace(truth, reader=Reader(draft.config())), ignore)
     config = draft.config()
     labelled = draft.labelled = truth.true(ClassMap(config.data).ignored_ids | set(ignore))
+    places = Places.of_scans(truth.refs, Reader(config), poses) if poses else None
+    by_place = None
     if config.data.layout == "folder" and draft.data["split"] == {"train": [EVERYTHING]}:
         root = Path(config.data.root or ".")
         paths: dict[ScanRef, Path] = {
             ref: ref.scan.relative_to(root) for ref in truth.refs if isinstance(ref, FileScan)
         }
-        chosen = [paths.pop(ref) for ref in labelled or list(paths)]
-        draft.data["split"] = split_of_files(chosen, list(paths.values()))
+        refs = labelled or list(paths)
+        chosen, others = [paths.pop(ref) for ref in refs], list(paths.values())
+        draft.data["split"] = split_of_files(chosen, others)
+        if places and any(map(split_folder, chosen)):
+            warn("the folders are named like the splits, so --poses does not change those")
+        elif places:
+            by_place = split_files(places.of(refs), chosen, others)
+    elif places and config.data.split.valid:
+        by_place = split_entries(places, config)
+    if by_place:
+        draft.data["split"] |= by_place[0]
+        draft.findings.append(by_place[1])
 
     if len(labelled) < len(truth.refs):
         draft.data["skip_unlabelled"] = True

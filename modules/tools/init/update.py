@@ -24,7 +24,9 @@ from rangeseg.modules.tools.init.new_scans import Memory, changed_splits, scans_
 from rangeseg.modules.tools.init.propose import NO_CLASSES, Draft, find_labels, share_out
 
 
-def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) -> None:
+def update(
+    root: Path, folder: Path, ignore: Sequence[int], poses: Path | None, *, one_table: bool
+) -> None:
     """Add the new scans and ids below `root` to the data file in `folder`."""
     arch, data = folder / "arch.yaml", folder / "data.yaml"
     for path in (arch, data):
@@ -37,9 +39,9 @@ def update(root: Path, folder: Path, ignore: Sequence[int], *, one_table: bool) 
     memory = Memory.read(folder)
     notes: list[str] = []
     if config.plain()["data"]["classes"] == NO_CLASSES:
-        config, changes = _first_labels(config, root, file, ignore)
+        config, changes = _first_labels(config, root, file, ignore, poses)
     else:
-        config, changes, notes = _add_scans(config, root, file, memory)
+        config, changes, notes = _add_scans(config, root, file, memory, poses)
     truth = Truth.of(Reader(config), scans_of(config, ("train", "valid")))
     refuse(list(truth.faults.values()))
     config, of_classes = _add_ids(config, file, truth, ignore)
@@ -76,14 +78,14 @@ def _set_root(file: DataFile, root: Path) -> None:
 
 
 def _first_labels(
-    config: Config, root: Path, file: DataFile, ignore: Sequence[int]
+    config: Config, root: Path, file: DataFile, ignore: Sequence[int], poses: Path | None
 ) -> tuple[Config, list[str]]:
     """Write the split and the classes into a data file that was made before any labels existed."""
     before = config.plain()
     data = before["data"] | {"skip_unlabelled": False, "topic": None, "split": {}}
     arch = before["arch"]
     draft = Draft(root, (), arch, arch["dataset"]["sensor"], data | discover_layout(root))
-    labelled = share_out(draft, find_labels(draft), ignore)
+    labelled = share_out(draft, find_labels(draft), ignore, poses)
     if not labelled:
         raise UserError(f"no scan in {root} has labels yet, so there is nothing to add.")
 
@@ -98,7 +100,7 @@ def _first_labels(
 
 
 def _add_scans(
-    config: Config, root: Path, file: DataFile, memory: Memory
+    config: Config, root: Path, file: DataFile, memory: Memory, poses: Path | None
 ) -> tuple[Config, list[str], list[str]]:
     """Return the new configuration, and lines on its changes and on the scans left out."""
     changes = []
@@ -111,7 +113,7 @@ def _add_scans(
         _set_root(file, root)
         config = config.changed({}, root)
         changes.append(f"the root is now {root}")
-    splits, notes = changed_splits(config, memory)
+    splits, notes = changed_splits(config, memory, poses)
     for split, entries in splits.items():
         before = getattr(config.data.split, split)
         if entries[: len(before)] != before:

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path, PurePath, PurePosixPath
@@ -17,26 +17,28 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.common.text import as_cell, counted, say, warn
 from rangeseg.config.data import SPLITS
-from rangeseg.config.load import Config, Overrides, load_config
-from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.config.load import Config
 from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.layouts.pairing import Pairing, stem_of
-from rangeseg.dataset.layouts.splitting import near_in_time
+from rangeseg.dataset.layouts.splitting import moment_of, name_of, near_in_time
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
+from rangeseg.modules.drive.places import Places
+from rangeseg.modules.drive.poses.locating import has_saved_poses, open_drive
 from rangeseg.modules.inference.labeller import LabelledScan, Labeller, mean_confidence
 from rangeseg.modules.predict.editor_clouds import for_editing
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
-from rangeseg.modules.tools.evaluate import ONLY_XYZ
-from rangeseg.modules.tools.init.discover import scan_keys
+from rangeseg.modules.tools.init.discover import plain_config
 from rangeseg.modules.tools.suggest.choice import (
     Candidate,
     Signature,
     Status,
+    Taken,
     mark_validation_places,
+    near_copies,
     ranked,
 )
 
@@ -55,6 +57,7 @@ def suggest(
     file_format: str | None,
     topic: str | None,
     every: int,
+    poses: Path | None,
     options: LabellerOptions,
     overwrite: bool,
 ) -> None:
@@ -62,16 +65,21 @@ def suggest(
     files.check_outputs(output / RANKING, overwrite=overwrite)
     check_format(file_format)
     saved = open_model(model) if model else None
-    refs = loose_scans(inputs, topic)[::every]
+    everything = loose_scans(inputs, topic)
+    refs = everything[::every]
     if len(refs) > MAX_CANDIDATES:
         raise UserError(
             f"these are {len(refs):,} scans, and the limit is {MAX_CANDIDATES:,}. Add --every "
             f"{every * math.ceil(len(refs) / MAX_CANDIDATES)}."
         )
     overrides = options.overrides
-    config = saved.configured(overrides) if saved else _plain_config(refs, overrides)
+    config = saved.configured(overrides) if saved else plain_config(refs, overrides)
     reader = Reader(config)
     reader.preflight(refs)
+    drive = None
+    if poses or has_saved_poses(everything, reader, every):
+        drive = open_drive(everything, reader, poses, every)
+        refs = drive.refs
 
     failures: dict[ScanRef, str] = {}
     known = _Labelled()
@@ -85,8 +93,13 @@ def suggest(
             candidates = _judged(refs, reader, labeller, failures)
     if not candidates:
         raise UserError(failures[refs[0]])
-    _mark_neighbours(candidates, [_name(refs[c.index]) for c in candidates], known)
-    ranking = ranked(candidates, [*known.train_signatures, *known.valid_signatures], count)
+    names = [name_of(refs[c.index]) for c in candidates]
+    _mark_neighbours(candidates, names, known)
+    taken = [Taken(signature) for signature in (*known.train_signatures, *known.valid_signatures)]
+    if drive:
+        places = Places.of_drive(drive).of([refs[c.index] for c in candidates])
+        taken = _with_places(candidates, names, places, known)
+    ranking = ranked(candidates, taken, count)
     nothing = Signature.of(np.zeros((0, 3)))
     for index, ref in enumerate(refs):
         if ref in failures:
@@ -101,26 +114,17 @@ def suggest(
 
     chosen = [refs[c.index] for c in ranking if c.status is Status.CHOSEN]
     with files.locked(output, tidy=True):
-        names = _copy(chosen, as_files, output, overwrite)
-        _remove_earlier_choice(output, names)
-        outputs.deliver(output / RANKING, _as_csv(ranking, refs, names))
-    say(f"copied {len(chosen):,} of {counted(len(refs), 'scan')} into {output}; see {RANKING}")
+        copies = _copy(chosen, as_files, output, overwrite)
+        _remove_earlier_choice(output, copies)
+        outputs.deliver(output / RANKING, _as_csv(ranking, refs, copies))
+        if drive:
+            drive.write_estimates(output)
+    how = ", by their places" if drive else ""
+    say(f"copied {len(chosen):,} of {counted(len(refs), 'scan')} into {output}{how}; see {RANKING}")
     if len(chosen) < count:
         others = Counter(c.status.value for c in ranking if c.status is not Status.CHOSEN)
         reasons = "; ".join(f"{status}: {number:,}" for status, number in others.items())
         warn(f"fewer than {count} are worth labelling ({reasons or 'there are no more'})")
-
-
-def _plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
-    """Return a configuration that reads only the coordinates of these scans."""
-    config = load_config(None, "semantic-kitti", overrides).changed(ONLY_XYZ)
-    found = scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
-    return config.changed({"dataset.sensor": found})
-
-
-def _name(ref: ScanRef) -> PurePath:
-    """Return the path whose name tells the scan's time or number."""
-    return ref.origin() if isinstance(ref, FileScan) else PurePath(ref.id)
 
 
 @dataclass
@@ -146,7 +150,7 @@ class _Labelled:
                 Truth.of(reader, find_scans(config.data, split)).true() for split in SPLITS[:2]
             )
             return cls(
-                [*map(_name, train)], [*map(_name, valid)], signatures(train), signatures(valid)
+                [*map(name_of, train)], [*map(name_of, valid)], signatures(train), signatures(valid)
             )
         except UserError as error:
             warn(f"the model's scans cannot be read, so only copies are passed over: {error}")
@@ -163,6 +167,44 @@ def _mark_neighbours(candidates: list[Candidate], names: list[PurePath], known: 
     for candidate in compress(candidates, near_in_time(names, valid, [*known.train, *names])):
         if candidate.status is Status.NEXT:
             candidate.status = Status.NEAR_VALID
+
+
+def _with_places(
+    candidates: list[Candidate], names: list[PurePath], places: Places, known: _Labelled
+) -> list[Taken]:
+    """Give the frames their places, and pass over those near a validation scan's.
+
+    Return the model's scans, each with the place of its own frame if the drive has that.
+    """
+    points = places.points
+    for candidate, place in zip(candidates, points, strict=True):
+        candidate.place = place
+    signatures = [*known.train_signatures, *known.valid_signatures]
+    labelled = [*spread(known.train, MAX_LABELLED), *spread(known.valid, MAX_LABELLED)]
+    frames = [
+        same_time if copy is None else copy
+        for copy, same_time in zip(
+            near_copies(signatures, candidates), _same_time(labelled, names), strict=True
+        )
+    ]
+    valid = [frame for frame in frames[len(known.train_signatures) :] if frame is not None]
+    for candidate in compress(candidates, places.near(np.array(valid, int))):
+        if candidate.status is Status.NEXT:
+            candidate.status = Status.NEAR_VALID
+    return [
+        Taken(signature, None if frame is None else points[frame])
+        for signature, frame in zip(signatures, frames, strict=True)
+    ]
+
+
+def _same_time(scans: list[PurePath], frames: list[PurePath]) -> Iterator[int | None]:
+    """Yield for each scan the frame that is nearest on the clock, if it lies between two frames."""
+    moments = list(map(moment_of, frames))
+    seconds = np.array([m.seconds if m.timeline is None else np.nan for m in moments])
+    for own in map(moment_of, scans):
+        is_within = (seconds <= own.seconds).any() and (seconds >= own.seconds).any()
+        on_clock = own.timeline is None and is_within
+        yield int(np.nanargmin(np.abs(seconds - own.seconds))) if on_clock else None
 
 
 def _seen(refs: list[ScanRef], reader: Reader, failures: dict[ScanRef, str]) -> list[Candidate]:

@@ -6,6 +6,7 @@ Always taking the most novel frame would pick oddities, and both ends of one fas
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -85,6 +86,9 @@ MAX_WITNESSES = 1000
 # A frame is at a validation scan's place if its distance to that is under this share of its
 # distance to the nearest training scan.
 SAME_PLACE = 0.6
+# With poses, a frame so many metres away is as novel as one with e times the ranges, and no
+# further one is more so.
+OTHER_PLACE = 40
 
 
 class Status(Enum):
@@ -109,11 +113,17 @@ class Candidate:
     status: Status = Status.NEXT
     novelty: float = 0  # the distance to the nearest frame that is labelled or chosen before it
     worth: float = 0  # of its labels, after those of all chosen frames
+    place: np.ndarray | None = None  # one of `Places.points`, if there are poses
 
 
-def ranked(
-    candidates: list[Candidate], labelled: Sequence[Signature], count: int
-) -> list[Candidate]:
+class Taken(NamedTuple):
+    """A scan that has labels already."""
+
+    signature: Signature
+    place: np.ndarray | None = None
+
+
+def ranked(candidates: list[Candidate], labelled: Sequence[Taken], count: int) -> list[Candidate]:
     """Choose up to `count` frames, and return all candidates ranked, with the chosen ones first."""
     usual = np.quantile([candidate.signature.returns for candidate in candidates], 0.75)
     for candidate in candidates:
@@ -158,10 +168,20 @@ def mark_validation_places(
     return copies
 
 
+def near_copies(scans: Sequence[Signature], candidates: list[Candidate]) -> list[int | None]:
+    """Return for each of the `scans` the position of a candidate that is its near-copy, or None."""
+    own = [candidate.signature for candidate in candidates]
+    of_scans, of_own = np.split(profiles([*scans, *own]), [len(scans)])
+    nearest = scipy.spatial.distance.cdist(of_scans, of_own).argmin(1).tolist()
+    return [
+        i if scan.is_near_copy(own[i]) else None for scan, i in zip(scans, nearest, strict=True)
+    ]
+
+
 class _Choice:
     """A greedy k-medoids choice, which lowers the sum of squared novelty times uncertainty."""
 
-    def __init__(self, candidates: list[Candidate], labelled: Sequence[Signature]) -> None:
+    def __init__(self, candidates: list[Candidate], labelled: Sequence[Taken]) -> None:
         self.candidates = candidates
         self.chosen: list[Candidate] = []
         self.taken: list[tuple[Signature, Status]] = []  # each with what its copies are called
@@ -169,26 +189,35 @@ class _Choice:
         self.weights = np.array([1 if c.uncertainty is None else c.uncertainty for c in candidates])
         self.nearest = np.zeros(len(candidates), int)
         self.novelty = np.full(len(candidates), np.inf)
-        everything = profiles([*(c.signature for c in candidates), *labelled])
+        everything = profiles([*(c.signature for c in candidates), *(s for s, _ in labelled)])
         self.profiles = everything[: len(candidates)]
+        has_poses = candidates[0].place is not None
+        self.places = np.array([c.place for c in candidates]) if has_poses else None
         self.squares = np.square(self.profiles).sum(1)
         self.witnesses = spread(list(range(len(candidates))), MAX_WITNESSES)
         self.to_witnesses = np.array(
-            [np.square(self._distances(self.profiles[i])).astype("f4") for i in self.witnesses]
+            [
+                np.square(self._distances(self.profiles[i], candidates[i].place)).astype("f4")
+                for i in self.witnesses
+            ]
         )
-        for signature, profile in zip(labelled, everything[len(candidates) :], strict=True):
-            self._take(signature, profile, Status.LABELLED)
+        for scan, profile in zip(labelled, everything[len(candidates) :], strict=True):
+            self._take(scan, profile, Status.LABELLED)
         self.worths = self._worths()
 
-    def _distances(self, profile: np.ndarray) -> np.ndarray:
+    def _distances(self, profile: np.ndarray, place: np.ndarray | None) -> np.ndarray:
+        """Return each frame's distance to a scan. One without a place is from another drive."""
         squares = self.squares - 2 * self.profiles @ profile + profile @ profile
+        if self.places is not None:
+            metres = np.inf if place is None else np.linalg.norm(self.places - place, axis=1)
+            squares += np.minimum(metres / OTHER_PLACE, 1) ** 2
         return np.sqrt(squares.clip(0))
 
-    def _take(self, signature: Signature, profile: np.ndarray, copies: Status) -> None:
-        distances = self._distances(profile)
+    def _take(self, scan: Taken, profile: np.ndarray, copies: Status) -> None:
+        distances = self._distances(profile, scan.place)
         self.nearest[distances < self.novelty] = len(self.taken)
         self.novelty = np.minimum(self.novelty, distances)
-        self.taken.append((signature, copies))
+        self.taken.append((scan.signature, copies))
 
     def _worths(self) -> np.ndarray:
         """Return for each frame by how much choosing it would lower the sum."""
@@ -214,7 +243,9 @@ class _Choice:
         candidate.status = next(copies, Status.CHOSEN)
         if candidate.status is Status.CHOSEN:
             self.chosen.append(candidate)
-            self._take(candidate.signature, self.profiles[index], Status.NEAR_COPY)
+            self._take(
+                Taken(candidate.signature, candidate.place), self.profiles[index], Status.NEAR_COPY
+            )
             self.worths = self._worths()
 
     def mark_the_rest(self) -> None:

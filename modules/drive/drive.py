@@ -1,0 +1,84 @@
+"""Scans in the order of their recording, with poses that have been held against their clouds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from rangeseg.common import outputs
+from rangeseg.common.streams import in_threads
+from rangeseg.dataset.identity import scan_key
+from rangeseg.dataset.layouts.splitting import moment_of, name_of
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.drive.frame import Frame
+from rangeseg.modules.drive.levelling import Levelling
+
+
+@dataclass(frozen=True)
+class Drive:
+    """n frames of one or more recordings, cut into stretches within which the poses hold."""
+
+    refs: list[ScanRef]
+    reader: Reader
+    levelling: Levelling
+    poses: np.ndarray  # (n, 4, 4): of the levelled points, in their stretch's first frame
+    stretch: np.ndarray  # (n,): each frame's number of its stretch, which never falls
+    cuts: list[int]  # the frames that a failed step leads to
+    estimated: dict[str, str]  # for each recording whose poses were estimated, a TUM file by name
+
+    @cached_property
+    def index_of(self) -> dict[ScanRef, int]:
+        return {ref: index for index, ref in enumerate(self.refs)}
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """The middles (n, 3) of what the frames see, in their stretches' coordinates."""
+        return self.levelling.places(self.poses)
+
+    @cached_property
+    def travelled(self) -> np.ndarray:
+        """The length (n,) of the path up to each frame. It compares only within a stretch."""
+        steps = np.linalg.norm(np.diff(self.poses[:, :3, 3], axis=0), axis=1)
+        return np.cumsum([0, *steps])
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of the scans and their poses, on all of which a frame's labels may depend."""
+        millimetres = np.round(self.poses * 1000).astype(np.int64).tobytes()
+        return outputs.digest(digest_of(self.refs, self.reader).encode() + millimetres)[:16]
+
+    def frame(self, index: int) -> Frame:
+        return Frame.of(self.reader.cloud(self.refs[index], labelled=False), self.levelling)
+
+    def is_alone(self, index: int) -> bool:
+        """Tell whether a frame is all of its stretch."""
+        return (self.stretch[max(index - 1, 0) : index + 2] == self.stretch[index]).sum() == 1
+
+    def between(self, target: int, source: int) -> np.ndarray:
+        """Return the transform (4, 4) from frame `source` to frame `target`, of one stretch."""
+        assert self.stretch[target] == self.stretch[source]
+        return np.linalg.inv(self.poses[target]) @ self.poses[source]
+
+    def write_estimates(self, folder: Path) -> None:
+        """Write the poses that were estimated into `folder`, as files that --poses takes."""
+        for name, text in self.estimated.items():
+            outputs.deliver(folder / name, text)
+
+
+def recordings_of(refs: Sequence[ScanRef]) -> list[list[ScanRef]]:
+    """Group scans by their folders or bags. Those that are named by their times follow those."""
+    recordings = [list(own) for _, own in groupby(refs, lambda ref: PurePosixPath(ref.id).parent)]
+    for own in recordings:
+        if all(moment_of(name_of(ref)).timeline is None for ref in own):
+            own.sort(key=lambda ref: moment_of(name_of(ref)).seconds)
+    return recordings
+
+
+def digest_of(refs: Sequence[ScanRef], reader: Reader) -> str:
+    """Return a digest of the scans' contents, order and unit, which their names do not change."""
+    contents = [key.split(":")[-2:] for key in in_threads(scan_key, refs)]
+    return outputs.digest(repr((contents, reader.sensor.xyz_scale)).encode())[:24]

@@ -1,0 +1,95 @@
+"""Which scans show the same place, so that training and validation can be kept apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import scipy
+from typing_extensions import Self
+
+from rangeseg.common.streams import spread
+from rangeseg.dataset.layouts.splitting import GAP_SHARE, HELD_OUT
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.drive.drive import Drive
+from rangeseg.modules.drive.levelling import Levelling
+from rangeseg.modules.drive.poses.locating import Locator, is_estimate, open_drive, read_recordings
+
+# Scans that are fewer metres apart see much the same. A short drive spares only a share of itself.
+MIN_DISTANCE = 30
+# Scans whose poses have different origins are laid so far apart.
+OTHER_WORLD = 10**7
+MAX_TRIED_CENTRES = 200
+
+
+@dataclass(frozen=True)
+class Places:
+    """The middles of what n scans see. Only those of one world have coordinates that compare."""
+
+    refs: list[ScanRef]
+    xyz: np.ndarray  # (n, 3)
+    world: np.ndarray  # (n,)
+
+    @classmethod
+    def of_drive(cls, drive: Drive) -> Self:
+        return cls(drive.refs, drive.places, drive.stretch)
+
+    @classmethod
+    def of_scans(cls, refs: Sequence[ScanRef], reader: Reader, poses: Path) -> Self:
+        """Locate scans by the value of --poses. With a file they may be a few picked frames."""
+        if is_estimate(poses):
+            return cls.of_drive(open_drive(refs, reader, poses))
+        recordings = read_recordings(refs, poses)
+        in_order = [ref for own in recordings for ref in own.refs]
+        levelling = Levelling.measure(in_order, reader)
+        places, worlds, paths = [], [], [own.path for own in recordings]
+        for own in recordings:
+            assert own.poses is not None
+            Locator(reader, levelling).refuse_other_poses(own)
+            places.append(levelling.places(levelling.levelled(own.poses)))
+            # A file that begins at the origin has its own. The others may share a map's.
+            has_own_origin = np.abs(own.poses[0, :3, 3]).max() < 1 and paths.count(own.path) == 1
+            worlds += [1 + paths.index(own.path) if has_own_origin else 0] * len(own.refs)
+        return cls(in_order, np.concatenate(places), np.array(worlds))
+
+    def of(self, refs: Sequence[ScanRef]) -> Self:
+        """Return the places of some of the scans, in the order of `refs`."""
+        index_of = {ref.origin(): index for index, ref in enumerate(self.refs)}
+        own = [index_of[ref.origin()] for ref in refs]
+        return type(self)(list(refs), self.xyz[own], self.world[own])
+
+    @property
+    def points(self) -> np.ndarray:
+        """The places (n, 4), with a further coordinate that keeps the worlds apart."""
+        return np.column_stack([self.xyz, self.world * OTHER_WORLD])
+
+    @property
+    def gap(self) -> float:
+        """The distance that must lie between two splits of these scans."""
+        extents = [np.ptp(self.xyz[self.world == own], axis=0) for own in np.unique(self.world)]
+        return min(MIN_DISTANCE, GAP_SHARE * float(np.linalg.norm(extents, axis=1).sum()))
+
+    def near(self, others: np.ndarray) -> np.ndarray:
+        """Tell which scans (n,) lie within the `gap` of one of `others`, a mask or indices."""
+        if not len(points := self.points[others]):
+            return np.zeros(len(self.refs), bool)
+        return scipy.spatial.KDTree(points).query(self.points)[0] < self.gap
+
+    def split(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return masks (n,) for training and validation, which are a `gap` apart.
+
+        Validation gets the fifth of the scans round one of them. Of all those, it is the one that
+        leaves the fewest scans in the gap, and among equals the latest.
+        """
+        count, points = len(self.refs), self.points
+        best = np.zeros(count, bool), np.zeros(count, bool)
+        for centre in spread(list(reversed(range(count))), MAX_TRIED_CENTRES):
+            nearest_first = np.argsort(
+                np.linalg.norm(points - points[centre], axis=1), kind="stable"
+            )
+            valid = np.isin(np.arange(count), nearest_first[: max(1, round(count * HELD_OUT))])
+            train = ~valid & ~self.near(valid)
+            if train.sum() > best[0].sum():
+                best = train, valid
+        return best

@@ -1,0 +1,115 @@
+"""Holding the motion between two scans against their clouds, and searching for it.
+
+The ground fits any motion along it, so only what stands on the ground has a say.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from rangeseg.dataset.image.cloud import rotation
+from rangeseg.modules.drive.geometry import FreeSpace, heights_above_ground, moved, voxel_keys
+
+PROBES = 1000
+LANDMARK_HEIGHT, LANDMARK_VOXEL = 0.3, 0.2
+# What is nearer may be the vehicle itself, which fits a standstill best.
+NEAREST, FURTHEST = 2.5, 50
+MIN_LANDMARKS = 60
+SAME_SURFACE = 0.35
+# The plan is a view from above, with so many pixels along each side.
+PLAN_PIXEL, PLAN_SIDE = 0.3, 256
+SEARCH_PIXEL, SEARCH_SIDE, SEARCH_DEGREES = 0.6, 144, 2
+MAX_STEP = 20
+
+
+class Landmarks:
+    """Some of a scan's levelled points (3, N), and those of them that stand above the ground."""
+
+    def __init__(self, xyz: np.ndarray) -> None:
+        self.points = xyz
+        distance = np.hypot(xyz[0], xyz[1])
+        in_range = (distance > NEAREST) & (distance < FURTHEST)
+        standing = xyz[:, in_range & (heights_above_ground(xyz) > LANDMARK_HEIGHT)]
+        first_in_voxel = np.unique(voxel_keys(standing / LANDMARK_VOXEL), return_index=True)[1]
+        self.xyz = standing[:, first_in_voxel]
+        self.free_space = FreeSpace(xyz)
+
+    @property
+    def are_few(self) -> bool:
+        return self.xyz.shape[1] < MIN_LANDMARKS
+
+    @cached_property
+    def _tree(self) -> "scipy.spatial.KDTree":
+        return scipy.spatial.KDTree(self.xyz.T, balanced_tree=False, compact_nodes=False)
+
+    def verdicts(self, other: "Landmarks", step: np.ndarray) -> np.ndarray:
+        """Return the shares (2,) of the other's landmarks that are found, and in free space."""
+        probes = moved(step, other.xyz[:, :: max(1, other.xyz.shape[1] // PROBES)])
+        found = self._tree.query(probes.T, distance_upper_bound=SAME_SURFACE)[0] < np.inf
+        return np.array([found.mean(), (self.free_space.holds(probes) & ~found).mean()])
+
+
+class Fit(NamedTuple):
+    """How well two scans' landmarks fit. Right steps in dense traffic have 0.5, 0.9 and 1."""
+
+    overlap: float = 0  # the landmarks that both scans have
+    agreement: float = 0  # the same, of those that the other scan either has or sees through
+    peak: float = 0  # their correlation from above, against that of the best shift
+
+    @property
+    def holds(self) -> bool:
+        return self.overlap >= 0.2 and self.agreement >= 0.75 and self.peak >= 0.9
+
+    @property
+    def is_plain(self) -> bool:
+        """Tell whether the fit is too good for the step to be a few degrees or decimetres off."""
+        return self.holds and self.agreement >= 0.9
+
+
+def fit_of(before: Landmarks, after: Landmarks, step: np.ndarray) -> Fit:
+    """Measure how well the transform `step` (4, 4) lays the scan `after` onto the scan `before`."""
+    if before.are_few or after.are_few:
+        return Fit()
+    found, free = (before.verdicts(after, step) + after.verdicts(before, np.linalg.inv(step))) / 2
+    if not found:
+        return Fit()
+    plans = [_plan(xyz, PLAN_PIXEL, PLAN_SIDE) for xyz in (before.xyz, moved(step, after.xyz))]
+    correlation = scipy.fft.irfft2(plans[0] * plans[1].conj())
+    return Fit(found, found / (found + free), correlation[0, 0] / max(correlation.max(), 1e-6))
+
+
+def is_open_ground(before: Landmarks, after: Landmarks, step: np.ndarray) -> bool:
+    """Tell whether two scans show too little to judge `step` by, and their ground allows it."""
+    if not (before.are_few and after.are_few):
+        return False
+    if min(before.points.shape[1], after.points.shape[1]) < MIN_LANDMARKS:
+        return False
+    ways = ((before, after, step), (after, before, np.linalg.inv(step)))
+    return all(a.free_space.holds(moved(way, b.points)).mean() < 0.1 for a, b, way in ways)
+
+
+def _plan(xyz: np.ndarray, pixel: float, side: int) -> np.ndarray:
+    """Return the spectrum of the points' view from above. Walls count more than bushes in it."""
+    rows, columns = np.floor(xyz[:2] / pixel + side / 2).astype(int)
+    inside = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < side)
+    counts = np.bincount((rows * side + columns)[inside], minlength=side * side)
+    return scipy.fft.rfft2(np.sqrt(counts.reshape(side, side), dtype=np.float32))
+
+
+def searched_step(before: Landmarks, after: Landmarks) -> np.ndarray:
+    """Return the level motion (4, 4) that fits best, of all turns and shifts up to `MAX_STEP`."""
+    shifts = np.fft.fftfreq(SEARCH_SIDE) * SEARCH_SIDE * SEARCH_PIXEL
+    allowed = np.hypot(shifts[:, None], shifts) <= MAX_STEP
+    plan = _plan(before.xyz, SEARCH_PIXEL, SEARCH_SIDE)
+    best, best_score = np.eye(4), 0.0
+    for yaw in range(-180, 180, SEARCH_DEGREES):
+        step = np.eye(4)
+        step[:3, :3] = rotation(0, 0, yaw)
+        turned = _plan(moved(step, after.xyz), SEARCH_PIXEL, SEARCH_SIDE)
+        scores = scipy.fft.irfft2(plan * turned.conj()) * allowed
+        if scores.max() > best_score:
+            step[:2, 3] = shifts[[*np.unravel_index(scores.argmax(), scores.shape)]]
+            best, best_score = step, scores.max()
+    return best

@@ -1,0 +1,222 @@
+"""From scans and the value of --poses to a `Drive`."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from rangeseg.common import ledger
+from rangeseg.common.errors import UserError, reading
+from rangeseg.common.streams import in_threads, progress, spread
+from rangeseg.common.text import counted, listed, report, warn
+from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.drive.drive import Drive, digest_of, recordings_of
+from rangeseg.modules.drive.levelling import Levelling
+from rangeseg.modules.drive.poses.alignment import Landmarks, fit_of
+from rangeseg.modules.drive.poses.files import PoseFile, as_tum
+from rangeseg.modules.drive.poses.odometry import (
+    Step,
+    checked_steps,
+    has_kiss_icp,
+    require_kiss_icp,
+)
+
+# The value of --poses that names no file.
+ESTIMATE = "estimate"
+POSE_FILE = "poses.tum"
+SAVED = "poses"
+# A pose file is tried on so many pairs of scans. Each is up to so many frames and metres apart,
+# since the poses of another straight road may fit from one frame to the next.
+TRIED_PAIRS, TRIED_FRAMES, TRIED_METRES = 6, 5, 8
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The n scans of one folder or bag, with the poses (n, 4, 4) of a file if one was given."""
+
+    refs: list[ScanRef]
+    path: Path | None = None
+    poses: np.ndarray | None = None
+
+    def part(self, kept: slice) -> "Recording":
+        poses = None if self.poses is None else self.poses[kept]
+        return replace(self, refs=self.refs[kept], poses=poses)
+
+
+def is_estimate(poses: Path) -> bool:
+    return str(poses).lower() == ESTIMATE
+
+
+def read_recordings(refs: Sequence[ScanRef], poses: Path | None, every: int = 1) -> list[Recording]:
+    """Group the scans, give them the poses that --poses names, and keep every so many.
+
+    That is one file for all scans, or else a name that is looked up beside each recording.
+    """
+    groups = recordings_of(refs)
+    firsts = np.cumsum([0, *map(len, groups[:-1])])
+    if poses is None or is_estimate(poses):
+        whole = [Recording(own) for own in groups]
+    elif poses.exists() or poses.name != str(poses):
+        of_all = PoseFile.read(poses).of_scans([ref for own in groups for ref in own])
+        parts = np.split(of_all, firsts[1:])
+        whole = [Recording(own, poses, part) for own, part in zip(groups, parts, strict=True)]
+    else:
+        files = [PoseFile.read(_beside(own[0], poses)) for own in groups]
+        whole = [
+            Recording(own, f.path, f.of_scans(own)) for own, f in zip(groups, files, strict=True)
+        ]
+    thinned = (
+        own.part(slice(-first % every, None, every))
+        for own, first in zip(whole, firsts, strict=True)
+    )
+    return [own for own in thinned if own.refs]
+
+
+def _beside(ref: ScanRef, name: Path) -> Path:
+    for folder in ref.scan.parents[:2] if isinstance(ref, FileScan) else ():
+        if (folder / name).is_file():
+            return folder / name
+    raise UserError(f"{name} is neither in this folder nor beside {ref.source}.")
+
+
+def open_drive(
+    refs: Sequence[ScanRef], reader: Reader, poses: Path | None, every: int = 1
+) -> Drive:
+    """Find the poses of every so many scans by the value of --poses, and cut where they fail."""
+    recordings = read_recordings(refs, poses, every)
+    in_order = [ref for own in recordings for ref in own.refs]
+    locator = Locator(reader, Levelling.measure(in_order, reader))
+    for own in recordings:
+        locator.refuse_other_poses(own)
+
+    steps: list[Step | None] = []  # to each frame; None to the first of a recording
+    estimated = {}
+    for own in recordings:
+        own_steps = locator.given_steps(own) if own.path else locator.estimated_steps(own.refs)
+        steps += [None, *own_steps]
+        if not own.path and any(step.holds for step in own_steps):
+            folder = PurePosixPath(own.refs[0].id).parent if recordings[1:] else PurePosixPath()
+            in_files = locator.levelling.in_files(_chained([None, *own_steps]))
+            estimated[str(folder / POSE_FILE)] = as_tum(own.refs, in_files)
+
+    begins = np.array([not (step and step.holds) for step in steps])
+    stretch, chain = begins.cumsum() - 1, _chained(steps)
+    in_stretches = np.linalg.inv(chain[begins])[stretch] @ chain
+    if cuts := [index for index, step in enumerate(steps) if step and not step.holds]:
+        warn(
+            f"the clouds confirm no motion for {counted(len(cuts), 'step')}, so the drive is cut "
+            f"before {listed([in_order[index].id for index in cuts])}. Nothing is carried across"
+            + ("" if has_kiss_icp() else ". The extra `poses` may recover them")
+        )
+    return Drive(in_order, reader, locator.levelling, in_stretches, stretch, cuts, estimated)
+
+
+def has_saved_poses(refs: Sequence[ScanRef], reader: Reader, every: int = 1) -> bool:
+    """Tell whether an earlier command has estimated the poses of these scans."""
+    return ledger.path_of(SAVED).is_dir() and all(
+        _saved(own.refs, reader).is_file() for own in read_recordings(refs, None, every)
+    )
+
+
+def _saved(refs: Sequence[ScanRef], reader: Reader) -> Path:
+    return ledger.path_of(SAVED) / f"{digest_of(refs, reader)}.npz"
+
+
+def _chained(steps: Sequence[Step | None]) -> np.ndarray:
+    """Return the poses (n, 4, 4) that n steps lead to. Across a cut, the sensor stands still."""
+    poses = [np.eye(4)]
+    for step in steps:
+        poses.append(poses[-1] @ step.motion if step and step.holds else poses[-1])
+    return np.array(poses[1:])
+
+
+def _for_other_scans(path: Path | None, finding: str) -> UserError:
+    return UserError(
+        f"{path} does not fit these scans: {finding}. It must hold their LiDAR's own poses in "
+        "metres, or a camera's with its Tr in a calib.txt beside it. Or pass --poses estimate."
+    )
+
+
+@dataclass(frozen=True)
+class Locator:
+    """Finds the steps between a recording's scans, as motions of the levelled points."""
+
+    reader: Reader
+    levelling: Levelling
+
+    def landmarks(self, ref: ScanRef) -> Landmarks:
+        """Return a scan's landmarks. One that cannot be read has none, and so ends its stretch."""
+        try:
+            scan = self.reader.scan(ref)
+            return Landmarks(self.levelling.sample(scan, self.reader.sensor, ref.source))
+        except UserError:
+            return Landmarks(np.zeros((3, 0), np.float32))
+
+    def refuse_other_poses(self, recording: Recording) -> None:
+        """Try the given poses on a few pairs of scans, and refuse them if most of those fail."""
+        if recording.poses is None:
+            return
+        poses, pairs = self.levelling.levelled(recording.poses), []
+        for first, position in enumerate(poses[:, :3, 3]):
+            later = poses[first + 1 : first + 1 + TRIED_FRAMES, :3, 3]
+            if len(
+                near := np.flatnonzero(np.linalg.norm(later - position, axis=1) <= TRIED_METRES)
+            ):
+                pairs.append((first, first + 1 + near[-1]))
+        failed = []
+        for first, last in spread(pairs, TRIED_PAIRS):
+            one, other = (self.landmarks(recording.refs[index]) for index in (first, last))
+            if not (one.are_few or other.are_few):
+                failed.append(
+                    not fit_of(one, other, np.linalg.inv(poses[first]) @ poses[last]).holds
+                )
+        if 2 * sum(failed) > len(failed):
+            finding = f"the clouds disagree in {sum(failed)} of {counted(len(failed), 'pair')}"
+            raise _for_other_scans(recording.path, finding)
+
+    def given_steps(self, recording: Recording) -> list[Step]:
+        """Return the steps of the given poses. A few wrong ones are replaced, and many refused."""
+        assert recording.poses is not None
+        refs, path = recording.refs, recording.path
+        steps = self._steps(refs, self.levelling.levelled(recording.poses))
+        replaced = [ref.id for ref, step in zip(refs[1:], steps, strict=True) if step.recovered]
+        if len(replaced) > max(2, len(steps) / 2):
+            raise _for_other_scans(path, f"their clouds show {len(replaced):,} steps to be wrong")
+        if replaced:
+            warn(f"the clouds contradict {path}, so the steps to {listed(replaced)} are estimated")
+        return steps
+
+    def estimated_steps(self, refs: list[ScanRef]) -> list[Step]:
+        """Return the steps that are saved for these scans, or else estimate and save them."""
+        if len(refs) < 2:
+            return []
+        saved = _saved(refs, self.reader)
+        with reading(saved):
+            content = saved.read_bytes() if saved.is_file() else None
+        if content is None:
+            content = self._estimate(refs)
+            ledger.keep(saved, content)
+        # New steps take this way too, so that the next command has the very same ones.
+        with reading(saved), np.load(io.BytesIO(content)) as stored:
+            motions = self.levelling.levelled(stored["motions"])
+            return list(map(Step, motions, stored["holds"].tolist()))
+
+    def _estimate(self, refs: list[ScanRef]) -> bytes:
+        require_kiss_icp()
+        steps = self._steps(refs, None)
+        text = f"estimated the poses of {counted(len(refs), 'scan')}, and saved them"
+        if recovered := sum(step.recovered for step in steps):
+            text += f"; {counted(recovered, 'step')} took a second try"
+        report(text)
+        motions = self.levelling.in_files(np.array([step.motion for step in steps]))
+        np.savez(content := io.BytesIO(), motions=motions, holds=[step.holds for step in steps])
+        return content.getvalue()
+
+    def _steps(self, refs: list[ScanRef], poses: np.ndarray | None) -> list[Step]:
+        title = "estimating poses" if poses is None else "checking poses"
+        scans = progress(in_threads(self.landmarks, refs), len(refs), title)
+        return list(checked_steps(scans, poses))

@@ -1,0 +1,88 @@
+"""The steps from each scan to the next: given or estimated, checked, and recovered if they fail."""
+
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from itertools import pairwise
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from rangeseg.common.errors import require
+from rangeseg.modules.drive.poses.alignment import (
+    NEAREST,
+    Fit,
+    Landmarks,
+    fit_of,
+    is_open_ground,
+    searched_step,
+)
+
+MAP_VOXEL, MAX_ITERATIONS = 1.0, 150
+# In metres. With kiss-icp's own 2, the rings on the ground pull a good guess back to a standstill.
+GUESS_ERROR = 0.5
+# A step that holds is replaced only by one whose agreement is so much higher.
+BETTER = 0.03
+
+
+def require_kiss_icp() -> ModuleType:
+    return require("kiss_icp.kiss_icp", "poses")
+
+
+def has_kiss_icp() -> bool:
+    return find_spec("kiss_icp") is not None
+
+
+class Odometry:
+    """kiss-icp (Vizzo et al. 2023), begun at one scan and with a guess of the first step."""
+
+    def __init__(self, first: Landmarks, guess: np.ndarray) -> None:
+        kiss_icp = require_kiss_icp()
+        # All of it is given, since what is not would be read from the environment.
+        settings = kiss_icp.KISSConfig(
+            data={"deskew": False, "min_range": NEAREST, "max_range": 100},
+            mapping={"voxel_size": MAP_VOXEL},
+            # Several threads would add up in another order each time.
+            registration={"max_num_threads": 1, "max_num_iterations": MAX_ITERATIONS},
+            adaptive_threshold={"initial_threshold": GUESS_ERROR},
+        )
+        self._icp = kiss_icp.KissICP(settings)
+        self.step_to(first)
+        self._icp.last_delta = guess
+
+    def step_to(self, scan: Landmarks) -> np.ndarray:
+        """Register the next scan, and return the transform (4, 4) from it to the one before."""
+        self._icp.register_frame(np.ascontiguousarray(scan.points.T, float), np.zeros(0))
+        return self._icp.last_delta
+
+
+class Step(NamedTuple):
+    """The motion from one scan to the next."""
+
+    motion: np.ndarray  # (4, 4): from the later scan's frame to the earlier one's
+    holds: bool
+    recovered: bool = False  # it stands in for the one that was given or first estimated
+
+
+def checked_steps(scans: Iterable[Landmarks], given: np.ndarray | None) -> Iterator[Step]:
+    """Yield the step between each two scans, by the poses `given` (n, 4, 4) or by odometry."""
+    odometry, can_recover = None, has_kiss_icp()
+    for index, (before, after) in enumerate(pairwise(scans)):
+        if given is not None:
+            motion = np.linalg.inv(given[index]) @ given[index + 1]
+        else:
+            motion = odometry.step_to(after) if odometry and not after.are_few else None
+        fit = Fit() if motion is None else fit_of(before, after, motion)
+        step = Step(np.eye(4) if motion is None else motion, fit.holds)
+
+        if before.are_few or after.are_few:
+            step = Step(step.motion, given is not None and is_open_ground(before, after, motion))
+        elif can_recover and not fit.is_plain:
+            fresh = Odometry(before, searched_step(before, after))
+            other = fresh.step_to(after)
+            other_fit = fit_of(before, after, other)
+            if other_fit.holds and (not fit.holds or other_fit.agreement > fit.agreement + BETTER):
+                step, odometry = Step(other, holds=True, recovered=motion is not None), fresh
+        if not step.holds:
+            odometry = None
+        yield step

@@ -1,0 +1,205 @@
+"""Labelling every frame of a drive from its labelled frames, and from a model if there is one."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from rangeseg.common.errors import UserError
+from rangeseg.common.streams import in_threads, progress
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.scan import Scan, ScanRef
+from rangeseg.modules.drive.carrying import LabelledFrame, carried, height_bands, likelihoods
+from rangeseg.modules.drive.drive import Drive
+from rangeseg.modules.drive.frame import Frame
+from rangeseg.modules.drive.fusion import Fused, fuse
+from rangeseg.modules.drive.poses.alignment import Landmarks, fit_of
+from rangeseg.modules.drive.quality import CARRIED, DOUBT, MODEL, NO_SOURCE, Quality, expected_share
+from rangeseg.modules.drive.tracking import Followed, View, follow
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.predictor import Failures, Finished
+
+# Labels are carried along so many metres of the path. Beyond that, the poses may have drifted.
+MAX_PATH = 80
+# Up to two more labelled frames count if they are this near, and if their clouds fit.
+MAX_OTHERS, OTHERS_DISTANCE = 2, 20
+MAX_FOLLOWED_FRAMES = 300
+# In the place of a model, this weight goes to no class.
+DOUBT_WITHOUT_MODEL = 0.6
+MIN_CONFIDENCE_WITHOUT_MODEL = 0.5
+# A label counts as carried if the labelled frames give it more weight than the model could.
+MIN_CARRIED = 1
+
+
+class Decision(NamedTuple):
+    """The class, the confidence and the source (M,) of each of a frame's cells."""
+
+    classes: np.ndarray
+    confidence: np.ndarray
+    source: np.ndarray
+
+
+class Propagation:
+    """Labels a drive's frames, and keeps count for an estimate of their `quality`."""
+
+    def __init__(
+        self,
+        drive: Drive,
+        classes: ClassMap,
+        labelled: Collection[int],
+        truth_of: Callable[[int], np.ndarray],
+        labeller: Labeller | None = None,
+        learnt: Collection[int] = (),
+    ) -> None:
+        """Take the `labelled` frames' numbers, and a function that reads one's classes (N,).
+
+        The `labeller` must have the first of the `classes`. It was trained on the `learnt` frames.
+        """
+        self.drive, self.classes, self.labeller = drive, classes, labeller
+        self.labelled, self.truth_of, self.learnt = sorted(labelled), truth_of, learnt
+        self.quality = Quality(len(drive.refs))
+        self._counted: set[int] = set()
+        self._source = lru_cache(2 * MAX_OTHERS + 2)(self._read_source)
+        self._followed = lru_cache(4 * MAX_OTHERS + 4)(self._follow)
+        numbers = progress(self.labelled, len(self.labelled), "reading the labelled frames")
+        self._by_height = {number: self._source(number).by_height() for number in numbers}
+
+    def label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
+        """Yield the labels of these frames. A labelled one gets its own, with a confidence of 1."""
+        wanted = {self.drive.index_of[ref] for ref in refs}
+        unchecked = set(self.labelled) - self._counted
+        for fused in self._frames(wanted | unchecked, failures):
+            number, own, frame = fused.number, fused.own, fused.frame
+            is_new = number not in self._counted
+            self._counted.add(number)
+            if number in self._by_height:
+                if is_new:
+                    self._check(fused)
+                truth = self.truth_of(number)
+                known = np.isin(truth, self.classes.scored)
+                result = own._replace(classes=truth, confidence=known.astype(np.float32))
+            else:
+                decision = self._decide(fused)
+                if is_new:
+                    self.quality.note(number, decision.source, decision.confidence, frame.sizes)
+                result = self._on_points(fused, decision)
+            if number in wanted:
+                yield result
+
+    def _frames(self, numbers: Collection[int], failures: Failures) -> Iterator[Fused]:
+        """Yield the frames with the model's fused probabilities, or without a model with none."""
+        drive = self.drive
+        if self.labeller:
+            return fuse(drive, self.labeller, numbers, failures)
+
+        def read(number: int) -> Fused | None:
+            ref = drive.refs[number]
+            try:
+                scan, cloud = drive.reader.scan_and_cloud(ref, labelled=False)
+            except UserError as error:
+                if failures is None:
+                    raise
+                failures[ref] = str(error)
+                return None
+            frame = Frame.of(cloud, drive.levelling)
+            doubt = np.full((len(frame), 1), DOUBT_WITHOUT_MODEL, np.float32)
+            return Fused(number, self._unlabelled(ref, scan), frame, doubt)
+
+        return filter(None, in_threads(read, sorted(numbers)))
+
+    def _unlabelled(self, ref: ScanRef, scan: Scan) -> Finished:
+        void = np.full(len(scan), self.classes.void)
+        return Finished(ref, scan, void, np.zeros(len(scan), np.float32))
+
+    def _decide(self, fused: Fused) -> Decision:
+        """Weigh the other labelled frames' evidence against the model's, for each cell."""
+        number, frame = fused.number, fused.frame
+        sources = [
+            (self._source(own), self.drive.between(own, number), self._followed(own, number > own))
+            for own in self._sources_for(number, frame)
+        ]
+        from_labels = carried(number, frame, sources, self.classes.count)
+        of_model, doubt = fused.probabilities[:, :-1], fused.probabilities[:, -1]
+        weights = from_labels.copy()
+        weights[:, : of_model.shape[1]] += of_model
+        totals = weights.sum(1)
+        if sources:
+            by_height = sum(counts for own, counts in self._by_height.items() if own != number)
+            weights *= likelihoods(np.asarray(by_height)).astype(np.float32)[height_bands(frame)]
+        cells, best = np.arange(len(frame)), weights.argmax(1)
+        share = weights[cells, best] / np.maximum(weights.sum(1), 1e-12)
+        confidence = (share * totals / (totals + doubt + DOUBT)).astype(np.float32)
+
+        if self.labeller:
+            source = np.where(from_labels[cells, best] >= MIN_CARRIED, CARRIED, MODEL)
+            source[totals == 0] = NO_SOURCE
+        else:
+            source = np.where(confidence >= MIN_CONFIDENCE_WITHOUT_MODEL, CARRIED, NO_SOURCE)
+        unlabelled = source == NO_SOURCE
+        best[unlabelled], confidence[unlabelled] = self.classes.void, 0
+        return Decision(best, confidence, source)
+
+    def _on_points(self, fused: Fused, decision: Decision) -> Finished:
+        own, frame = fused.own, fused.frame
+        if self.labeller and self.drive.is_alone(fused.number):
+            assert own.confidence is not None
+            classes = np.where(own.confidence > 0, own.classes, self.classes.void)
+            return own._replace(classes=classes, confidence=own.confidence / np.float32(1 + DOUBT))
+        classes = frame.to_points(decision.classes, self.classes.void)
+        return own._replace(classes=classes, confidence=frame.to_points(decision.confidence, 0))
+
+    def _check(self, fused: Fused) -> None:
+        """Label a labelled frame as if it were none, and count what comes out right."""
+        decision, shares = self._decide(fused), self._source(fused.number).shares
+        known = shares.sum(1) * fused.frame.sizes
+        chosen = shares[np.arange(len(shares)), decision.classes.clip(max=shares.shape[1] - 1)]
+        right = chosen * fused.frame.sizes
+        if fused.number in self.learnt:
+            # Its own training frames flatter a model, about as much as its confidence is modest.
+            middle = (right + known * expected_share(decision.confidence)) / 2
+            right = np.where(decision.source == MODEL, middle, right)
+        self.quality.check(decision.source, decision.confidence, known, right)
+
+    def _sources_for(self, number: int, frame: Frame) -> list[int]:
+        """Return the labelled frames before and after a frame, and others at the same place."""
+        drive = self.drive
+        others = np.array([own for own in self.labelled if own != number], int)
+        others = others[drive.stretch[others] == drive.stretch[number]]
+        on_path = np.abs(drive.travelled[others] - drive.travelled[number]) <= MAX_PATH
+        after = bisect_left(others.tolist(), number)
+        chosen = [i for i in (after - 1, after) if 0 <= i < len(others) and on_path[i]]
+
+        distances = np.linalg.norm(drive.places[others] - drive.places[number], axis=1)
+        distances[chosen] = np.inf
+        landmarks = cache(lambda: Landmarks(frame.xyz))
+        for i in np.argsort(distances, kind="stable")[:MAX_OTHERS].tolist():
+            own = int(others[i])
+            if distances[i] <= OTHERS_DISTANCE and (
+                on_path[i]
+                or fit_of(
+                    self._source(own).landmarks, landmarks(), drive.between(own, number)
+                ).holds
+            ):
+                chosen.append(i)
+        return others[chosen].tolist()
+
+    def _read_source(self, number: int) -> LabelledFrame:
+        return LabelledFrame(number, self.drive.frame(number), self.truth_of(number), self.classes)
+
+    def _follow(self, number: int, forwards: bool) -> Followed:
+        """Follow a labelled frame's objects, at most as far as the next labelled frame."""
+        drive, source, step = self.drive, self._source(number), 1 if forwards else -1
+
+        def later() -> Iterator[View]:
+            for own in range(number + step, len(drive.refs) if forwards else -1, step):
+                too_far = abs(drive.travelled[own] - drive.travelled[number]) > MAX_PATH
+                too_late = abs(own - number) > MAX_FOLLOWED_FRAMES
+                if drive.stretch[own] != drive.stretch[number] or too_far or too_late:
+                    return
+                yield View(own, drive.frame(own), drive.poses[own])
+                if own in self._by_height:
+                    return
+
+        return follow(View(number, source.frame, drive.poses[number]), source.objects, later())

@@ -1,0 +1,104 @@
+"""Labelling many scans into a ROS 2 bag, with the fields that the example node publishes."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common import outputs
+from rangeseg.common.errors import refuse
+from rangeseg.common.streams import in_threads, progress
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset import provenance
+from rangeseg.dataset.bags.clouds import frame_id_of, stamp_of
+from rangeseg.dataset.bags.writing import BagWriter, Header
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.formats.writing import as_points, plain_type
+from rangeseg.dataset.layouts.bag import BagScan
+from rangeseg.dataset.layouts.splitting import FRAME_SECONDS, nanoseconds_of
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.inference.predictor import Failures, Finished, Predictor
+from rangeseg.modules.predict.editor_clouds import height_of, own_fields
+
+TOPIC = "/labelled"
+# For scans that come from files.
+FRAME_ID = "lidar"
+
+
+def write_bag(
+    path: Path,
+    refs: Sequence[ScanRef],
+    predictor: Predictor,
+    failures: Failures,
+    watch: Callable[[Finished], None],
+) -> int:
+    """Label the scans into the bag `path`, show each to `watch`, and return their number."""
+    classes, sensor = ClassMap(predictor.config.data), predictor.config.sensor
+    positions = {ref: position for position, ref in enumerate(refs)}
+
+    def label_scans() -> Iterator[Finished]:
+        for finished in predictor.label(refs, failures):
+            watch(finished)
+            yield finished
+
+    def message(finished: Finished) -> tuple[np.ndarray, Header]:
+        provenance.mark(finished.scan.xyz, classes.ids[finished.classes], predictor.true_keys)
+        points, header = _as_recorded(finished, sensor, positions[finished.ref])
+        return _with_labels(points, finished, classes), header
+
+    about = {
+        "labels": "predicted, and no ground truth",
+        "weights": predictor.weights,
+        "class_ids": json.dumps(classes.ids[:-1].tolist()),
+        "class_names": json.dumps(classes.names),
+    }
+    done = 0
+    with outputs.delivering(path) as temporary, temporary.open("wb") as file:
+        bag = BagWriter(file, TOPIC, about)
+        for points, header in progress(in_threads(message, label_scans()), len(refs), "labelling"):
+            bag.add(points, header)
+            done += 1
+        if not done:
+            refuse([*(failures or {}).values()], most=10)
+        bag.finish()
+    return done
+
+
+def _as_recorded(finished: Finished, sensor: Sensor, position: int) -> tuple[np.ndarray, Header]:
+    """Return a scan's points (height, width) with all their fields, and its message's header."""
+    ref, scan = finished.ref, finished.scan
+    if isinstance(ref, BagScan):
+        data, topic = ref.frame.data(), ref.frame.topic
+        header = Header(stamp_of(data, topic), frame_id_of(data, topic), ref.frame.recorded)
+        return ref.frame.points(data), header
+    # A stamp of 0 would mean "the latest" to ROS, so files without a time begin a step later.
+    time = nanoseconds_of(ref) or round((position + 1) * FRAME_SECONDS * 10**9)
+    # Viewers take coordinates only in 32 bits.
+    fields = own_fields(scan, sensor)
+    fields |= {axis: fields[axis].astype(np.float32) for axis in "xyz"}
+    return as_points(fields, height_of(scan)), Header(time, FRAME_ID, time)
+
+
+def _with_labels(points: np.ndarray, finished: Finished, classes: ClassMap) -> np.ndarray:
+    """Add the fields label, confidence and rgb. An input field of such a name is kept beside."""
+    colours = (classes.colours @ np.array([65536, 256, 1])).astype("<u4")
+    added = {
+        "label": classes.ids[finished.classes].astype("<u4"),
+        "confidence": np.asarray(finished.confidence, "<f4"),
+        # RViz and PCL expect a colour's three bytes in a field that is declared as a float.
+        "rgb": colours[finished.classes].view("<f4"),
+    }
+    fields = {name: values.reshape(points.shape) for name, values in added.items()}
+    own = {}
+    for name in points.dtype.names or ():
+        free = name
+        while free.lower() in added or (free != name and free in (points.dtype.names or ())):
+            free = f"input_{free}"
+        own[free] = points[name]
+    fields = own | fields
+    kinds = [(name, plain_type(v.dtype), v.shape[2:]) for name, v in fields.items()]
+    labelled = np.zeros(points.shape, np.dtype(kinds, align=True))
+    for name, values in fields.items():
+        labelled[name] = values
+    return labelled

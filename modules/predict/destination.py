@@ -1,0 +1,143 @@
+"""Where a job's labels go, a folder or a bag, and the page that shows them."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rangeseg.common import files, outputs
+from rangeseg.common.errors import UserError, refuse
+from rangeseg.common.streams import progress
+from rangeseg.common.text import counted, say, warn
+from rangeseg.dataset.bags import bag_files
+from rangeseg.dataset.bags.writing import check_bag_libraries
+from rangeseg.dataset.formats.writing import check_format
+from rangeseg.dataset.layouts import LAYOUTS
+from rangeseg.dataset.layouts.bag import is_bag
+from rangeseg.dataset.layouts.base import Layout
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.drive.drive import Drive
+from rangeseg.modules.inference.predictor import Finished, Predictor
+from rangeseg.modules.predict.bag_job import write_bag
+from rangeseg.modules.predict.gallery import Gallery
+from rangeseg.modules.predict.job import PredictJob, Wanted
+
+BAG_SUFFIX = ".mcap"
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The flags -o, --format, --confidence, --ply, --html and --overwrite."""
+
+    output: Path
+    wanted: Wanted = field(default_factory=Wanted)
+    html: Path | None = None
+    overwrite: bool = False
+
+    @property
+    def is_bag(self) -> bool:
+        return self.output.suffix.lower() == BAG_SUFFIX
+
+    @property
+    def needs_confidence(self) -> bool:
+        return bool(self.is_bag or self.html or self.wanted.confidence or self.wanted.clouds)
+
+    def check(self, inputs: Sequence[Path], submission: Path | None = None) -> None:
+        """Refuse, before the work, outputs that could not or must not be written after it."""
+        check_format(self.wanted.format)
+        if self.is_bag:
+            self._check_bag(inputs, submission)
+            return
+        if self.output.is_file():
+            raise UserError(f"{self.output} is a file, and -o takes a folder or NAME{BAG_SUFFIX}.")
+        if submission and self.wanted.clouds:
+            raise UserError("--zip packs label files. Leave out --format.")
+        files.check_folder(self.output)
+        files.check_outputs(submission, self.html, overwrite=self.overwrite)
+        folder = self.output.resolve()
+        for flag, path in (("--zip", submission), ("--html", self.html)):
+            if path and path.resolve() in (folder, *folder.parents):
+                raise UserError(
+                    f"{flag} {path} is a folder of the predictions. Give a file's name."
+                )
+
+    def _check_bag(self, inputs: Sequence[Path], submission: Path | None) -> None:
+        flags = {"--zip": submission, "--format": self.wanted.clouds, "--ply": self.wanted.ply}
+        if flag := next((flag for flag, value in flags.items() if value), None):
+            raise UserError(f"{flag} is for a folder, and {self.output} is a bag. Leave it out.")
+        check_bag_libraries()
+        bag = self.output.resolve()
+        for place in (place for place in inputs if place.exists() and is_bag(place)):
+            if bag in map(Path.resolve, bag_files(place)) or bag.parent == place.resolve():
+                raise UserError(f"{self.output} would be a part of {place}. Choose another -o.")
+        files.check_outputs(self.output, self.html, overwrite=self.overwrite)
+
+
+@dataclass
+class Delivery:
+    """One job of labelling scans into a destination, and what has come of it."""
+
+    destination: Destination
+    predictor: Predictor
+    refs: Sequence[ScanRef]
+    drive: Drive | None = None
+    labelled: Collection[ScanRef] = ()  # have true labels, of which a folder gets no copy
+    failures: dict[ScanRef, str] = field(default_factory=dict)  # the scans that cannot be read
+    kept: list[Path] = field(default_factory=list)  # changed files that stand in a new one's way
+
+    def __post_init__(self) -> None:
+        self._watched: set[ScanRef] = set()
+        self._gallery = None
+        if self.destination.html:
+            self._gallery = Gallery(self.predictor, self.drive, self.labelled)
+
+    def run(
+        self,
+        layout: Layout = LAYOUTS["folder"],
+        split: str | None = None,
+        when_whole: Callable[[], None] | None = None,
+    ) -> None:
+        """Label the scans. `when_whole` runs, with the folder still locked, if none has failed."""
+        output, refs, earlier = self.destination.output, self.refs, 0
+        if self.destination.is_bag:
+            done = write_bag(output, refs, self.predictor, self.failures, self._watch)
+        else:
+            refs = [ref for ref in refs if ref not in self.labelled]
+            job = PredictJob(
+                self.predictor, output, layout, self.destination.wanted, self.failures, self.kept
+            )
+            with files.locked(output):
+                done = job.run(refs, split, self.destination.overwrite, self._watch)
+                if self.drive:
+                    self.drive.write_estimates(output)
+                if when_whole and not (self.failures or self.kept):
+                    when_whole()
+            earlier = sum(ref not in self.failures for ref in refs) - done - len(self.kept)
+        if done or earlier or self.kept:
+            on_earlier = f"; {earlier:,} were done already" if earlier else ""
+            how = self.predictor.name
+            say(f"labelled {counted(done, 'scan')} into {output} ({how}){on_earlier}")
+        for path in self.kept:
+            warn(f"{path} has been changed since it was predicted, so it is kept as it is")
+
+    def _watch(self, finished: Finished) -> None:
+        self._watched.add(finished.ref)
+        if self._gallery:
+            self._gallery.note(finished)
+
+    def look_at_the_rest(self) -> None:
+        """Label the scans that an earlier job has written, for figures and pictures of all."""
+        rest = [ref for ref in self.refs if ref not in self._watched and ref not in self.failures]
+        if not self._gallery:
+            rest = [ref for ref in rest if ref not in self.labelled]
+        for finished in progress(self.predictor.label(rest, self.failures), len(rest), "looking"):
+            self._watch(finished)
+
+    def finish(self, notes: Sequence[str] = (), proposed: Sequence[int] = ()) -> None:
+        """Write the page with `notes` and the `proposed` frames, and name the failed scans."""
+        if self._gallery and (html := self.destination.html):
+            self.look_at_the_rest()
+            if self._watched:
+                outputs.deliver(html, self._gallery.page(notes, proposed))
+                say(f"wrote {html}")
+        # A neighbour that was only read to be fused has no output to miss.
+        refuse([self.failures[ref] for ref in self.refs if ref in self.failures], most=10)

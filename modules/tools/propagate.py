@@ -1,0 +1,217 @@
+"""`propagate`: labels for a whole drive, from a few of its frames."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common import outputs
+from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
+from rangeseg.common.errors import UserError
+from rangeseg.common.streams import spread
+from rangeseg.common.text import counted, listed, say, warn
+from rangeseg.config.data import MAX_CLASSES, NO_LABEL
+from rangeseg.config.load import Config, load_config
+from rangeseg.dataset import provenance
+from rangeseg.dataset.identity import copies_among
+from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.layouts.bag import is_bag
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import Truth
+from rangeseg.modules.drive.drive import recordings_of
+from rangeseg.modules.drive.labelled_frames import find_frames, ids_for
+from rangeseg.modules.drive.poses.locating import open_drive
+from rangeseg.modules.drive.propagation import Propagation
+from rangeseg.modules.drive.quality import worth_labelling
+from rangeseg.modules.inference.predictor import Predictor
+from rangeseg.modules.predict.destination import Delivery, Destination
+from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.sensor.survey import sample_scans, survey
+from rangeseg.modules.tools.evaluate import ONLY_XYZ
+from rangeseg.modules.tools.init.discover import (
+    discover_classes,
+    discover_layout,
+    new_class,
+    plain_config,
+    scan_keys,
+)
+from rangeseg.modules.tools.init.new_scans import scans_of
+from rangeseg.modules.tools.init.propose import Draft, find_labels
+
+PROPOSED_FRAMES = 5
+# Of a model's keys, these say where its own labels are. Those of --labelled are found anew.
+FOUND_ANEW = {"label_field": None, "label_type": "uint32", "label_root": None, "topic": None}
+
+
+def propagate(
+    place: Path,
+    labelled: Path,
+    destination: Destination,
+    *,
+    model: Path | None,
+    poses: Path | None,
+    data: str | None,
+    ignore: Sequence[int],
+    topic: str | None,
+    options: LabellerOptions,
+) -> None:
+    """Label the drive at `place` from the frames in the folder `labelled`, and from a `model`."""
+    destination.check([place])
+    if model and data:
+        raise UserError("-d names the classes where there is no model. Leave it out.")
+    saved = open_model(model) if model else None
+    refs = [ref for own in recordings_of(loose_scans([place], topic)) for ref in own]
+    own = saved.configured(options.overrides) if saved else _surveyed(refs, options)
+    Reader(own).preflight(refs)
+    truth = _labels_in(labelled, own, options)
+    config = _with_classes(own, truth, ignore, data, of_model=bool(saved))
+    reader = Reader(config)
+    sources = _Sources.find(truth, refs, reader, labelled, place)
+
+    with advising_on_memory(LESS_IN_LABELLING):
+        labeller = options.load(saved, own, warn) if saved else None
+        if labeller:
+            labeller.require_confidence()
+        drive = open_drive(refs, reader, poses)
+        true_refs = [drive.refs[number] for number in sorted(sources.scans)]
+        learnt = copies_among(true_refs, saved.trained_on, reader) if saved else []
+        propagation = Propagation(
+            drive,
+            reader.classes,
+            sources.scans,
+            sources.classes_of,
+            labeller,
+            [drive.index_of[ref] for ref in learnt],
+        )
+        predictor = Predictor(
+            name=f"from {counted(len(true_refs), 'labelled frame')}",
+            source=f"the {counted(len(true_refs), 'labelled frame')} of {labelled}",
+            config=config,
+            label=propagation.label,
+            settings={"width": None, "precision": None},
+        )
+        if labeller:
+            alone = Predictor.of(labeller, with_confidence=True)
+            name, source = f"{predictor.name} and {alone.name}", f"{predictor.source} and {model}"
+            predictor = replace(
+                alone, name=name, source=source, config=config, label=predictor.label
+            )
+        how = {
+            "post_processing": "propagated",
+            "drive": outputs.digest(f"{drive.digest}{sources.digest()}".encode())[:16],
+            "labelled": [ref.prediction for ref in true_refs],
+        }
+        predictor = replace(predictor, settings=predictor.settings | how, true_keys=sources.keys())
+        delivery = Delivery(destination, predictor, drive.refs, drive, set(true_refs))
+        delivery.run()
+        delivery.look_at_the_rest()
+
+        proposed = worth_labelling(drive, propagation.quality.doubt, PROPOSED_FRAMES)
+        notes = propagation.quality.lines()
+        if proposed:
+            notes.append(f"label next: {listed([drive.refs[number].id for number in proposed])}")
+        say("\n".join(notes))
+        delivery.finish(notes, proposed)
+
+
+def _surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:
+    """Return a configuration that knows these scans' empty slots, and a range view to draw."""
+    config = plain_config(refs, options.overrides)
+    found = survey(sample_scans(refs, config.sensor), config.sensor).keys
+    wanted = {key: found[key] for key in found.keys() - {"rows", "rings", "beams", "ring_field"}}
+    return config.changed({"dataset.sensor": wanted}).changed(options.overrides)
+
+
+def _labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
+    """Find and read the labels in `folder` as `init` does. Only the scans' points are needed."""
+    if folder.exists() and is_bag(folder):
+        raise UserError(f"--labelled takes a folder of labelled scans, and {folder} is a bag.")
+    start = config.changed(ONLY_XYZ).plain()
+    sensor = start["arch"]["dataset"]["sensor"]
+    data = {key: value for key, value in start["data"].items() if key != "split"} | FOUND_ANEW
+    draft = Draft(folder, options.overrides, start["arch"], sensor, data | discover_layout(folder))
+    scans = scans_of(draft.config(), ("train", "valid"))
+    draft.sensor |= scan_keys(
+        max(spread(scans, 8), key=lambda ref: ref.size()), draft.config().sensor
+    )
+    return find_labels(draft)
+
+
+def _with_classes(
+    config: Config, truth: Truth, ignore: Sequence[int], data: str | None, *, of_model: bool
+) -> Config:
+    """Return `config` with the model's or the data file's classes, and one for each further id."""
+    if data:
+        config = config.with_data(classes=load_config(None, data).data.classes, content={})
+    elif not of_model:
+        if not truth.ids() - set(ignore):
+            return config  # and there is no labelled frame, which is refused next
+        return config.changed({"content": {}} | discover_classes(truth, ignore))
+    classes, known = list(config.data.classes), config.data.class_of_id
+    if learnt := [i for i in ignore if i in known and not classes[known[i]].ignore]:
+        raise UserError(f"--ignore {learnt[0]}: that id means {classes[known[learnt[0]]].name}.")
+    new = sorted(truth.ids() - known.keys())
+    if len(classes) + len(new) > MAX_CLASSES:
+        raise UserError(f"the labels hold {len(new):,} new ids, and the limit is 1,024 classes.")
+    if carried := [str(i) for i in new if i not in ignore]:
+        warn(f"no class has the ids {listed(carried)}, so only the labelled frames can give them")
+    classes += [new_class(i, index, i in ignore) for index, i in enumerate(new, len(classes))]
+    return config.with_data(classes=classes)
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """The labelled scans that are frames of the drive, by those frames' numbers."""
+
+    scans: dict[int, ScanRef]
+    truth: Truth
+    frames: list[ScanRef]
+    reader: Reader
+
+    @classmethod
+    def find(
+        cls, truth: Truth, frames: list[ScanRef], reader: Reader, folder: Path, drive: Path
+    ) -> "_Sources":
+        true = truth.true(reader.classes.ignored_ids)
+        if not true:
+            cause = truth.on_predictions() or next(iter(truth.missing()), "its ids are ignored.")
+            raise UserError(f"no scan in {folder} has labels: {cause}")
+        found = find_frames(true, truth.reader, frames, reader)
+        if not found:
+            raise UserError(
+                f"no labelled scan in {folder} is a frame of {drive}: {true[0].source} has other "
+                "points than all of them. Label frames that `suggest` or `extract` took from it."
+            )
+        if others := [ref.id for ref in true if ref not in found]:
+            warn(f"these labelled scans are no frames of {drive}: {listed(others)}")
+        sources = cls({number: ref for ref, number in found.items()}, truth, frames, reader)
+        for ref, number in found.items():
+            if sources.scans[number] != ref and not np.array_equal(
+                sources.classes_of(number), replace(sources, scans={number: ref}).classes_of(number)
+            ):
+                raise UserError(
+                    f"{ref.source} and {sources.scans[number].source} are the same frame, with "
+                    "other labels. Keep the right one, and move the other away."
+                )
+        if len(sources.scans) == len(frames):
+            raise UserError(f"every frame of {drive} has labels, so there is none to propagate to.")
+        return sources
+
+    def classes_of(self, number: int) -> np.ndarray:
+        """Return the true classes (N,) of the slots of the drive's frame `number`."""
+        ref = self.scans[number]
+        labelled = self.truth.reader.scan(ref, labelled=True)
+        ids = ids_for(self.reader.scan(self.frames[number]), labelled, NO_LABEL)
+        return self.reader.classes.to_classes(ids, ref.label_source)
+
+    def digest(self) -> str:
+        return (
+            f"{sorted(self.scans)}{self.truth.digest([r for _, r in sorted(self.scans.items())])}"
+        )
+
+    def keys(self) -> set[str]:
+        return {
+            provenance.key_of(own.counts) for own in self.truth.labels.values() if not own.predicted
+        }
