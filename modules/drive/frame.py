@@ -8,6 +8,7 @@ from typing_extensions import Self
 
 from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.modules.drive.geometry import (
+    AXIS_BITS,
     FreeSpace,
     connected,
     heights_above_ground,
@@ -20,6 +21,8 @@ CELL = 0.2
 GROUND_THICKNESS = 0.15
 # Cells of one object lie in voxels of this size that touch. They are tall, to span the beams' gaps.
 OBJECT_VOXEL = (0.3, 0.3, 0.6)
+# What is lower joins no two objects, or grass and kerbs would tie a person to the next bush.
+LOW = 0.4
 NO_OBJECT = -1
 
 
@@ -87,9 +90,17 @@ class Frame:
 
     @cached_property
     def objects(self) -> Objects:
-        """The clusters of the cells above the ground."""
-        of_cell = np.full(len(self), NO_OBJECT)
-        of_cell[~self.ground] = connected(self.xyz[:, ~self.ground] / np.c_[[*OBJECT_VOXEL]])
+        """The clusters of the cells above `LOW`, each with the low cells right under it."""
+        voxels, of_cell = self.xyz / np.c_[[*OBJECT_VOXEL]], np.full(len(self), NO_OBJECT)
+        high = np.flatnonzero(~self.ground & (self.heights > LOW))
+        of_cell[high] = connected(voxels.take(high, 1))
+
+        column_of = voxel_keys(voxels) >> AXIS_BITS
+        above = high[self.heights[high] < LOW + OBJECT_VOXEL[2]]
+        columns, first = np.unique(column_of[above], return_index=True)
+        low = np.flatnonzero(~self.ground & (self.heights <= LOW))
+        low = low[np.isin(column_of[low], columns)]
+        of_cell[low] = of_cell[above[first]][np.searchsorted(columns, column_of[low])]
         return Objects.of(self, of_cell)
 
     @cached_property

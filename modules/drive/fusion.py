@@ -30,6 +30,8 @@ VOTE_STEP = 2**-10
 CLASS_BITS = 11
 # An object of up to this length and height is one thing, and its cells vote together too.
 THING_LENGTH, THING_HEIGHT = 8, 2
+# The lengths that part people and posts from vehicles, and those from walls.
+SIZE_BANDS, SIZE_POWER = (1.5, 6), 0.35
 
 
 class Ballot(NamedTuple):
@@ -109,6 +111,36 @@ def _voter(number: int, own: Finished, frame: Frame, pose: np.ndarray, doubt: in
     return Voter(number, own, frame, voxels, ballots)
 
 
+def _by_objects(votes: np.ndarray, frame: Frame, own: np.ndarray) -> np.ndarray:
+    """Turn the cells' votes (M, C + 1) into probabilities, with regard to their objects.
+
+    A thing's cells share their votes. And a class counts for more in objects of the size to which
+    the frame's `own` classes (N,) mostly give it, so that a majority of bushes does not swallow
+    the few people.
+    """
+    objects, columns = frame.objects, votes.shape[1]
+    is_tall = objects.tops > THING_HEIGHT
+    means = objects.means(votes)
+    means[:-1][is_tall | (objects.lengths > THING_LENGTH)] = 0
+    votes += means.take(objects.of_cell, 0)
+
+    sizes = 2 * len(SIZE_BANDS) + 3  # with one for the cells that are in no object
+    size_of = np.append(1 + 2 * np.digitize(objects.lengths, SIZE_BANDS) + is_tall, 0)
+    size_of = size_of[objects.of_cell]
+    places = size_of[frame.cell_of] * columns + own[frame.valid]
+    counts = 1 + np.bincount(places, 1 / frame.sizes[frame.cell_of], sizes * columns).reshape(
+        sizes, -1
+    )
+    suits = ((counts / counts.sum(0)) ** SIZE_POWER).astype(np.float32)
+
+    total, doubt = np.einsum("mc->m", votes) + 1e-9, votes[:, -1].copy()
+    suits[:, -1] = 0
+    votes *= suits.take(size_of, 0)
+    votes *= ((1 - doubt / total) / (np.einsum("mc->m", votes) + 1e-9))[:, None]
+    votes[:, -1] = doubt / total
+    return votes
+
+
 class _Window:
     """The votes of the frames that have entered and not yet left."""
 
@@ -138,12 +170,7 @@ class _Window:
         if len(frame):
             for total, (keys, row_of) in zip(self.totals, voter.voxels, strict=True):
                 shares += total.shares(keys, self.columns).take(row_of, 0)
-            objects = frame.objects
-            is_thing = np.append(
-                (objects.lengths < THING_LENGTH) & (objects.tops < THING_HEIGHT), False
-            )
-            shares += (objects.means(shares) * is_thing[:, None]).take(objects.of_cell, 0)
-            shares /= np.maximum(np.einsum("mc->m", shares), 1e-9)[:, None]
+            shares = _by_objects(shares, frame, voter.own.classes)
         return Fused(voter.number, voter.own, frame, shares)
 
 

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.drive.frame import Frame
 from rangeseg.modules.drive.fusion import Fused, fuse
 from rangeseg.modules.drive.poses.alignment import Landmarks, fit_of
-from rangeseg.modules.drive.quality import CARRIED, DOUBT, MODEL, NO_SOURCE, Quality, expected_share
+from rangeseg.modules.drive.quality import DOUBT, NO_EVIDENCE, Decision, Quality, evidence_of
 from rangeseg.modules.drive.tracking import Followed, View, follow
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.predictor import Failures, Finished
@@ -29,16 +28,6 @@ MAX_FOLLOWED_FRAMES = 300
 # In the place of a model, this weight goes to no class.
 DOUBT_WITHOUT_MODEL = 0.6
 MIN_CONFIDENCE_WITHOUT_MODEL = 0.5
-# A label counts as carried if the labelled frames give it more weight than the model could.
-MIN_CARRIED = 1
-
-
-class Decision(NamedTuple):
-    """The class, the confidence and the source (M,) of each of a frame's cells."""
-
-    classes: np.ndarray
-    confidence: np.ndarray
-    source: np.ndarray
 
 
 class Propagation:
@@ -76,14 +65,16 @@ class Propagation:
             self._counted.add(number)
             if number in self._by_height:
                 if is_new:
-                    self._check(fused)
+                    # `_decide` draws on the other labelled frames only, so this tests it.
+                    shares, learnt = self._source(number).shares, number in self.learnt
+                    self.quality.check(frame, self._decide(fused), shares, learnt=learnt)
                 truth = self.truth_of(number)
                 known = np.isin(truth, self.classes.scored)
                 result = own._replace(classes=truth, confidence=known.astype(np.float32))
             else:
                 decision = self._decide(fused)
                 if is_new:
-                    self.quality.note(number, decision.source, decision.confidence, frame.sizes)
+                    self.quality.note(number, frame, decision)
                 result = self._on_points(fused, decision)
             if number in wanted:
                 yield result
@@ -132,14 +123,11 @@ class Propagation:
         share = weights[cells, best] / np.maximum(weights.sum(1), 1e-12)
         confidence = (share * totals / (totals + doubt + DOUBT)).astype(np.float32)
 
-        if self.labeller:
-            source = np.where(from_labels[cells, best] >= MIN_CARRIED, CARRIED, MODEL)
-            source[totals == 0] = NO_SOURCE
-        else:
-            source = np.where(confidence >= MIN_CONFIDENCE_WITHOUT_MODEL, CARRIED, NO_SOURCE)
-        unlabelled = source == NO_SOURCE
+        evidence = evidence_of(from_labels[cells, best], has_model=bool(self.labeller))
+        unlabelled = (totals == 0) if self.labeller else confidence < MIN_CONFIDENCE_WITHOUT_MODEL
+        evidence[unlabelled] = NO_EVIDENCE
         best[unlabelled], confidence[unlabelled] = self.classes.void, 0
-        return Decision(best, confidence, source)
+        return Decision(best, confidence, evidence)
 
     def _on_points(self, fused: Fused, decision: Decision) -> Finished:
         own, frame = fused.own, fused.frame
@@ -149,18 +137,6 @@ class Propagation:
             return own._replace(classes=classes, confidence=own.confidence / np.float32(1 + DOUBT))
         classes = frame.to_points(decision.classes, self.classes.void)
         return own._replace(classes=classes, confidence=frame.to_points(decision.confidence, 0))
-
-    def _check(self, fused: Fused) -> None:
-        """Label a labelled frame as if it were none, and count what comes out right."""
-        decision, shares = self._decide(fused), self._source(fused.number).shares
-        known = shares.sum(1) * fused.frame.sizes
-        chosen = shares[np.arange(len(shares)), decision.classes.clip(max=shares.shape[1] - 1)]
-        right = chosen * fused.frame.sizes
-        if fused.number in self.learnt:
-            # Its own training frames flatter a model, about as much as its confidence is modest.
-            middle = (right + known * expected_share(decision.confidence)) / 2
-            right = np.where(decision.source == MODEL, middle, right)
-        self.quality.check(decision.source, decision.confidence, known, right)
 
     def _sources_for(self, number: int, frame: Frame) -> list[int]:
         """Return the labelled frames before and after a frame, and others at the same place."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from rangeseg.modules.drive.frame import Frame, Objects
+from rangeseg.modules.drive.frame import NO_OBJECT, Frame, Objects
 from rangeseg.modules.drive.geometry import moved
 
 # What could move: it is no longer and no taller than a lorry, and stands on the ground.
@@ -139,7 +139,9 @@ def _advance(tracks: list[Track], before: View, view: View) -> Iterator[tuple[Tr
             track.misses += 1
             matches += _leaps(place, track, before, view, candidates, centres)
         elif len(found) > STILL_THERE * track.last.xyz.shape[1]:
-            same = int(np.bincount(objects.of_cell[found]).argmax())
+            same = int(np.bincount(objects.of_cell[found] + 1).argmax()) - 1
+            if same == NO_OBJECT:
+                continue
             # It shows more of itself from another side, but must not have merged with a neighbour.
             fits = objects.lengths[same] < 1.5 * track.last.length + 1
             if candidates[same] and fits and objects.tops[same] < track.last.top + 0.8:
