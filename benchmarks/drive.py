@@ -272,48 +272,47 @@ def fuse(bench: Bench) -> None:
     moving("scene 6, a model of the other scenes", [scene_six])
 
 
+def _replayed(drive: Path, frames: int, target: Path) -> Path:
+    """Make a drive of so many frames, which goes to and fro along `drive` if that is shorter."""
+    lines = (drive / "poses.txt").read_text().splitlines(keepends=True)
+    order = np.resize([*range(len(lines)), *range(len(lines) - 2, 0, -1)], frames)
+    (target / "velodyne").mkdir()
+    for number, own in enumerate(order):
+        (target / f"velodyne/{number:06d}.bin").symlink_to(drive / f"velodyne/{own:06d}.bin")
+    (target / "poses.txt").write_text("".join(lines[own] for own in order))
+    if (drive / "calib.txt").exists():
+        shutil.copy(drive / "calib.txt", target)
+    return target
+
+
 def cost(bench: Bench) -> None:
-    """Time the commands on a drive and on a tenth of it, as the best of `repeats` runs."""
+    """Time the commands on drives that are each ten times as long as the one before."""
     run = sequence(bench.unpacked("kitti-08-run", "kitti-90", "kitti-08-run"), 8)
     simulated = bench.folder / "simulated"
     if not simulated.exists():
         write_drive(simulated, drive_scans(0, 400, hard=True, columns=2048))
     model, rows = bench.kitti_model(0), []
-    for name, drive, frames, labelled, repeats in (
-        ("kitti-08-run", run, 60, [2], 3),
-        ("simulated", simulated, 400, range(20, 400, 40), 1),
+    for name, drive, lengths in (
+        ("kitti-08-run", run, (6, 60, 600)),
+        ("simulated", simulated, (40, 400)),
     ):
-        short = picked(drive, range(frames // 10), bench.fresh(), ["velodyne"])
-        lines = (drive / "poses.txt").read_text().splitlines(keepends=True)
-        (short / "poses.txt").write_text("".join(lines[: frames // 10]))
-        if (drive / "calib.txt").exists():
-            shutil.copy(drive / "calib.txt", short)
-        for command in ("predict", "predict --fuse", "propagate"):
-            figures = []
-            for folder, count in ((short, frames // 10), (drive, frames)):
-                line = [*command.split(), model, folder / "velodyne"]
-                if command == "propagate":
-                    own = picked(drive, [i for i in labelled if i < count], bench.fresh())
-                    line = [command, folder / "velodyne", "--model", model, "--labelled", own]
-                if command != "predict":
-                    line += ["--poses", folder / "poses.txt"]
-                runs = [bench.run(*line, "-o", bench.fresh())[1:] for _ in range(repeats)]
-                figures.append(np.min(runs, 0))
-            (few, small), (many, large) = figures
-            each = 1000 * (many - few) / (frames - frames // 10)
-            rows.append(
-                [
-                    f"{name}, {command}",
-                    frames,
-                    f"{few:.1f}",
-                    f"{many:.1f}",
-                    f"{each:.0f}",
-                    f"{small:.0f}",
-                    f"{large:.0f}",
+        for frames in lengths:
+            folder = _replayed(drive, frames, bench.fresh())
+            poses = ["--poses", folder / "poses.txt"]
+            lines = [["predict", model, folder], ["predict", model, folder, "--fuse", *poses]]
+            if drive is simulated:  # of which every 40th frame is labelled
+                labelled = picked(drive, range(20, frames, 40), bench.fresh())
+                lines.append(
+                    ["propagate", folder, "--model", model, "--labelled", labelled, *poses]
+                )
+            rows.append([name, frames])
+            for line in lines:
+                runs = [
+                    bench.run(*line, "-o", bench.fresh())[1:] for _ in range(1 + 2 * (frames < 100))
                 ]
-            )
-    header = ("", "frames", "s, a tenth", "s, all", "ms a further frame", "MB, a tenth", "MB, all")
-    print(table(header, rows))
+                rows[-1].append("{:.1f} s, {:.0f} MB".format(*np.min(runs, 0)))
+            rows[-1] += [""] * (3 - len(lines))
+    print(table(("drive", "frames", "predict", "predict --fuse", "propagate"), rows))
 
 
 def main() -> None:

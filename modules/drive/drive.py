@@ -9,13 +9,16 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from rangeseg.common import outputs
-from rangeseg.common.streams import in_threads
+from rangeseg.common.streams import spread
 from rangeseg.dataset.identity import scan_key
+from rangeseg.dataset.layouts.bag import BagScan
 from rangeseg.dataset.layouts.splitting import moment_of, name_of
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.frame import Frame
 from rangeseg.modules.drive.levelling import Levelling
+
+SAMPLE_CLOUDS = 16
 
 
 @dataclass(frozen=True)
@@ -80,5 +83,9 @@ def recordings_of(refs: Sequence[ScanRef]) -> list[list[ScanRef]]:
 
 def digest_of(refs: Sequence[ScanRef], reader: Reader) -> str:
     """Return a digest of the scans' contents, order and unit, which their names do not change."""
-    contents = [key.split(":")[-2:] for key in in_threads(scan_key, refs)]
+    # A bag's cloud can only be read whole, and its name tells it apart as well.
+    clouds = [ref for ref in refs if isinstance(ref, BagScan)]
+    sample = [*spread(clouds, SAMPLE_CLOUDS), *(r for r in refs if not isinstance(r, BagScan))]
+    contents = [scan_key(ref).split(":")[-2:] for ref in sample]
+    contents += [[ref.frame.name, str(ref.size())] for ref in clouds]
     return outputs.digest(repr((contents, reader.sensor.xyz_scale)).encode())[:24]

@@ -11,6 +11,7 @@ from rangeseg.modules.drive.geometry import (
     AXIS_BITS,
     FreeSpace,
     connected,
+    distinct,
     heights_above_ground,
     sums_by,
     voxel_keys,
@@ -79,11 +80,13 @@ class Frame:
         xyz = levelling.points(cloud)
         heights = heights_above_ground(xyz)
         keys = 2 * voxel_keys(xyz / CELL) + (heights < GROUND_THICKNESS)
-        keys, cell_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        keys, cell_of = distinct(keys)
+        sizes = np.bincount(cell_of).astype(np.int32)
         sums = np.stack([np.bincount(cell_of, values, len(keys)) for values in (*xyz, heights)])
         means = (sums / sizes).astype(np.float32)
+        cell_of = cell_of.astype(np.min_scalar_type(len(keys)))  # many frames wait in a window
         valid = cloud.valid.numpy().copy()  # a view would keep the tensor alive
-        return cls(means[:3], means[3], keys % 2 == 1, sizes, valid, cell_of.astype(np.int32))
+        return cls(means[:3], means[3], keys % 2 == 1, sizes, valid, cell_of)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -91,7 +94,7 @@ class Frame:
     @cached_property
     def objects(self) -> Objects:
         """The clusters of the cells above `LOW`, each with the low cells right under it."""
-        voxels, of_cell = self.xyz / np.c_[[*OBJECT_VOXEL]], np.full(len(self), NO_OBJECT)
+        voxels, of_cell = self.xyz / np.c_[[*OBJECT_VOXEL]], np.full(len(self), NO_OBJECT, np.int32)
         high = np.flatnonzero(~self.ground & (self.heights > LOW))
         of_cell[high] = connected(voxels.take(high, 1))
 

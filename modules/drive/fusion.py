@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rangeseg.common.streams import in_threads
+from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.drive.frame import Frame
-from rangeseg.modules.drive.geometry import moved, voxel_keys
+from rangeseg.modules.drive.geometry import distinct, moved, voxel_keys
+from rangeseg.modules.drive.votes import CLASS_BITS, Tally, as_votes
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.predictor import Failures, Finished, Predictor
 
@@ -25,55 +28,22 @@ WINDOW = 10
 GRIDS = ((0.5, 0.0), (1.0, 0.25), (1.0, 0.75))
 # On the ground the voxels are so many times flatter, which tells a kerb from the road.
 GROUND_FLATTENING = 6
-# Votes are whole multiples of this, so that taking one back leaves no rounding error.
-VOTE_STEP = 2**-10
-CLASS_BITS = 11
 # An object of up to this length and height is one thing, and its cells vote together too.
 THING_LENGTH, THING_HEIGHT = 8, 2
-# The lengths that part people and posts from vehicles, and those from walls.
+# These lengths part people and posts from vehicles, and those from walls.
 SIZE_BANDS, SIZE_POWER = (1.5, 6), 0.35
 
 
-class Ballot(NamedTuple):
-    """One frame's votes in one grid, as sorted keys (voxel and class) with whole numbers."""
-
-    keys: np.ndarray
-    votes: np.ndarray
-
-    def plus(self, others: Sequence["Ballot"]) -> "Ballot":
-        keys, votes = (np.concatenate(parts) for parts in zip(self, *others, strict=True))
-        return _added(keys, votes)
-
-    def negated(self) -> "Ballot":
-        return Ballot(self.keys, -self.votes)
-
-    def shares(self, voxels: np.ndarray, columns: int) -> np.ndarray:
-        """Return each class's share (V, columns) of the votes in the sorted `voxels` (V,)."""
-        rows = np.searchsorted(voxels, self.keys >> CLASS_BITS).clip(max=len(voxels) - 1)
-        own = np.flatnonzero(voxels[rows] == self.keys >> CLASS_BITS)
-        rows, votes = rows[own], self.votes[own]
-        shares = np.zeros((len(voxels), columns), np.float32)
-        shares[rows, self.keys[own] % 2**CLASS_BITS] = votes / np.bincount(rows, votes)[rows]
-        return shares
-
-
-def _added(keys: np.ndarray, votes: np.ndarray) -> Ballot:
-    """Add up the votes that have the same key, and drop those that come to nothing."""
-    order = np.argsort(keys, kind="stable")  # which is quick on runs that are sorted already
-    keys = keys[order]
-    starts = np.flatnonzero(np.diff(keys, prepend=-1))
-    totals = np.add.reduceat(votes[order], starts)
-    return Ballot(keys[starts][totals != 0], totals[totals != 0])
-
-
 class Voter(NamedTuple):
-    """A frame that the model has labelled, with its votes in each grid."""
+    """A frame of N slots and M cells that the model has labelled. It waits without its scan."""
 
     number: int
-    own: Finished
+    classes: np.ndarray  # (N,): the model's own
+    confidence: np.ndarray  # (N,)
     frame: Frame
-    voxels: list[tuple[np.ndarray, np.ndarray]]  # the sorted keys (V,), and each cell's row (M,)
-    ballots: list[Ballot]
+    suits: np.ndarray  # (sizes, C): how well each class suits objects of each size
+    voxels: list[tuple[np.ndarray, np.ndarray]]  # each grid's keys (V,), and the cells' rows (M,)
+    tallies: list[Tally]  # in each grid
 
 
 class Fused(NamedTuple):
@@ -82,119 +52,110 @@ class Fused(NamedTuple):
     number: int
     own: Finished
     frame: Frame
-    # (M, C + 1) for the frame's cells. The last column is the doubt, which goes to no class.
-    probabilities: np.ndarray
+    probabilities: np.ndarray  # (M, C). Their sum lacks the model's doubt.
 
 
-def _voter(number: int, own: Finished, frame: Frame, pose: np.ndarray, doubt: int) -> Voter:
-    """Let each point vote for its class by its confidence, and for `doubt` by the rest."""
+def _sizes(frame: Frame) -> np.ndarray:
+    """Return the band (M,) of the size of each cell's object, and 0 for a cell that is in none."""
+    objects = frame.objects
+    bands = 1 + 2 * np.digitize(objects.lengths, SIZE_BANDS) + (objects.tops > THING_HEIGHT)
+    return np.append(bands, 0)[objects.of_cell]
+
+
+def _voter(drive: Drive, own: Finished, cloud: Cloud, count: int) -> Voter:
+    """Let the points of a frame vote for their classes, of which there are `count`."""
     assert own.confidence is not None
-    confidence = own.confidence[frame.valid]
+    number, frame = drive.index_of[own.ref], Frame.of(cloud, drive.levelling)
+    voting = np.flatnonzero(own.confidence[frame.valid])
+    classes, confidence = (values[frame.valid][voting] for values in (own.classes, own.confidence))
+    pairs, pair_of = distinct((frame.cell_of[voting].astype(np.int64) << CLASS_BITS) + classes)
+    cells, classes = np.divmod(pairs, 2**CLASS_BITS)
     # Each cell has one vote, so that a near scan does not drown the others.
-    weights = 1 / (frame.sizes * VOTE_STEP)
-    # Most cells have one class, so their points' votes are added up before the grids take them.
-    by_cell = np.bincount(frame.cell_of, confidence > 0, len(frame))
-    keys = (frame.cell_of.astype(np.int64) << CLASS_BITS) + own.classes[frame.valid]
-    keys, sums = _added(keys, confidence)
-    cells, classes = keys >> CLASS_BITS, keys % 2**CLASS_BITS
-    unsure = by_cell - np.bincount(cells, sums, len(frame))
-    cells, classes = np.r_[cells, : len(frame)], np.r_[classes, np.full(len(frame), doubt)]
-    votes = np.round(np.r_[sums, unsure] * weights[cells]).astype(np.int64)
+    shares, sure = (np.bincount(pair_of, own) / frame.sizes[cells] for own in (None, confidence))
+    votes = as_votes(shares, sure)
 
-    xyz = moved(pose, frame.xyz.astype(float))
+    xyz = moved(drive.poses[number], frame.xyz.astype(float))
     xyz[2] *= np.where(frame.ground, GROUND_FLATTENING, 1)
-    voxels, ballots = [], []
-    for size, offset in GRIDS:
-        of_cell = 2 * voxel_keys(xyz / size + offset) + frame.ground
-        voxels.append(np.unique(of_cell, return_inverse=True))
-        ballots.append(_added((of_cell[cells] << CLASS_BITS) + classes, votes))
-    return Voter(number, own, frame, voxels, ballots)
+    voxels = [distinct(2 * voxel_keys(xyz / size + shift) + frame.ground) for size, shift in GRIDS]
+    tallies = [Tally.of(keys, row_of[cells], classes, votes) for keys, row_of in voxels]
+
+    bands = 2 * len(SIZE_BANDS) + 3
+    by_size = 1 + np.bincount(_sizes(frame)[cells] * count + classes, shares, bands * count)
+    by_size = by_size.reshape(bands, count)
+    suits = ((by_size / by_size.sum(0)) ** SIZE_POWER).astype(np.float32)
+    # Copies, since torch's own arrays would fragment the network's memory while they wait.
+    classes, confidence = own.classes.astype(np.int16), own.confidence.copy()
+    return Voter(number, classes, confidence, frame, suits, voxels, tallies)
 
 
-def _by_objects(votes: np.ndarray, frame: Frame, own: np.ndarray) -> np.ndarray:
-    """Turn the cells' votes (M, C + 1) into probabilities, with regard to their objects.
+def _probabilities(voter: Voter, totals: list[Tally]) -> np.ndarray:
+    """Return the cells' probabilities (M, C) from the window's votes in each grid.
 
     A thing's cells share their votes. And a class counts for more in objects of the size to which
-    the frame's `own` classes (N,) mostly give it, so that a majority of bushes does not swallow
-    the few people.
+    the frame itself mostly gives it, so that a majority of bushes does not swallow the few people.
     """
-    objects, columns = frame.objects, votes.shape[1]
-    is_tall = objects.tops > THING_HEIGHT
-    means = objects.means(votes)
-    means[:-1][is_tall | (objects.lengths > THING_LENGTH)] = 0
-    votes += means.take(objects.of_cell, 0)
+    frame, objects = voter.frame, voter.frame.objects
+    votes = np.zeros((len(frame), voter.suits.shape[1]), np.float32)
+    for total, (keys, row_of) in zip(totals, voter.voxels, strict=True):
+        votes += total.shares(keys, votes.shape[1]).take(row_of, 0)
+    is_thing = (objects.lengths <= THING_LENGTH) & (objects.tops <= THING_HEIGHT)
+    in_things = np.flatnonzero(np.append(is_thing, False)[objects.of_cell])
+    votes[in_things] = (votes[in_things] + objects.means(votes)[objects.of_cell[in_things]]) / 2
 
-    sizes = 2 * len(SIZE_BANDS) + 3  # with one for the cells that are in no object
-    size_of = np.append(1 + 2 * np.digitize(objects.lengths, SIZE_BANDS) + is_tall, 0)
-    size_of = size_of[objects.of_cell]
-    places = size_of[frame.cell_of] * columns + own[frame.valid]
-    counts = 1 + np.bincount(places, 1 / frame.sizes[frame.cell_of], sizes * columns).reshape(
-        sizes, -1
-    )
-    suits = ((counts / counts.sum(0)) ** SIZE_POWER).astype(np.float32)
-
-    total, doubt = np.einsum("mc->m", votes) + 1e-9, votes[:, -1].copy()
-    suits[:, -1] = 0
-    votes *= suits.take(size_of, 0)
-    votes *= ((1 - doubt / total) / (np.einsum("mc->m", votes) + 1e-9))[:, None]
-    votes[:, -1] = doubt / total
+    sure = np.einsum("mc->m", votes) / len(GRIDS)
+    votes *= voter.suits.take(_sizes(frame), 0)
+    votes *= (sure / (np.einsum("mc->m", votes) + 1e-9))[:, None]
     return votes
 
 
 class _Window:
     """The votes of the frames that have entered and not yet left."""
 
-    def __init__(self, drive: Drive, columns: int) -> None:
-        self.drive, self.columns = drive, columns
-        self.members: deque[tuple[int, list[Ballot]]] = deque()
-        self.totals = [Ballot(*np.zeros((2, 0), np.int64)) for _ in GRIDS]
-        self.changes: list[list[Ballot]] = []
+    def __init__(self, drive: Drive) -> None:
+        self.drive = drive
+        self.members: deque[tuple[int, list[Tally]]] = deque()
+        self.totals = [Tally.empty() for _ in GRIDS]
+        self.changes: list[list[Tally]] = []
 
     def are_neighbours(self, one: int, other: int) -> bool:
         return abs(one - other) <= WINDOW and self.drive.stretch[one] == self.drive.stretch[other]
 
+    def around(self, number: int) -> Iterator[int]:
+        others = range(max(number - WINDOW, 0), min(number + WINDOW + 1, len(self.drive.refs)))
+        return (other for other in others if self.are_neighbours(number, other))
+
     def enter(self, voter: Voter) -> None:
-        self.members.append((voter.number, voter.ballots))
-        self.changes.append(voter.ballots)
+        self.members.append((voter.number, voter.tallies))
+        self.changes.append(voter.tallies)
 
     def fused(self, voter: Voter) -> Fused:
         """Count the votes for a frame. Its neighbours must have entered, and no later frame."""
         while not self.are_neighbours(self.members[0][0], voter.number):
-            self.changes.append([ballot.negated() for ballot in self.members.popleft()[1]])
+            self.changes.append([tally.negated() for tally in self.members.popleft()[1]])
         for grid, total in enumerate(self.totals):
-            self.totals[grid] = total.plus([ballots[grid] for ballots in self.changes])
+            self.totals[grid] = total.plus([tallies[grid] for tallies in self.changes])
         self.changes = []
-
-        frame = voter.frame
-        shares = np.zeros((len(frame), self.columns), np.float32)
-        if len(frame):
-            for total, (keys, row_of) in zip(self.totals, voter.voxels, strict=True):
-                shares += total.shares(keys, self.columns).take(row_of, 0)
-            shares = _by_objects(shares, frame, voter.own.classes)
-        return Fused(voter.number, voter.own, frame, shares)
+        ref = self.drive.refs[voter.number]
+        own = Finished(
+            ref, self.drive.reader.scan(ref), voter.classes.astype(int), voter.confidence
+        )
+        return Fused(voter.number, own, voter.frame, _probabilities(voter, self.totals))
 
 
 def fuse(
     drive: Drive, labeller: Labeller, wanted: Collection[int], failures: Failures
 ) -> Iterator[Fused]:
     """Yield the `wanted` frames in the drive's order, labelling only them and their neighbours."""
-    window, wanted = _Window(drive, labeller.classes.count + 1), set(wanted)
-    around = {
-        i + step
-        for i in wanted
-        for step in range(-WINDOW, WINDOW + 1)
-        if 0 <= i + step < len(drive.refs) and window.are_neighbours(i, i + step)
-    }
-    refs = [drive.refs[number] for number in sorted(around)]
+    window, wanted, count = _Window(drive), set(wanted), labeller.classes.count
+    needed = sorted({other for number in wanted for other in window.around(number)})
+    scans = labeller.label_all([drive.refs[i] for i in needed], drive.reader, failures=failures)
+    predictions = ((Finished.of(done, with_confidence=True), done.cloud) for done in scans)
     waiting: deque[Voter] = deque()
-    for done in labeller.label_all(refs, drive.reader, failures=failures):
-        number, frame = drive.index_of[done.ref], Frame.of(done.cloud, drive.levelling)
-        own = Finished.of(done, with_confidence=True)
-        voter = _voter(number, own, frame, drive.poses[number], labeller.classes.count)
-        while waiting and not window.are_neighbours(waiting[0].number, number):
+    for voter in in_threads(lambda pair: _voter(drive, *pair, count), predictions, threads=1):
+        while waiting and not window.are_neighbours(waiting[0].number, voter.number):
             yield window.fused(waiting.popleft())
         window.enter(voter)
-        if number in wanted:
+        if voter.number in wanted:
             waiting.append(voter)
     while waiting:
         yield window.fused(waiting.popleft())
@@ -204,7 +165,7 @@ def _decided(fused: Fused) -> Finished:
     """Give each point that the model has labelled the best class of its cell."""
     own, frame, probabilities = fused.own, fused.frame, fused.probabilities
     assert own.confidence is not None
-    best = probabilities[:, :-1].argmax(1)
+    best = probabilities.argmax(1)
     confidence = frame.to_points(probabilities[np.arange(len(best)), best], 0)
     voted = (own.confidence > 0) & (confidence > 0)
     classes = np.where(voted, frame.to_points(best, 0), own.classes)
@@ -213,7 +174,6 @@ def _decided(fused: Fused) -> Finished:
 
 def fusing(labeller: Labeller, drive: Drive) -> Predictor:
     """Return a predictor that gives the drive's frames the model's fused labels."""
-    labeller.require_confidence()
 
     def label(refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
         for fused in fuse(drive, labeller, [drive.index_of[ref] for ref in refs], failures):

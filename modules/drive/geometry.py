@@ -4,7 +4,9 @@ import numpy as np
 import scipy
 
 # A voxel's key has so many bits for each axis. Voxels that many steps apart share a key.
-AXIS_BITS = 16
+AXIS_BITS = 13
+# These number the points of one scan, of which there are at most `MAX_POINTS`.
+INDEX_BITS = 23
 
 
 def moved(pose: np.ndarray, xyz: np.ndarray) -> np.ndarray:
@@ -20,6 +22,19 @@ def voxel_keys(xyz: np.ndarray) -> np.ndarray:
     return (x << 2 * AXIS_BITS) | (y << AXIS_BITS) | z
 
 
+def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted distinct `keys` (N,), and each one's position among those.
+
+    That is what `np.unique` gives, in a third of its time: the indices ride along in a plain sort.
+    """
+    packed = np.sort((keys << INDEX_BITS) | np.arange(len(keys)))
+    in_order = packed >> INDEX_BITS
+    is_first = np.diff(in_order, prepend=-1) != 0
+    position = np.empty(len(keys), np.int32)
+    position[packed & (2**INDEX_BITS - 1)] = is_first.cumsum(dtype=np.int32) - 1
+    return in_order[is_first], position
+
+
 def sums_by(group: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
     """Add up the rows of `values` (N, C) by their `group` (N,), as (groups, C)."""
     ones, rows = np.ones(len(group), values.dtype), np.arange(len(group) + 1)
@@ -28,15 +43,21 @@ def sums_by(group: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
 
 def connected(xyz: np.ndarray) -> np.ndarray:
     """Number (N,) the points (3, N) by their clusters, which are unit cubes that touch."""
-    keys, voxel_of = np.unique(voxel_keys(xyz), return_inverse=True)
+    keys, voxel_of = distinct(voxel_keys(xyz))
     if not len(keys):
         return voxel_of
-    # Half of a cube's 26 neighbours will do, since a link holds both ways.
-    around = np.mgrid[-1:2, -1:2, -1:2].reshape(3, -1)[:, 14:]
-    wanted = keys + (voxel_keys(around) - voxel_keys(np.zeros((3, 1))))[:, None]
-    found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
-    step, voxel = np.nonzero(keys[found] == wanted)
-    links = (np.ones(len(voxel), bool), (voxel, found[step, voxel]))
+    # A link holds both ways, so the cube above and four of the eight columns around will do. A
+    # column's cubes follow each other among the keys.
+    padded = np.append(keys, [np.iinfo(keys.dtype).max] * 3)
+    ends = [(below := np.flatnonzero(np.diff(keys) == 1), below + 1)]
+    for x, y in ((0, 1), (1, -1), (1, 0), (1, 1)):
+        beside = keys + (x << 2 * AXIS_BITS) + (y << AXIS_BITS)
+        lowest = np.searchsorted(keys, beside - 1)
+        for other in (lowest, lowest + 1, lowest + 2):
+            touching = np.flatnonzero(padded[other] <= beside + 1)
+            ends.append((touching, other[touching]))
+    one, two = map(np.concatenate, zip(*ends, strict=True))
+    links = (np.ones(len(one), bool), (one, two))
     graph = scipy.sparse.coo_array(links, (len(keys), len(keys)))
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1][voxel_of]
 

@@ -16,7 +16,7 @@ from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.drive.geometry import moved
 from rangeseg.modules.sensor.ground import fit_ground, levelling
 
-SAMPLE_SCANS, SAMPLE_POINTS = 5, 30_000
+SAMPLE_SCANS, SAMPLE_POINTS = 5, 24_000
 # In degrees. A smaller tilt may be the road's own.
 MIN_TILT = 5
 # In a street, half of the returns are further away than this. In a room they are nearer.

@@ -95,8 +95,7 @@ class Propagation:
                 failures[ref] = str(error)
                 return None
             frame = Frame.of(cloud, drive.levelling)
-            doubt = np.full((len(frame), 1), DOUBT_WITHOUT_MODEL, np.float32)
-            return Fused(number, self._unlabelled(ref, scan), frame, doubt)
+            return Fused(number, self._unlabelled(ref, scan), frame, np.zeros((len(frame), 0)))
 
         return filter(None, in_threads(read, sorted(numbers)))
 
@@ -112,7 +111,8 @@ class Propagation:
             for own in self._sources_for(number, frame)
         ]
         from_labels = carried(number, frame, sources, self.classes.count)
-        of_model, doubt = fused.probabilities[:, :-1], fused.probabilities[:, -1]
+        of_model = fused.probabilities
+        doubt = 1 - of_model.sum(1) if self.labeller else DOUBT_WITHOUT_MODEL
         weights = from_labels.copy()
         weights[:, : of_model.shape[1]] += of_model
         totals = weights.sum(1)

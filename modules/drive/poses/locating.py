@@ -9,7 +9,7 @@ import numpy as np
 
 from rangeseg.common import ledger
 from rangeseg.common.errors import UserError, reading
-from rangeseg.common.streams import in_threads, progress, spread
+from rangeseg.common.streams import progress, spread
 from rangeseg.common.text import counted, listed, report, warn
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.reader import Reader
@@ -218,5 +218,5 @@ class Locator:
 
     def _steps(self, refs: list[ScanRef], poses: np.ndarray | None) -> list[Step]:
         title = "estimating poses" if poses is None else "checking poses"
-        scans = progress(in_threads(self.landmarks, refs), len(refs), title)
+        scans = progress(map(self.landmarks, refs), len(refs), title)
         return list(checked_steps(scans, poses))
