@@ -10,7 +10,13 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.scan import Scan, ScanRef
-from rangeseg.modules.drive.carrying import LabelledFrame, carried, height_bands, likelihoods
+from rangeseg.modules.drive.carrying import (
+    LabelledFrame,
+    Source,
+    carried,
+    height_bands,
+    likelihoods,
+)
 from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.drive.frame import Frame
 from rangeseg.modules.drive.fusion import Fused, fuse
@@ -50,10 +56,10 @@ class Propagation:
         self.labelled, self.truth_of, self.learnt = sorted(labelled), truth_of, learnt
         self.quality = Quality(len(drive.refs))
         self._counted: set[int] = set()
-        self._source = lru_cache(2 * MAX_OTHERS + 2)(self._read_source)
+        self._labelled = lru_cache(2 * MAX_OTHERS + 2)(self._read_labelled)
         self._followed = lru_cache(4 * MAX_OTHERS + 4)(self._follow)
         numbers = progress(self.labelled, len(self.labelled), "reading the labelled frames")
-        self._by_height = {number: self._source(number).by_height() for number in numbers}
+        self._by_height = {number: self._labelled(number).by_height() for number in numbers}
 
     def label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
         """Yield the labels of these frames. A labelled one gets its own, with a confidence of 1."""
@@ -66,7 +72,7 @@ class Propagation:
             if number in self._by_height:
                 if is_new:
                     # `_decide` draws on the other labelled frames only, so this tests it.
-                    shares, learnt = self._source(number).shares, number in self.learnt
+                    shares, learnt = self._labelled(number).truth, number in self.learnt
                     self.quality.check(frame, self._decide(fused), shares, learnt=learnt)
                 truth = self.truth_of(number)
                 known = np.isin(truth, self.classes.scored)
@@ -107,7 +113,11 @@ class Propagation:
         """Weigh the other labelled frames' evidence against the model's, for each cell."""
         number, frame = fused.number, fused.frame
         sources = [
-            (self._source(own), self.drive.between(own, number), self._followed(own, number > own))
+            Source(
+                self._labelled(own),
+                self.drive.between(own, number),
+                self._followed(own, number > own),
+            )
             for own in self._sources_for(number, frame)
         ]
         from_labels = carried(number, frame, sources, self.classes.count)
@@ -155,18 +165,18 @@ class Propagation:
             if distances[i] <= OTHERS_DISTANCE and (
                 on_path[i]
                 or fit_of(
-                    self._source(own).landmarks, landmarks(), drive.between(own, number)
+                    self._labelled(own).landmarks, landmarks(), drive.between(own, number)
                 ).holds
             ):
                 chosen.append(i)
         return others[chosen].tolist()
 
-    def _read_source(self, number: int) -> LabelledFrame:
+    def _read_labelled(self, number: int) -> LabelledFrame:
         return LabelledFrame(number, self.drive.frame(number), self.truth_of(number), self.classes)
 
     def _follow(self, number: int, forwards: bool) -> Followed:
         """Follow a labelled frame's objects, at most as far as the next labelled frame."""
-        drive, source, step = self.drive, self._source(number), 1 if forwards else -1
+        drive, source, step = self.drive, self._labelled(number), 1 if forwards else -1
 
         def later() -> Iterator[View]:
             for own in range(number + step, len(drive.refs) if forwards else -1, step):

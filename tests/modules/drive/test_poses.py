@@ -1,0 +1,184 @@
+"""Pose files as users have them, and poses held against the clouds."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+from rangeseg import UserError
+from rangeseg.dataset.image.cloud import rotation
+from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.simulate.drive import drive_scans, write_drive
+from rangeseg.modules.drive.poses import odometry
+from rangeseg.modules.drive.poses.files import PoseFile
+from tests.helpers import read_points
+from tests.modules.drive.drives import FRAMES, opened, poses_in, save_poses, steps_of
+
+
+def tum_rows(times, poses):
+    return np.c_[times, poses[:, :3, 3], Rotation.from_matrix(poses[:, :3, :3]).as_quat()]
+
+
+def worst_step(found, true):
+    return np.linalg.norm((np.linalg.inv(steps_of(found)) @ steps_of(true))[:, :3, 3], axis=1).max()
+
+
+FORMS = {
+    "commas": lambda text: text.replace(" ", ", ").encode(),
+    "decimal commas": lambda text: text.replace(" ", ";").replace(".", ",").encode(),
+    "a title and empty rows": lambda text: (
+        "my poses\n\n" + text.replace("\n", "\r\n\r\n")
+    ).encode(),
+    "a header": lambda text: ("# time x y z qx qy qz qw\n" + text).encode("utf-8-sig"),
+    "UTF-16 with tabs": lambda text: text.replace(" ", "\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pose_file_may_be_saved_in_any_usual_way(drive, tmp_path, form):
+    poses, path = poses_in(drive), tmp_path / "poses.csv"
+    for rows in (
+        poses[:, :3].reshape(-1, 12),
+        poses.reshape(-1, 16),
+        tum_rows(range(FRAMES), poses),
+    ):
+        np.savetxt(path, rows, "%.9f")
+        path.write_bytes(FORMS[form](path.read_text()))
+        assert np.allclose(PoseFile.read(path).of_scans(loose_scans([drive])), poses, atol=1e-6)
+
+
+def test_a_cameras_poses_go_through_the_calibration_beside_them(drive, tmp_path):
+    to_camera = np.array([[0, -1, 0, 0.1], [0, 0, -1, -0.2], [1, 0, 0, -0.3], [0, 0, 0, 1]])
+    path = save_poses(
+        tmp_path / "poses.txt", to_camera @ poses_in(drive) @ np.linalg.inv(to_camera)
+    )
+    with pytest.raises(UserError, match=r"does not fit these scans.*calib\.txt"):
+        opened(drive, path)
+    numbers = " ".join(map(str, to_camera[:3].ravel()))
+    (tmp_path / "calib.txt").write_text(f"P0: {'1 ' * 12}\r\ntr: {numbers}\r\n")
+    assert np.allclose(PoseFile.read(path).poses, poses_in(drive), atol=1e-6)
+
+
+def test_poses_of_another_rate_are_interpolated_at_the_scans_times(tmp_path):
+    for name in ("1700000001.5", "1700000001.25", "1700000002.0"):
+        (tmp_path / f"{name}.bin").touch()
+    seconds = np.arange(0, 3, 0.4)
+    poses = np.tile(np.eye(4), (len(seconds), 1, 1))
+    poses[:, 0, 3], poses[:, :3, :3] = 2 * seconds, [rotation(0, 0, 10 * s) for s in seconds]
+    np.savetxt(tmp_path / "odom.tum", tum_rows(1_700_000_000 + seconds, poses), "%.9f")
+    refs = loose_scans([tmp_path])
+    for ref, pose in zip(refs, PoseFile.read(tmp_path / "odom.tum").of_scans(refs), strict=True):
+        own = float(ref.id) - 1_700_000_000
+        assert np.isclose(pose[0, 3], 2 * own) and np.allclose(
+            pose[:3, :3], rotation(0, 0, 10 * own), atol=1e-6
+        )
+
+
+def scaled(poses):
+    poses[4, :3, :3] *= 1.1
+    return poses
+
+
+FAULTS = {
+    "has 11 poses for 12 scans": lambda poses: poses[1:],
+    "has 13 poses for 12 scans": lambda poses: poses[[*range(FRAMES), -1]],
+    "line 5: that is no rigid motion": scaled,
+    "line 1: that is no rigid motion": lambda poses: poses @ np.diag([1, -1, 1, 1]),
+    "line 3: that is no rigid motion": lambda poses: poses * np.c_[[1, 1, np.nan] * 4][..., None],
+    "does not fit these scans: the clouds disagree": lambda poses: poses[::-1],
+    "does not fit these scans": lambda poses: poses[[0] * FRAMES],
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_wrong_pose_file_gets_one_line_and_nothing_is_written(cli, trained, drive, message):
+    path = save_poses(Path("poses.txt"), FAULTS[message](poses_in(drive)))
+    text = cli("predict", trained, drive, "-o", "out", "--fuse", "--poses", path, code=2)
+    assert text.startswith("error: poses.txt") and message in text and text.count("\n") == 1
+    assert not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_a_step_that_the_clouds_contradict_is_recovered_or_else_cut(
+    drive, tmp_path, monkeypatch, capsys
+):
+    wrong = poses_in(drive)
+    wrong[7:, 0, 3] += 1
+    path = save_poses(tmp_path / "poses.txt", wrong)
+    mended = opened(drive, path)
+    assert (
+        not mended.cuts
+        and worst_step(mended.levelling.in_files(mended.poses), poses_in(drive)) < 0.2
+    )
+    assert "the steps to 00/000007 are estimated" in capsys.readouterr().err
+
+    monkeypatch.setattr(odometry, "has_kiss_icp", lambda: False)
+    assert opened(drive, path).stretch.tolist() == [0] * 7 + [1] * 5
+    assert "cut before 00/000007" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_estimated_poses_survive_a_gap_are_cut_at_another_place_and_are_saved(
+    own_drive, tmp_path, no_saved_poses, monkeypatch
+):
+    kept = [0, 1, 2, 8, 9]
+    for frame in set(range(FRAMES)) - set(kept):
+        (own_drive / f"velodyne/{frame:06d}.bin").unlink()
+    other = write_drive(tmp_path / "other", drive_scans(4, 2, columns=256))
+    for frame in (0, 1):
+        shutil.copy(other / f"velodyne/00000{frame}.bin", own_drive / f"velodyne/00002{frame}.bin")
+    found = opened(own_drive)
+    assert found.cuts == [5]
+    assert worst_step(found.levelling.in_files(found.poses)[:5], poses_in(own_drive)[kept]) < 0.25
+
+    monkeypatch.setitem(sys.modules, "kiss_icp.kiss_icp", None)
+    assert np.array_equal(opened(own_drive).poses, found.poses)
+    (own_drive / "velodyne/000021.bin").unlink()
+    with pytest.raises(UserError, match=r"pip install '\.\[poses\]'"):
+        opened(own_drive)
+
+
+@pytest.mark.slow
+def test_a_tilted_sensor_in_a_small_scene_and_in_centimetres_is_located(own_drive):
+    turn, poses = rotation(170, 20, 0), poses_in(own_drive)
+    for path in (own_drive / "velodyne").iterdir():
+        points = read_points(path)
+        points[:, :3] = 40 * points[:, :3] @ turn.T
+        points.tofile(path)
+    poses[:, :3, :3], poses[:, :3, 3] = poses[:, :3, :3] @ turn.T, 0.4 * poses[:, :3, 3]
+    given = save_poses(own_drive / "poses.txt", poses)
+    for source in (given, None):
+        found = opened(own_drive, source, ["dataset.sensor.xyz_scale=0.01"])
+        assert not found.cuts and found.levelling.enlargement > 1.5
+        assert worst_step(found.levelling.in_files(found.poses), poses) < 0.1
+
+
+def test_on_open_ground_given_poses_hold_unless_the_ground_contradicts_them(tmp_path):
+    ranges, angles = np.meshgrid(1.7 / np.tan(np.radians(range(3, 25))), np.arange(0, 6.28, 0.02))
+    ground = np.stack(
+        [ranges * np.cos(angles), ranges * np.sin(angles), ranges * 0 - 1.7, ranges * 0], -1
+    )
+    poses = np.tile(np.eye(4), (4, 1, 1))
+    poses[:, 0, 3], poses[3, 2, 3] = range(4), 1
+    for frame in range(4):
+        ground.astype("<f4").tofile(tmp_path / f"{frame}.bin")
+    assert opened(tmp_path, save_poses(tmp_path / "poses.txt", poses)).cuts == [3]
+
+
+@pytest.mark.slow
+def test_the_real_drive_that_begins_at_speed_is_not_lost(shared, tmp_path):
+    """By itself, kiss-icp takes the first steps of this drive for a standstill."""
+    unpack = runpy.run_path(shared / "data/nuscenes-199/unpack.py")
+    with np.load(shared / "data/nuscenes-199/06.npz") as packed:
+        for frame in range(5):
+            unpack["points_of"](packed[f"velodyne/{frame:06d}.bin"]).tofile(
+                tmp_path / f"{frame}.bin"
+            )
+        packed["poses.txt"].tofile(tmp_path / "poses.txt")
+    found = opened(tmp_path)
+    assert not found.cuts
+    assert worst_step(found.levelling.in_files(found.poses), poses_in(tmp_path)[:5]) < 0.4
