@@ -1,14 +1,13 @@
-"""The manual's way from a bag to a second round, with its commands as they are written."""
+"""The manual's way from a bag to a labelled bag and a model, with its commands as written."""
 
 import shlex
-import subprocess
 
 import numpy as np
 import pytest
 
 from rangeseg.dataset.bags import Bag
 from rangeseg.dataset.image.cloud import rotation
-from rangeseg.dataset.simulate.streets import street_scan
+from rangeseg.dataset.simulate.drive import drive_scans
 from tests.bags import cloud, write_mcap, xyzi
 from tests.editors import cloudcompare, needs
 from tests.helpers import history, stored
@@ -18,22 +17,21 @@ FRAMES, GROUND = 24, "-999:-999:-99:999:999:-0.1"  # the box below -0.1 m
 
 
 def simulated_frames(_request):
-    for seed in range(FRAMES):
-        scan = street_scan(seed, columns=128)
+    for scan, _ in drive_scans(0, FRAMES, step=5, columns=160):
         points = np.c_[scan.xyz, scan.intensity]
         points[::9, :3] = 0
         yield xyzi(points)
 
 
 def ouster_frames(request):
-    """The two real clouds, with their fields and empty slots, turned and scaled into many."""
+    """The two real clouds, with their fields and empty slots, turned and scaled into no drive."""
     bag = Bag(request.getfixturevalue("shared") / "data/bags/ouster.mcap")
     real = [frame.points()[:, ::8] for frame, _ in bag.frames()]
     for index in range(FRAMES):
         points = real[index % 2].copy()
         xyz = np.stack([points[axis] for axis in "xyz"], -1) @ rotation(0, 0, 15 * index)
         for axis, values in zip("xyz", np.moveaxis(xyz, -1, 0), strict=True):
-            points[axis] = values * 1.04**index
+            points[axis] = values * 1.04 ** (7 * index % FRAMES)
         yield points
 
 
@@ -53,7 +51,7 @@ def label_in_cloudcompare(source, target, ground, others):
 
 @needs("CloudCompare")
 @pytest.mark.parametrize("frames", [simulated_frames, ouster_frames])
-def test_from_a_bag_to_a_second_round(cli, tmp_path, request, frames):
+def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames):
     messages = [cloud(points, 100 * index) for index, points in enumerate(frames(request))]
     write_mcap(tmp_path / "drive.mcap", messages)
 
@@ -64,10 +62,8 @@ def test_from_a_bag_to_a_second_round(cli, tmp_path, request, frames):
 
     def run_next_step():
         for program, *arguments in map(shlex.split, next(steps).splitlines()):
-            if program == "rangeseg":
-                cli(*arguments)
-            else:
-                subprocess.run([program, *arguments], check=True)
+            assert program == "rangeseg"
+            cli(*arguments)
 
     def label(source, target, *ids):
         paths = list(tmp_path.glob(f"{source}/*.ply"))
@@ -83,16 +79,26 @@ def test_from_a_bag_to_a_second_round(cli, tmp_path, request, frames):
     arch.write_text(arch.read_text() + "train: {max_epochs: 1, epoch_steps: 40}\n")
     run_next_step()
     run_next_step()
-    second = label("proposals", "next/labels", 40, None)
+    second = label("proposals", "scans/round2/labels", 40, None)
     untouched = next(tmp_path.glob("proposals/*.ply"))
-    cloudcompare(untouched, tmp_path / "next/labels" / untouched.name)
+    cloudcompare(untouched, tmp_path / "scans/round2/labels" / untouched.name)
+    run_next_step()
     run_next_step()
 
-    assert next(steps, None) is None and len(first) == 10 and len(second) >= 8
+    assert next(steps, None) is None and len(first) == 10 and len(second) >= 6
     before, after = (stored(tmp_path / f"logs/round{number}") for number in (1, 2))
-    assert len(after["trained_on"]) == 8 + len(second) - 1 and not first & second
+    assert len(after["trained_on"]) == len(before["trained_on"]) + len(second) - 1
+    assert len(before["trained_on"]) >= 6 and not first & second
     assert after["validated_on"] == before["validated_on"]
     assert untouched.stem not in str(after["trained_on"])
     scores = history(tmp_path / "logs/round2")[-1]
     assert scores["valid_class_iou"].keys() == {"ground", "class_50"} and scores["valid_acc"] > 0.8
     assert all((tmp_path / name).stat().st_size for name in ("proposals.html", "report.html"))
+
+    labelled = [frame.points().ravel() for frame, _ in Bag(tmp_path / "labelled.mcap").frames()]
+    points = np.concatenate(labelled)
+    points = points[points["confidence"] > 0]
+    assert len(labelled) == FRAMES and len(points) > 1000 * FRAMES
+    assert np.mean((points["label"] == 40) == (points["z"] < -0.1)) > 0.9
+    assert "labelled: " in (tmp_path / "drive.html").read_text()
+    assert "on 2 scans" in cli("evaluate", "model.onnx")

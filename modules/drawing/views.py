@@ -54,6 +54,7 @@ def drawn_names(classes: ClassMap) -> list[str]:
 
 LINE = 20  # the height of a line of text
 PAGE_WIDTH, MAX_VIEW_HEIGHT = 1024, 512
+TILE_AREA = 100_000  # in pixels, of each view on a sheet
 # A range image is sparse if a smaller share of its pixels has a point.
 SPARSE = 0.5
 UNSCORED, RIGHT, WRONG = (0, 0, 0), (90, 90, 90), (255, 60, 60)
@@ -107,12 +108,20 @@ def with_gaps_filled(picture: np.ndarray, occupied: np.ndarray, radius: float) -
     return picture[occupied][nearest - 1] * (distance <= radius)[..., None]
 
 
-def in_proportion(view: np.ndarray, occupied: np.ndarray, sensor: Sensor) -> np.ndarray:
-    """Resize a range view to the proportions of the sensor's field of view, at most a page wide."""
+def _aspect(view: np.ndarray, sensor: Sensor) -> float:
+    """Return the true height over the true width of a range view, which may be of one sector."""
+    span = sensor.span * min(1, view.shape[1] / sensor.img_prop.width)
+    return (sensor.fov_up - sensor.fov_down) / span
+
+
+def in_proportion(
+    view: np.ndarray, occupied: np.ndarray, sensor: Sensor, widest: int = PAGE_WIDTH
+) -> np.ndarray:
+    """Resize a range view to the proportions of the sensor's field of view."""
     if (share := occupied.mean()) < SPARSE:  # single pixels on black show no shape
         view = with_gaps_filled(view, occupied, 1.5 / max(share, 0.01) ** 0.5)
-    aspect = (sensor.fov_up - sensor.fov_down) / sensor.span
-    width = round(min(PAGE_WIDTH, MAX_VIEW_HEIGHT / aspect))
+    aspect = _aspect(view, sensor)
+    width = round(min(widest, MAX_VIEW_HEIGHT / aspect))
     size = max(width, 1), max(round(width * aspect), min(len(view), 128))  # no beam is lost
     return cv2.resize(view, size, interpolation=cv2.INTER_NEAREST)
 
@@ -153,21 +162,26 @@ def _legend(classes: ClassMap, shown: Iterable[int], width: int) -> list[np.ndar
     return strips
 
 
-def sheet(views: Mapping[str, np.ndarray], classes: ClassMap, *labels: np.ndarray) -> np.ndarray:
-    """Lay titled pictures out on one sheet, above a legend of the classes in `labels`."""
-    height, width = next(iter(views.values())).shape[:2]
-    zoom = max(1, min(8, PAGE_WIDTH // width, MAX_VIEW_HEIGHT // height))
-    size = (width * zoom, height * max(zoom, 128 // height))
+def sheet(
+    views: Mapping[str, np.ndarray],
+    features: np.ndarray,
+    sensor: Sensor,
+    classes: ClassMap,
+    *labels: np.ndarray,
+) -> np.ndarray:
+    """Lay titled views of the input `features` out, above a legend of the classes in `labels`."""
+    usual_width = (TILE_AREA / _aspect(next(iter(views.values())), sensor)) ** 0.5
+    across = max(1, min(len(views), round(PAGE_WIDTH / usual_width)))
     tiles = []
     for title, view in views.items():
-        strip = _strip(size[0])
+        picture = in_proportion(view, _occupied(features), sensor, PAGE_WIDTH // across)
+        strip = _strip(picture.shape[1])
         _write(strip, title, 4)
-        tiles.append(np.vstack([strip, cv2.resize(view, size, interpolation=cv2.INTER_NEAREST)]))
-    across = max(1, min(len(tiles), PAGE_WIDTH // size[0]))
+        tiles.append(np.vstack([strip, picture]))
     tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % across)
     rows = [np.hstack(tiles[first : first + across]) for first in range(0, len(tiles), across)]
     shown = np.unique(np.concatenate([part.ravel() for part in labels]))
-    return np.vstack([*rows, *_legend(classes, shown[shown < classes.count], across * size[0])])
+    return np.vstack([*rows, *_legend(classes, shown[shown < classes.count], rows[0].shape[1])])
 
 
 def png(picture: np.ndarray) -> bytes:

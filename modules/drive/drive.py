@@ -10,6 +10,7 @@ import numpy as np
 
 from rangeseg.common import outputs
 from rangeseg.common.streams import spread
+from rangeseg.common.text import warn
 from rangeseg.dataset.identity import scan_key
 from rangeseg.dataset.layouts.bag import BagScan
 from rangeseg.dataset.layouts.splitting import moment_of, name_of
@@ -69,7 +70,11 @@ class Drive:
     def write_estimates(self, folder: Path) -> None:
         """Write the poses that were estimated into `folder`, as files that --poses takes."""
         for name, text in self.estimated.items():
-            outputs.deliver(folder / name, text)
+            path = folder / name
+            if not path.exists() or outputs.is_own(path):
+                outputs.deliver(path, text)
+            elif outputs.digest(path) != outputs.digest(text.encode()):
+                warn(f"{path} is not as rangeseg wrote it, so it stays, and has other poses")
 
 
 def recordings_of(refs: Sequence[ScanRef]) -> list[list[ScanRef]]:

@@ -73,15 +73,17 @@ class Overview:
             int(own): Panel(drive, np.flatnonzero(drive.stretch == own)) for own in sorted(longest)
         }
 
-    def paint(self, ref: ScanRef, cloud: Cloud, colours: np.ndarray) -> None:
-        """Add a frame with its slots' colours (N, 3)."""
+    def paint(self, ref: ScanRef, cloud: Cloud, colours: np.ndarray, has_label: np.ndarray) -> None:
+        """Add a frame, with its slots' colours (N, 3) and whether they have labels (N,)."""
         number = self.drive.index_of[ref]
         if panel := self.panels.get(int(self.drive.stretch[number])):
             xyz = self.drive.levelling.points(cloud)
             heights = heights_above_ground(xyz)
             low = heights < MAX_HEIGHT * panel.enlargement**0.5
             xy = moved(self.drive.poses[number], xyz[:, low].astype(float))[:2]
-            panel.paint(xy, heights[low], colours[cloud.valid.numpy()][low])
+            shown = np.flatnonzero(cloud.valid.numpy())[low]
+            # A point without a label covers none that has one.
+            panel.paint(xy, np.where(has_label[shown], heights[low], -100), colours[shown])
 
     def summary(self, labelled: Collection[ScanRef], proposed: Sequence[int]) -> dict[str, Any]:
         """Return what the page's template shows of the drive."""

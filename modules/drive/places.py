@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,8 @@ class Places:
         places, worlds, paths = [], [], [own.path for own in recordings]
         for own in recordings:
             assert own.poses is not None
-            Locator(reader, levelling).refuse_other_poses(own)
+            # The few picked frames that are near may be two visits, between which poses drift.
+            Locator(reader, levelling).refuse_other_poses(own, least=3)
             places.append(levelling.places(levelling.levelled(own.poses)))
             # A file that begins at the origin has its own. The others may share a map's.
             has_own_origin = np.abs(own.poses[0, :3, 3]).max() < 1 and paths.count(own.path) == 1
@@ -59,22 +61,24 @@ class Places:
         own = [index_of[ref.origin()] for ref in refs]
         return type(self)(list(refs), self.xyz[own], self.world[own])
 
-    @property
+    @cached_property
     def points(self) -> np.ndarray:
         """The places (n, 4), with a further coordinate that keeps the worlds apart."""
         return np.column_stack([self.xyz, self.world * OTHER_WORLD])
 
-    @property
+    @cached_property
     def gap(self) -> float:
         """The distance that must lie between two splits of these scans."""
         extents = [np.ptp(self.xyz[self.world == own], axis=0) for own in np.unique(self.world)]
         return min(MIN_DISTANCE, GAP_SHARE * float(np.linalg.norm(extents, axis=1).sum()))
 
+    def distances(self, others: np.ndarray) -> np.ndarray:
+        """Return each scan's distance (n,) to the nearest of `others`, a mask or indices."""
+        return scipy.spatial.KDTree(self.points[others]).query(self.points)[0]
+
     def near(self, others: np.ndarray) -> np.ndarray:
-        """Tell which scans (n,) lie within the `gap` of one of `others`, a mask or indices."""
-        if not len(points := self.points[others]):
-            return np.zeros(len(self.refs), bool)
-        return scipy.spatial.KDTree(points).query(self.points)[0] < self.gap
+        """Tell which scans (n,) lie within the `gap` of one of `others`."""
+        return self.distances(others) < self.gap
 
     def split(self) -> tuple[np.ndarray, np.ndarray]:
         """Return masks (n,) for training and validation, which are a `gap` apart.

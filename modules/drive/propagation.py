@@ -60,6 +60,7 @@ class Propagation:
         self._followed = lru_cache(4 * MAX_OTHERS + 4)(self._follow)
         numbers = progress(self.labelled, len(self.labelled), "reading the labelled frames")
         self._by_height = {number: self._labelled(number).by_height() for number in numbers}
+        self._all_by_height = np.sum(list(self._by_height.values()), 0, float)
 
     def label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
         """Yield the labels of these frames. A labelled one gets its own, with a confidence of 1."""
@@ -127,8 +128,8 @@ class Propagation:
         weights[:, : of_model.shape[1]] += of_model
         totals = weights.sum(1)
         if sources:
-            by_height = sum(counts for own, counts in self._by_height.items() if own != number)
-            weights *= likelihoods(np.asarray(by_height)).astype(np.float32)[height_bands(frame)]
+            by_height = self._all_by_height - self._by_height.get(number, 0)
+            weights *= likelihoods(by_height).astype(np.float32)[height_bands(frame)]
         cells, best = np.arange(len(frame)), weights.argmax(1)
         share = weights[cells, best] / np.maximum(weights.sum(1), 1e-12)
         confidence = (share * totals / (totals + doubt + DOUBT)).astype(np.float32)

@@ -24,6 +24,8 @@ MIN_CHECKED_POINTS = 1000
 # A labelled frame settles a third of the doubt of one that is so many metres away.
 REACH = 15
 MAX_WITNESSES = 1000
+# A further frame is named only if it settles this share of what the first one does.
+MIN_WORTH = 0.25
 
 
 class Decision(NamedTuple):
@@ -55,7 +57,7 @@ class Quality:
         shape = (2 + len(CARRIED), len(CONFIDENCE_BANDS) + 1, len(RANGE_BANDS) + 1)
         self.points, self.expected = np.zeros((2, *shape))  # of the frames without labels
         self.offered, self.checked, self.right = np.zeros((3, *shape))  # of the labelled ones
-        self.doubt = np.zeros(frames)  # each frame's mean of 1 - confidence
+        self.doubt = np.zeros(frames)  # each frame's expected share of wrong or missing labels
 
     def _counts(self, frame: Frame, decision: Decision, *weights: np.ndarray) -> list[np.ndarray]:
         bands = (
@@ -73,7 +75,7 @@ class Quality:
         self.points += points
         self.expected += expected
         # By cells, since a square metre far away matters as much as one near by.
-        self.doubt[number] = 1 - decision.confidence.mean() if len(frame) else 0
+        self.doubt[number] = 1 - decision.expected.mean() if len(frame) else 0
 
     def check(self, frame: Frame, decision: Decision, truth: np.ndarray, *, learnt: bool) -> None:
         """Count a labelled frame, whose cells have these shares (M, C) of true classes."""
@@ -131,11 +133,11 @@ def worth_labelling(drive: Drive, doubt: np.ndarray, count: int) -> list[int]:
     distances = scipy.spatial.distance.cdist(places, places)
     settled = np.exp(-distances / REACH) * (stretch[:, None] == stretch)
     left = doubt[witnesses]
-    # A frame without doubt is labelled, or has no points.
-    free = left > 0
     chosen: list[int] = []
-    while len(chosen) < count and free.any():
-        best = int(np.where(free, settled @ left, -1).argmax())
+    least = MIN_WORTH * (settled @ left).max()
+    # A frame without doubt is labelled, or has no points.
+    while len(chosen) < count and (worth := (settled @ left) * (left > 0)).max() > least:
+        best = int(worth.argmax())
         chosen.append(witnesses[best])
-        left, free = left * (1 - settled[best]), free & (settled[best] < 0.9)
+        left = left * (1 - settled[best])
     return chosen

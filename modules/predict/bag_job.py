@@ -12,7 +12,7 @@ from rangeseg.common.streams import in_threads, progress
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset import provenance
 from rangeseg.dataset.bags.clouds import frame_id_of, stamp_of
-from rangeseg.dataset.bags.writing import BagWriter, Header
+from rangeseg.dataset.bags.writer import BagWriter, Header
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.writing import as_points, plain_type
 from rangeseg.dataset.layouts.bag import BagScan

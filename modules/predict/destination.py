@@ -9,7 +9,7 @@ from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import progress
 from rangeseg.common.text import counted, say, warn
 from rangeseg.dataset.bags import bag_files
-from rangeseg.dataset.bags.writing import check_bag_libraries
+from rangeseg.dataset.bags.writer import check_bag_libraries
 from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.layouts.bag import is_bag

@@ -33,7 +33,7 @@ class Gallery:
         assert confidence is not None
         cloud = to_cloud(scan, self.reader.sensor, ref.source)
         if self.overview:
-            self.overview.paint(ref, cloud, self._colours(classes))
+            self.overview.paint(ref, cloud, self._colours(classes, confidence), confidence > 0)
         if ref not in self.labelled:
             # A model answers for every point in its image, so there a 0 is a point outside it.
             counted = confidence > 0 if self.predictor.weights else cloud.valid.numpy()
@@ -41,11 +41,11 @@ class Gallery:
             ranked = sorted([*self.least_sure, finished], key=lambda f: self.confidence[f.ref.id])
             self.least_sure = ranked[:MAX_DRAWN]
 
-    def _colours(self, classes: np.ndarray) -> np.ndarray:
-        """Return the colours (N, 3) of classes (N,). A point without one is grey, and not black."""
-        colours = self.reader.classes.colours.copy()
-        colours[-1] = IGNORED_COLOUR
-        return colours[classes]
+    def _colours(self, classes: np.ndarray, confidence: np.ndarray) -> np.ndarray:
+        """Return the colours (N, 3) of classes (N,). A point without a label is grey."""
+        colours = self.reader.classes.colours[classes]
+        colours[confidence == 0] = IGNORED_COLOUR
+        return colours
 
     def page(self, notes: Sequence[str], proposed: Sequence[int]) -> str:
         scans = sorted(self.confidence.items(), key=lambda item: item[1])[:MAX_LISTED]
@@ -65,7 +65,7 @@ class Gallery:
     def _pictures(self, finished: Finished) -> dict[str, tuple[str, str]]:
         ref, scan, classes, confidence = finished
         colourings = {
-            "classes": self._colours(classes),
+            "classes": self._colours(classes, np.asarray(confidence)),
             "confidence": views.doubt_colours(np.asarray(confidence)),
         }
         cloud = to_cloud(scan, self.reader.sensor, ref.source)

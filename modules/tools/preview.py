@@ -49,7 +49,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
         if labelled:
             parts["target"] = views.class_view(target, features, classes)
         legend = target if labelled else target[:0]
-        outputs.deliver(path, views.png(views.sheet(parts, classes, legend)))
+        outputs.deliver(path, views.png(views.sheet(parts, features, sensor, classes, legend)))
     for note in notes + on_beams:
         say(note)
     say(f"wrote the first {len(paths)} training samples into {folder}")

@@ -22,6 +22,7 @@ SAME_SURFACE = 0.35
 PLAN_PIXEL, PLAN_SIDE = 0.3, 256
 SEARCH_PIXEL, SEARCH_SIDE, SEARCH_DEGREES = 0.6, 144, 2
 MAX_STEP = 20
+MIN_FOUND, MIN_AGREEMENT, PLAIN_AGREEMENT, MIN_PEAK = 0.2, 0.75, 0.9, 0.9
 
 
 class Landmarks:
@@ -52,20 +53,29 @@ class Landmarks:
 
 
 class Fit(NamedTuple):
-    """How well two scans' landmarks fit. Right steps in dense traffic have 0.5, 0.9 and 1."""
+    """How well two scans' landmarks fit. Right steps in dense traffic have 0.5, 0.06 and 1."""
 
-    overlap: float = 0  # the landmarks that both scans have
-    agreement: float = 0  # the same, of those that the other scan either has or sees through
+    found: float = 0  # the share of them that the other scan has too
+    free: float = 0  # the share that the other scan has seen through
     peak: float = 0  # their correlation from above, against that of the best shift
 
     @property
+    def agreement(self) -> float:
+        return self.found / max(self.found + self.free, 1e-9)
+
+    @property
     def holds(self) -> bool:
-        return self.overlap >= 0.2 and self.agreement >= 0.75 and self.peak >= 0.9
+        return self.found >= MIN_FOUND and self.agreement >= MIN_AGREEMENT and self.peak >= MIN_PEAK
 
     @property
     def is_plain(self) -> bool:
         """Tell whether the fit is too good for the step to be a few degrees or decimetres off."""
-        return self.holds and self.agreement >= 0.9
+        return self.holds and self.agreement >= PLAIN_AGREEMENT
+
+    @property
+    def is_telling(self) -> bool:
+        """Tell whether the scans see enough of the same space to confirm or contradict a step."""
+        return self.found + self.free >= MIN_FOUND / MIN_AGREEMENT
 
 
 def fit_of(before: Landmarks, after: Landmarks, step: np.ndarray) -> Fit:
@@ -73,11 +83,9 @@ def fit_of(before: Landmarks, after: Landmarks, step: np.ndarray) -> Fit:
     if before.are_few or after.are_few:
         return Fit()
     found, free = (before.verdicts(after, step) + after.verdicts(before, np.linalg.inv(step))) / 2
-    if not found:
-        return Fit()
     plans = [_plan(xyz, PLAN_PIXEL, PLAN_SIDE) for xyz in (before.xyz, moved(step, after.xyz))]
     correlation = scipy.fft.irfft2(plans[0] * plans[1].conj())
-    return Fit(found, found / (found + free), correlation[0, 0] / max(correlation.max(), 1e-6))
+    return Fit(found, free, correlation[0, 0] / max(correlation.max(), 1e-6))
 
 
 def is_open_ground(before: Landmarks, after: Landmarks, step: np.ndarray) -> bool:

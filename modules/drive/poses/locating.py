@@ -29,9 +29,12 @@ from rangeseg.modules.drive.poses.odometry import (
 ESTIMATE = "estimate"
 POSE_FILE = "poses.tum"
 SAVED = "poses"
+# In metres. No reader of a pose file takes two frames so far apart for one place.
+CUT_LEAP = 1000
 # A pose file is tried on so many pairs of scans. Each is up to so many frames and metres apart,
 # since the poses of another straight road may fit from one frame to the next.
 TRIED_PAIRS, TRIED_FRAMES, TRIED_METRES = 6, 5, 8
+SHORT_STEP = 3
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ def open_drive(
     for own in recordings:
         own_steps = locator.given_steps(own) if own.path else locator.estimated_steps(own.refs)
         steps += [None, *own_steps]
-        if not own.path and any(step.holds for step in own_steps):
+        if not own.path and own_steps:
             folder = PurePosixPath(own.refs[0].id).parent if recordings[1:] else PurePosixPath()
             in_files = locator.levelling.in_files(_chained([None, *own_steps]))
             estimated[str(folder / POSE_FILE)] = as_tum(own.refs, in_files)
@@ -127,10 +130,12 @@ def _saved(refs: Sequence[ScanRef], reader: Reader) -> Path:
 
 
 def _chained(steps: Sequence[Step | None]) -> np.ndarray:
-    """Return the poses (n, 4, 4) that n steps lead to. Across a cut, the sensor stands still."""
+    """Return the poses (n, 4, 4) that n steps lead to. A cut shows as a leap of `CUT_LEAP`."""
     poses = [np.eye(4)]
     for step in steps:
-        poses.append(poses[-1] @ step.motion if step and step.holds else poses[-1])
+        poses.append(poses[-1] @ step.motion if step and step.holds else poses[-1].copy())
+        if step and not step.holds:
+            poses[-1][0, 3] += CUT_LEAP
     return np.array(poses[1:])
 
 
@@ -156,8 +161,8 @@ class Locator:
         except UserError:
             return Landmarks(np.zeros((3, 0), np.float32))
 
-    def refuse_other_poses(self, recording: Recording) -> None:
-        """Try the given poses on a few pairs of scans, and refuse them if most of those fail."""
+    def refuse_other_poses(self, recording: Recording, least: int = 1) -> None:
+        """Try the given poses on a few pairs of scans. Refuse them if most fail, and `least`."""
         if recording.poses is None:
             return
         poses, pairs = self.levelling.levelled(recording.poses), []
@@ -170,11 +175,10 @@ class Locator:
         failed = []
         for first, last in spread(pairs, TRIED_PAIRS):
             one, other = (self.landmarks(recording.refs[index]) for index in (first, last))
-            if not (one.are_few or other.are_few):
-                failed.append(
-                    not fit_of(one, other, np.linalg.inv(poses[first]) @ poses[last]).holds
-                )
-        if 2 * sum(failed) > len(failed):
+            fit = fit_of(one, other, np.linalg.inv(poses[first]) @ poses[last])
+            if fit.is_telling:
+                failed.append(not fit.holds)
+        if 2 * sum(failed) > len(failed) and sum(failed) >= least:
             finding = f"the clouds disagree in {sum(failed)} of {counted(len(failed), 'pair')}"
             raise _for_other_scans(recording.path, finding)
 
@@ -184,8 +188,12 @@ class Locator:
         refs, path = recording.refs, recording.path
         steps = self._steps(refs, self.levelling.levelled(recording.poses))
         replaced = [ref.id for ref, step in zip(refs[1:], steps, strict=True) if step.recovered]
-        if len(replaced) > max(2, len(steps) / 2):
-            raise _for_other_scans(path, f"their clouds show {len(replaced):,} steps to be wrong")
+        # Across a long step, the clouds may have nothing in common although the poses are right.
+        short = (step for step in steps if np.linalg.norm(step.motion[:3, 3]) <= SHORT_STEP)
+        if (wrong := len(replaced) + sum(not step.holds for step in short)) > max(
+            2, len(steps) / 2
+        ):
+            raise _for_other_scans(path, f"the clouds contradict {wrong:,} of {len(steps):,} steps")
         if replaced:
             warn(f"the clouds contradict {path}, so the steps to {listed(replaced)} are estimated")
         return steps

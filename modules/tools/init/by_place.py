@@ -13,6 +13,7 @@ from rangeseg.config.load import Config
 from rangeseg.dataset.layouts.splitting import as_entries, hold_out, near_in_time
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.places import Places
+from rangeseg.modules.drive.poses.locating import CUT_LEAP
 from rangeseg.modules.tools.init.new_scans import scans_named
 
 Split = dict[str, list[str]]
@@ -25,8 +26,8 @@ def split_files(
     is_train, is_valid = places.split()
     train, valid = list(compress(files, is_train)), list(compress(files, is_valid))
     # Across a cut in the drive, only their times tell that two frames are neighbours.
-    has_other_world = ~np.isin(places.world[is_train], places.world[is_valid])
-    train = list(compress(train, ~(near_in_time(train, valid, train) & has_other_world)))
+    beyond_a_cut = places.distances(is_valid)[is_train] > CUT_LEAP / 4
+    train = list(compress(train, ~(near_in_time(train, valid, train) & beyond_a_cut)))
     if not (train and places.gap):
         warn("the poses show only one place, so the scans are split by their times")
         return None

@@ -123,7 +123,7 @@ class Pictures(Observer):
             "prediction": views.class_view(snapshot.predicted, features, classes),
             "truth": views.class_view(snapshot.truth, features, classes),
         }
-        picture = views.sheet(parts, classes, snapshot.predicted, snapshot.truth)
+        picture = views.sheet(parts, features, sensor, classes, snapshot.predicted, snapshot.truth)
         files.write(self.folder / name, views.png(picture))
         self.board.picture(tag, picture, step)
 

@@ -25,7 +25,14 @@ def test_the_views_keep_the_sensors_proportions_and_are_filled():
     assert from_above[:100].any() and from_above[150:].any()
 
 
-def test_tall_views_stand_side_by_side():
-    tall = {str(number): np.zeros((512, 192, 3), np.uint8) for number in range(13)}
-    height, width, _ = views.sheet(tall, kitti_classes(), np.zeros(1, int)).shape
-    assert width <= views.PAGE_WIDTH and height < 2 * width
+@pytest.mark.parametrize(("height", "width"), [(512, 768), (96, 4096)])
+def test_a_sheet_shows_a_square_view_as_squares_whatever_its_pixels(height, width):
+    view = "fov_left: 35, fov_right: -35, fov_up: 35, fov_down: -35"
+    sensor = kitti(
+        f"dataset.sensor={{{view}, img_prop: {{height: {height}, width: {width}}}}}"
+    ).sensor
+    features = np.random.default_rng(0).random((1, height, width)) < 0.05
+    white = dict.fromkeys("abcdef", np.repeat(features[0, ..., None], 3, 2).astype(np.uint8) * 255)
+    sheet = views.sheet(white, features, sensor, kitti_classes(), np.zeros(1, int))
+    assert sheet.shape == (2 * (341 + views.LINE) + views.LINE, 3 * 341, 3)
+    assert (sheet == 255).mean() > 0.85

@@ -108,6 +108,9 @@ def test_scans_that_are_no_drive_get_the_models_own_labels(cli, trained, streets
     shutil.copytree(streets.parent / "sequences/01/velodyne", "mixed")
     Path("mixed/000003.bin").write_bytes(b"")
     cli("predict", trained, "mixed", "-o", "alone")
+    Path("fused").mkdir()
+    Path("fused/poses.tum").write_text("the user's")
     assert "cut before 000001, 000002" in cli("predict", trained, "mixed", "-o", "fused", "--fuse")
+    assert Path("fused/poses.tum").read_text() == "the user's"
     alone, fused = labels_in(Path("alone")), labels_in(Path("fused"))
     assert len(alone) == 7 and all(np.array_equal(alone[i], fused[i]) for i in alone)

@@ -11,7 +11,7 @@ from rangeseg.cli import main
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.formats.writing import as_file, as_points
 from rangeseg.dataset.simulate.drive import CAR_SPEED, PERSON_SPEED
-from rangeseg.dataset.simulate.streets import CAR, PERSON, ROAD
+from rangeseg.dataset.simulate.streets import BUILDING, CAR, PERSON, ROAD
 from tests.helpers import read_points
 from tests.modules.drive.drives import FRAMES, labels_in, picked, poses_in, right_share, save_poses
 
@@ -155,3 +155,14 @@ def test_labelled_scans_of_another_drive_are_refused(cli, drive, streets):
         "propagate", drive, "--labelled", streets.parent / "sequences/01", "-o", "out", code=2
     )
     assert "is a frame of" in text and text.count("\n") == 1 and not Path("out").exists()
+
+
+def test_a_class_that_the_model_lacks_is_carried_too(cli, trained, drive):
+    picked(drive, [2], Path("some"))
+    truth = labels_in(drive)
+    np.where(truth[2] == BUILDING, 777, truth[2]).astype("<u4").tofile("some/labels/000002.label")
+    scans = picked(drive, [1, 2, 3], Path("short"))
+    save_poses(scans / "poses.txt", poses_in(drive)[1:4])
+    text = cli("propagate", scans, "--labelled", "some", "--model", trained, "-o", "out", *GIVEN)
+    assert "no class has the ids 777" in text
+    assert (labels_in(Path("out"))[3][truth[3] == BUILDING] == 777).mean() > 0.95

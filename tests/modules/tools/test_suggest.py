@@ -8,7 +8,7 @@ from benchmarks.suggest import renamed_scans
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.rays import cast
 from rangeseg.dataset.simulate.streets import PERSON, Street
-from rangeseg.modules.tools.suggest.choice import Candidate, Signature, Status, ranked
+from rangeseg.modules.tools.suggest.choice import Candidate, Signature, Status, Taken, ranked
 from tests.bags import cloud, name_of, write_mcap, xyzi
 from tests.editors import read_pcd, xyz_of
 from tests.helpers import read_points
@@ -72,7 +72,9 @@ def test_a_robot_that_stood_still(cli, tmp_path):
 def test_turning_on_the_spot_is_less_new_than_another_place():
     here = frame(0)[:, :3]
     views = [Signature.of(here @ rotation(0, 0, 90)), Signature.of(frame(0, 15)[:, :3])]
-    order = ranked([Candidate(i, view) for i, view in enumerate(views)], [Signature.of(here)], 1)
+    order = ranked(
+        [Candidate(i, view) for i, view in enumerate(views)], [Taken(Signature.of(here))], 1
+    )
     assert order[0].index == 1 and order[1].novelty < order[0].novelty / 10
 
 
@@ -80,7 +82,7 @@ def test_uncertainty_decides_between_frames_that_are_about_as_new():
     known, *views = (Signature.of(frame(street)[:, :3]) for street in range(4))
     for unsure in range(3):
         candidates = [Candidate(i, v, 0.9 if i == unsure else 0.05) for i, v in enumerate(views)]
-        first, second, _ = ranked(candidates, [known], 1)
+        first, second, _ = ranked(candidates, [Taken(known)], 1)
         assert (first.index, first.status, second.status) == (unsure, Status.CHOSEN, Status.NEXT)
 
 
