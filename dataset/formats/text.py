@@ -137,11 +137,11 @@ def _values(table: Table, numbered: list[tuple[int, str]], path: Path) -> np.nda
     return values
 
 
-def read_numbers(path: Path) -> tuple[list[int], np.ndarray]:
-    """Read any table of numbers, such as poses. Return its lines' numbers, and its values."""
+def read_numbers(path: Path) -> tuple[list[str], list[int], np.ndarray]:
+    """Read any table of numbers, such as poses: its columns' names, line numbers and values."""
     table, numbered = _point_lines(path, "a line of numbers for each entry")
     values = _values(replace(table, names=[]), numbered, path) if numbered else np.zeros((0, 0))
-    return [number for number, _ in numbered], values
+    return [name for name in table.names if name], [number for number, _ in numbered], values
 
 
 def read_text(path: Path, sensor: Sensor) -> Fields:

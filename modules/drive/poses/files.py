@@ -19,6 +19,7 @@ from rangeseg.dataset.layouts.splitting import FRAME_SECONDS, moment_of, name_of
 from rangeseg.dataset.scan import ScanRef
 
 TUM_COLUMNS, KITTI_COLUMNS = 8, (12, 16)
+TUM_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw")
 CALIBRATION = "calib.txt"
 MAX_FILE_BYTES = 200 * 10**6
 # Rounding to three decimals leaves a rotation nearer than this to a true one.
@@ -42,13 +43,16 @@ class PoseFile:
                 raise UserError(
                     f"{path} has over 200 MB, which is too much for poses. Thin it out."
                 )
-            lines, values = read_numbers(path)
+            names, lines, values = read_numbers(path)
         if not len(values) or values.shape[1] not in (TUM_COLUMNS, *KITTI_COLUMNS):
             raise UserError(
                 f"{path} has {values.shape[1]} numbers on a line. A pose has 12, a 3 x 4 matrix by "
                 "rows (KITTI), or 8: time, x, y, z, qx, qy, qz, qw (TUM)."
             )
         if values.shape[1] == TUM_COLUMNS:
+            if len(names) == TUM_COLUMNS and set(names) > set(TUM_NAMES):  # in the header's order
+                (time,) = set(names) - set(TUM_NAMES)
+                values = values[:, [names.index(name) for name in (time, *TUM_NAMES)]]
             is_unit = np.abs(np.linalg.norm(values[:, 4:], axis=1) - 1) < RIGID_TOLERANCE
             _refuse_line(path, lines, is_unit & np.isfinite(values).all(1), "a unit quaternion")
             return cls(

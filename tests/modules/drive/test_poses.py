@@ -182,3 +182,9 @@ def test_the_real_drive_that_begins_at_speed_is_not_lost(shared, tmp_path):
     found = opened(tmp_path)
     assert not found.cuts
     assert worst_step(found.levelling.in_files(found.poses), poses_in(tmp_path)[:5]) < 0.4
+
+
+def test_a_header_may_give_the_columns_another_order(drive, tmp_path):
+    rows = tum_rows(range(FRAMES), poses_in(drive))[:, [7, 4, 5, 6, 1, 2, 3, 0]]
+    np.savetxt(tmp_path / "poses.csv", rows, delimiter=",", header="QW,QX,QY,QZ,X,Y,Z,Stamp")
+    assert np.allclose(PoseFile.read(tmp_path / "poses.csv").poses, poses_in(drive), atol=1e-6)
