@@ -45,6 +45,11 @@ def height_bands(frame: Frame) -> np.ndarray:
     return np.digitize(frame.heights, HEIGHT_BANDS)
 
 
+def true_shares(frame: Frame, truth: np.ndarray, classes: ClassMap) -> np.ndarray:
+    """Return each cell's shares (M, C) of the classes `truth` (N,). Ignored ones are no label."""
+    return frame.shares(truth, classes.count + 1)[:, :-1] * ~classes.ignored
+
+
 def _completed(frame: Frame, shares: np.ndarray) -> np.ndarray:
     """Return the classes' shares (M, C), with each stroke spread over the object that it is on."""
     means = frame.objects.means(shares)
@@ -56,13 +61,12 @@ def _completed(frame: Frame, shares: np.ndarray) -> np.ndarray:
 
 
 class LabelledFrame:
-    """A frame whose cells have true classes. Ignored ones count as no label."""
+    """A frame whose cells have true classes."""
 
     def __init__(self, number: int, frame: Frame, truth: np.ndarray, classes: ClassMap) -> None:
         """Take the classes `truth` (N,) of the frame's slots."""
         self.number, self.frame = number, frame
-        self.truth = frame.shares(truth, classes.count + 1)[:, :-1] * ~classes.ignored
-        self.shares = _completed(frame, self.truth)
+        self.shares = _completed(frame, true_shares(frame, truth, classes))
 
     @cached_property
     def objects(self) -> Objects:
@@ -130,7 +134,12 @@ def carried(number: int, frame: Frame, sources: Sequence[Source], count: int) ->
         labelled = source.labelled
         distances, cells = labelled.neighbours(frame, source.transform, source.gone_by(number))
         weights = (1 / (distances + 0.1) ** 2).astype(np.float32)
-        own_votes = np.einsum("mk,mkc->mc", weights, labelled.shares[cells])
+        firsts = np.arange(0, weights.size + 1, NEIGHBOURS)
+        shape = len(frame), len(labelled.frame)
+        own_votes = (
+            scipy.sparse.csr_array((weights.ravel(), cells.ravel(), firsts), shape)
+            @ labelled.shares
+        )
         votes += own_votes
         # Where the user has left the nearest cells without a label, none is made up.
         known = own_votes.sum(1) / np.maximum(weights.sum(1), 1e-9)

@@ -16,7 +16,7 @@ from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.drive.geometry import moved
 from rangeseg.modules.sensor.ground import fit_ground, levelling
 
-SAMPLE_SCANS, SAMPLE_POINTS = 5, 24_000
+SAMPLE_SCANS, SAMPLE_POINTS = 5, 25_000
 # In degrees. A smaller tilt may be the road's own.
 MIN_TILT = 5
 # In a street, half of the returns are further away than this. In a room they are nearer.
@@ -62,13 +62,16 @@ class Levelling:
         return xyz if np.array_equal(self.of_clouds, np.eye(4)) else moved(self.of_clouds, xyz)
 
     def sample(self, scan: Scan, sensor: Sensor, source: object) -> np.ndarray:
-        """Return up to `SAMPLE_POINTS` of a scan's valid points (3, n), levelled."""
-        xyz = scan.xyz
-        if len(xyz) > SAMPLE_POINTS:  # every nth point could leave out whole beams
-            drawn = np.sort(np.random.default_rng(0).integers(len(xyz), size=SAMPLE_POINTS))
-            xyz = xyz.T.take(drawn, 1).T
+        """Return a scan's valid points (3, n), levelled; of a dense one about `SAMPLE_POINTS`."""
         only_xyz = sensor.model_copy(update={"rows": "angle", "features": ["range"]})
-        return self.points(to_cloud(Scan(xyz), only_xyz, source))
+        xyz = self.points(to_cloud(Scan(scan.xyz), only_xyz, source))
+        if xyz.shape[1] <= 1.5 * SAMPLE_POINTS:
+            return xyz
+        # Far points are kept first, since they are sparse already. Taking every nth point could
+        # leave out whole beams.
+        luck = np.random.default_rng(0).random(xyz.shape[1], np.float32)
+        cost = luck / (np.abs(xyz[0]) + np.abs(xyz[1]) + 1)
+        return xyz.compress(cost < np.partition(cost, SAMPLE_POINTS)[SAMPLE_POINTS], 1)
 
     def places(self, poses: np.ndarray) -> np.ndarray:
         """Return the middles (n, 3) of what is seen from the levelled poses (n, 4, 4)."""

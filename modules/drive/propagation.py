@@ -16,6 +16,7 @@ from rangeseg.modules.drive.carrying import (
     carried,
     height_bands,
     likelihoods,
+    true_shares,
 )
 from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.drive.frame import Frame
@@ -56,7 +57,7 @@ class Propagation:
         self.labelled, self.truth_of, self.learnt = sorted(labelled), truth_of, learnt
         self.quality = Quality(len(drive.refs))
         self._counted: set[int] = set()
-        self._labelled = lru_cache(2 * MAX_OTHERS + 2)(self._read_labelled)
+        self._labelled = lru_cache(MAX_OTHERS + 3)(self._read_labelled)
         self._followed = lru_cache(4 * MAX_OTHERS + 4)(self._follow)
         numbers = progress(self.labelled, len(self.labelled), "reading the labelled frames")
         self._by_height = {number: self._labelled(number).by_height() for number in numbers}
@@ -71,11 +72,11 @@ class Propagation:
             is_new = number not in self._counted
             self._counted.add(number)
             if number in self._by_height:
+                truth = self.truth_of(number)
                 if is_new:
                     # `_decide` draws on the other labelled frames only, so this tests it.
-                    shares, learnt = self._labelled(number).truth, number in self.learnt
+                    shares, learnt = true_shares(frame, truth, self.classes), number in self.learnt
                     self.quality.check(frame, self._decide(fused), shares, learnt=learnt)
-                truth = self.truth_of(number)
                 known = np.isin(truth, self.classes.scored)
                 result = own._replace(classes=truth, confidence=known.astype(np.float32))
             else:

@@ -22,7 +22,8 @@ SAME_SURFACE = 0.35
 PLAN_PIXEL, PLAN_SIDE = 0.3, 256
 SEARCH_PIXEL, SEARCH_SIDE, SEARCH_DEGREES = 0.6, 144, 2
 MAX_STEP = 20
-MIN_FOUND, MIN_AGREEMENT, PLAIN_AGREEMENT, MIN_PEAK = 0.2, 0.75, 0.9, 0.9
+MIN_FOUND, MIN_PEAK = 0.2, 0.9
+PASSABLE_AGREEMENT, MIN_AGREEMENT, PLAIN_AGREEMENT = 0.65, 0.75, 0.9
 
 
 class Landmarks:
@@ -71,6 +72,11 @@ class Fit(NamedTuple):
     def is_plain(self) -> bool:
         """Tell whether the fit is too good for the step to be a few degrees or decimetres off."""
         return self.holds and self.agreement >= PLAIN_AGREEMENT
+
+    @property
+    def is_passable(self) -> bool:
+        """Tell whether the fit will do for a step that a second method has found too."""
+        return self.found >= MIN_FOUND and self.agreement >= PASSABLE_AGREEMENT
 
     @property
     def is_telling(self) -> bool:

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from rangeseg.common.errors import require
 from rangeseg.modules.drive.poses.alignment import (
@@ -23,6 +24,8 @@ MAP_VOXEL, MAX_ITERATIONS = 1.0, 150
 GUESS_ERROR = 0.5
 # A step that holds is replaced only by one whose agreement is so much higher.
 BETTER = 0.03
+# A search that ends this near to a doubtful step confirms it.
+SAME_METRES, SAME_DEGREES = 0.3, 0.7
 
 
 def require_kiss_icp() -> ModuleType:
@@ -68,21 +71,31 @@ def checked_steps(scans: Iterable[Landmarks], given: np.ndarray | None) -> Itera
     """Yield the step between each two scans, by the poses `given` (n, 4, 4) or by odometry."""
     odometry, can_recover = None, has_kiss_icp()
     for index, (before, after) in enumerate(pairwise(scans)):
-        if given is not None:
-            motion = np.linalg.inv(given[index]) @ given[index + 1]
-        else:
-            motion = odometry.step_to(after) if odometry and not after.are_few else None
+        motion = None if given is None else np.linalg.inv(given[index]) @ given[index + 1]
+        if before.are_few or after.are_few:
+            holds = motion is not None and is_open_ground(before, after, motion)
+            step, odometry = Step(np.eye(4) if motion is None else motion, holds), None
+            yield step
+            continue
+        if motion is None and odometry:
+            motion = odometry.step_to(after)
         fit = Fit() if motion is None else fit_of(before, after, motion)
         step = Step(np.eye(4) if motion is None else motion, fit.holds)
-
-        if before.are_few or after.are_few:
-            step = Step(step.motion, given is not None and is_open_ground(before, after, motion))
-        elif can_recover and not fit.is_plain:
+        if can_recover and not fit.is_plain:
             fresh = Odometry(before, searched_step(before, after))
             other = fresh.step_to(after)
-            other_fit = fit_of(before, after, other)
-            if other_fit.holds and (not fit.holds or other_fit.agreement > fit.agreement + BETTER):
+            if motion is not None and _are_alike(motion, other):
+                step = Step(motion, fit.holds or fit.is_passable)
+            elif (other_fit := fit_of(before, after, other)).holds and (
+                not fit.holds or other_fit.agreement > fit.agreement + BETTER
+            ):
                 step, odometry = Step(other, holds=True, recovered=motion is not None), fresh
         if not step.holds:
             odometry = None
         yield step
+
+
+def _are_alike(one: np.ndarray, other: np.ndarray) -> bool:
+    between = np.linalg.inv(one) @ other
+    degrees = np.degrees(Rotation.from_matrix(between[:3, :3]).magnitude())
+    return bool(np.linalg.norm(between[:3, 3]) < SAME_METRES and degrees < SAME_DEGREES)

@@ -169,22 +169,32 @@ def test_on_open_ground_given_poses_hold_unless_the_ground_contradicts_them(tmp_
     assert opened(tmp_path, save_poses(tmp_path / "poses.txt", poses)).cuts == [3]
 
 
-@pytest.mark.slow
-def test_the_real_drive_that_begins_at_speed_is_not_lost(shared, tmp_path):
-    """By itself, kiss-icp takes the first steps of this drive for a standstill."""
-    unpack = runpy.run_path(shared / "data/nuscenes-199/unpack.py")
-    with np.load(shared / "data/nuscenes-199/06.npz") as packed:
-        for frame in range(5):
-            unpack["points_of"](packed[f"velodyne/{frame:06d}.bin"]).tofile(
-                tmp_path / f"{frame}.bin"
-            )
-        packed["poses.txt"].tofile(tmp_path / "poses.txt")
-    found = opened(tmp_path)
-    assert not found.cuts
-    assert worst_step(found.levelling.in_files(found.poses), poses_in(tmp_path)[:5]) < 0.4
-
-
 def test_a_header_may_give_the_columns_another_order(drive, tmp_path):
     rows = tum_rows(range(FRAMES), poses_in(drive))[:, [7, 4, 5, 6, 1, 2, 3, 0]]
     np.savetxt(tmp_path / "poses.csv", rows, delimiter=",", header="QW,QX,QY,QZ,X,Y,Z,Stamp")
     assert np.allclose(PoseFile.read(tmp_path / "poses.csv").poses, poses_in(drive), atol=1e-6)
+
+
+def real_frames(shared, scene, frames, folder):
+    """Unpack some frames of nuscenes-199 into `folder`, with their poses."""
+    unpack = runpy.run_path(shared / "data/nuscenes-199/unpack.py")
+    with np.load(shared / f"data/nuscenes-199/{scene}.npz") as packed:
+        for frame in frames:
+            unpack["points_of"](packed[f"velodyne/{frame:06d}.bin"]).tofile(folder / f"{frame}.bin")
+        packed["poses.txt"].tofile(folder / "poses.txt")
+    return save_poses(folder / "poses.txt", poses_in(folder)[frames])
+
+
+@pytest.mark.slow
+def test_the_real_drive_that_begins_at_speed_is_not_lost(shared, tmp_path):
+    """By itself, kiss-icp takes the first steps of this drive for a standstill."""
+    real_frames(shared, "06", range(5), tmp_path)
+    found = opened(tmp_path)
+    assert not found.cuts
+    assert worst_step(found.levelling.in_files(found.poses), poses_in(tmp_path)) < 0.4
+
+
+@pytest.mark.slow
+def test_right_poses_hold_where_all_landmarks_are_far_and_sparse(shared, tmp_path, capsys):
+    assert not opened(tmp_path, real_frames(shared, "04", range(12, 19), tmp_path)).cuts
+    assert not capsys.readouterr().err

@@ -1,33 +1,24 @@
-"""`propagate`: labels for a whole drive, from a few of its frames."""
+"""What `propagate` makes of --labelled: the scans' labels, their classes, and their frames."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common import outputs
-from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
-from rangeseg.common.text import counted, listed, say, warn
+from rangeseg.common.text import listed, warn
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL
 from rangeseg.config.load import Config, load_config
 from rangeseg.dataset import provenance
-from rangeseg.dataset.identity import copies_among
-from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.drive.drive import recordings_of
 from rangeseg.modules.drive.labelled_frames import find_frames, ids_for
-from rangeseg.modules.drive.poses.locating import open_drive
-from rangeseg.modules.drive.propagation import Propagation
-from rangeseg.modules.drive.quality import worth_labelling
-from rangeseg.modules.inference.predictor import Predictor
-from rangeseg.modules.predict.destination import Delivery, Destination
-from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.predict.load_labeller import LabellerOptions
 from rangeseg.modules.sensor.survey import sample_scans, survey
 from rangeseg.modules.tools.evaluate import ONLY_XYZ
 from rangeseg.modules.tools.init.discover import (
@@ -40,83 +31,11 @@ from rangeseg.modules.tools.init.discover import (
 from rangeseg.modules.tools.init.new_scans import scans_of
 from rangeseg.modules.tools.init.propose import Draft, find_labels
 
-PROPOSED_FRAMES = 5
 # Of a model's keys, these say where its own labels are. Those of --labelled are found anew.
 FOUND_ANEW = {"label_field": None, "label_type": "uint32", "label_root": None, "topic": None}
 
 
-def propagate(
-    place: Path,
-    labelled: Path,
-    destination: Destination,
-    *,
-    model: Path | None,
-    poses: Path | None,
-    data: str | None,
-    ignore: Sequence[int],
-    topic: str | None,
-    options: LabellerOptions,
-) -> None:
-    """Label the drive at `place` from the frames in the folder `labelled`, and from a `model`."""
-    destination.check([place])
-    if model and data:
-        raise UserError("-d names the classes where there is no model. Leave it out.")
-    saved = open_model(model) if model else None
-    refs = [ref for own in recordings_of(loose_scans([place], topic)) for ref in own]
-    own = saved.configured(options.overrides) if saved else _surveyed(refs, options)
-    Reader(own).preflight(refs)
-    truth = _labels_in(labelled, own, options)
-    config = _with_classes(own, truth, ignore, data, of_model=bool(saved))
-    reader = Reader(config)
-    sources = _Sources.find(truth, refs, reader, labelled, place)
-
-    with advising_on_memory(LESS_IN_LABELLING):
-        labeller = options.load(saved, own, warn) if saved else None
-        if labeller:
-            labeller.require_confidence()
-        drive = open_drive(refs, reader, poses)
-        true_refs = [drive.refs[number] for number in sorted(sources.scans)]
-        learnt = copies_among(true_refs, saved.trained_on, reader) if saved else []
-        propagation = Propagation(
-            drive,
-            reader.classes,
-            sources.scans,
-            sources.classes_of,
-            labeller,
-            [drive.index_of[ref] for ref in learnt],
-        )
-        predictor = Predictor(
-            name=f"from {counted(len(true_refs), 'labelled frame')}",
-            source=f"the {counted(len(true_refs), 'labelled frame')} of {labelled}",
-            config=config,
-            label=propagation.label,
-            settings={"width": None, "precision": None},
-        )
-        if labeller:
-            alone = Predictor.of(labeller, with_confidence=True)
-            name, source = f"{predictor.name} and {alone.name}", f"{predictor.source} and {model}"
-            predictor = replace(
-                alone, name=name, source=source, config=config, label=predictor.label
-            )
-        how = {
-            "post_processing": "propagated",
-            "drive": outputs.digest(f"{drive.digest}{sources.digest()}".encode())[:16],
-            "labelled": [ref.prediction for ref in true_refs],
-        }
-        predictor = replace(predictor, settings=predictor.settings | how, true_keys=sources.keys())
-        delivery = Delivery(destination, predictor, drive.refs, drive, set(true_refs))
-        delivery.run()
-        delivery.look_at_the_rest()
-
-        proposed = worth_labelling(drive, propagation.quality.doubt, PROPOSED_FRAMES)
-        notes = propagation.quality.lines()
-        if proposed:
-            notes.append(f"label next: {listed([drive.refs[number].id for number in proposed])}")
-        say("\n".join(notes))
-        delivery.finish(notes, proposed)
-
-
-def _surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:
+def surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:
     """Return a configuration that knows these scans' empty slots, and a range view to draw."""
     config = plain_config(refs, options.overrides)
     found = survey(sample_scans(refs, config.sensor), config.sensor).keys
@@ -124,7 +43,7 @@ def _surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:
     return config.changed({"dataset.sensor": wanted}).changed(options.overrides)
 
 
-def _labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
+def labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
     """Find and read the labels in `folder` as `init` does. Only the scans' points are needed."""
     if folder.exists() and is_bag(folder):
         raise UserError(f"--labelled takes a folder of labelled scans, and {folder} is a bag.")
@@ -139,7 +58,7 @@ def _labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
     return find_labels(draft)
 
 
-def _with_classes(
+def with_classes(
     config: Config, truth: Truth, ignore: Sequence[int], data: str | None, *, of_model: bool
 ) -> Config:
     """Return `config` with the model's or the data file's classes, and one for each further id."""
@@ -162,18 +81,25 @@ def _with_classes(
 
 
 @dataclass(frozen=True)
-class _Sources:
+class Sources:
     """The labelled scans that are frames of the drive, by those frames' numbers."""
 
     scans: dict[int, ScanRef]
     truth: Truth
     frames: list[ScanRef]
-    reader: Reader
+    config: Config
+
+    @cached_property
+    def reader(self) -> Reader:
+        """The reader of the drive's frames. `truth` has that of the labelled scans."""
+        return Reader(self.config)
 
     @classmethod
     def find(
-        cls, truth: Truth, frames: list[ScanRef], reader: Reader, folder: Path, drive: Path
-    ) -> "_Sources":
+        cls, truth: Truth, frames: list[ScanRef], config: Config, folder: Path, drive: Path
+    ) -> "Sources":
+        """Match the labelled scans of `folder` with the `frames` of `drive`, or say why not."""
+        reader = Reader(config)
         true = truth.true(reader.classes.ignored_ids)
         if not true:
             cause = truth.on_predictions() or next(iter(truth.missing()), "its ids are ignored.")
@@ -186,7 +112,7 @@ class _Sources:
             )
         if others := [ref.id for ref in true if ref not in found]:
             warn(f"these labelled scans are no frames of {drive}: {listed(others)}")
-        sources = cls({number: ref for ref, number in found.items()}, truth, frames, reader)
+        sources = cls({number: ref for ref, number in found.items()}, truth, frames, config)
         for ref, number in found.items():
             if sources.scans[number] != ref and not np.array_equal(
                 sources.classes_of(number), replace(sources, scans={number: ref}).classes_of(number)
@@ -207,11 +133,13 @@ class _Sources:
         return self.reader.classes.to_classes(ids, ref.label_source)
 
     def digest(self) -> str:
+        """Return a text that changes with the labelled frames, and with any of their labels."""
         return (
             f"{sorted(self.scans)}{self.truth.digest([r for _, r in sorted(self.scans.items())])}"
         )
 
-    def keys(self) -> set[str]:
+    def true_keys(self) -> set[str]:
+        """Return the keys under which predictions that equal these labels would be marked."""
         return {
             provenance.key_of(own.counts) for own in self.truth.labels.values() if not own.predicted
         }
