@@ -56,7 +56,7 @@ LINE = 20  # the height of a line of text
 PAGE_WIDTH, MAX_VIEW_HEIGHT = 1024, 512
 TILE_AREA = 100_000  # in pixels, of each view on a sheet
 # A range image is sparse if a smaller share of its pixels has a point.
-SPARSE = 0.5
+SPARSE, VERY_SPARSE = 0.5, 0.2
 UNSCORED, RIGHT, WRONG = (0, 0, 0), (90, 90, 90), (255, 60, 60)
 
 
@@ -172,9 +172,11 @@ def sheet(
     """Lay titled views of the input `features` out, above a legend of the classes in `labels`."""
     usual_width = (TILE_AREA / _aspect(next(iter(views.values())), sensor)) ** 0.5
     across = max(1, min(len(views), round(PAGE_WIDTH / usual_width)))
+    # Empty rows tell of an image that does not fit the sensor, so only a far sparser one is filled.
+    occupied = _occupied(features) | (_occupied(features).mean() >= VERY_SPARSE)
     tiles = []
     for title, view in views.items():
-        picture = in_proportion(view, _occupied(features), sensor, PAGE_WIDTH // across)
+        picture = in_proportion(view, occupied, sensor, PAGE_WIDTH // across)
         strip = _strip(picture.shape[1])
         _write(strip, title, 4)
         tiles.append(np.vstack([strip, picture]))

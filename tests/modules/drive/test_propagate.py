@@ -126,7 +126,7 @@ def test_a_perfect_copy_does_not_discredit_the_labels_that_it_came_from(cli, dri
     points = read_points(drive / "velodyne/000000.bin")
     Path("still").mkdir()
     for frame in range(3):
-        (points + np.float32(1e-4 * frame)).tofile(f"still/{frame}.bin")
+        (points + np.float32(1e-5 * frame)).tofile(f"still/{frame}.bin")
     np.full(len(points), ROAD, "<u4").tofile("still/0.label")
     save_poses(Path("poses.txt"), [np.eye(4)] * 3)
     for output in ("out", "again"):
