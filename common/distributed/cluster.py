@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.distributed.signals import StopRequest, handling_stop_signals
 from rangeseg.common.errors import RunError, UserError, add_note
 
+GLOO_SETTLING_SECONDS = 0.3
 MEETING_TIMEOUT = timedelta(minutes=10)
 WORK_TIMEOUT = timedelta(minutes=30)
 ON_MEETING = (
@@ -162,6 +164,9 @@ def joined(place: Ranks, device: torch.device) -> Iterator[Ranks]:
             add_note(lost, note)
         raise lost from error
     dist.destroy_process_group()
+    # On a busy machine one of those threads may still wait for a core. Torch can keep the group
+    # alive, so they cannot be joined.
+    time.sleep(GLOO_SETTLING_SECONDS)
 
 
 @dataclass(frozen=True)
