@@ -18,6 +18,7 @@ from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.common.text import as_cell, counted, say, warn
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
+from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
@@ -93,7 +94,7 @@ def suggest(
             candidates = _judged(refs, reader, labeller, failures)
     if not candidates:
         raise UserError(failures[refs[0]])
-    names = [name_of(refs[c.index]) for c in candidates]
+    names = [_real_name(refs[c.index]) for c in candidates]
     _mark_neighbours(candidates, names, known)
     taken = [Taken(signature) for signature in (*known.train_signatures, *known.valid_signatures)]
     if drive:
@@ -127,6 +128,11 @@ def suggest(
         warn(f"fewer than {count} are worth labelling ({reasons or 'there are no more'})")
 
 
+def _real_name(ref: ScanRef) -> PurePath:
+    """Return the scan's `name_of` behind any link, since the model may know it by another path."""
+    return ref.origin() if isinstance(ref, FileScan) else name_of(ref)
+
+
 @dataclass
 class _Labelled:
     """The names and the signatures of a model's own training and validation scans."""
@@ -150,7 +156,10 @@ class _Labelled:
                 Truth.of(reader, find_scans(config.data, split)).true() for split in SPLITS[:2]
             )
             return cls(
-                [*map(name_of, train)], [*map(name_of, valid)], signatures(train), signatures(valid)
+                [*map(_real_name, train)],
+                [*map(_real_name, valid)],
+                signatures(train),
+                signatures(valid),
             )
         except UserError as error:
             warn(f"the model's scans cannot be read, so only copies are passed over: {error}")
