@@ -10,7 +10,7 @@ from rangeseg.common import files
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.scan import Scan
 from rangeseg.dataset.simulate.rays import MAX_RANGE, Solid, cast
-from rangeseg.dataset.simulate.streets import CAR, PERSON, Street
+from rangeseg.dataset.simulate.streets import CAR, PERSON, Street, write_frame
 
 # In metres. The street repeats itself after this length.
 PERIOD = 140
@@ -52,10 +52,7 @@ def write_drive(folder: Path, scans: Iterator[tuple[Scan, np.ndarray]]) -> Path:
     """Write a drive as one of KITTI's sequences, with `velodyne`, `labels` and poses.txt."""
     lines = []
     for frame, (scan, pose) in enumerate(scans):
-        assert scan.intensity is not None and scan.labels is not None
-        points = np.column_stack([scan.xyz, scan.intensity]).astype("<f4")
-        files.write(folder / "velodyne" / f"{frame:06d}.bin", points.tobytes())
-        files.write(folder / "labels" / f"{frame:06d}.label", scan.labels.astype("<u4").tobytes())
+        write_frame(folder, frame, scan)
         lines.append(" ".join(f"{value:.9g}" for value in pose[:3].ravel()) + "\n")
     files.write(folder / "poses.txt", "".join(lines))
     return folder

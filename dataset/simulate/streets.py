@@ -146,6 +146,14 @@ def street_scan(seed: int | list[int], *, hard: bool = False, columns: int = 102
     return cast(street.solids, origin, attitude, columns, rng)
 
 
+def write_frame(sequence: Path, frame: int, scan: Scan) -> None:
+    """Write a scan and its labels into the folder of one of KITTI's sequences."""
+    assert scan.intensity is not None and scan.labels is not None
+    points = np.column_stack([scan.xyz, scan.intensity]).astype("<f4")
+    files.write(sequence / "velodyne" / f"{frame:06d}.bin", points.tobytes())
+    files.write(sequence / "labels" / f"{frame:06d}.label", scan.labels.astype("<u4").tobytes())
+
+
 def write_streets(
     root: Path, train: int, valid: int, *, seed: int = 0, hard: bool = False, columns: int = 1024
 ) -> Path:
@@ -153,11 +161,7 @@ def write_streets(
     frames = [(s, frame) for s, count in enumerate((train, valid)) for frame in range(count)]
     for sequence, frame in progress(frames, len(frames), "simulating"):
         scan = street_scan([seed, sequence, frame], hard=hard, columns=columns)
-        assert scan.intensity is not None and scan.labels is not None
-        folder = root / "sequences" / f"{sequence:02d}"
-        points = np.column_stack([scan.xyz, scan.intensity]).astype("<f4")
-        files.write(folder / "velodyne" / f"{frame:06d}.bin", points.tobytes())
-        files.write(folder / "labels" / f"{frame:06d}.label", scan.labels.astype("<u4").tobytes())
+        write_frame(root / "sequences" / f"{sequence:02d}", frame, scan)
     kitti = {entry.ids[0]: entry for entry in load_config(None, "semantic-kitti").data.classes}
     names = {0: "unlabeled"} | ({i: kitti[i].name for i in HARD} if hard else EASY)
     data: dict[str, Any] = {

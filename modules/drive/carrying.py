@@ -80,6 +80,11 @@ class LabelledFrame:
         return Objects.of(frame, of_cell)
 
     @cached_property
+    def object_shares(self) -> np.ndarray:
+        """The classes' shares (K + 1, C) in each of the `objects`."""
+        return self.objects.means(self.shares)
+
+    @cached_property
     def landmarks(self) -> Landmarks:
         return Landmarks(self.frame.xyz)
 
@@ -147,9 +152,8 @@ def carried(number: int, frame: Frame, sources: Sequence[Source], count: int) ->
         from_ground = np.where(own_trust > trust, labelled.frame.ground[cells[:, 0]], from_ground)
         trust = np.maximum(trust, own_trust, dtype=np.float32)
 
-        labels = labelled.objects.means(labelled.shares)
         for own, theirs, track_trust in source.followed.arrivals.get(number, ()):
-            of_objects[own] += TRACK_WEIGHT * track_trust * labels[theirs]
+            of_objects[own] += TRACK_WEIGHT * track_trust * labelled.object_shares[theirs]
 
     near = votes * (trust / np.maximum(votes.sum(1), 1e-9))[:, None]
     # The road under an object must not spread over it.

@@ -25,7 +25,7 @@ def voxel_keys(xyz: np.ndarray) -> np.ndarray:
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the sorted distinct `keys` (N,), and each one's position among those.
 
-    That is what `np.unique` gives, in a third of its time: the indices ride along in a plain sort.
+    That is what `np.unique` gives, only quicker: the indices ride along in a plain sort.
     """
     packed = np.sort((keys << INDEX_BITS) | np.arange(len(keys)))
     in_order = packed >> INDEX_BITS

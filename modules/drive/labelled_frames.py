@@ -1,7 +1,6 @@
 """Finding labelled scans among a drive's frames, and laying their labels onto those."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 
 import numpy as np
 import scipy
@@ -53,7 +52,7 @@ def find_frames(
     """
 
     def stem(ref: ScanRef) -> str:
-        return stem_of(PurePath(name_of(ref)).name)
+        return stem_of(name_of(ref).name)
 
     def read(index: int) -> Scan:
         try:

@@ -1,7 +1,7 @@
 """Labelling many scans into a ROS 2 bag, with the fields that the example node publishes."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,21 +26,10 @@ TOPIC = "/labelled"
 FRAME_ID = "lidar"
 
 
-def write_bag(
-    path: Path,
-    refs: Sequence[ScanRef],
-    predictor: Predictor,
-    failures: Failures,
-    watch: Callable[[Finished], None],
-) -> int:
-    """Label the scans into the bag `path`, show each to `watch`, and return their number."""
+def write_bag(path: Path, refs: Sequence[ScanRef], predictor: Predictor, failures: Failures) -> int:
+    """Label the scans into the bag `path`, and return their number."""
     classes, sensor = ClassMap(predictor.config.data), predictor.config.sensor
     positions = {ref: position for position, ref in enumerate(refs)}
-
-    def label_scans() -> Iterator[Finished]:
-        for finished in predictor.label(refs, failures):
-            watch(finished)
-            yield finished
 
     def message(finished: Finished) -> tuple[np.ndarray, Header]:
         provenance.mark(finished.scan.xyz, classes.ids[finished.classes], predictor.true_keys)
@@ -56,7 +45,8 @@ def write_bag(
     done = 0
     with outputs.delivering(path) as temporary, temporary.open("wb") as file:
         bag = BagWriter(file, TOPIC, about)
-        for points, header in progress(in_threads(message, label_scans()), len(refs), "labelling"):
+        messages = in_threads(message, predictor.label(refs, failures))
+        for points, header in progress(messages, len(refs), "labelling"):
             bag.add(points, header)
             done += 1
         if not done:

@@ -1,7 +1,7 @@
 """Where a job's labels go, a folder or a bag, and the page that shows them."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rangeseg.common import files, outputs
@@ -16,7 +16,7 @@ from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.drive import Drive
-from rangeseg.modules.inference.predictor import Finished, Predictor
+from rangeseg.modules.inference.predictor import Failures, Finished, Predictor
 from rangeseg.modules.predict.bag_job import write_bag
 from rangeseg.modules.predict.gallery import Gallery
 from rangeseg.modules.predict.job import PredictJob, Wanted
@@ -98,15 +98,16 @@ class Delivery:
     ) -> None:
         """Label the scans. `when_whole` runs, with the folder still locked, if none has failed."""
         output, refs, earlier = self.destination.output, self.refs, 0
+        watched = replace(self.predictor, label=self._label)
         if self.destination.is_bag:
-            done = write_bag(output, refs, self.predictor, self.failures, self._watch)
+            done = write_bag(output, refs, watched, self.failures)
         else:
             refs = [ref for ref in refs if ref not in self.labelled]
             job = PredictJob(
-                self.predictor, output, layout, self.destination.wanted, self.failures, self.kept
+                watched, output, layout, self.destination.wanted, self.failures, self.kept
             )
             with files.locked(output):
-                done = job.run(refs, split, self.destination.overwrite, self._watch)
+                done = job.run(refs, split, self.destination.overwrite)
                 if self.drive:
                     self.drive.write_estimates(output)
                 if when_whole and not (self.failures or self.kept):
@@ -119,18 +120,21 @@ class Delivery:
         for path in self.kept:
             warn(f"{path} has been changed since it was predicted, so it is kept as it is")
 
-    def _watch(self, finished: Finished) -> None:
-        self._watched.add(finished.ref)
-        if self._gallery:
-            self._gallery.note(finished)
+    def _label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
+        """Label scans as the predictor does, and show each to the gallery on its way."""
+        for finished in self.predictor.label(refs, failures):
+            self._watched.add(finished.ref)
+            if self._gallery:
+                self._gallery.note(finished)
+            yield finished
 
     def look_at_the_rest(self) -> None:
         """Label the scans that an earlier job has written, for figures and pictures of all."""
         rest = [ref for ref in self.refs if ref not in self._watched and ref not in self.failures]
         if not self._gallery:
             rest = [ref for ref in rest if ref not in self.labelled]
-        for finished in progress(self.predictor.label(rest, self.failures), len(rest), "looking"):
-            self._watch(finished)
+        for _ in progress(self._label(rest, self.failures), len(rest), "looking"):
+            pass
 
     def finish(self, notes: Sequence[str] = (), proposed: Sequence[int] = ()) -> None:
         """Write the page with `notes` and the `proposed` frames, and name the failed scans."""
@@ -139,5 +143,4 @@ class Delivery:
             if self._watched:
                 outputs.deliver(html, self._gallery.page(notes, proposed))
                 say(f"wrote {html}")
-        # A neighbour that was only read to be fused has no output to miss.
         refuse([self.failures[ref] for ref in self.refs if ref in self.failures], most=10)

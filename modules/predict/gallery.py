@@ -1,6 +1,7 @@
 """`--html`: the whole drive from above, and the scans whose labels are least sure, as one page."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -31,12 +32,12 @@ class Gallery:
     def note(self, finished: Finished) -> None:
         ref, scan, classes, confidence = finished
         assert confidence is not None
-        cloud = to_cloud(scan, self.reader.sensor, ref.source)
+        cloud = cache(lambda: to_cloud(scan, self.reader.sensor, ref.source))
         if self.overview:
-            self.overview.paint(ref, cloud, self._colours(classes, confidence), confidence > 0)
+            self.overview.paint(ref, cloud(), self._colours(classes, confidence), confidence > 0)
         if ref not in self.labelled:
             # A model answers for every point in its image, so there a 0 is a point outside it.
-            counted = confidence > 0 if self.predictor.weights else cloud.valid.numpy()
+            counted = confidence > 0 if self.predictor.weights else cloud().valid.numpy()
             self.confidence[ref.id] = float(confidence[counted].mean()) if counted.any() else 1.0
             ranked = sorted([*self.least_sure, finished], key=lambda f: self.confidence[f.ref.id])
             self.least_sure = ranked[:MAX_DRAWN]

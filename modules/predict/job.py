@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -75,24 +75,11 @@ class PredictJob:
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def run(
-        self,
-        refs: Sequence[ScanRef],
-        split: str | None,
-        overwrite: bool,
-        watch: Callable[[Finished], None],
-    ) -> int:
-        """Label the scans that are not done yet, show each to `watch`, and return their number."""
+    def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
+        """Label the scans that are not done yet, write their files, and return their number."""
         todo = self._claim(refs, split, overwrite)
-
-        def label_scans() -> Iterator[Finished]:
-            for finished in self.predictor.label(todo, self.failures):
-                watch(finished)
-                yield finished
-
-        done = sum(
-            1 for _ in progress(in_threads(self._write, label_scans()), len(todo), "labelling")
-        )
+        scans = self.predictor.label(todo, self.failures)
+        done = sum(1 for _ in progress(in_threads(self._write, scans), len(todo), "labelling"))
         record = Record.read(self.folder)
         assert record
         record.write(self.folder)

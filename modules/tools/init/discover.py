@@ -86,8 +86,9 @@ def discover_classes(truth: Truth, ignore: Sequence[int]) -> dict[str, Any]:
 MAX_POINT_BYTES = 64
 
 
-def scan_keys(ref: ScanRef, given: Sensor) -> dict[str, Any]:
-    """Guess the keys of `dataset.sensor` that are needed to read this scan's file."""
+def scan_keys(refs: list[ScanRef], given: Sensor) -> dict[str, Any]:
+    """Guess the keys of `dataset.sensor` that are needed to read these scans' files."""
+    ref = max(spread(refs, 8), key=lambda own: own.size())  # since one may be empty
     keys: dict[str, Any] = {}
     if isinstance(ref, FileScan) and ref.scan.suffix.lower() == ".bin":
         check_point_limit(ref.size() // MAX_POINT_BYTES, f"{ref.scan}, by size,")
@@ -120,5 +121,5 @@ def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
 def plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
     """Return a configuration that reads only the coordinates of these scans."""
     config = load_config(None, "semantic-kitti", overrides).changed(ONLY_XYZ)
-    found = scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
+    found = scan_keys(refs, config.sensor)
     return config.changed({"dataset.sensor": found})

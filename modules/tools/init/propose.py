@@ -84,7 +84,7 @@ def propose(
     config = draft.config()
     check_features(config)
     refs = scans_of(config, ("train", "valid"))
-    draft.sensor |= scan_keys(max(spread(refs, 8), key=lambda ref: ref.size()), config.sensor)
+    draft.sensor |= scan_keys(refs, config.sensor)
     truth = find_labels(draft)
     # Placeholders decide which slots are empty, and so the sensor comes before the classes.
     _measure_sensor(draft, find_scans(draft.config().data, "train"))

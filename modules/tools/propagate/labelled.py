@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from rangeseg.common.errors import UserError
-from rangeseg.common.streams import spread
 from rangeseg.common.text import listed, warn
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL
 from rangeseg.config.load import Config, load_config
@@ -52,9 +51,7 @@ def labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
     data = {key: value for key, value in start["data"].items() if key != "split"} | FOUND_ANEW
     draft = Draft(folder, options.overrides, start["arch"], sensor, data | discover_layout(folder))
     scans = scans_of(draft.config(), ("train", "valid"))
-    draft.sensor |= scan_keys(
-        max(spread(scans, 8), key=lambda ref: ref.size()), draft.config().sensor
-    )
+    draft.sensor |= scan_keys(scans, draft.config().sensor)
     return find_labels(draft)
 
 
