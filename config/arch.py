@@ -1,7 +1,7 @@
 """The architecture file. A key that is absent keeps CENet's behaviour."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -14,13 +14,15 @@ from pydantic import (
 from typing_extensions import Self
 
 from rangeseg.config.schema import Chance, Count, Name, Natural, NonNegative, Positive, Section
-from rangeseg.config.sensor import MAX_STRIDE, Sensor, Width
+from rangeseg.config.sensor import BASIC_FEATURES, MAX_STRIDE, Sensor, Width
 
 # The projection numbers pixels in float32.
 MAX_PIXELS = 2**24
 MAX_EPOCH_STEPS = 100_000
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Blocks = Annotated[int, Field(ge=1, le=64)]
+# The features by which a network with voxels places each pixel.
+COORDINATES = ("level_x", "level_y", "level_z")
 DEFAULT_TERMS = {"cross_entropy": 1.0, "lovasz": 1.5, "boundary": 1.0}
 
 
@@ -38,11 +40,18 @@ class Network(Section):
     column_stride: Annotated[int, Field(ge=0, le=MAX_STRIDE)] = 0
     """A network that groups columns takes this many together, and parts them again at its end. 0
     means as many as make up 0.7 degrees, which are 4 of a full turn's 2,048."""
+    voxel_size: Annotated[float, Field(ge=0, le=10)] = 0
+    """The width of `unet`'s finest voxels in metres. With 0 it has none, and looks at its image
+    from above instead. With voxels, `level_x`, `level_y` and `level_z` join the features."""
     head_channels: Annotated[int, Field(ge=0, le=4096)] = 0
     """The width of the head's first layer in CENet's three networks. 0 means twice `channels`, or
     four times for `fid`."""
     aux_heads: bool = True
     """Whether auxiliary heads on the encoder's stages are trained with the same loss."""
+
+    @property
+    def has_voxels(self) -> bool:
+        return self.name.lower() == "unet" and self.voxel_size > 0
 
 
 class Loss(Section):
@@ -168,8 +177,12 @@ class Augment(Section):
     """The chance that about half of a sector's columns come from another scan (PolarMix)."""
     polar_paste: Chance = 0
     """The chance that a sector gets another scan's `paste_classes`, where they are in front."""
+    objects: Annotated[float, Field(ge=0, le=64)] = 0
+    """The number of whole objects of `paste_classes` that each quarter turn of a scan gets. They
+    are cut out of the training scans, and stand on the ground at a new range."""
     paste_classes: list[str] = Field(default_factory=list)
-    """The names of the classes to paste. If empty, they are those under 2% of the points."""
+    """The names of the classes to paste. If empty, they are those under 2% of the points for
+    `polar_paste`, and under 5% for `objects`."""
     laser_mix: Chance = 0
     """The chance that every second band of rows comes from another scan (LaserMix)."""
 
@@ -331,6 +344,26 @@ class Arch(Section):
     logging: Logging = Logging()
     post: Post = Post()
     dataset: Dataset = Dataset()
+
+    @field_validator("dataset", mode="before")
+    @classmethod
+    def _with_coordinates(cls, dataset: Any, info: ValidationInfo) -> Any:
+        """Add the features that voxels need, so that any list of the user's serves."""
+        network = info.data.get("network")
+        sensor = dataset.get("sensor") if isinstance(dataset, dict) else None
+        if not (network and network.has_voxels and isinstance(sensor, dict)):
+            return dataset
+        features = sensor.get("features", BASIC_FEATURES)
+        if not isinstance(features, list | tuple):
+            return dataset  # the sensor's own check reports it
+        named = [str(name).strip().lower() for name in features]
+        missing = [name for name in COORDINATES if name not in named]
+        added = {"features": [*features, *missing]}
+        for key, neutral in (("img_means", 0), ("img_stds", 1)):
+            given = sensor.get(key)
+            if isinstance(given, list | tuple) and len(given) == len(features):
+                added[key] = [*given, *[neutral] * len(missing)]
+        return dataset | {"sensor": sensor | added}
 
     @field_validator("dataset")
     @classmethod

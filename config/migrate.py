@@ -57,10 +57,16 @@ _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
 # For each format, the keys in which its presets differ from today's.
 _FORMER_PRESETS: dict[int, dict[str, Tree]] = {
     1: {
+        "small": {
+            "network": {"voxel_size": 0},
+            "loss": {"pixels": 2048, "weight_epsilon": 0.1},
+            "optimizer": {"decay_norms": True},
+            "train": {"augment": {"objects": 0, "scale": 0.2}},
+        },
         "large": {
             "train": {"max_epochs": 100, "batch_size": 8, "sectors": 1},
             "optimizer": {"momentum": 0.9, "weight_decay": 0.1, "one_cycle": {"max_lr": 0.01}},
-        }
+        },
     }
 }
 # For each format, the data presets that had no `network_defaults` yet.
@@ -110,8 +116,14 @@ def _is_switch(value: object) -> bool:
 
 def former_preset(name: str, content: Tree, version: int) -> Tree:
     """Return today's `content` of an architecture preset as it was in the format `version`."""
-    changed = _FORMER_PRESETS.get(version, {}).get(name, {})
-    return content | {section: content[section] | keys for section, keys in changed.items()}
+    return _laid_over(content, _FORMER_PRESETS.get(version, {}).get(name, {}))
+
+
+def _laid_over(tree: Tree, changed: Tree) -> Tree:
+    return tree | {
+        key: _laid_over(tree[key], value) if isinstance(value, dict) else value
+        for key, value in changed.items()
+    }
 
 
 def former_data_preset(name: str, content: Tree, version: int) -> Tree:

@@ -4,15 +4,17 @@ network:
   name: unet
   channels: 16
   blocks: [1, 1, 1, 1]
+  voxel_size: 0.35
   activation: ReLU
 loss:
   terms: {cross_entropy: 1, lovasz: 1.5}
   aux_weight: 0.4
-  pixels: 2048
-  weight_epsilon: 0.1
+  pixels: 3000
+  weight_epsilon: 0.2
 optimizer:
   name: muon
   weight_decay: 0.3
+  decay_norms: false  # their decay kills channels
   schedule: one_cycle
   one_cycle: {max_lr: 0.01, warmup: 0.1}
 train:
@@ -26,9 +28,10 @@ train:
     drop: 0.1
     shift: 0
     rotate: 0
-    scale: 0.2
+    scale: 0.15
     intensity_scale: 0.3
     intensity_drop: 0.1
+    objects: 1.5
     polar_swap: 0.5
     laser_mix: 0.5
 post:

@@ -119,6 +119,9 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "intensity": lambda pixels: pixels.intensity,
     "log_range": log_range,
     "elevation": elevation,
+    "level_x": lambda pixels: pixels.surroundings.x,
+    "level_y": lambda pixels: pixels.surroundings.y,
+    "level_z": lambda pixels: pixels.surroundings.z,
     "height_above_ground": lambda pixels: pixels.surroundings.height_above_ground(),
     "reach_step_up": lambda pixels: pixels.surroundings.horizontal_step("up"),
     "reach_step_down": lambda pixels: pixels.surroundings.horizontal_step("down"),
@@ -136,6 +139,7 @@ ALWAYS_FINITE = frozenset(
         *("range", "x", "y", "z", "log_range", "elevation", "height_above_ground", "roughness"),
         *("reach_step_up", "reach_step_down", "reach_step_left", "reach_step_right"),
         *("z_step_up", "z_step_down", "slope_up", "slope_down"),
+        *("level_x", "level_y", "level_z"),
     )
 )
 

@@ -37,6 +37,13 @@ def rows_of_beams(z: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
     return (len(borders) - torch.bucketize(sine, borders)).float()
 
 
+def row_elevations(sensor: Sensor) -> np.ndarray:
+    """Return each row's elevation (H,) in degrees: its beam's if known, or else its middle's."""
+    if sensor.knows_beams and sensor.rows != "angle":
+        return np.sort(sensor.beams)[::-1]
+    return np.linspace(sensor.fov_up, sensor.fov_down, 2 * sensor.img_prop.height + 1)[1::2]
+
+
 def ring_order(sensor: Sensor) -> list[int]:
     """Return the ring of each image row, from the top down."""
     if sensor.rows == "ring" and sensor.rings:
@@ -72,10 +79,7 @@ def given_rows(
     `beam_rows.checked_rows` describes the arguments. Without the beams' angles, a scan in which
     no beams can be told apart is refused.
     """
-    height = sensor.img_prop.height
-    beams = np.linspace(sensor.fov_up, sensor.fov_down, 2 * height + 1)[1::2]
-    if sensor.knows_beams:
-        beams = np.sort(sensor.beams)[::-1]
+    beams = row_elevations(sensor)
     ring_rows = None if ring is None else rows_of_rings(ring, sensor)
     rows, in_beams = checked_rows(
         frames, valid, returned, ring_rows, beams, measured=sensor.knows_beams

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.errors import UserError, did_you_mean
+from rangeseg.common.exportable import look_up
 from rangeseg.config.arch import Augment
 from rangeseg.dataset.classes import ClassMap
 
@@ -33,17 +34,18 @@ class Mixing(NamedTuple):
     rows: Tensor  # (S, H, 1)
     columns: Tensor  # (S, 1, w)
     pasted: Tensor | None  # (S, C + 1): the classes that each sector takes where they are in front
+    whole: Tensor | None  # (C + 1,): the classes that a sector keeps where they are in front
 
 
-def pasted_classes(config: Augment, classes: ClassMap) -> np.ndarray:
-    """Return a mask (C + 1,) of the classes that `polar_paste` copies. The last is no class."""
+def pasted_classes(config: Augment, classes: ClassMap, rare: float = RARE) -> np.ndarray:
+    """Return a mask (C + 1,) of `paste_classes`, or else of the classes below the share `rare`."""
     for name in config.paste_classes:
         if name not in classes.names:
             hint = did_you_mean(name, classes.names)
             raise UserError(f"train.augment.paste_classes: '{name}' is no class. {hint}")
     if config.paste_classes:
         return np.append(np.isin(classes.names, config.paste_classes), False)
-    return np.append(~classes.ignored & (classes.shares < RARE), False)
+    return np.append(~classes.ignored & (classes.shares < rare), False)
 
 
 def draw_swap(height: int, width: int, config: Augment, rng: np.random.Generator) -> Swap:
@@ -57,13 +59,17 @@ def draw_swap(height: int, width: int, config: Augment, rng: np.random.Generator
     return Swap(rows, columns, rng.random() < config.polar_paste)
 
 
-def as_mixing(swaps: Sequence[Swap], pasted: np.ndarray | None) -> Mixing:
-    """Gather the swaps of a batch. `pasted` are the `pasted_classes`, or None to paste nothing."""
+def as_mixing(swaps: Sequence[Swap], pasted: np.ndarray | None, whole: np.ndarray) -> Mixing:
+    """Gather the swaps of a batch. `pasted` are the `pasted_classes`, or None to paste nothing.
+
+    `whole` (C + 1,) masks the classes of objects. No swap cuts those, as their shape is the clue.
+    """
     rows, columns, pastes = (torch.from_numpy(np.stack(part)) for part in zip(*swaps, strict=True))
     return Mixing(
         rows=rows[:, :, None],
         columns=columns[:, None],
         pasted=None if pasted is None else pastes[:, None] & torch.from_numpy(pasted),
+        whole=torch.from_numpy(whole) if whole.any() else None,
     )
 
 
@@ -82,6 +88,9 @@ def mix(
         is_pasted = mixing.pasted.gather(1, other_classes.flatten(1).long()).view_as(swapped)
         in_front = ranges.index_select(0, partners) < ranges[:count]
         swapped = swapped | (is_pasted & in_front)
+    if mixing.whole is not None:
+        is_object = look_up(mixing.whole, classes[:count].long())
+        swapped = swapped & ~(is_object & (ranges[:count] < ranges.index_select(0, partners)))
     # With weights of 0 and 1 this is exact, and on a CPU several times faster than `where`.
     kept = (~swapped)[:, None].float()
     mixed = [block.index_select(0, partners).lerp_(block[:count], kept) for block in blocks]

@@ -1,6 +1,6 @@
 """The host's part of a training batch: reading its scans, and drawing all that is random."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -9,23 +9,28 @@ import torch
 from torch import Tensor
 
 from rangeseg.common.device import to_device
+from rangeseg.common.streams import progress, spread
 from rangeseg.config.load import Config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import Cloud, norm, stacked
 from rangeseg.dataset.image.projection import with_places
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sampling import objects
 from rangeseg.dataset.sampling.augment import as_tensors, draw_changes, thinned
 from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
+from rangeseg.dataset.sampling.objects import Cutout, ObjectBank, cutouts
 from rangeseg.dataset.sampling.sectors import draw_sectors
 from rangeseg.dataset.scan import ScanRef
 
 CPU = torch.device("cpu")
 # On a CPU, a set that fits into this is kept in memory. The loader's workers share the amount.
 KEPT_BYTES = 1.5e9
-# The last number in the seed of a planned scan's generator, and in that of a spare one's.
-PLANNED, SPARE = 1, 3
+# The last number in the seed of a planned scan's generator, a spare one's, and that of its objects.
+PLANNED, SPARE, OBJECTS = 1, 3, 4
+# The objects to paste are cut out of at most so many scans.
+OBJECT_SCANS = 300
 # What a loader's worker hands to the trainer.
 Loaded = ScanBatch | Batch
 
@@ -56,6 +61,16 @@ class TrainingSamples:
         self._keeps = device == CPU and train.crop < 1
         self._room_per_scan = KEPT_BYTES / max(1, workers) / len(refs)
         self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
+        self.bank = ObjectBank(self._objects() if labelled and train.augment.objects else [])
+        self.whole = np.isin(range(self.reader.classes.count + 1), list(self.bank.objects))
+
+    def _objects(self) -> Iterator[tuple[int, Cutout]]:
+        """Yield the objects of scans from all over the split, with their classes."""
+        wanted = pasted_classes(self.arch.train.augment, self.reader.classes, objects.RARE)
+        sensor = self._sensor(max(self.arch.train.widths, default=0))
+        scans = spread(list(range(len(self.refs))), OBJECT_SCANS) if wanted.any() else []
+        for scan in progress(scans, len(scans), "finding objects"):
+            yield from cutouts(self._cloud(scan, sensor), wanted, sensor)
 
     def load(self, micro_batch: MicroBatch) -> Loaded:
         if self.device == CPU and not self.arch.train.compile:
@@ -108,12 +123,18 @@ class TrainingSamples:
             draw_changes(len(cloud.valid), config, sensor, rng)
             for cloud, rng in zip(clouds, rngs, strict=True)
         ]
-        cloud = stacked(list(map(thinned, clouds, draws)), self.reader.classes.void)
+        plan = draw_sectors(arch, micro_batch, np.array([d.mirrored for d in draws]), rngs)
+        clouds = list(map(thinned, clouds, draws))
+        for row, position in enumerate(micro_batch.positions if self.bank.objects else ()):
+            rng = np.random.default_rng([train.seed, epoch, position, OBJECTS])
+            sectors = plan.columns[row, : train.sectors_per_scan].numpy()
+            clouds[row] = self.bank.pasted(clouds[row], sectors, config, sensor, rng)
+        cloud = stacked(clouds, self.reader.classes.void)
         return ScanBatch(
             cloud=cloud,
             changes=as_tensors(draws, config, cloud.valid.shape[1]),
-            plan=draw_sectors(arch, micro_batch, np.array([d.mirrored for d in draws]), rngs),
-            mixing=as_mixing(swaps, self.pasted) if config.mixes else None,
+            plan=plan,
+            mixing=as_mixing(swaps, self.pasted, self.whole) if config.mixes else None,
             micro_batch=micro_batch,
         )
 

@@ -12,8 +12,8 @@ import numpy as np
 import scipy
 
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.geometry import connected, moved, sums_by
 from rangeseg.modules.drive.frame import NO_OBJECT, OBJECT_VOXEL, Frame, Objects
-from rangeseg.modules.drive.geometry import connected, moved, sums_by
 from rangeseg.modules.drive.poses.alignment import Landmarks
 from rangeseg.modules.drive.tracking import Followed, could_move
 

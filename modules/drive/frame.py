@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 from typing_extensions import Self
 
-from rangeseg.dataset.image.cloud import Cloud
-from rangeseg.modules.drive.geometry import (
+from rangeseg.dataset.geometry import (
     AXIS_BITS,
     FreeSpace,
     connected,
@@ -16,6 +15,7 @@ from rangeseg.modules.drive.geometry import (
     sums_by,
     voxel_keys,
 )
+from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.modules.drive.levelling import Levelling
 
 CELL = 0.2

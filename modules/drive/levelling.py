@@ -10,10 +10,10 @@ from typing_extensions import Self
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.geometry import moved
 from rangeseg.dataset.image.cloud import Cloud, rotation, to_cloud
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
-from rangeseg.modules.drive.geometry import moved
 from rangeseg.modules.sensor.ground import fit_ground, levelling
 
 SAMPLE_SCANS, SAMPLE_POINTS = 5, 25_000

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from rangeseg.common.streams import spread
+from rangeseg.dataset.geometry import heights_above_ground, moved
 from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drawing.pages import embedded
 from rangeseg.modules.drawing.views import with_gaps_filled
 from rangeseg.modules.drive.drive import Drive
-from rangeseg.modules.drive.geometry import heights_above_ground, moved
 
 # Nothing is known of how two stretches lie to each other, so each of the longest has a picture.
 MAX_PANELS = 12

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from rangeseg.dataset.geometry import moved
 from rangeseg.modules.drive.frame import NO_OBJECT, Frame, Objects
-from rangeseg.modules.drive.geometry import moved
 
 # What could move: it is no longer and no taller than a lorry, and stands on the ground.
 MAX_LENGTH, MAX_TOP, MAX_BOTTOM, MIN_CELLS = 14, 4.5, 1.2, 3

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rangeseg.modules.drive.geometry import distinct
+from rangeseg.dataset.geometry import distinct
 
 # A tally's key is its voxel's, followed by so many bits for the class.
 CLASS_BITS = 11

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rangeseg.common.device import DTYPES, Compute, constant, total_memory
-from rangeseg.common.exportable import look_up_by_scan
+from rangeseg.common.exportable import look_up, look_up_by_scan
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import Cloud, rotation
@@ -133,13 +133,12 @@ class PointPipeline(nn.Module):
         classes = smooth(logits, image.narrowed(self.stride)[0], self.classes)
 
         def confidence() -> Tensor:
-            count = logits.shape[-2:].numel()
-            sources = groups.sources().view_as(image.occupied)
-            if sources.dim() == 3:
-                sources = sources % count  # they are counted through the batch
-            return _looked_up(
-                logits.movedim(0, -1).softmax(-1), image.read(sources, count), classes
-            )
+            # The softmax is spelt out, since a runtime would transpose the logits for its own.
+            powers = (logits - logits.amax(0)).exp()
+            table = powers * (1 / powers.sum(0))
+            groups_of_points = image.read(groups.sources().view_as(image.occupied), 0)
+            own = classes.clamp(max=len(table) - 1) * table[0].numel() + groups_of_points
+            return look_up(table, own) * image.placed
 
         return PointLabels(classes, image.placed, confidence)
 

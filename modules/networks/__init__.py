@@ -18,6 +18,8 @@ from rangeseg.modules.networks import fidnet, hardnet, resnet, unet
 from rangeseg.modules.networks.layers import Conv, InputConv, Pool
 from rangeseg.modules.networks.traits import Traits
 from rangeseg.modules.networks.user_network import Custom
+from rangeseg.modules.networks.voxel_layers import VoxelLayer
+from rangeseg.modules.networks.voxel_unet import VoxelUNet
 from rangeseg.modules.user_code import UserCode
 
 # By the value of `network.name`: (config, in_channels, classes) -> the network.
@@ -64,6 +66,8 @@ def build_network(config: Config, own: UserCode | None = None) -> nn.Module:
             raise UserError(f"this model is the built-in '{name}'. Leave out --network.")
         effective = {"column_stride": arch.column_stride, "aux_heads": aux_heads}
         keys = arch.network.model_copy(update=effective)
+        if keys.has_voxels:
+            return channels_last(VoxelUNet(keys, config.sensor, classes))
         return channels_last(NETWORKS[name](keys, in_channels, classes))
     if own is None:
         raise UserError(
@@ -105,4 +109,6 @@ def deployed(network: nn.Module, wraps: bool, dtype: torch.dtype = torch.float32
         narrowed = isinstance(module, nn.Conv2d) and not isinstance(module, InputConv)
         if narrowed and dtype != torch.float32:
             module.to(dtype)  # or autocast would do it again for every scan
+        if isinstance(module, VoxelLayer):
+            module.freeze(dtype)
     return channels_last(copy)

@@ -30,9 +30,20 @@ class ColumnGroups:
         """Return each group's nearest pixel (B, channels, H, w), so that a thin pole survives."""
         return pick_in_groups(self.image, self.nearest_place, self.count)
 
+    def any_occupied(self) -> Tensor:
+        """Return 1 for each group (B, H, w) that holds a point, and else 0."""
+        return (self.least_range < EMPTY / 2).float()
+
     def mean(self) -> Tensor:
         """Return the mean (B, channels, H, w) of each group's points, which has less noise."""
         return mean_in_groups(self.image, self.occupied)
+
+    def of_nearest(self, values: Tensor) -> Tensor:
+        """Return the value (B, H, w) that each group's nearest pixel has in (B, H, W)."""
+        padded = F.pad(values, (0, -self.width % self.count)) if self.width % self.count else values
+        return padded.unflatten(2, (-1, self.count)).gather(3, self.nearest_place[..., None])[
+            ..., 0
+        ]
 
     def sources(self) -> Tensor:
         """Return for each pixel (B, H, W) the group whose class it takes, counted over the batch.
@@ -41,12 +52,14 @@ class ColumnGroups:
         behind a pole does not get the pole's class.
         """
         batch, height, groups = self.least_range.shape
-        padded = F.pad(self.least_range, (1, 1), value=-EMPTY)[..., None]
-        left, own, right = ((padded[:, :, i : i + groups] - self.ranges).abs() for i in range(3))
-        to_right = (right < own.minimum(left)).long()
-        to_left = (left < own).long() * (1 - to_right)
-        group = torch.arange(batch * height * groups, device=own.device).view(batch, height, -1, 1)
-        return (group + to_right - to_left).flatten(2)[..., : self.width]
+        padded = F.pad(self.least_range, (1, 1), value=-EMPTY)
+        ranges = self.ranges.movedim(3, 0)  # a runtime is slow along a short last axis
+        left, own, right = ((padded[..., i : i + groups] - ranges).abs() for i in range(3))
+        to_right = (right < own.minimum(left)).int()
+        steps = to_right - (left < own).int() * (1 - to_right)
+        group = torch.arange(batch * height * groups, dtype=torch.int32, device=own.device)
+        sources = (steps + group.view(batch, height, groups)).movedim(0, 3)
+        return sources.flatten(2)[..., : self.width].long()
 
     def widened(self, logits: Tensor) -> Tensor:
         """Spread the groups' logits (B, C, H, w) over the pixels (B, C, H, W)."""
@@ -60,6 +73,8 @@ class GroupedNetwork(nn.Module):
     """A network that works on groups of `stride` columns, whose logits prediction can use."""
 
     stride: int
+    # If so, training gets the groups' own logits, and scores each by its nearest pixel's class.
+    trains_on_groups = False
 
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
         """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""
@@ -69,4 +84,6 @@ class GroupedNetwork(nn.Module):
         """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""
         groups = ColumnGroups(image, self.stride)
         logits, *auxiliary = self.of_groups(groups)
+        if self.training and self.trains_on_groups:
+            return [logits, *auxiliary]
         return [groups.widened(logits), *auxiliary]

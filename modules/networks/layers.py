@@ -1,6 +1,7 @@
 """The layers that the networks share. Attribute names are CENet's checkpoint keys."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ ACTIVATIONS: dict[str, Activation] = {
 
 def autocasting(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """Return a context in which each result keeps the type of its inputs, on the device of `x`."""
+    return torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext()
 
 
 def _with_opposite_columns(x: Tensor, count: int) -> Tensor:

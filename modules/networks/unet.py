@@ -1,4 +1,4 @@
-"""`unet`: the network of the presets `small` and `large`.
+"""`unet` without voxels, and the layers that it shares with voxel_unet.py.
 
 A U-Net (Ronneberger et al. 2015) that reads every pixel of a wide image, but does its work on a
 narrow one: the first layer takes several columns together, and the last parts them again.
@@ -7,8 +7,6 @@ Neighbouring pixels may lie far apart, and a car fills ten times as many rows ne
 So the network also looks at its own activations from above, on a polar grid, where what is close
 in the street is close on the grid (as in GFNet, Qiu et al. 2022).
 """
-
-from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +21,8 @@ from rangeseg.modules.networks.layers import (
     Activation,
     ConvNormAct,
     InputConv,
-    autocasting,
     fold_norm,
+    without_autocast,
 )
 from rangeseg.modules.networks.resnet import BasicBlock
 from rangeseg.modules.networks.traits import Traits
@@ -68,7 +66,7 @@ def doubled(x: Tensor, like: Tensor) -> Tensor:
     With a fixed factor, a sector and a whole image are treated alike.
     """
     # A GPU's autocast would widen the result, and all that it is added to, to 32 bits.
-    with torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext():
+    with without_autocast(x):
         return F.interpolate(x, scale_factor=2)[..., : like.shape[2], : like.shape[3]]
 
 

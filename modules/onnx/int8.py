@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from rangeseg.common.errors import RunError, UserError, require
 from rangeseg.common.streams import in_threads, progress, spread
@@ -99,8 +99,41 @@ def inner_convolutions(model: ModelProto) -> list[str]:
     graph = Graph(model)
     after_first = graph.downstream(node.output[0] for node in graph.convolutions)
     before_last = graph.upstream(node.input[0] for node in graph.convolutions)
-    inner = [node for node in graph.convolutions if node.input[0] in after_first]
+    on_voxels = [node for node in graph.nodes if node.op_type == "MatMul" and _lookup(node, graph)]
+    inner = [node for node in graph.convolutions + on_voxels if node.input[0] in after_first]
     return [n.name for n in inner if n.output[0] in before_last and graph.has_fixed_weights(n)]
+
+
+def _lookup(node: NodeProto, graph: Graph) -> NodeProto | None:
+    """Return the lookup whose rows `node` reads side by side, as a convolution on voxels does."""
+    reshape = graph.producer.get(node.input[0])
+    if reshape is None or reshape.op_type != "Reshape":
+        return None
+    source = graph.producer.get(reshape.input[0])
+    return source if source is not None and source.op_type == "Gather" else None
+
+
+def _quantise_before_lookups(model: ModelProto) -> None:
+    """Quantise each voxel once, and not each of the 27 copies that its neighbours look up."""
+    graph = Graph(model)
+    moved: dict[str, NodeProto] = {}  # by the name of the lookup before which it now stands
+    for node in graph.nodes:
+        if node.op_type == "QuantizeLinear" and (lookup := _lookup(node, graph)):
+            reshape = graph.producer[node.input[0]]
+            if (
+                len(graph.consumers[reshape.output[0]])
+                == len(graph.consumers[reshape.input[0]])
+                == 1
+            ):
+                reshape.output[0], node.input[0] = node.output[0], lookup.input[0]
+                lookup.output[0] = reshape.input[0] = f"{lookup.name} result"
+                lookup.input[0] = node.output[0] = f"{lookup.name} table"
+                moved[lookup.name] = node
+    nodes, names = [], {node.name for node in moved.values()}
+    for node in graph.nodes:
+        nodes += [moved[node.name]] if node.name in moved else []
+        nodes += [] if node.name in names else [node]
+    graph.replace_nodes(nodes)
 
 
 def quantise(model: ModelProto, layers: list[str], inputs: list[np.ndarray]) -> ModelProto:
@@ -122,15 +155,18 @@ def quantise(model: ModelProto, layers: list[str], inputs: list[np.ndarray]) -> 
                 before,
                 after,
                 SimpleNamespace(get_next=lambda: next(feeds, None)),
-                op_types_to_quantize=["Conv", "Relu"],
+                op_types_to_quantize=["Conv", "MatMul", "Relu"],
                 nodes_to_quantize=layers + relus,
                 per_channel=True,
                 reduce_range=True,  # a CPU without VNNI would overflow on weights of all 8 bits
                 activation_type=library.QuantType.QUInt8,
+                # A normalisation follows, which needs floats.
+                extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
             )
         finally:
             logging.disable(logging.NOTSET)
         result = onnx.load(after)
+    _quantise_before_lookups(result)
     result.producer_name = model.producer_name  # by which `is_onnx` knows the file
     set_metadata(result, {"precision": "int8"})
     return result

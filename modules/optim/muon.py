@@ -6,6 +6,8 @@ learning rate and the weight decay carry over.
 """
 
 from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -22,17 +24,24 @@ def suits_muon(parameter: nn.Parameter) -> bool:
     return parameter.dim() == 4 and min(parameter.shape[2:]) > 1
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """Return matrices (n, rows, columns) with the same directions, but singular values near 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
+def orthogonalised(stacks: Sequence[Tensor]) -> list[Tensor]:
+    """Return stacks of matrices (n, rows, columns) with their singular values brought near 1.
+
+    All have equally many rows. Each step of the iteration multiplies a matrix from the left by a
+    polynomial of its small Gram matrix. So the steps are taken on those, for all stacks at once.
+    """
     linear, cubic, quintic = NEWTON_SCHULZ
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    for _ in range(ITERATIONS):
-        gram = x @ x.mT
+    gram = torch.cat([x @ x.mT for x in stacks])
+    squared_norm = gram.diagonal(0, 1, 2).sum(1).add_(1e-24)[:, None, None]
+    gram /= squared_norm
+    product = torch.eye(gram.shape[1], device=gram.device) * squared_norm.rsqrt()
+    for iteration in range(ITERATIONS):
         factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        x = torch.baddbmm(x, factor, x, beta=linear)
-    return x
+        product = torch.baddbmm(product, factor, product, beta=linear)
+        if iteration < ITERATIONS - 1:
+            gram = torch.baddbmm(gram, factor, gram, beta=linear)
+            gram = torch.baddbmm(gram, gram, factor, beta=linear)
+    return list(map(torch.bmm, product.split([len(x) for x in stacks]), stacks))
 
 
 class Muon(torch.optim.AdamW):
@@ -58,7 +67,7 @@ class Muon(torch.optim.AdamW):
             kernel.grad = gradient
 
     def _move(self, kernels: list[Any], group: dict[str, Any]) -> None:
-        """Apply Muon's update to kernels that are sorted by shape, all of one shape at once."""
+        """Apply Muon's update to kernels that are sorted by shape."""
         for kernel in kernels:
             if not self.state[kernel]:
                 # AdamW expects a step in every state that it loads.
@@ -76,13 +85,16 @@ class Muon(torch.optim.AdamW):
         torch._foreach_add_(momenta, parts, alpha=1 - decay)
         torch._foreach_lerp_(parts, momenta, decay)  # Nesterov's look ahead
 
-        # Kernels of one shape go through the iteration together.
         counts = Counter(kernel.shape for kernel in kernels)
-        stacks = vector.split([count * shape.numel() for shape, count in counts.items()])
-        for stack, (shape, count) in zip(stacks, counts.items(), strict=True):
-            matrices = stack.view(count, shape[0], -1)
-            size = ADAMW_STEP_SIZE * max(matrices.shape[1:]) ** 0.5
-            torch.mul(orthogonalised(matrices), size, out=matrices)
+        pieces = vector.split([count * shape.numel() for shape, count in counts.items()])
+        stacks = [
+            piece.view(count, shape[0], -1)
+            for piece, (shape, count) in zip(pieces, counts.items(), strict=True)
+        ]
+        for _, alike in groupby(stacks, key=lambda stack: stack.shape[1]):
+            together = list(alike)
+            for stack, result in zip(together, orthogonalised(together), strict=True):
+                torch.mul(result, ADAMW_STEP_SIZE * max(stack.shape[1:]) ** 0.5, out=stack)
 
         torch._foreach_add_(parts, kernels, alpha=group["weight_decay"])
         vector *= taken

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rangeseg.common.errors import UserError
+from rangeseg.config.arch import COORDINATES
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap, matched_names
 from rangeseg.modules.checkpoint.saved_model import SavedModel
@@ -15,6 +16,17 @@ HEADS = ("semantic_output.", "aux_head")
 
 def _parts(keys: list[str]) -> str:
     return ", ".join(dict.fromkeys(key.split(".")[0] for key in keys))
+
+
+def with_voxels_of(trained: Config, config: Config) -> Config:
+    """Return `config` with the voxels, or the lack of them, that a `unet` was `trained` with."""
+    own, theirs = config.arch.network, trained.arch.network
+    if own.name != theirs.name or own.has_voxels == theirs.has_voxels:
+        return config
+    unwanted = set(COORDINATES) - set(trained.sensor.features)
+    features = [name for name in config.sensor.features if name not in unwanted]
+    keys = {"network.voxel_size": theirs.voxel_size, "dataset.sensor.features": features}
+    return config.changed(keys)
 
 
 def check_pretrained(model: SavedModel, config: Config) -> list[str]:

@@ -22,6 +22,7 @@ from rangeseg.modules.checkpoint import OptimizerState, Weights
 from rangeseg.modules.evaluation.confusion_matrix import count_pairs
 from rangeseg.modules.losses import Criterion, Loss, Term
 from rangeseg.modules.networks import CUSTOM
+from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.cpu import speed_up
 from rangeseg.modules.networks.sync_norm import synchronise_norms
 from rangeseg.modules.optim.optimizer import build_optimizer, freeze
@@ -188,6 +189,10 @@ class TrainStep:
         for norm in self.synced_norms:
             norm.counted = not batch.micro_batch.is_padding
 
+        groups = None
+        if isinstance(self.network, GroupedNetwork) and self.network.trains_on_groups:
+            groups = ColumnGroups(images[:, :1], self.network.stride)
+            targets = groups.of_nearest(targets)
         with self.compute.autocast():
             heads = self.forward(images)
         # Without a real scan, the loss must still reach every head. Its weight is 0 then.
@@ -204,8 +209,8 @@ class TrainStep:
         predicted = self._classes_of(self.criterion.counted(logits, size))
         truth = self.criterion.counted(targets[:, None], size)
         counts = count_pairs(predicted[:real], truth[:real], self.classes.count)
-        if self.arch.logging.draw_training and self.arch.loss.pixels:
-            predicted = self._classes_of(logits[:1])
+        if self.arch.logging.draw_training:
+            predicted = self._classes_of((groups.widened(logits) if groups else logits)[:1])
         return share.detach(), loss.terms * weight, counts, predicted[0]
 
     def _classes_of(self, logits: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from rangeseg.dataset.geometry import FreeSpace, heights_above_ground, moved, voxel_keys
 from rangeseg.dataset.image.cloud import rotation
-from rangeseg.modules.drive.geometry import FreeSpace, heights_above_ground, moved, voxel_keys
 
 PROBES = 1000
 LANDMARK_HEIGHT, LANDMARK_VOXEL = 0.3, 0.2

@@ -14,7 +14,7 @@ def test_directions_stay_and_their_lengths_become_alike(shape):
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     lengths = 1e-3 * torch.logspace(0, -1.5, 8)
-    result = orthogonalised((left * lengths @ right)[None])[0]
+    result = orthogonalised([(left * lengths @ right)[None]])[0][0]
     in_that_basis = left.T @ result @ right.T
     torch.testing.assert_close(in_that_basis, in_that_basis.diag().diag(), atol=1e-3, rtol=0)
     assert in_that_basis.diag().min() > 0.65 and in_that_basis.diag().max() < 1.25
@@ -46,7 +46,7 @@ def test_two_steps_equal_the_formula_and_other_parameters_take_adamw():
             optimizer.step()
             gradient = network[1].weight.grad
             momentum = 0.9 * momentum + gradient
-            direction = orthogonalised((gradient + 0.9 * momentum).reshape(1, 4, 36))
+            direction = orthogonalised([(gradient + 0.9 * momentum).reshape(1, 4, 36)])[0]
             wanted = wanted * (1 - 0.1 * 0.5) - 0.1 * 0.2 * 6 * direction.view(4, 4, 3, 3)
         ends[name] = network
     torch.testing.assert_close(ends["muon"][1].weight.detach(), wanted, atol=1e-4, rtol=0)

@@ -7,8 +7,8 @@ import scipy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rangeseg.dataset.geometry import FreeSpace, connected, distinct, heights_above_ground
 from rangeseg.dataset.simulate.streets import ROAD, street_scan
-from rangeseg.modules.drive.geometry import FreeSpace, connected, distinct, heights_above_ground
 from rangeseg.modules.drive.votes import Tally, as_votes
 
 SEEDS = st.integers(0, 10**6)

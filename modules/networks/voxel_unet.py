@@ -1,0 +1,139 @@
+"""`unet` with a `voxel_size`: one U-Net on the range image, and one on voxels beside it.
+
+A car fills a third of the image's width nearby, and a few pixels far away. A network on the image
+must learn each of those sizes by itself, and takes a near car for a lorry. In voxels the car has
+one shape at any range. The image, for its part, shows kerbs and the texture of the ground.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from rangeseg.common.device import constant
+from rangeseg.config.arch import COORDINATES, Network
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.image.surroundings import softened
+from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
+from rangeseg.modules.networks.layers import (
+    ACTIVATIONS,
+    Conv,
+    ConvNormAct,
+    fold_norm,
+    without_autocast,
+)
+from rangeseg.modules.networks.octree import Level, octree
+from rangeseg.modules.networks.unet import Stem, UNet, doubled, stage
+from rangeseg.modules.networks.voxel_layers import VoxelStages
+
+# A voxel's height over its width. Heights tell objects apart best.
+FLATNESS = 0.7
+# An intensity counts in proportion up to this share of the usual one, and by its logarithm beyond.
+FINE_INTENSITY = 0.1
+# Each level's voxels for a pixel, finest first, as in a street. `make_room` measures them.
+USUAL_ROOM = (0.35, 0.18, 0.08, 0.03)
+SPARE_ROOM = 1.3
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """Return activations (B, C, H, w) as (B * H * w, C). That is no copy, in channels-last."""
+    return x.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+class VoxelUNet(GroupedNetwork):
+    """A stem, the two U-Nets that both read it, and a head on the sum of their results."""
+
+    traits = UNet.traits
+    trains_on_groups = True
+
+    def __init__(self, config: Network, sensor: Sensor, classes: int) -> None:
+        super().__init__()
+        width, act = config.channels, ACTIVATIONS[config.activation]
+        self.stride, self.sensor = config.column_stride, sensor
+        self.voxel = (config.voxel_size, config.voxel_size, config.voxel_size * FLATNESS)
+        self.room: tuple[float, ...] = USUAL_ROOM
+
+        self.stem = Stem(len(sensor.features), width, act)
+        self.stage1 = stage(width, 2 * width, config.blocks[0], act)
+        self.stage2 = stage(2 * width, 3 * width, config.blocks[1], act)
+        self.side2 = nn.Conv2d(3 * width, 2 * width, 1)
+        self.merge = ConvNormAct(2 * width, 2 * width, 3, act)
+        self.narrow = nn.Conv2d(2 * width, width, 1)
+
+        fine, coarse = config.blocks[2:]
+        widths = (2 * width, 2 * width, 3 * width, 4 * width)
+        self.voxels = VoxelStages(width, widths, (fine, coarse, coarse), act)
+
+        self.of_image = Conv(width, 2 * width, 1)
+        self.bn, self.act = nn.BatchNorm2d(2 * width), act()
+        self.semantic_output = nn.Conv2d(2 * width, classes, 1)
+        self.aux_head = nn.Conv2d(2 * width, classes, 1) if config.aux_heads else None
+
+    def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
+        """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""
+        nearest, occupied = groups.nearest(), groups.any_occupied()
+        stem = self.stem(*self._inputs(nearest, groups.mean(), occupied))
+
+        half = self.stage1(stem)
+        half = self.merge(half + doubled(self.side2(self.stage2(half)), half))
+        in_image = stem + doubled(self.narrow(half), stem)
+
+        # In training, a GPU must not wait to learn how many voxels there are.
+        is_fixed = self.training and (not stem.is_cpu or torch.compiler.is_compiling())
+        levels = self._octree(nearest, occupied, self.room if is_fixed or stem.is_meta else None)
+        with without_autocast(stem):
+            in_voxels = self.voxels(_as_rows(stem), levels)
+
+        joined = self.act(_as_rows(self.bn(self.of_image(in_image))) + in_voxels)
+        logits = self.semantic_output(joined.unflatten(0, occupied.shape).permute(0, 3, 1, 2))
+        # The voxels learn faster, and without a head of its own the image's U-Net would lag.
+        return [logits] if self.aux_head is None else [logits, self.aux_head(half)]
+
+    def fold(self) -> None:
+        fold_norm(self, "of_image", "bn")
+
+    def _raw(self, image: Tensor, name: str) -> Tensor:
+        """Return the feature `name` (B, H, w) of an image, as it was before its normalisation."""
+        sensor = self.sensor
+        channel = image[:, sensor.features.index(name)]
+        return channel * sensor.stds.get(name, 1) + sensor.means.get(name, 0)
+
+    def _inputs(self, nearest: Tensor, mean: Tensor, occupied: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the groups' nearest pixels and means (B, channels, H, w) as the stem reads them.
+
+        It gets no coordinates, since where a thing stood says little of other places. Of the
+        nearest pixel it gets the intensity's logarithm, which tells dark paint from asphalt.
+        """
+        names = self.sensor.features
+
+        def mask(chosen: Iterable[bool]) -> Tensor:
+            return constant(list(map(float, chosen)), nearest)[:, None, None]
+
+        mean = mean * mask(name not in COORDINATES for name in names)
+        linear = nearest * mask(name not in (*COORDINATES, "intensity") for name in names)
+        if "intensity" not in names:
+            return linear, mean
+        usual = math.hypot(
+            self.sensor.means.get("intensity", 0), self.sensor.stds.get("intensity", 1)
+        )
+        level = softened(self._raw(nearest, "intensity"), FINE_INTENSITY * usual)
+        centred = (level + math.log(FINE_INTENSITY)) * occupied
+        return linear.addcmul(centred[:, None], mask(name == "intensity" for name in names)), mean
+
+    def _octree(
+        self, nearest: Tensor, occupied: Tensor, room: tuple[float, ...] | None
+    ) -> list[Level]:
+        axes = zip(COORDINATES, self.voxel, strict=True)
+        xyz = torch.stack([self._raw(nearest, name) / size for name, size in axes])
+        return octree(xyz.flatten(2), occupied.flatten(1), room)
+
+    def make_room(self, batches: Iterable[Tensor]) -> None:
+        """Fix how many voxels a GPU has room for in training, by batches (B, channels, H, W)."""
+        shares = []
+        for images in batches:
+            groups = ColumnGroups(images, self.stride)
+            occupied = groups.any_occupied()
+            levels = self._octree(groups.nearest(), occupied, None)
+            shares.append([len(level.neighbours) / occupied.numel() for level in levels])
+        self.room = tuple(min(1, SPARE_ROOM * max(level)) for level in zip(*shares, strict=True))

@@ -1,0 +1,106 @@
+"""The octree and its convolutions, against dictionaries and torch's dense convolution."""
+
+from itertools import product
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from rangeseg.config.load import load_config
+from rangeseg.modules.networks import voxel_layers
+from rangeseg.modules.networks.octree import OFF_THE_BORDERS, octree
+from rangeseg.modules.networks.voxel_layers import Across, VoxelStages
+
+
+@pytest.fixture
+def points():
+    """Two images of 400 pixels, round the origin, and a fifth of them empty."""
+    generator = torch.Generator().manual_seed(0)
+    xyz = torch.randn(3, 2, 400, generator=generator) * torch.tensor([9, 6, 2])[:, None, None]
+    return xyz, (torch.rand(2, 400, generator=generator) > 0.2).float()
+
+
+def rows_and_cells(levels, xyz, occupied, level):
+    """Each occupied pixel's row in that level, and its image and voxel by the plain formula."""
+    rows = levels[0].parents
+    for coarser in levels[1 : level + 1]:
+        rows = coarser.parents[rows]
+    cells = ((xyz + OFF_THE_BORDERS) / 2**level).floor().long()
+    images = torch.arange(2)[None, :, None].expand(1, 2, 400)
+    kept = occupied.flatten() > 0
+    assert not rows[~kept].any()
+    return rows[kept], torch.cat([images, cells]).flatten(1).T[kept]
+
+
+@pytest.mark.parametrize("room", [None, (1, 1, 1, 1)])
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_each_voxel_has_one_row_and_knows_its_neighbours(points, level, room):
+    levels = octree(*points, room)
+    rows, cells = rows_and_cells(levels, *points, level)
+    row_of = dict(zip(map(tuple, cells.tolist()), rows.tolist(), strict=True))
+    assert sorted(row_of.values()) == list(range(1, len(row_of) + 1)) == rows.unique().tolist()
+    for (image, x, y, z), row in row_of.items():
+        steps = product((-1, 0, 1), repeat=3)
+        wanted = [row_of.get((image, x + i, y + j, z + k), 0) for i, j, k in steps]
+        assert levels[level].neighbours[row].tolist() == wanted
+    assert not levels[level].neighbours[0].any()
+
+
+def test_a_convolution_equals_the_dense_one_in_value_and_gradient(points, monkeypatch):
+    monkeypatch.setattr(voxel_layers, "CPU_BYTES", 1)  # in several parts
+    levels, layer = octree(*points), Across(5)
+    rows, cells = rows_and_cells(levels, *points, 1)
+    image, x, y, z = (cells - cells.amin(0)).T
+    count = int(rows.max())
+    own = torch.randn(count, 5, requires_grad=True)
+    assert count > 256
+
+    padded = F.pad(own, (0, 0, 1, len(levels[1].neighbours) - count - 1))
+    found = layer(padded, levels[1])[1 : count + 1]
+    place = [
+        axis[rows.argsort()][rows.sort()[0].diff(prepend=rows[:1] * 0) > 0]
+        for axis in (image, x, y, z)
+    ]
+    dense = torch.zeros(*(int(axis.max()) + 1 for axis in place), 5).index_put(place, own)
+    convolved = F.conv3d(dense.movedim(4, 1), layer.weight.view(5, 5, 3, 3, 3), padding=1)
+    wanted = own + F.layer_norm(convolved.movedim(1, 4)[tuple(place)], (5,))
+
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    weights = torch.randn_like(found)
+    grads = [torch.autograd.grad(y, (own, layer.weight), weights) for y in (found, wanted)]
+    torch.testing.assert_close(*grads, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("room", [None, (1, 1, 1, 1), (0.2, 0.2, 0.1, 0.1)])
+def test_the_gradients_are_autograds_also_where_the_room_runs_out(points, room, monkeypatch):
+    levels, stages = octree(*points, room), VoxelStages(4, (6, 6, 8, 8), (1, 1, 1), nn.ReLU)
+    pixels, weights = torch.randn(800, 4, requires_grad=True), torch.randn(800, 6)
+    inputs = (pixels, *stages.parameters())
+    result = stages(pixels, levels)
+    found = torch.autograd.grad(result, inputs, weights)
+
+    plain = {
+        "_OfNeighbours": lambda x, kernel, rows: x[rows].flatten(1) @ kernel,
+        "_OfChildren": lambda x, rows, _: x[rows.view(-1, 8)].flatten(1),
+        "_OfParents": lambda x, rows: x[rows],
+    }
+    for name, function in plain.items():
+        monkeypatch.setattr(getattr(voxel_layers, name), "apply", function)
+    wanted = torch.autograd.grad(stages(pixels, levels), inputs, weights)
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+
+    without_voxel = (levels[0].parents == 0) & (points[1].flatten() > 0)
+    assert bool(without_voxel.any()) == (room is not None and room[0] < 1)
+    assert not result[levels[0].parents == 0].any()
+    if not without_voxel.any():
+        torch.testing.assert_close(result, stages(pixels, octree(*points)))
+
+
+def test_a_list_of_features_gets_the_coordinates_that_voxels_need():
+    own = ["dataset.sensor={features: [range, z], img_means: [9, -1], img_stds: [8, 2]}"]
+    sensor = load_config("small", "semantic-kitti", own).sensor
+    assert sensor.features == ("range", "z", "level_x", "level_y", "level_z")
+    assert sensor.img_means == (9, -1, 0, 0, 0) and sensor.img_stds == (8, 2, 1, 1, 1)
+    for without in ("network.voxel_size=0", "network.name=res"):
+        assert len(load_config("small", "semantic-kitti", [*own, without]).sensor.features) == 2
