@@ -1,6 +1,6 @@
 """Steps a second of a preset on one CPU core, with its loader, beside other working trees.
 
-SCANS is a folder in SemanticKITTI's layout with the sequences 0 to 5, 7, 8 and 10. The trees take
+SCANS is a folder with a data.yaml, or else kitti-90 in SemanticKITTI's layout. The trees take
 turns, each in a process of its own, and the figures are the medians of the turns.
 """
 
@@ -14,14 +14,20 @@ from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, with_train
 from rangeseg.common.text import table
 from rangeseg.modules.training.trainer import Trainer
 
-WARM_UP_STEPS, TIMED_STEPS = 50, 150
+WARM_UP_STEPS, TIMED_STEPS = 100, 100
+
+
+def data_flags(scans: Path) -> list[object]:
+    if (scans / "data.yaml").exists():
+        return ["-d", scans / "data.yaml"]
+    return ["-d", "semantic-kitti", "--root", scans, "--set", KITTI_90_SPLIT]
 
 
 def steps_a_second(flags: argparse.Namespace) -> float:
     """Time the preset in this process. The loader's workers share the one core."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    settings = [KITTI_90_SPLIT, f"train.epoch_steps={WARM_UP_STEPS + TIMED_STEPS}", *flags.set]
-    files = ["-c", flags.preset, "-d", "semantic-kitti", "--root", flags.scans]
+    settings = [f"train.epoch_steps={WARM_UP_STEPS + TIMED_STEPS}", *flags.set]
+    files = ["-c", flags.preset, *data_flags(flags.scans)]
     return with_trainer([*files, "--device", "cpu", "--set", *settings], time_steps)
 
 
@@ -31,6 +37,19 @@ def time_steps(trainer: Trainer) -> float:
             began = time.perf_counter()
         trainer.step(loaded)
     return TIMED_STEPS / (time.perf_counter() - began)
+
+
+def in_turns(
+    trees: list[Path], scans: Path, turns: int, settings: list[str], preset: str = "small"
+) -> dict[Path, list[float]]:
+    """Return each tree's steps a second, for each turn."""
+    command = ["-m", "benchmarks.steps", scans, "--inside", "--preset", preset]
+    command += ["--set", *settings] if settings else []
+    rates: dict[Path, list[float]] = {tree: [] for tree in trees}
+    for _ in range(turns):
+        for tree, own in rates.items():
+            own.append(answer_of(tree, command))
+    return rates
 
 
 def main() -> None:
@@ -46,12 +65,8 @@ def main() -> None:
     if flags.inside:
         print(steps_a_second(flags))
         return
-    command = ["-m", "benchmarks.steps", flags.scans, "--inside", "--preset", flags.preset]
-    command += ["--set", *flags.set] if flags.set else []
-    rates: dict[Path, list[float]] = {path.resolve(): [] for path in [*flags.checkout, CHECKOUT]}
-    for _ in range(flags.turns):
-        for checkout, own in rates.items():
-            own.append(answer_of(checkout, command))
+    trees = [path.resolve() for path in [*flags.checkout, CHECKOUT]]
+    rates = in_turns(trees, flags.scans, flags.turns, flags.set, flags.preset)
     rows = [
         (path.name, f"{median(own):.2f}", f"{min(own):.2f} to {max(own):.2f}")
         for path, own in rates.items()

@@ -376,6 +376,17 @@ class Arch(Section):
             raise ValueError(f"img_prop times post.interleave exceeds {MAX_PIXELS:,} pixels.")
         return dataset
 
+    def without_coordinates(self) -> Self:
+        """Return an unchecked copy without the features that only the voxels need."""
+        if not self.network.has_voxels:
+            return self
+        sensor = self.dataset.sensor
+        kept = [i for i, name in enumerate(sensor.features) if name not in COORDINATES]
+        lists = {key: getattr(sensor, key) for key in ("features", "img_means", "img_stds")}
+        keys = {key: tuple(own[i] for i in kept if i < len(own)) for key, own in lists.items()}
+        dataset = self.dataset.model_copy(update={"sensor": sensor.model_copy(update=keys)})
+        return self.model_copy(update={"dataset": dataset})
+
     @property
     def wraps_in_training(self) -> bool:
         """Whether the first and the last column of a training image are neighbours."""

@@ -52,6 +52,8 @@ _ADDED_IN_FORMAT_1: Tree = {
         "score_no_returns": True,
     },
 }
+# The architecture keys that format 2 has added, with the values that describe the runs before them.
+_KEYS_OF_FORMAT_2: Tree = {"network": {"voxel_size": 0}, "train": {"augment": {"objects": 0}}}
 # The keys that the first checkpoints of format 2 lack, with the values for "not known".
 _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
 # For each format, the keys in which its presets differ from today's.
@@ -206,6 +208,7 @@ def _lift_config(config: Tree) -> Tree:
     """Lift the configuration that a checkpoint, a prediction folder or an export stores."""
     config = _with_missing(config, _ADDED_IN_FORMAT_1)
     config["arch"]["train"]["sectors"] = 1
+    config["arch"] = _with_missing(config["arch"], _KEYS_OF_FORMAT_2)
     return config
 
 

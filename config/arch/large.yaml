@@ -1,4 +1,4 @@
-# `small` at three times the width, for a GPU. The sensor comes from the data file's defaults.
+# A wide and deep `unet`, for a GPU. The sensor comes from the data file's defaults.
 format: 2
 network:
   name: unet

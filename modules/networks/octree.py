@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rangeseg.common.device import constant, kept_on_device
+from rangeseg.common.device import constant
 from rangeseg.common.exportable import exporting, finite, look_up
 
 LEVELS = 4
@@ -26,6 +26,10 @@ TABLE_SIZE, TABLE_STRIDES = 64 * 64 * 8, (64 * 8, 8, 1)
 SLOT_STRIDES = (4, 2, 1)
 # From a voxel to its neighbours and itself. The reverse of this order gives the opposite steps.
 STEPS = np.array(list(product((-1, 0, 1), repeat=3)))
+STEPS_IN_TABLE = (STEPS @ TABLE_STRIDES).tolist()
+# Where those steps lead from each slot (8, 27), among the 27 x 8 slots round its parent.
+_REACHED = np.array(list(product((0, 1), repeat=3)))[:, None] + STEPS
+STEPS_IN_SLOTS = ((_REACHED // 2 + 1) @ (9, 3, 1) * SLOTS + _REACHED % 2 @ SLOT_STRIDES).tolist()
 # Rounded coordinates would else often lie on a border, where two devices may disagree.
 OFF_THE_BORDERS = 0.3183
 # A CPU compiles its matrix products anew for each shape, so the rows come in multiples of this.
@@ -115,7 +119,7 @@ def _numbered(places: Tensor, filled: Tensor, size: int, most: int | None) -> tu
 
 def _neighbours_in_table(table: Tensor, places: Tensor) -> Tensor:
     """Return the neighbours (M, 27) of the largest voxels, which have `places` (M,) in `table`."""
-    steps = constant((STEPS @ TABLE_STRIDES).tolist(), places)
+    steps = constant(STEPS_IN_TABLE, places)
     own = places[:, None]
     in_own_table = (own + (TABLE_SIZE - 1)) % TABLE_SIZE
     beside = own - in_own_table + (in_own_table + steps) % TABLE_SIZE
@@ -125,16 +129,8 @@ def _neighbours_in_table(table: Tensor, places: Tensor) -> Tensor:
 def _neighbours_of_children(neighbours: Tensor, table: Tensor, level: Level) -> Tensor:
     """Return the neighbours (m, 27) of the level below. They are children of the `neighbours`."""
     around = table.view(-1, SLOTS).index_select(0, neighbours.flatten())
-    steps = _steps_among_children(table.device).index_select(0, level.slots % SLOTS)
+    steps = constant(STEPS_IN_SLOTS, table).index_select(0, level.slots % SLOTS)
     return look_up(around, steps + (level.parents * (NEIGHBOURS * SLOTS)).int()[:, None])
-
-
-@kept_on_device
-def _steps_among_children(device: torch.device) -> Tensor:
-    """Return for a voxel in each slot where its neighbours (8, 27) are among 27 x 8 slots."""
-    reached = np.array(list(product((0, 1), repeat=3)))[:, None] + STEPS
-    parent, slot = (reached // 2 + 1) @ (9, 3, 1), reached % 2 @ SLOT_STRIDES
-    return torch.tensor((parent * SLOTS + slot).tolist(), dtype=torch.int32, device=device)
 
 
 def _of_pixels(count: int, voxels: Tensor, places: Tensor, filled: Tensor) -> Level:

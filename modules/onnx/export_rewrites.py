@@ -41,7 +41,7 @@ def at_opset_17(model: ModelProto) -> ModelProto:
     graph = Graph(older)
     for node in graph.nodes:
         _to_17(node, graph)
-    graph.replace_nodes(graph.nodes)
+    graph.replace_nodes([part for node in graph.nodes for part in _for_tensorrt_8(node, graph)])
     next(entry for entry in older.opset_import if not entry.domain).version = 17
     try:
         if any(graph.attributes(node).get("reduction") in (b"min", b"max") for node in graph.nodes):
@@ -51,6 +51,27 @@ def at_opset_17(model: ModelProto) -> ModelProto:
         warn("this network has an operator that needs opset 18, and so TensorRT 10")
         return model
     return older
+
+
+def _for_tensorrt_8(node: NodeProto, graph: Graph) -> list[NodeProto]:
+    """Return `node`, or the steps of a layer norm along the last axis, which TensorRT 8.5 lacks."""
+    attributes = graph.attributes(node)
+    if node.op_type != "LayerNormalization" or attributes.get("axis", -1) != -1:
+        return [node]
+    (x, gain, *bias), result, steps = node.input, node.output[0], []
+
+    def step(kind: str, *inputs: str, **keywords: list[int]) -> str:
+        steps.append(graph.node(kind, list(inputs), f"{result} {len(steps)}", **keywords))
+        return steps[-1].output[0]
+
+    epsilon = graph.constant(f"{result} epsilon", np.array(attributes.get("epsilon", 1e-5), "f4"))
+    centred = step("Sub", x, step("ReduceMean", x, axes=[-1]))
+    variance = step("ReduceMean", step("Mul", centred, centred), axes=[-1])
+    scaled = step("Mul", step("Div", centred, step("Sqrt", step("Add", variance, epsilon))), gain)
+    if any(bias):
+        step("Add", scaled, *bias)
+    steps[-1].output[0] = result
+    return steps
 
 
 def _to_17(node: NodeProto, graph: Graph) -> None:

@@ -27,11 +27,13 @@ def suits_muon(parameter: nn.Parameter) -> bool:
 def orthogonalised(stacks: Sequence[Tensor]) -> list[Tensor]:
     """Return stacks of matrices (n, rows, columns) with their singular values brought near 1.
 
-    All have equally many rows. Each step of the iteration multiplies a matrix from the left by a
-    polynomial of its small Gram matrix. So the steps are taken on those, for all stacks at once.
+    Each step of the iteration multiplies a matrix from the left by a polynomial of its small Gram
+    matrix. So the steps are taken on those, padded to one size, for all stacks at once.
     """
     linear, cubic, quintic = NEWTON_SCHULZ
-    gram = torch.cat([x @ x.mT for x in stacks])
+    grams, size = [x @ x.mT for x in stacks], max(x.shape[1] for x in stacks)
+    gram = grams[0].new_zeros(sum(map(len, grams)), size, size)
+    torch._foreach_copy_(_corners(gram, stacks), grams)
     squared_norm = gram.diagonal(0, 1, 2).sum(1).add_(1e-24)[:, None, None]
     gram /= squared_norm
     product = torch.eye(gram.shape[1], device=gram.device) * squared_norm.rsqrt()
@@ -41,7 +43,13 @@ def orthogonalised(stacks: Sequence[Tensor]) -> list[Tensor]:
         if iteration < ITERATIONS - 1:
             gram = torch.baddbmm(gram, factor, gram, beta=linear)
             gram = torch.baddbmm(gram, gram, factor, beta=linear)
-    return list(map(torch.bmm, product.split([len(x) for x in stacks]), stacks))
+    return list(map(torch.bmm, _corners(product, stacks), stacks))
+
+
+def _corners(padded: Tensor, stacks: Sequence[Tensor]) -> list[Tensor]:
+    """Return for each stack its part (n, rows, rows) of the `padded` square matrices of all."""
+    parts = zip(padded.split([len(x) for x in stacks]), stacks, strict=True)
+    return [part[:, : x.shape[1], : x.shape[1]] for part, x in parts]
 
 
 class Muon(torch.optim.AdamW):
@@ -91,10 +99,11 @@ class Muon(torch.optim.AdamW):
             piece.view(count, shape[0], -1)
             for piece, (shape, count) in zip(pieces, counts.items(), strict=True)
         ]
-        for _, alike in groupby(stacks, key=lambda stack: stack.shape[1]):
-            together = list(alike)
-            for stack, result in zip(together, orthogonalised(together), strict=True):
-                torch.mul(result, ADAMW_STEP_SIZE * max(stack.shape[1:]) ** 0.5, out=stack)
+        # A CPU saves the padding's arithmetic, and a GPU the launches.
+        groups = groupby(stacks, key=lambda stack: stack.shape[1] if stack.is_cpu else 0)
+        results = [result for _, alike in groups for result in orthogonalised(list(alike))]
+        torch._foreach_mul_(results, [ADAMW_STEP_SIZE * max(x.shape[1:]) ** 0.5 for x in stacks])
+        torch._foreach_copy_(stacks, results)
 
         torch._foreach_add_(parts, kernels, alpha=group["weight_decay"])
         vector *= taken

@@ -1,7 +1,7 @@
-"""Choosing the size of the range image by how many rays of a few scans it hides."""
+"""Choosing the size of the range image by the rays of a few scans."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from rangeseg.modules.sensor.beams import azimuth_step
 # `check` warns above 10%, and other scans will differ a little from the sample.
 MAX_HIDDEN = 0.09
 MIN_WIDTH, MAX_WIDTH = 16, 4096
-HEIGHTS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-WIDTHS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 2560, 3072, 4096)
+MIN_HEIGHT, MAX_HEIGHT = 8, 512
+# An image without beams has so many pixels for each ray. A finer one is mostly empty, which costs
+# time, and leaves a pixel no neighbours by which to tell its surface.
+PIXELS_PER_RAY = 0.75
 # Narrower sectors without a return may be open sky or dark walls in these few scans.
 MIN_BLIND_SECTOR = 30
 
@@ -50,6 +52,7 @@ class Rows:
     keys: dict[str, Any]  # of dataset.sensor
     height: int
     of_rays: np.ndarray  # (N,)
+    are_beams: bool = True
 
 
 @dataclass(frozen=True)
@@ -135,19 +138,13 @@ def enlarged(rays: Rays, native: Image, top: float, bottom: float) -> Image:
 
 
 def image_without_beams(rays: Rays) -> Image:
+    """Return an image whose pixels are about square, and about as many as a scan's rays."""
     bottom, top = np.quantile(rays.elevation[rays.far], [0.001, 0.999])
-    images = []
-    for height in HEIGHTS:
-        rows = even_rows(rays, top, bottom, height, "no beams can be told apart")
-        for width in WIDTHS:
-            # An image with fewer pixels than one scan has rays must hide many.
-            if height * width >= min(
-                0.8 * np.mean(np.bincount(rays.scan)), HEIGHTS[-1] * MAX_WIDTH
-            ):
-                images.append(_image(rays, rows, width))
-                if images[-1].hidden <= MAX_HIDDEN:
-                    break
-    return smallest_that_serves(images)
+    pixels = PIXELS_PER_RAY * np.median(np.bincount(rays.scan))
+    height = np.sqrt(pixels * (top - bottom) / rays.span)
+    height = int(np.clip(8 * round(height / 8), MIN_HEIGHT, MAX_HEIGHT))
+    rows = even_rows(rays, top, bottom, height, "no beams can be told apart")
+    return _image(rays, replace(rows, are_beams=False), 8 * round(pixels / height / 8))
 
 
 def smallest_that_serves(images: Sequence[Image]) -> Image:

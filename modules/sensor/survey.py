@@ -27,6 +27,8 @@ MIN_RETURNS = 100
 VEHICLE_RANGE = 1.0
 # In degrees. If the ground is tilted by more, so is the sensor.
 MAX_STREET_SLOPE = 5
+# Rows that hide more of the rays than this, even in an enlarged image, are no beams.
+MAX_HIDDEN_BY_BEAMS = 0.2
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Survey:
     keys: dict[str, Any] = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    hidden_by_design: float = 0  # the share of the rays that an image without beams hides
 
 
 def survey(scans: dict[str, Scan], given: Sensor) -> Survey:
@@ -71,6 +74,7 @@ def survey(scans: dict[str, Scan], given: Sensor) -> Survey:
     image, rays = _best_image(samples, given, result)
     result.keys |= {**image.rows.keys, "fov_left": rays.left, "fov_right": rays.right}
     result.keys["img_prop"] = {"width": image.width, "height": image.rows.height}
+    result.hidden_by_design = 0 if image.rows.are_beams else image.hidden
     step = f", {image.step:.3g} degrees between a beam's rays" if image.step else ""
     result.findings.insert(0, f"{image.rows.kind}{step}")
     if rays.span < 360:
@@ -190,7 +194,8 @@ def _best_image(samples: list[Sample], given: Sensor, result: Survey) -> tuple[I
     image_beyond, rays_beyond = _image_for(beyond)
     near_rays = len(rays.scan) - len(rays_beyond.scan)
     extra_hidden = image.hidden * len(rays.scan) - image_beyond.hidden * len(rays_beyond.scan)
-    if image.pixels <= image_beyond.pixels and extra_hidden < near_rays / 3:
+    is_harmless = image.pixels <= image_beyond.pixels and extra_hidden < near_rays / 3
+    if not image_beyond.rows.are_beams or (image.rows.are_beams and is_harmless):
         return image, rays
     result.keys["min_range"] = VEHICLE_RANGE
     result.findings.append(
@@ -225,8 +230,8 @@ def _image_for(samples: list[Sample]) -> tuple[Image, Rays]:
     if image.hidden > sizing.MAX_HIDDEN:
         bottom, top = np.quantile(elevation[rays.far], [0.001, 0.999])
         image = sizing.enlarged(rays, image, top, bottom)
-    if image.hidden > sizing.MAX_HIDDEN + 0.01:
-        image = sizing.smallest_that_serves([image, sizing.image_without_beams(rays)])
+    if image.hidden > MAX_HIDDEN_BY_BEAMS:
+        return sizing.image_without_beams(rays), rays
     return image, rays
 
 

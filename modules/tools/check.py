@@ -212,9 +212,11 @@ class Audit:
 
     def _on_image(self, tally: Tally, full: FullSize) -> Iterator[str]:
         hidden = tally.rays.share(tally.rays.hidden)
-        if hidden > MAX_LOST_RAYS or full.lost_miou > MAX_LOST_MIOU:
+        if hidden > full.hidden_by_design + MAX_LOST_RAYS or full.lost_miou > MAX_LOST_MIOU:
             cost = _costing(full.lost_miou)
             yield f"the image hides {hidden:.1%} of the rays{cost}. {full.advice()}"
+        elif full.is_too_fine:
+            yield f"most of the image's pixels are empty, which costs time. {full.advice()}"
         elif {"fillers", "filler_range"} & full.keys.keys():
             yield f"some points are placeholders for a missing return. {full.advice()}"
 

@@ -24,6 +24,7 @@ from rangeseg.modules.sensor.rays import first_returns
 from rangeseg.modules.sensor.survey import sample_scans, survey
 
 MAX_LOST_RAYS, MAX_LOST_MIOU = 0.10, 0.05
+MAX_TIMES_THE_PIXELS = 4
 COMPARED_SCANS = 12
 
 
@@ -82,14 +83,17 @@ class FullSize:
 
     keys: dict[str, Any]  # those that differ
     lost_miou: float
+    hidden_by_design: float = 0  # as in `Survey`
+    times_the_pixels: float = 1  # the given image's over those of `init`'s
 
     @classmethod
     def measure(cls, config: Config, refs: list[ScanRef], labelled: list[ScanRef]) -> "FullSize":
         sensor = config.sensor
         try:
-            keys = survey(sample_scans(refs, sensor), sensor).keys
+            found = survey(sample_scans(refs, sensor), sensor)
         except UserError:
             return cls({}, 0)  # the scans' own faults are reported elsewhere
+        keys = found.keys
         keys.pop("min_range", None)
         size = keys["img_prop"]
         size["width"] = max(16, math.ceil(size["width"] / config.arch.post.interleave))
@@ -98,7 +102,14 @@ class FullSize:
         sample = spread(labelled, COMPARED_SCANS)
         lost = _best_miou(full, sample) - _best_miou(config, sample) if sample else 0
         own = config.plain()["arch"]["dataset"]["sensor"]
-        return cls({key: value for key, value in keys.items() if value != own[key]}, lost)
+        differing = {key: value for key, value in keys.items() if value != own[key]}
+        times = sensor.img_prop.height * sensor.img_prop.width / (size["height"] * size["width"])
+        return cls(differing, lost, found.hidden_by_design, times)
+
+    @property
+    def is_too_fine(self) -> bool:
+        """Whether the sensor has no beams, and the given image is much larger than it needs."""
+        return self.hidden_by_design > 0 and self.times_the_pixels > MAX_TIMES_THE_PIXELS
 
     def advice(self) -> str:
         if not {"img_prop", "mount", "rows", "fillers", "filler_range"} & self.keys.keys():

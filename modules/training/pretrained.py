@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.arch import COORDINATES
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap, matched_names
 from rangeseg.modules.checkpoint.saved_model import SavedModel
@@ -23,10 +22,9 @@ def with_voxels_of(trained: Config, config: Config) -> Config:
     own, theirs = config.arch.network, trained.arch.network
     if own.name != theirs.name or own.has_voxels == theirs.has_voxels:
         return config
-    unwanted = set(COORDINATES) - set(trained.sensor.features)
-    features = [name for name in config.sensor.features if name not in unwanted]
-    keys = {"network.voxel_size": theirs.voxel_size, "dataset.sensor.features": features}
-    return config.changed(keys)
+    if own.has_voxels:
+        return config.without_voxels()
+    return config.changed({"network.voxel_size": theirs.voxel_size})
 
 
 def check_pretrained(model: SavedModel, config: Config) -> list[str]:

@@ -30,7 +30,7 @@ def raw(streets):
 
 @pytest.fixture(scope="module")
 def small(streets):
-    config = load_config("small", streets, [SIZE])
+    config = load_config("small", streets, [SIZE, "train.augment.objects=0"])
     return with_measured_features(config, find_scans(config.data, "train")[:3])[0]
 
 
@@ -256,3 +256,14 @@ def test_a_scan_without_points_gives_empty_crops(own_streets):
     refs[0].label.write_bytes(np.zeros(1, np.uint32).tobytes())
     images, targets, _ = batch_of(config, (0, 1))
     assert not images[0].any() and not targets[0].any() and images[1].any()
+
+
+def test_pasted_objects_change_only_their_own_pixels_and_follow_from_the_seed(small):
+    plain = small.changed(["train.augment={probability: 0, polar_swap: 0, laser_mix: 0}"])
+    pasting = plain.changed(["train.augment={objects: 8, paste_classes: [car]}"])
+    before, after, again = (batch_of(config) for config in (plain, pasting, pasting))
+    assert torch.equal(after.images, again.images)
+    changed = after.images[:, 0] != before.images[:, 0]
+    assert changed.flatten(1).any(1).all()
+    assert (after.targets[changed] == Reader(small).classes.names.index("car")).all()
+    assert torch.equal(after.targets[~changed], before.targets[~changed])

@@ -44,7 +44,7 @@ def test_the_sizes_of_the_presets():
     small, large = (
         sum(p.numel() for p in network_of(preset)[0].parameters()) for preset in ("small", "large")
     )
-    assert 170_000 < small < 260_000 and 2e6 < large < 5e6
+    assert 350_000 < small < 500_000 and 2e6 < large < 5e6
     assert operations("small") < operations("large") < operations("res")
 
 
@@ -96,18 +96,18 @@ def test_a_pole_keeps_its_group_and_the_wall_behind_it_takes_the_next():
     assert sources[ranges != 0].tolist() == [0, 0, 0, 1, 0, 3]
 
 
+@pytest.mark.parametrize("voxel", [0, 0.35])
 @pytest.mark.parametrize(("height", "width"), [(2, 16), (17, 131), (32, 64)])
-def test_every_pixel_is_read_and_answered_at_any_size(height, width):
+def test_every_pixel_is_read_and_answered_at_any_size(height, width, voxel):
     torch.manual_seed(0)
-    network, sensor = network_of("small", "network.channels=4")
+    network, sensor = network_of("small", "network.channels=4", f"network.voxel_size={voxel}")
     image = torch.randn(2, len(sensor.features), height, width, requires_grad=True)
     set_wrapping(network, True)
-    logits = network(image)[0]
-    assert logits.shape == (2, 20, height, width)
-    logits.square().sum().backward()
+    network(image)[0].square().sum().backward()
     assert image.grad[:, 1:].any(1).float().mean() > 0.95
     with torch.no_grad():
         wanted = network.eval()(image)[0]
+        assert wanted.shape == (2, 20, height, width)
         torch.testing.assert_close(deployed(network, True)(image)[0], wanted, atol=1e-4, rtol=0)
         torch.testing.assert_close(network(image[1:])[0], wanted[1:], atol=1e-4, rtol=0)
 
@@ -153,8 +153,20 @@ def test_fine_tuning_matches_both_first_layers_by_feature(small, streets, tmp_pa
     tuned = train("small", streets, logs=tmp_path, pretrained=small.folder, overrides=settings)
     before, after = stored(small.folder, "best.pt"), stored(tuned.folder)
     for key in ("stem.of_nearest.weight", "stem.of_mean.weight"):
-        assert torch.equal(after["state_dict"][key][:, ::2], before["state_dict"][key][:, :2])
+        assert torch.equal(after["state_dict"][key][:, :3:2], before["state_dict"][key][:, :2])
         assert not after["state_dict"][key][:, 1].any()
+
+
+def test_small_takes_the_form_of_a_pretrained_model_without_voxels(streets, tmp_path):
+    settings = [*QUICK, "train={max_epochs: 1, epoch_steps: 1}"]
+    old = train(
+        "small", streets, logs=tmp_path, name="old", overrides=[*settings, "network.voxel_size=0"]
+    )
+    again = {"logs": tmp_path, "name": "new", "pretrained": old.folder, "resume": "auto"}
+    tuned = train("small", streets, overrides=settings, **again)
+    assert stored(tuned.folder)["state_dict"].keys() == stored(old.folder)["state_dict"].keys()
+    assert "not loaded" not in (tuned.folder / "log.txt").read_text()
+    assert train("small", streets, overrides=settings, **again).finished
 
 
 def test_init_names_small_and_writes_only_what_it_has_measured_or_was_told(cli, streets, tmp_path):
@@ -164,4 +176,12 @@ def test_init_names_small_and_writes_only_what_it_has_measured_or_was_told(cli, 
     assert "post" not in written and "features" not in written["dataset"]["sensor"]
     config = load_config(tmp_path / "own/arch.yaml", tmp_path / "own/data.yaml")
     assert config.arch.train == load_config("small", "nuscenes", ["train.seed=7"]).arch.train
+    assert (
+        len(
+            load_config(
+                tmp_path / "own/arch.yaml", "nuscenes", ["network.name=res"]
+            ).sensor.img_means
+        )
+        == 12
+    )
     assert "classes" in yaml.safe_load((tmp_path / "own/data.yaml").read_text())

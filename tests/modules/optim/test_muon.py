@@ -66,3 +66,13 @@ def test_a_skipped_step_leaves_no_trace():
     optimizer.step()
     after = network.state_dict(), optimizer.state_dict()["state"]
     torch.testing.assert_close(after, before, atol=0, rtol=0)
+
+
+def test_stacks_of_other_sizes_give_together_what_each_gives_by_the_plain_iteration():
+    stacks = [torch.randn(2, 4, 36), torch.randn(1, 9, 5) * 1e-6, torch.zeros(1, 6, 7)]
+    for x, found in zip(stacks, orthogonalised(stacks), strict=True):
+        x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+        for _ in range(4):
+            gram = x @ x.mT
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        torch.testing.assert_close(found, x, atol=1e-3, rtol=0)

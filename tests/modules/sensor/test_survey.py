@@ -133,7 +133,10 @@ def test_a_solid_state_sensors_laser_number_is_no_row():
     sensor = surveyed([as_scan(points_of(scan), ring=scan.ring) for scan in scans])
     assert sensor == surveyed([as_scan(points_of(scan)) for scan in scans])
     assert sensor.rows == "angle" and sensor.span < 75 and not any(sensor.mount.rotation)
-    assert occupied(as_scan(points_of(scans[0])), sensor) > 0.88 * len(scans[0])
+    size = sensor.img_prop
+    aspect = (sensor.span / size.width) / ((sensor.fov_up - sensor.fov_down) / size.height)
+    assert 0.75 < aspect < 1.33
+    assert occupied(as_scan(points_of(scans[0])), sensor) > 0.3 * size.height * size.width
 
 
 @given(st.integers(0, 100), st.floats(-30, 30), st.floats(-30, 30), st.booleans())

@@ -256,26 +256,32 @@ def test_a_sensor_that_is_itself_tilted_gets_its_up(write, init):
 @pytest.mark.parametrize(
     "scans",
     [
-        [rosette(seed) for seed in range(6)],
         [
             Spinner(np.r_[-24, -12, np.arange(-4, 2, 1 / 3), 9], dual=1).scan(seed)
             for seed in range(6)
         ],
         [Spinner(np.linspace(-15, 45, 32), lost=0.4).scan(seed) for seed in range(6)],
     ],
-    ids=["solid state", "uneven beams with dual returns", "open sky"],
+    ids=["uneven beams with dual returns", "open sky"],
 )
 def test_the_image_hides_few_rays(write, init, scans):
-    write(
-        lambda _, scan: (
-            {"{split}/{frame}.npy": scan} if len(set(scan.ring)) == 6 else plain()(_, scan)
-        ),
-        scans,
-    )
+    write(plain(), scans)
     _, found, _ = init()
     assert found["hidden"] <= 0.1 and not any(
         "hides" in w for w in found["warnings"] if "train" in w
     )
+
+
+def test_check_agrees_with_inits_image_for_a_solid_state_sensor(write, init, cli, tmp_path):
+    write(lambda _, scan: {"{split}/{frame}.npy": scan}, [rosette(seed) for seed in range(6)])
+    _, found, _ = init()
+    assert found["hidden"] > 0.3 and not any("image" in w for w in found["warnings"])
+    for size, words in (
+        ("{height: 256, width: 768}", "are empty"),
+        ("{height: 16, width: 32}", "hides"),
+    ):
+        warnings = checked(cli, tmp_path, f"dataset.sensor.img_prop={size}")["warnings"]
+        assert any(words in w and "`rangeseg init` would set" in w for w in warnings)
 
 
 def test_check_names_the_key_for_each_cost(write, init, cli, tmp_path):
