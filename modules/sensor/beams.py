@@ -13,6 +13,8 @@ USUAL_BEAMS = (16, 32, 40, 64, 128)
 # The share of the points that must lie within a quarter of the gap from their beam. Of points
 # that are spread evenly, half do.
 MIN_ON_BEAM = 0.8
+SAME_ELEVATION = 0.02
+MIN_POINTS_PER_BEAM = 8  # on average
 
 
 def _histogram(elevation: np.ndarray, blur: float, size: float = BIN) -> np.ndarray:
@@ -69,11 +71,25 @@ def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
     return np.array(scipy.ndimage.median(elevation, own, range(len(beams))))
 
 
+def _exact_beams(elevation: np.ndarray) -> np.ndarray:
+    """Return the few distinct elevations that the points (N,) have, or none if they have many.
+
+    Many drivers compute a point from its beam's angle. Then even a beam that has met only a pole
+    is plain to see, where it would be lost in a histogram.
+    """
+    ordered = np.sort(elevation)
+    starts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > SAME_ELEVATION)
+    ends = np.append(starts[1:], len(ordered)) - 1
+    is_exact = (ordered[ends] - ordered[starts] < 2 * SAME_ELEVATION).all()
+    if is_exact and len(ordered) >= MIN_POINTS_PER_BEAM * len(starts):
+        return ordered[(starts + ends) // 2]
+    return ordered[:0]
+
+
 def beam_tables(elevation: np.ndarray) -> list[np.ndarray]:
     """Return each table of rising beam angles that fits the elevations (N,). Often there is one."""
     tables: dict[int, np.ndarray] = {}
-    for blur in BLURS:
-        beams = _beams_under(elevation, blur)
+    for beams in (*(_beams_under(elevation, blur) for blur in BLURS), _exact_beams(elevation)):
         if not MIN_BEAMS <= len(beams) <= MAX_BEAMS:
             continue
         own = nearest_beam(elevation, beams)

@@ -10,7 +10,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
 from rangeseg.config.sensor import Mount, Sensor
 from rangeseg.dataset.formats.records import GRID_FIELDS
-from rangeseg.dataset.image.beam_rows import beam_starts
+from rangeseg.dataset.image.beam_rows import runs_of
 from rangeseg.dataset.image.cloud import rotation, to_cloud
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.sensor import beams as beam_finding
@@ -126,8 +126,13 @@ def refuse_map_frame(xyz: np.ndarray, source: str) -> None:
         )
 
 
-def _far(distance: np.ndarray) -> np.ndarray:
-    return distance >= min(2.5, np.median(distance))
+def _far(distance: np.ndarray, least_share: float = 0.5) -> np.ndarray:
+    return distance >= min(2.5, np.quantile(distance, 1 - least_share))
+
+
+def _far_for_rings(samples: Sequence[Sample]) -> np.ndarray:
+    """Mask the points by which rings are judged. Few will do, and the others may be the vehicle."""
+    return _far(np.concatenate([directions(sample.xyz)[2] for sample in samples]), 0.25)
 
 
 def _ring_names(samples: Sequence[Sample]) -> list[str]:
@@ -141,7 +146,7 @@ def _keeps_to_rings(frame: SensorPose, xyz: np.ndarray, ring: np.ndarray) -> boo
 def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> SensorPose | None:
     """Return the sensor's pose in the files' frame, or None if it is the origin or is unknown."""
     xyz = np.hstack([sample.xyz for sample in samples])
-    far = _far(directions(xyz)[2])
+    far = _far_for_rings(samples)
     for name in _ring_names(samples):
         ring = np.concatenate([sample.rings[name] for sample in samples])[far]
         if _keeps_to_rings(OWN, xyz[:, far], ring):
@@ -149,6 +154,10 @@ def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> SensorPos
         frame = frame_of_rings(xyz[:, far], ring, ground)
         if np.linalg.norm(frame.origin) < 10 and _keeps_to_rings(frame, xyz[:, far], ring):
             return frame
+    if (runs := _runs_in_order(samples)) is not None and _keeps_to_rings(
+        OWN, xyz[:, far], np.concatenate(runs)[far]
+    ):
+        return None
     return frame_of_beams([sample.xyz for sample in samples], ground)
 
 
@@ -230,7 +239,7 @@ def _image_for(samples: list[Sample]) -> tuple[Image, Rays]:
     if image.hidden > sizing.MAX_HIDDEN:
         bottom, top = np.quantile(elevation[rays.far], [0.001, 0.999])
         image = sizing.enlarged(rays, image, top, bottom)
-    if image.hidden > MAX_HIDDEN_BY_BEAMS:
+    if image.hidden > MAX_HIDDEN_BY_BEAMS and image.rows.keys["rows"] != "ring":
         return sizing.image_without_beams(rays), rays
     return image, rays
 
@@ -240,8 +249,9 @@ def _rows_from_fields(rays: Rays, samples: list[Sample], *, grid: bool) -> Itera
         if (name in GRID_FIELDS) != grid:
             continue
         ring = np.concatenate([sample.rings[name] for sample in samples])
+        far = _far_for_rings(samples)
         # A ring that has only near returns is placed by those.
-        used = rays.far | ~np.isin(ring, ring[rays.far])
+        used = far | ~np.isin(ring, ring[far])
         elevations = beam_finding.ring_elevations(ring[used], rays.elevation[used])
         if elevations is None or len(elevations) > beam_finding.MAX_BEAMS:
             continue
@@ -271,17 +281,27 @@ def _rows_from_beams(rays: Rays) -> Iterator[Rows]:
         yield Rows(f"{count} beams, told apart by their elevations", keys, count, rows)
 
 
+def _runs_in_order(samples: Sequence[Sample]) -> list[np.ndarray] | None:
+    """Number each sample's points (n,) by their beam, if the files hold one after the other.
+
+    KITTI's do. A beam ends straight ahead or, in a part of a turn, where the azimuth steps back.
+    """
+    for cut in (False, True):
+        runs = [runs_of(s.xyz, np.ones(s.xyz.shape[1], bool), cut=cut).astype(int) for s in samples]
+        # A scan that has been cropped, or merged from parts, has fewer or more.
+        counts = [own[-1] + 1 for own in runs]
+        height = max(counts, key=lambda count: (counts.count(count), count))
+        if 8 <= height <= beam_finding.MAX_BEAMS and np.median(counts) >= 0.9 * height:
+            return [own.clip(max=height - 1) for own in runs]
+    return None
+
+
 def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) -> Iterator[Rows]:
-    """Yield rows by the points' order, if the files hold one beam after the other as KITTI's do."""
-    starts = [beam_starts(*sample.xyz[:2]) for sample in samples]
-    # A scan that has been cropped, or merged from parts, has fewer or more.
-    counts = [len(own) + 1 for own in starts]
-    height = max(counts, key=lambda count: (counts.count(count), count))
-    if not 8 <= height <= beam_finding.MAX_BEAMS or np.median(counts) < 0.9 * height:
+    """Yield rows by the points' order, if that is by beams from the top down."""
+    if (runs := _runs_in_order(samples)) is None:
         return
-    rows = np.concatenate(
-        [np.searchsorted(own, index, "right") for own, index in zip(starts, kept, strict=True)]
-    ).clip(max=height - 1)
+    rows = np.concatenate([own[index] for own, index in zip(runs, kept, strict=True)])
+    height = int(max(own[-1] for own in runs)) + 1
     elevations = beam_finding.ring_elevations(rows[rays.far], rays.elevation[rays.far])
     if elevations and elevations[min(elevations)] > elevations[max(elevations)]:
         view = sizing.view_keys(max(elevations.values()), min(elevations.values()), height)

@@ -11,6 +11,7 @@ from rangeseg.dataset.image.cloud import rotation, to_cloud
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.scan import Scan
+from rangeseg.modules.sensor.beams import beam_tables
 from rangeseg.modules.sensor.ground import fit_ground
 from rangeseg.modules.sensor.rays import first_returns
 from rangeseg.modules.sensor.survey import survey
@@ -174,3 +175,34 @@ def test_real_sensors_get_one_row_for_each_beam(shared, name, beams, seen):
     cloud = to_cloud(scan, sensor, name)
     rays = first_returns(cloud.points[:3, cloud.valid].numpy())
     assert occupied(scan, sensor) >= 0.9 * len(rays)
+
+
+def test_beams_that_meet_only_a_pole_are_told_by_their_exact_elevations():
+    """Uneven beams and half a turn. The upper twenty have three returns each."""
+    beams = np.r_[-25, -19.5, -15.6, -11.3, np.arange(-8, 0), np.arange(20) / 3]
+    turns = [np.arange(-90, 90, 0.2) if beam < 0 else np.array([9, 9.2, 9.4]) for beam in beams]
+    up, left = np.radians(np.repeat(beams, list(map(len, turns)))), np.radians(np.hstack(turns))
+    rays = np.column_stack([np.cos(up) * np.cos(left), np.cos(up) * np.sin(left), np.sin(up)])
+    order = np.random.default_rng(0).permutation(len(up))
+    assert beam_tables(np.degrees(up))[-1] == pytest.approx(beams)
+    assert surveyed(
+        [as_scan((rays[order] * np.linspace(3, 4, len(up))[:, None]).astype("f4"))]
+    ).img_prop.height <= len(beams)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kept", "beams"),
+    [
+        ("kitti/sequences/08", lambda x, y, z: x < 0, 64),
+        ("kitti/sequences/08", lambda x, y, z: y > 0, 64),
+        ("sensors/vls128.pcd", lambda x, y, z: (x > 0) & (x * x + y * y + z * z < 25), 128),
+    ],
+    ids=["rear half", "left half", "front half within 5 m"],
+)
+def test_a_cut_cloud_keeps_its_beams(shared, name, kept, beams):
+    xyz = loose_scans([shared / "data" / name])[0].read(BLIND).xyz
+    scan = as_scan(xyz[kept(*xyz.T)])
+    sensor = surveyed([scan])
+    assert beams - 3 <= sensor.img_prop.height <= beams and not any(sensor.mount.translation)
+    assert occupied(scan, sensor) > 0.85 * len(scan)
