@@ -58,7 +58,8 @@ def _for_tensorrt_8(node: NodeProto, graph: Graph) -> list[NodeProto]:
     attributes = graph.attributes(node)
     if node.op_type != "LayerNormalization" or attributes.get("axis", -1) != -1:
         return [node]
-    (x, gain, *bias), result, steps = node.input, node.output[0], []
+    (x, gain, *bias), result = node.input, node.output[0]
+    steps: list[NodeProto] = []
 
     def step(kind: str, *inputs: str, **keywords: list[int]) -> str:
         steps.append(graph.node(kind, list(inputs), f"{result} {len(steps)}", **keywords))
