@@ -109,8 +109,10 @@ def _numbered(places: Tensor, filled: Tensor, size: int, most: int | None) -> tu
     if most is not None:
         table = taken.cumsum(0, dtype=torch.int32).mul_(taken)
         table *= table < most
-        every = torch.arange(size, device=places.device) * table.sign()
-        return table, places.new_zeros(most).scatter_(0, table.long(), every)
+        every = torch.arange(size, device=places.device)
+        found = places.new_zeros(most).scatter_(0, table.long(), every)
+        found[:1].zero_()  # every place without a voxel has written there
+        return table, found
     found = F.pad(taken.nonzero()[:, 0], (1, 0))
     rows = torch.arange(found.shape[0], dtype=torch.int32, device=places.device)
     table = rows.new_zeros(size).scatter_(0, found, rows)
@@ -141,5 +143,5 @@ def _of_pixels(count: int, voxels: Tensor, places: Tensor, filled: Tensor) -> Le
         children = children.scatter(0, places, rows)
     else:
         children.scatter_reduce_(0, places, rows, "amax")
-    slots = places * (look_up(children, places) == rows) * filled
+    slots = places * (look_up(children, places) == rows)
     return Level(places.new_empty(count, 0), children, F.pad(slots, (1, 0)), voxels)

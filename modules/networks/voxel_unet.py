@@ -93,12 +93,6 @@ class VoxelUNet(GroupedNetwork):
     def fold(self) -> None:
         fold_norm(self, "of_image", "bn")
 
-    def _raw(self, image: Tensor, name: str) -> Tensor:
-        """Return the feature `name` (B, H, w) of an image, as it was before its normalisation."""
-        sensor = self.sensor
-        channel = image[:, sensor.features.index(name)]
-        return channel * sensor.stds.get(name, 1) + sensor.means.get(name, 0)
-
     def _inputs(self, nearest: Tensor, mean: Tensor, occupied: Tensor) -> tuple[Tensor, Tensor]:
         """Return the groups' nearest pixels and means (B, channels, H, w) as the stem reads them.
 
@@ -114,18 +108,21 @@ class VoxelUNet(GroupedNetwork):
         linear = nearest * mask(name not in (*COORDINATES, "intensity") for name in names)
         if "intensity" not in names:
             return linear, mean
-        usual = math.hypot(
-            self.sensor.means.get("intensity", 0), self.sensor.stds.get("intensity", 1)
-        )
-        level = softened(self._raw(nearest, "intensity"), FINE_INTENSITY * usual)
+        usual, spread = self.sensor.means.get("intensity", 0), self.sensor.stds.get("intensity", 1)
+        intensity = nearest[:, names.index("intensity")] * spread + usual
+        level = softened(intensity, FINE_INTENSITY * math.hypot(usual, spread))
         centred = (level + math.log(FINE_INTENSITY)) * occupied
         return linear.addcmul(centred[:, None], mask(name == "intensity" for name in names)), mean
 
     def _octree(
         self, nearest: Tensor, occupied: Tensor, room: tuple[float, ...] | None
     ) -> list[Level]:
+        means, stds = self.sensor.means, self.sensor.stds
         axes = zip(COORDINATES, self.voxel, strict=True)
-        xyz = torch.stack([self._raw(nearest, name) / size for name, size in axes])
+        in_voxels = [[means.get(name, 0) / size, stds.get(name, 1) / size] for name, size in axes]
+        offsets, factors = constant(in_voxels, nearest).T[..., None, None, None]
+        channels = [nearest[:, self.sensor.features.index(name)] for name in COORDINATES]
+        xyz = offsets.addcmul(torch.stack(channels), factors)
         return octree(xyz.flatten(2), occupied.flatten(1), room)
 
     def make_room(self, batches: Iterable[Tensor]) -> None:
