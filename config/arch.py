@@ -1,7 +1,7 @@
 """The architecture file. A key that is absent keeps CENet's behaviour."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     Field,
@@ -14,15 +14,13 @@ from pydantic import (
 from typing_extensions import Self
 
 from rangeseg.config.schema import Chance, Count, Name, Natural, NonNegative, Positive, Section
-from rangeseg.config.sensor import BASIC_FEATURES, MAX_STRIDE, Sensor, Width
+from rangeseg.config.sensor import MAX_STRIDE, Sensor, Width
 
 # The projection numbers pixels in float32.
 MAX_PIXELS = 2**24
 MAX_EPOCH_STEPS = 100_000
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Blocks = Annotated[int, Field(ge=1, le=64)]
-# The features by which a network with voxels places each pixel.
-COORDINATES = ("level_x", "level_y", "level_z")
 DEFAULT_TERMS = {"cross_entropy": 1.0, "lovasz": 1.5, "boundary": 1.0}
 
 
@@ -36,13 +34,15 @@ class Network(Section):
     channels: Annotated[int, Field(ge=2, le=1024)] = 128
     """The network's width. 16 to 32 suit a CPU."""
     blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (3, 4, 6, 3)
-    """The number of residual blocks in each of the four stages, if the network has such blocks."""
+    """The number of residual blocks in each of the four stages, if the network has such blocks.
+    With voxels, the first two are the image's stages. The third counts the convolutions in the two
+    finer sizes of voxels together, and the last those on the way down in each coarser size."""
     column_stride: Annotated[int, Field(ge=0, le=MAX_STRIDE)] = 0
     """A network that groups columns takes this many together, and parts them again at its end. 0
     means as many as make up 0.7 degrees, which are 4 of a full turn's 2,048."""
     voxel_size: Annotated[float, Field(ge=0, le=10)] = 0
     """The width of `unet`'s finest voxels in metres. With 0 it has none, and looks at its image
-    from above instead. With voxels, `level_x`, `level_y` and `level_z` join the features."""
+    from above instead."""
     head_channels: Annotated[int, Field(ge=0, le=4096)] = 0
     """The width of the head's first layer in CENet's three networks. 0 means twice `channels`, or
     four times for `fid`."""
@@ -343,27 +343,14 @@ class Arch(Section):
     train: Train = Train()
     logging: Logging = Logging()
     post: Post = Post()
-    dataset: Dataset = Dataset()
+    dataset: Dataset = Field(default=Dataset(), validate_default=True)
 
-    @field_validator("dataset", mode="before")
+    @field_validator("dataset")
     @classmethod
-    def _with_coordinates(cls, dataset: Any, info: ValidationInfo) -> Any:
-        """Add the features that voxels need, so that any list of the user's serves."""
+    def _with_coordinates(cls, dataset: Dataset, info: ValidationInfo) -> Dataset:
         network = info.data.get("network")
-        sensor = dataset.get("sensor") if isinstance(dataset, dict) else None
-        if not (network and network.has_voxels and isinstance(sensor, dict)):
-            return dataset
-        features = sensor.get("features", BASIC_FEATURES)
-        if not isinstance(features, list | tuple):
-            return dataset  # the sensor's own check reports it
-        named = [str(name).strip().lower() for name in features]
-        missing = [name for name in COORDINATES if name not in named]
-        added = {"features": [*features, *missing]}
-        for key, neutral in (("img_means", 0), ("img_stds", 1)):
-            given = sensor.get(key)
-            if isinstance(given, list | tuple) and len(given) == len(features):
-                added[key] = [*given, *[neutral] * len(missing)]
-        return dataset | {"sensor": sensor | added}
+        sensor = dataset.sensor.with_coordinates(bool(network and network.has_voxels))
+        return dataset.model_copy(update={"sensor": sensor})
 
     @field_validator("dataset")
     @classmethod
@@ -375,17 +362,6 @@ class Arch(Section):
         if post and size.height * size.width * post.interleave > MAX_PIXELS:
             raise ValueError(f"img_prop times post.interleave exceeds {MAX_PIXELS:,} pixels.")
         return dataset
-
-    def without_coordinates(self) -> Self:
-        """Return an unchecked copy without the features that only the voxels need."""
-        if not self.network.has_voxels:
-            return self
-        sensor = self.dataset.sensor
-        kept = [i for i, name in enumerate(sensor.features) if name not in COORDINATES]
-        lists = {key: getattr(sensor, key) for key in ("features", "img_means", "img_stds")}
-        keys = {key: tuple(own[i] for i in kept if i < len(own)) for key, own in lists.items()}
-        dataset = self.dataset.model_copy(update={"sensor": sensor.model_copy(update=keys)})
-        return self.model_copy(update={"dataset": dataset})
 
     @property
     def wraps_in_training(self) -> bool:

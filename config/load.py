@@ -72,11 +72,6 @@ class Config:
             {"dataset.sensor.img_means": list(means), "dataset.sensor.img_stds": list(stds)}
         )
 
-    def without_voxels(self) -> "Config":
-        """Return a copy whose network has no voxels, and whose features have no coordinates."""
-        bare = replace(self, arch=self.arch.without_coordinates())
-        return bare.changed({"network.voxel_size": 0})
-
     def changed(self, overrides: Overrides, root: Path | None = None) -> "Config":
         """Return a checked copy, changed as `--set` and `--root` would change it."""
         return restore_config(self.plain(), "the stored configuration", overrides, root)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 from typing_extensions import Self
 
 from rangeseg.config.schema import NonNegative, Positive, Section
@@ -95,6 +95,9 @@ class Sensor(Section):
     max_range: Positive = 1000
     """Returns further away than this are left out likewise."""
 
+    # This follows from the network, so it is no key.
+    _coordinates: bool = PrivateAttr(False)
+
     @field_validator("features")
     @classmethod
     def _distinct(cls, given: tuple[str, ...]) -> tuple[str, ...]:
@@ -139,6 +142,22 @@ class Sensor(Section):
             return True
         covers_basic_ones = self.features[:given] == BASIC_FEATURES[:given]
         return given < len(self.features) and covers_basic_ones and self.features != BASIC_FEATURES
+
+    def with_coordinates(self, wanted: bool) -> Self:
+        """Return the same sensor with or without the channels by which voxels are placed."""
+        sensor = self.model_copy()
+        sensor._coordinates = wanted
+        return sensor
+
+    @property
+    def has_coordinates(self) -> bool:
+        """Whether the features are followed by each point's levelled x, y and z, in metres."""
+        return self._coordinates
+
+    @property
+    def channels(self) -> int:
+        """The number of channels in the network's input."""
+        return len(self.features) + 3 * self.has_coordinates
 
     @property
     def unmeasured(self) -> tuple[str, ...]:

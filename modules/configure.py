@@ -21,6 +21,6 @@ def configure(
     choices = {"network.name": [*NETWORKS, CUSTOM], "layout": list(LAYOUTS)}
     config = load_config(arch, data, overrides, root, choices, preset_format)
     if custom_network:
-        config = config.without_voxels().changed({"network.name": CUSTOM})
+        config = config.changed({"network.name": CUSTOM})
     check_features(config)
     return config

@@ -129,7 +129,7 @@ def test_the_recipe_for_a_loss(follow):
 @pytest.mark.slow
 def test_the_recipe_for_a_channel(follow, tmp_path):
     sensor = stored(follow("Add a channel") / "channel")["config"]["arch"]["dataset"]["sensor"]
-    distance, _, on_the_ground = sensor["img_means"][:3]
+    distance, _, on_the_ground = sensor["img_means"]
     assert 0.8 * distance < on_the_ground < 1.2 * distance and (tmp_path / "channel.onnx").exists()
 
 

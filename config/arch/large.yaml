@@ -1,9 +1,10 @@
-# A wide and deep `unet`, for a GPU. The sensor comes from the data file's defaults.
+# A wide `unet`, for a GPU. The sensor comes from the data file's defaults.
 format: 2
 network:
   name: unet
   channels: 48
-  blocks: [2, 2, 2, 2]
+  blocks: [1, 1, 2, 1]
+  voxel_size: 0.3
   activation: ReLU
 loss:
   terms: {cross_entropy: 1, lovasz: 1.5}
@@ -14,6 +15,7 @@ optimizer:
   name: muon
   momentum: 0.8  # a step of 24 sectors needs little averaging
   weight_decay: 0.05
+  decay_norms: false  # their decay kills channels
   schedule: one_cycle
   one_cycle: {max_lr: 0.02, warmup: 0.1}
 train:
@@ -29,6 +31,7 @@ train:
     scale: 0.2
     intensity_scale: 0.3
     intensity_drop: 0.1
+    objects: 2
     polar_swap: 0.5
     laser_mix: 0.5
 post:
@@ -37,4 +40,5 @@ dataset:
   sensor:
     wrap: true
     features: [log_range, intensity, height_above_ground, reach_step_up, reach_step_down,
-      reach_step_left, reach_step_right, z_step_up, z_step_down, slope_up, slope_down, roughness]
+      reach_step_left, reach_step_right, z_step_up, z_step_down, slope_up, slope_down, slope_left,
+      slope_right, roughness]

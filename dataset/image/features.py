@@ -3,16 +3,19 @@
 A name is looked up in the table `FEATURES`. Any other name is a field of the scans' files.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from rangeseg.common.device import constant
+from rangeseg.common.exportable import look_up
 from rangeseg.config.sensor import BASIC_FEATURES, Sensor
-from rangeseg.dataset.image.surroundings import Surroundings
+from rangeseg.dataset.image.surroundings import Surroundings, places_of
 
+# The range of an empty pixel: beyond any return, yet its square is finite.
+FAR = 1e15
 # An intensity or another field further from its mean is a glitch, and counts as the mean: the
 # network would pass it on to all of its receptive field. Real retroreflectors reach about 50.
 MAX_FIELD_STDS = 64
@@ -22,7 +25,7 @@ MAX_FIELD_STDS = 64
 class Pixels:
     """The point in each pixel, in the sensor's frame and before any normalisation.
 
-    An empty pixel has a range of 1e15, and 0 for all else. In a batch of B images, each (H, W)
+    An empty pixel has the range `FAR`, and 0 for all else. In a batch of B images, each (H, W)
     below is (B, H, W).
     """
 
@@ -68,18 +71,24 @@ class Pixels:
     def features(self) -> Tensor:
         """The network's input (channels, H, W), or (B, channels, H, W) for a batch.
 
-        It is normalised, and 0 where a pixel is empty.
+        It is 0 where a pixel is empty. Its features are normalised, and any coordinates are not.
         """
         return torch.cat(list(self.feature_blocks()), -3)
 
     def feature_blocks(self) -> Iterator[Tensor]:
-        """Yield `features` in blocks of some channels.
+        """Yield `features` in blocks of some channels."""
+        yield from self.normalised(self.sensor.features)
+        if self.sensor.has_coordinates:
+            yield self.surroundings.xyz.movedim(0, -3)
+
+    def normalised(self, names: Sequence[str]) -> Iterator[Tensor]:
+        """Yield the features of those names, normalised, in blocks (channels, H, W).
 
         A CPU takes one channel at a time, since they do not fit into its cache together. A GPU
         takes all at once, which saves launches.
         """
-        names = self.sensor.features
-        statistics = constant([self.sensor.img_means, self.sensor.img_stds], self.values)
+        known = (self.sensor.means, self.sensor.stds)
+        statistics = constant([[own[name] for name in names] for own in known], self.values)
         means, stds = statistics[..., None, None]
         occupied = self.occupied.float().unsqueeze(-3)
         raw = (self._without_glitches(name).unsqueeze(-3) for name in names)
@@ -88,6 +97,14 @@ class Pixels:
             return
         for index, channel in enumerate(raw):
             yield (channel - means[index]).div_(stds[index]).mul_(occupied)
+
+    def at(self, columns: Tensor) -> "Pixels":
+        """Return just the pixels in `columns` (H, w). Their features stay the same."""
+        places = places_of(self.occupied.shape, columns)
+        values = torch.stack([look_up(self.values[i], places) for i in range(len(self.values))])
+        some = _SomePixels(values, values[0] < FAR, self.sensor, self, places)
+        some._surroundings.append(self.surroundings.at(some.xyz, some.occupied, columns))
+        return some
 
     def _without_glitches(self, name: str) -> Tensor:
         """Compute a channel (H, W), with its mean in the place of extreme and undefined values."""
@@ -98,6 +115,20 @@ class Pixels:
             # A channel of the user's may be undefined in places.
             return values if name in ALWAYS_FINITE else values.where(values.abs() < torch.inf, mean)
         return values.where((values - mean).abs() <= MAX_FIELD_STDS * self.sensor.stds[name], mean)
+
+
+@dataclass(frozen=True)
+class _SomePixels(Pixels):
+    """Some of each row's pixels. Their built-in features are computed for them alone."""
+
+    whole: Pixels
+    places: Tensor  # (H, w), counted through the whole image
+
+    def feature(self, name: str) -> Tensor:
+        if name in FEATURES and name not in (*ALWAYS_FINITE, "intensity"):
+            # A channel of the user's may read any neighbour.
+            return look_up(self.whole.feature(name), self.places)
+        return super().feature(name)
 
 
 def log_range(pixels: Pixels) -> Tensor:
@@ -119,9 +150,6 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "intensity": lambda pixels: pixels.intensity,
     "log_range": log_range,
     "elevation": elevation,
-    "level_x": lambda pixels: pixels.surroundings.x,
-    "level_y": lambda pixels: pixels.surroundings.y,
-    "level_z": lambda pixels: pixels.surroundings.z,
     "height_above_ground": lambda pixels: pixels.surroundings.height_above_ground(),
     "reach_step_up": lambda pixels: pixels.surroundings.horizontal_step("up"),
     "reach_step_down": lambda pixels: pixels.surroundings.horizontal_step("down"),
@@ -131,6 +159,8 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "z_step_down": lambda pixels: pixels.surroundings.z_step("down"),
     "slope_up": lambda pixels: pixels.surroundings.slope("up"),
     "slope_down": lambda pixels: pixels.surroundings.slope("down"),
+    "slope_left": lambda pixels: pixels.surroundings.recession("left"),
+    "slope_right": lambda pixels: pixels.surroundings.recession("right"),
     "roughness": lambda pixels: pixels.surroundings.roughness(),
 }
 # These are finite at every pixel, and are spared the check that any other entry gets.
@@ -138,8 +168,7 @@ ALWAYS_FINITE = frozenset(
     (
         *("range", "x", "y", "z", "log_range", "elevation", "height_above_ground", "roughness"),
         *("reach_step_up", "reach_step_down", "reach_step_left", "reach_step_right"),
-        *("z_step_up", "z_step_down", "slope_up", "slope_down"),
-        *("level_x", "level_y", "level_z"),
+        *("z_step_up", "z_step_down", "slope_up", "slope_down", "slope_left", "slope_right"),
     )
 )
 

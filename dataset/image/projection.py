@@ -14,11 +14,8 @@ from torch import Tensor
 from rangeseg.common.exportable import least, look_up_by_scan
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import Cloud, norm
-from rangeseg.dataset.image.features import Pixels
+from rangeseg.dataset.image.features import FAR, Pixels
 from rangeseg.dataset.image.rows import rows_by_angle
-
-# The range of an empty pixel: beyond any return, yet its square is finite.
-FAR = 1e15
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,16 @@ These say what a surface is like and not where it lies, so a network that has se
 use them in others. They are in metres and along `dataset.sensor.up`, whatever the sensor.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rangeseg.common.device import constant
-from rangeseg.common.exportable import look_up_by_scan
+from rangeseg.common.exportable import look_up, look_up_by_scan
 from rangeseg.config.sensor import Sensor
 
 # Lengths count in proportion up to about this many metres, and by their logarithm beyond.
@@ -23,12 +26,14 @@ NOTHING = 1e9
 
 def softened(metres: Tensor, fine: float) -> Tensor:
     """Compress lengths to sign * log(1 + |metres| / `fine`), so that kerbs and houses both show."""
-    return softened_length(metres, fine).mul_(metres.sign())
+    length = softened_length(metres, fine)
+    return length.mul_(metres.sign()) if metres.is_cpu else length.copysign_(metres)
 
 
 def softened_length(metres: Tensor, fine: float) -> Tensor:
     """Compress lengths to log(1 + |metres| / `fine`), without their sign."""
-    return metres.abs().mul_(1 / fine).add_(1).log_()
+    scaled = metres.abs().mul_(1 / fine)
+    return scaled.add_(1).log_() if metres.is_cpu else scaled.log1p_()  # a GPU saves a launch
 
 
 def levelling_matrix(sensor: Sensor) -> np.ndarray:
@@ -37,6 +42,12 @@ def levelling_matrix(sensor: Sensor) -> np.ndarray:
     ahead = np.array([1, 0, 0]) - up[0] * up
     ahead /= np.linalg.norm(ahead)
     return np.stack([ahead, np.cross(up, ahead), up])
+
+
+def places_of(shape: Sequence[int], columns: Tensor) -> Tensor:
+    """Return the flat indices of each row's `columns` (H, w) in a tensor of `shape` (H, W)."""
+    starts = torch.arange(0, math.prod(shape), shape[-1], device=columns.device)
+    return starts.view(*shape[:-1], 1) + columns
 
 
 class Surroundings:
@@ -50,8 +61,8 @@ class Surroundings:
         if any(sensor.up[:2]):
             turn = constant(levelling_matrix(sensor), xyz)
             xyz = (turn.view(3, 3, *[1] * occupied.dim()) * xyz).sum(1)
-        self.x, self.y, self.z = xyz[0], xyz[1], xyz[2]
-        self.filled, self.wraps = occupied.float(), sensor.wraps
+        self.xyz, self.x, self.y, self.z = xyz, xyz[0], xyz[1], xyz[2]
+        self.filled, self.sensor = occupied.float(), sensor
         self.horizontal = (self.x * self.x + self.y * self.y).sqrt()  # the horizontal distance
         across = sensor.coarse_columns
         # In rows and columns.
@@ -65,6 +76,10 @@ class Surroundings:
         self._bordered: dict[str, Tensor] = {}
         self._steps: dict[tuple[str, int, int], Tensor] = {}
 
+    def at(self, xyz: Tensor, occupied: Tensor, columns: Tensor) -> "Surroundings":
+        """Return the surroundings of just the pixels in `columns` (H, w), given their points."""
+        return _OfSomePixels(self, xyz, occupied, columns)
+
     def _with_border(self, name: str) -> Tensor:
         """Return the channel `name` with a border of empty pixels all round.
 
@@ -76,7 +91,7 @@ class Surroundings:
                 return self._bordered[name]
             top, side = self._border
             own = self.filled if name == "filled" else getattr(self, name) * self.filled
-            if self.wraps:
+            if self.sensor.wraps:
                 own, side = torch.cat([own[..., -side:], own, own[..., :side]], -1), 0
             self._bordered[name] = F.pad(own, (side, side, top, top))
         return self._bordered[name]
@@ -115,6 +130,16 @@ class Surroundings:
         )
         return z / (horizontal * horizontal + z * z + FINE_ROUGHNESS**2).sqrt()
 
+    def recession(self, direction: str) -> Tensor:
+        """Return the sine of the angle at which the surface recedes to the left or to the right.
+
+        It is 0 on a wall that faces the sensor. Unlike a step, it is the same at any range.
+        """
+        rows, columns = self._directions[direction]
+        angle = math.radians(self.sensor.span) * abs(columns) / self.sensor.img_prop.width
+        away, along = self._step("horizontal", rows, columns), self.horizontal * angle
+        return away / (away * away).addcmul_(along, along).add_(FINE_ROUGHNESS**2).sqrt_()
+
     def roughness(self) -> Tensor:
         """Return how much the row bends at each pixel, softened. Walls are smooth, bushes not."""
         bend = self._step("horizontal", 0, -1) + self._step("horizontal", 0, 1)
@@ -122,17 +147,48 @@ class Surroundings:
 
     def height_above_ground(self) -> Tensor:
         """Return each pixel's softened height above the lowest point in 3 x 3 ground cells."""
+        cells = self._ground_cells()
+        ground = look_up_by_scan(self._ground(cells), cells)
+        return softened(self.z - ground.view_as(self.z), FINE_HEIGHT)
+
+    def _ground_cells(self) -> Tensor:
+        """Return each pixel's cell (H * W,) of the ground."""
         middle = GROUND_CELLS / 2
         shrink = 1 / (1 + self.horizontal / middle)
         row, column = (
             (axis * shrink + middle).floor().clamp(0, GROUND_CELLS - 1) for axis in (self.x, self.y)
         )
-        cell = (row * GROUND_CELLS + column).long().flatten(-2)
+        return (row * GROUND_CELLS + column).long().flatten(-2)
+
+    def _ground(self, cells: Tensor) -> Tensor:
+        """Return the lowest z in and round each cell, given the pixels' `cells`."""
         z = self.z.add(1 - self.filled, alpha=NOTHING).flatten(-2)
         lowest = z.new_full((*z.shape[:-1], GROUND_CELLS**2), NOTHING)
-        lowest = lowest.scatter_reduce(-1, cell, z, "amin")
-        ground = _lowest_neighbour(lowest.unflatten(-1, (GROUND_CELLS, GROUND_CELLS))).flatten(-2)
-        return softened(self.z - look_up_by_scan(ground, cell).view_as(self.z), FINE_HEIGHT)
+        lowest = lowest.scatter_reduce(-1, cells, z, "amin")
+        return _lowest_neighbour(lowest.unflatten(-1, (GROUND_CELLS, GROUND_CELLS))).flatten(-2)
+
+
+class _OfSomePixels(Surroundings):
+    """The surroundings of some of an image's pixels, which look their neighbours up in it."""
+
+    def __init__(self, whole: Surroundings, xyz: Tensor, occupied: Tensor, columns: Tensor) -> None:
+        super().__init__(xyz, occupied, whole.sensor)
+        self._whole, (top, side) = whole, self._border
+        self._shape = shape = whole._with_border("filled").shape
+        rows = places_of(shape, columns.new_tensor(side))[..., top:-top, :]
+        self._places = rows + columns
+        self._looked_up: dict[tuple[str, int, int], Tensor] = {}
+
+    def _shifted(self, name: str, rows: int, columns: int) -> Tensor:
+        if name == "empty":
+            return 1 - self._shifted("filled", rows, columns)
+        if (name, rows, columns) not in self._looked_up:
+            places = self._places + (rows * self._shape[-1] + columns)
+            self._looked_up[name, rows, columns] = look_up(self._whole._with_border(name), places)
+        return self._looked_up[name, rows, columns]
+
+    def _ground(self, cells: Tensor) -> Tensor:
+        return self._whole._ground(self._whole._ground_cells())
 
 
 def _sign(number: int) -> int:

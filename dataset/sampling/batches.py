@@ -14,8 +14,8 @@ from torch import Tensor
 
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import Cloud, norm
-from rangeseg.dataset.image.features import Pixels
-from rangeseg.dataset.image.projection import FAR, nearest_in_pixels, pixels_of
+from rangeseg.dataset.image.features import FAR, Pixels
+from rangeseg.dataset.image.projection import nearest_in_pixels, pixels_of
 from rangeseg.dataset.sampling.augment import Changes, change_pixels, move_points
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch
 from rangeseg.dataset.sampling.mixing import Mixing, mix

@@ -17,6 +17,7 @@ from torch import Tensor
 from rangeseg.config.arch import Augment
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.geometry import connected, heights_above_ground
+from rangeseg.dataset.image.beam_rows import sample_of
 from rangeseg.dataset.image.cloud import Cloud, norm
 from rangeseg.dataset.image.projection import pixels_of, with_places
 from rangeseg.dataset.image.rows import row_elevations
@@ -31,6 +32,8 @@ MIN_POINTS = 10
 FOOT, TOP = 0.7, 0.4
 # A class with fewer objects than this is pasted less often, or they would be learnt by heart.
 ENOUGH_OBJECTS = 30
+# Below this share of all objects' points, a class is pasted no more often for being rarer.
+RAREST = 0.03
 # An object's new range is between these multiples of the one at which it was seen.
 NEAREST, FURTHEST = 0.25, 3
 # Of all objects' ranges, these quantiles bound the new ones.
@@ -38,7 +41,9 @@ RANGE_QUANTILES = (0.02, 0.8)
 # In radians. The side that the sensor has not seen must stay behind.
 MAX_TURN = 0.1
 MAX_GROWTH = 0.05
-GROUND_SAMPLE = 3500
+# In pixels. A wider gap in an object is a window, and not for want of rays.
+MAX_HOLE = 4
+GROUND_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,11 @@ class Cutout:
     range: float  # on the level
     ground: float  # the z of the ground below it
     stands: bool  # unlike a sign or a patch of the ground
+    fill: float  # the share of its pixels that hold a point, which is low in a sparse image
+
+    def surplus(self, factor: float) -> float:
+        """Return the share of its pixels that would be too many, at `factor` times the range."""
+        return 1 - self.fill / (1 - (1 - self.fill) ** max(1, factor**2))
 
     def finer(self, factor: float) -> np.ndarray:
         """Return enough points (4 + F, more) to fill the pixels at `factor` times the range."""
@@ -91,10 +101,7 @@ def _pixels(cloud: Cloud, sensor: Sensor) -> np.ndarray:
 
 
 def _evenly(cloud: Cloud) -> np.ndarray:
-    """Return the indices of about `GROUND_SAMPLE` valid points from all over a scan."""
-    # No sensor has a multiple of these primes as its number of beams.
-    step = next(p for p in (31, 13, 7, 3, 1) if p == 1 or p * GROUND_SAMPLE <= len(cloud.valid))
-    return np.flatnonzero(cloud.valid.numpy()[::step]) * step
+    return sample_of(cloud.valid.numpy(), GROUND_SAMPLE)
 
 
 def cutouts(cloud: Cloud, wanted: np.ndarray, sensor: Sensor) -> list[tuple[int, Cutout]]:
@@ -132,9 +139,10 @@ def _cutout(points: np.ndarray, pixels: np.ndarray, heights: np.ndarray, sensor:
 
     beside, below = neighbours(1), neighbours(sensor.img_prop.width)
     own = _moved(points, -math.atan2(y, x), 1, 1, (-distance, 0, -ground))
-    return Cutout(
-        own, beside, below, distance, ground, heights.min() < FOOT and heights.max() > TOP
-    )
+    stands = heights.min() < FOOT and heights.max() > TOP
+    gaps = np.diff(pixels, prepend=pixels[0] - 1)
+    fill = 1 / gaps[gaps <= MAX_HOLE + 1].mean()
+    return Cutout(own, beside, below, distance, ground, stands, float(fill))
 
 
 def _moved(
@@ -165,12 +173,19 @@ class ObjectBank:
             return
         self._classes = sorted(self.objects)
         counts = np.array([min(len(self.objects[c]), ENOUGH_OBJECTS) for c in self._classes])
-        self._chances = counts / counts.sum()
+        # The rarest classes come most often. They gain most, and hide least of the common ones.
+        points = np.array([sum(len(o.below) for o in self.objects[c]) for c in self._classes])
+        chances = counts / np.sqrt(points + RAREST * points.sum())
+        self._chances = chances / chances.sum()
         self._ranges = {c: np.array([o.range for o in own]) for c, own in self.objects.items()}
         self._sizes = {c: np.sqrt([len(o.below) for o in own]) for c, own in self.objects.items()}
         every = [cutout for own in self.objects.values() for cutout in own]
         self._bounds = np.quantile([cutout.range for cutout in every], RANGE_QUANTILES)
         self._ground = float(np.median([cutout.ground for cutout in every]))
+
+    def classes(self, count: int) -> np.ndarray:
+        """Return a mask (count,) of the classes that have objects here."""
+        return np.isin(range(count), list(self.objects))
 
     def pasted(
         self,
@@ -237,13 +252,16 @@ class ObjectBank:
         factor, (x, y, z) = factors[chosen], spots[:, spot].tolist()
         angle = math.atan2(y, x) + rng.uniform(-MAX_TURN, MAX_TURN)
         size, side = math.exp(rng.uniform(-MAX_GROWTH, MAX_GROWTH)), 2 * int(rng.integers(2)) - 1
-        points = _moved(self.objects[index][chosen].finer(factor), angle, size, side, (x, y, z))
+        cutout = self.objects[index][chosen]
+        points = _moved(cutout.finer(factor), angle, size, side, (x, y, z))
         if np.abs(points[:2]).max(0).min() < self._bounds[0] / 2.5:
             return None  # it would reach into the vehicle
         seen = _as_seen(
             _levelled(points, sensor, back=True), min(0.55, 0.05 + 0.6 / factor), sensor
         )
-        kept = torch.from_numpy(rng.random(len(seen.valid)) >= drop)
+        kept = torch.from_numpy(
+            rng.random(len(seen.valid)) < (1 - drop) * (1 - cutout.surplus(factor))
+        )
         classes = torch.full(kept.shape, index, dtype=torch.int16)
         return replace(seen, valid=seen.valid & kept, classes=classes)
 

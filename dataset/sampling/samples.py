@@ -62,7 +62,7 @@ class TrainingSamples:
         self._room_per_scan = KEPT_BYTES / max(1, workers) / len(refs)
         self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
         self.bank = ObjectBank(self._objects() if labelled and train.augment.objects else [])
-        self.whole = np.isin(range(self.reader.classes.count + 1), list(self.bank.objects))
+        self.whole = self.bank.classes(self.reader.classes.count + 1)
 
     def _objects(self) -> Iterator[tuple[int, Cutout]]:
         """Yield the objects of scans from all over the split, with their classes."""

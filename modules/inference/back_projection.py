@@ -18,7 +18,8 @@ from rangeseg.common.device import constant
 from rangeseg.common.exportable import exporting, least, look_up
 from rangeseg.config.arch import Knn, Post
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.image.projection import FAR, RangeImage
+from rangeseg.dataset.image.features import FAR
+from rangeseg.dataset.image.projection import RangeImage
 
 # Points at a time on the CPU: their windows stay in the cache.
 CHUNK = 8192

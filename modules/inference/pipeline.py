@@ -22,7 +22,7 @@ from rangeseg.dataset.image.projection import RangeImage, merge_columns, project
 from rangeseg.dataset.sampling.augment import mirror_matrix
 from rangeseg.modules.inference.back_projection import smooth, to_points
 from rangeseg.modules.networks import deployed
-from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
+from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork, GroupsOfPixels
 from rangeseg.modules.networks.cpu import speed_up
 
 # In one batch on a GPU: enough that it has work between the launches.
@@ -104,23 +104,34 @@ class PointPipeline(nn.Module):
 
     def label(self, image: RangeImage) -> PointLabels:
         """Label a projected cloud as `forward` would, without the pixels' results if it can."""
-        return self.run_network(image, image.features)()
+        return self.run_network(image, self.network_input(image))()
 
-    def run_network(self, image: RangeImage, features: Tensor) -> Callable[[], PointLabels]:
-        """Run the network on a projected image. Return a function that back-projects the result."""
-        post = self.post
+    def network_input(self, image: RangeImage) -> Tensor | ColumnGroups:
+        """Return the features of a projected image, as groups if their logits will do.
+
+        `smooth` needs no logits for each pixel, which would cost as much as the network.
+        """
+        post, network = self.post, self.network
         one_image = (post.interleave, post.rotations, post.mirror) == (1, 1, False)
-        if not (one_image and post.method == "smooth" and isinstance(self.network, GroupedNetwork)):
-            return partial(
-                self._by_pixels, image, self._augmented_probabilities(image, features)[0]
-            )
-        # `smooth` needs no logits for each pixel, which would cost as much as the network.
+        if not (one_image and post.method == "smooth" and isinstance(network, GroupedNetwork)):
+            return image.features
+        if network.averaged and self.stride > 1:
+            return GroupsOfPixels(image, self.stride, network.averaged)
+        features = image.features
         images = features if features.dim() == 4 else features[None]
-        groups = ColumnGroups(images.contiguous(memory_format=torch.channels_last), self.stride)
+        return ColumnGroups(images.contiguous(memory_format=torch.channels_last), self.stride)
+
+    def run_network(
+        self, image: RangeImage, given: Tensor | ColumnGroups
+    ) -> Callable[[], PointLabels]:
+        """Run the network on its `network_input`. Return a function that back-projects."""
+        if isinstance(given, Tensor):
+            return partial(self._by_pixels, image, self._augmented_probabilities(image, given)[0])
+        assert isinstance(self.network, GroupedNetwork)
         with self.compute.autocast():
-            logits = self.network.of_groups(groups)[0]
-        logits = logits.transpose(0, 1) if features.dim() == 4 else logits[0]
-        return partial(self._by_groups, image, logits, groups)
+            logits = self.network.of_groups(given)[0]
+        logits = logits.transpose(0, 1) if image.occupied.dim() == 3 else logits[0]
+        return partial(self._by_groups, image, logits, given)
 
     def _by_pixels(self, image: RangeImage, probabilities: Tensor) -> PointLabels:
         classes = to_points(probabilities, image, self.post, self.classes, self.stride)

@@ -136,10 +136,10 @@ class TorchLabeller(Labeller):
     def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
         with timed(PROJECTION):
             image = project(cloud.to(self.compute.device), self.pipeline.sensor)
-            features = image.features
+            given = self.pipeline.network_input(image)
             self.compute.synchronize()
         with timed(NETWORK):
-            back_project = self.pipeline.run_network(image, features)
+            back_project = self.pipeline.run_network(image, given)
             self.compute.synchronize()
         with timed(BACK_PROJECTION):
             back_project().classes.cpu()

@@ -58,7 +58,7 @@ def refuse_unused_keys(config: Config) -> None:
 def build_network(config: Config, own: UserCode | None = None) -> nn.Module:
     """Return the configured network with random weights. `own` is the user's `--network`."""
     arch = config.arch
-    in_channels, classes = len(config.sensor.features), len(config.data.classes)
+    in_channels, classes = config.sensor.channels, len(config.data.classes)
     aux_heads = arch.network.aux_heads and arch.loss.aux_weight > 0
     name = choose(arch.network.name, [*NETWORKS, CUSTOM], "network.name")
     if name != CUSTOM:

@@ -3,11 +3,15 @@
 Both steps go by the image's first feature, which must grow with the range and be 0 where empty.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rangeseg.common.device import constant
 from rangeseg.common.exportable import least, mean_in_groups, pick_in_groups
+from rangeseg.dataset.image.features import Pixels
 
 # As a value of that feature, further than any point.
 EMPTY = 1e6
@@ -34,9 +38,12 @@ class ColumnGroups:
         """Return 1 for each group (B, H, w) that holds a point, and else 0."""
         return (self.least_range < EMPTY / 2).float()
 
-    def mean(self) -> Tensor:
+    def mean(self, channels: Sequence[int] | None = None) -> Tensor:
         """Return the mean (B, channels, H, w) of each group's points, which has less noise."""
-        return mean_in_groups(self.image, self.occupied)
+        image = self.image
+        if channels is not None:
+            image = image.index_select(1, constant(channels, self.nearest_place))
+        return mean_in_groups(image, self.occupied)
 
     def of_nearest(self, values: Tensor) -> Tensor:
         """Return the value (B, H, w) that each group's nearest pixel has in (B, H, W)."""
@@ -69,12 +76,37 @@ class ColumnGroups:
         return wide.view(batch, height, self.width, channels).permute(0, 3, 1, 2)
 
 
+class GroupsOfPixels(ColumnGroups):
+    """The groups of projected pixels, for a network that takes the mean of few channels.
+
+    The others are computed for each group's nearest pixel alone, which saves prediction much time.
+    """
+
+    def __init__(self, pixels: Pixels, count: int, averaged: Sequence[int]) -> None:
+        """`averaged` are the channels that `mean` will be asked for. They begin with 0."""
+        names = [pixels.sensor.features[index] for index in averaged]
+        image = torch.cat(list(pixels.normalised(names)), -3)
+        super().__init__(image.view(-1, *image.shape[-3:]), count)
+        firsts = torch.arange(0, self.width, count, device=image.device)
+        columns = (self.nearest_place + firsts).clamp(max=self.width - 1)
+        nearest = pixels.at(columns.view(*pixels.occupied.shape[:-1], -1))
+        self._nearest = nearest.features.view(len(self.image), -1, *self.nearest_place.shape[1:])
+
+    def nearest(self) -> Tensor:
+        return self._nearest
+
+    def mean(self, channels: Sequence[int] | None = None) -> Tensor:
+        return super().mean()
+
+
 class GroupedNetwork(nn.Module):
     """A network that works on groups of `stride` columns, whose logits prediction can use."""
 
     stride: int
     # If so, training gets the groups' own logits, and scores each by its nearest pixel's class.
     trains_on_groups = False
+    # The channels whose mean it takes in each group, if that is not all of them.
+    averaged: tuple[int, ...] | None = None
 
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
         """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""

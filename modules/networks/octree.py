@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rangeseg.common.device import constant
+from rangeseg.common.device import constant, kept_on_device
 from rangeseg.common.exportable import exporting, finite, look_up
 
 LEVELS = 4
@@ -39,13 +39,19 @@ ROW_BLOCK = 128
 class Level(NamedTuple):
     """The M rows of one size of voxels. The level below has m rows; at first, they are pixels."""
 
-    neighbours: Tensor  # (M, 27); (M, 0) in the finest level
+    neighbours: Tensor  # (M, 27); (M, 0) in the finest level, unless they are asked for
     children: Tensor  # (M * 8,): the row of the level below that fills each slot, or 0
     slots: Tensor  # (m,): the slot that each row of the level below fills, or 0
     parents: Tensor  # (m,): the row that holds each row of the level below
 
 
-def octree(xyz: Tensor, occupied: Tensor, room: Sequence[float] | None = None) -> list[Level]:
+def octree(
+    xyz: Tensor,
+    occupied: Tensor,
+    room: Sequence[float] | None = None,
+    *,
+    across_finest: bool = False,
+) -> list[Level]:
     """Return the levels, finest first, of points (3, B, n) in units of the finest voxel.
 
     `occupied` (B, n) is 1 for a point and else 0. Pixel i of all B * n is row i + 1 of the level
@@ -66,18 +72,25 @@ def octree(xyz: Tensor, occupied: Tensor, room: Sequence[float] | None = None) -
         voxels = look_up(table, places).long()
         places, filled = in_parent[level].add(voxels, alpha=SLOTS), voxels.sign()
         if level == 0:
-            levels.append(_of_pixels(slots.shape[0], voxels, places, filled))
+            levels.append(_of_pixels(neighbours, voxels, places, filled))
             break
         table, slots = _numbered(places, filled, slots.shape[0] * SLOTS, most[level - 1])
         levels.append(Level(_as_index(neighbours), _as_index(table), slots, slots // SLOTS))
-        if level > 1:
+        if level > 1 or across_finest:
             neighbours = _neighbours_of_children(neighbours, table, levels[-1])
+        else:
+            neighbours = table.new_empty(slots.shape[0], 0)
     return levels[::-1]
 
 
 def _as_index(rows: Tensor) -> Tensor:
     """Return the 32-bit `rows` in the type by which they are looked up fastest."""
     return rows.long() if rows.is_cpu and not exporting() else rows
+
+
+@kept_on_device
+def _counting(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device)
 
 
 def _in_blocks(rows: float) -> int:
@@ -109,8 +122,7 @@ def _numbered(places: Tensor, filled: Tensor, size: int, most: int | None) -> tu
     if most is not None:
         table = taken.cumsum(0, dtype=torch.int32).mul_(taken)
         table *= table < most
-        every = torch.arange(size, device=places.device)
-        found = places.new_zeros(most).scatter_(0, table.long(), every)
+        found = places.new_zeros(most).scatter_(0, table.long(), _counting(size, places.device))
         found[:1].zero_()  # every place without a voxel has written there
         return table, found
     found = F.pad(taken.nonzero()[:, 0], (1, 0))
@@ -135,13 +147,15 @@ def _neighbours_of_children(neighbours: Tensor, table: Tensor, level: Level) -> 
     return look_up(around, steps + (level.parents * (NEIGHBOURS * SLOTS)).int()[:, None])
 
 
-def _of_pixels(count: int, voxels: Tensor, places: Tensor, filled: Tensor) -> Level:
-    """Return the finest level of `count` rows, given each pixel's voxel and slot (N,)."""
+def _of_pixels(neighbours: Tensor, voxels: Tensor, places: Tensor, filled: Tensor) -> Level:
+    """Return the finest level, given its `neighbours`, and each pixel's voxel and slot (N,)."""
     rows = torch.arange(1, len(places) + 1, device=places.device) * filled
-    children = places.new_zeros(count * SLOTS)
+    children = places.new_zeros(neighbours.shape[0] * SLOTS)
     if exporting():  # the same in a runtime that writes in order, and it suits an older opset
         children = children.scatter(0, places, rows)
     else:
         children.scatter_reduce_(0, places, rows, "amax")
-    slots = places * (look_up(children, places) == rows)
-    return Level(places.new_empty(count, 0), children, F.pad(slots, (1, 0)), voxels)
+    slots = places[:0]
+    if torch.is_grad_enabled():  # nothing but the gradient reads them
+        slots = F.pad(places * (look_up(children, places) == rows), (1, 0))
+    return Level(_as_index(neighbours), children, slots, voxels)

@@ -5,13 +5,14 @@ A layer looks up the rows that each voxel reads, and multiplies them by one matr
 space stays 0, and no voxel's result depends on the others of its batch.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rangeseg.common.device import kept_on_device
 from rangeseg.common.exportable import exporting
 from rangeseg.modules.networks.layers import Activation
 from rangeseg.modules.networks.octree import LEVELS, NEIGHBOURS, ROW_BLOCK, SLOTS, Level
@@ -37,6 +38,16 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+@kept_on_device
+def _from_the_other_side(width: int, device: torch.device) -> Tensor:
+    """Return the order (2, width * 27) that turns a kernel's rows about, and its inverse.
+
+    Those rows go by output and then by neighbour. Turned, they go by opposite neighbour first.
+    """
+    order = torch.arange(width * NEIGHBOURS, device=device).view(width, -1).flip(1).T.flatten()
+    return torch.stack([order, order.argsort()])
+
+
 class _OfNeighbours(torch.autograd.Function):
     """The product of each voxel's neighbours with a kernel (27 * inputs, outputs).
 
@@ -53,15 +64,15 @@ class _OfNeighbours(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, kernel, neighbours = ctx.saved_tensors
-        opposite = kernel.unflatten(0, (NEIGHBOURS, -1)).mT.flip(0).flatten(0, 1)
+        there, back = _from_the_other_side(grad.shape[1], grad.device)
+        opposite = kernel.T.reshape(-1, x.shape[1]).index_select(0, there)
         of_x, products = [], []
         for own, rows in zip(_in_parts(x, x), _in_parts(neighbours, x), strict=True):
             around = _side_by_side(grad, rows, NEIGHBOURS)
             of_x.append(around @ opposite)
-            products.append(own.T @ around)
+            products.append((own.T @ around).T if x.is_cpu else around.T @ own)
         total = products[0] if len(products) == 1 else torch.stack(products).sum(0)
-        of_kernel = total.unflatten(1, (NEIGHBOURS, -1)).transpose(0, 1).flip(0).flatten(0, 1)
-        return _joined(of_x), of_kernel, None
+        return _joined(of_x), total.index_select(0, back).view(grad.shape[1], -1).T, None
 
 
 class _OfChildren(torch.autograd.Function):
@@ -93,6 +104,16 @@ class _OfParents(torch.autograd.Function):
         return total.index_add_(0, ctx.saved_tensors[0], grad.float()).to(grad.dtype), None
 
 
+class Weights(NamedTuple):
+    """One layer's weights, in the type of the activations."""
+
+    kernel: Tensor  # (places * inputs, outputs)
+    gain: Tensor  # (outputs,), of the normalisation
+
+    def normalised(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.gain.shape, self.gain)
+
+
 class VoxelLayer(nn.Module):
     """A kernel and its normalisation. The kernel is stored as a 2-D one is, for the optimiser."""
 
@@ -106,21 +127,29 @@ class VoxelLayer(nn.Module):
         self.gain = nn.Parameter(torch.ones(outputs))
         self.register_buffer("matrix", None, persistent=False)
 
-    def kernel(self, x: Tensor) -> Tensor:
-        """Return the kernel as a matrix (places * inputs, outputs), in the type of `x`."""
-        if self.matrix is not None:
-            return self.matrix
-        return self.weight.permute(0, 2, 3, 1).flatten(1).T.to(x.dtype)
+    def by_output(self) -> Tensor:
+        """Return the kernel as (outputs, places * inputs). That is no copy, in channels-last."""
+        return self.weight.permute(0, 2, 3, 1).flatten(1)
 
     def freeze(self, dtype: torch.dtype) -> None:
-        """Keep the matrix for prediction. An exported graph can then have it in 8 bits."""
-        self.matrix = self.kernel(self.gain.to(dtype)).contiguous()
-
-    def normalised(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.gain.shape, self.gain.to(x.dtype))
+        """Keep the kernel as a matrix. An exported graph can then have it in 8 bits."""
+        self.matrix = self.to(dtype).by_output().T.contiguous()
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]}, {self.weight.shape[0]}"
+
+
+def weights_of(layers: Sequence[VoxelLayer], dtype: torch.dtype) -> dict[nn.Module, Weights]:
+    """Return each layer's weights in that type. One cast of them all spares a GPU many launches."""
+    frozen = {own: Weights(own.matrix, own.gain) for own in layers if own.matrix is not None}
+    if frozen:
+        return dict(frozen.items())
+    parts = [part for layer in layers for part in (layer.by_output().flatten(), layer.gain)]
+    cast = torch.cat(parts).to(dtype).split([len(part) for part in parts])
+    return {
+        layer: Weights(kernel.view(len(gain), -1).T, gain)
+        for layer, kernel, gain in zip(layers, cast[::2], cast[1::2], strict=True)
+    }
 
 
 class Down(VoxelLayer):
@@ -129,9 +158,8 @@ class Down(VoxelLayer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, (2, 4))
 
-    def forward(self, x: Tensor, level: Level) -> Tensor:
-        children = _OfChildren.apply(x, level.children, level.slots)
-        return self.normalised(children @ self.kernel(x))
+    def forward(self, x: Tensor, level: Level, own: Weights) -> Tensor:
+        return own.normalised(_OfChildren.apply(x, level.children, level.slots) @ own.kernel)
 
 
 class Across(VoxelLayer):
@@ -140,8 +168,8 @@ class Across(VoxelLayer):
     def __init__(self, width: int) -> None:
         super().__init__(width, width, (3, 9))
 
-    def forward(self, x: Tensor, level: Level) -> Tensor:
-        return x + self.normalised(_OfNeighbours.apply(x, self.kernel(x), level.neighbours))
+    def forward(self, x: Tensor, level: Level, own: Weights) -> Tensor:
+        return x + own.normalised(_OfNeighbours.apply(x, own.kernel, level.neighbours))
 
 
 class Up(VoxelLayer):
@@ -150,39 +178,55 @@ class Up(VoxelLayer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, (1, 1))
 
-    def forward(self, x: Tensor, level: Level) -> Tensor:
-        return _OfParents.apply(self.normalised(x @ self.kernel(x)), level.parents)
+    def forward(self, x: Tensor, level: Level, own: Weights) -> Tensor:
+        return _OfParents.apply(own.normalised(x @ own.kernel), level.parents)
 
 
 class VoxelStages(nn.Module):
     """A U-Net from the pixels through all levels of their octree, and back to the pixels.
 
-    The finest level has as many voxels as all others together, so only those look across.
+    Each level has `widths` channels, and `depths` convolutions on the way down. On the way up it
+    has `merges` more, which the coarsest level lacks.
     """
 
     def __init__(
-        self, inputs: int, widths: Sequence[int], depths: Sequence[int], act: Activation
+        self,
+        inputs: int,
+        widths: Sequence[int],
+        depths: Sequence[int],
+        merges: Sequence[int],
+        act: Activation,
     ) -> None:
         super().__init__()
-        self.act = act()
+
+        def across(counts: Sequence[int]) -> nn.ModuleList:
+            return nn.ModuleList(
+                nn.ModuleList(Across(width) for _ in range(count))
+                for width, count in zip(widths, counts, strict=False)
+            )
+
+        self.act, self.across_finest = act(), bool(depths[0] or merges[0])
         self.down = nn.ModuleList(map(Down, (inputs, *widths), widths))
-        self.across = nn.ModuleList(
-            nn.ModuleList(Across(width) for _ in range(depth))
-            for width, depth in zip(widths, (0, *depths), strict=True)
-        )
+        self.across = across(depths)
         self.up = nn.ModuleList(map(Up, widths[1:], widths))
-        self.merge = nn.ModuleList(Across(width) for width in widths[1:-1])
+        self.merge = across(merges)
 
     def forward(self, pixels: Tensor, levels: Sequence[Level]) -> Tensor:
         """Return for the pixels' activations (N, inputs) those of their voxels (N, widths[0])."""
+        layers = [module for module in self.modules() if isinstance(module, VoxelLayer)]
+        weights = weights_of(layers, pixels.dtype)
+
+        def through(layers: Iterable[nn.Module], x: Tensor, level: Level) -> Tensor:
+            for layer in layers:
+                x = self.act(layer(x, level, weights[layer]))
+            return x
+
         x, skipped = F.pad(pixels, (0, 0, 1, 0)), []
-        for down, layers, level in zip(self.down, self.across, levels, strict=True):
-            x = self.act(down(x, level))
-            for layer in layers.children():
-                x = self.act(layer(x, level))
+        for down, across, level in zip(self.down, self.across, levels, strict=True):
+            x = through([down, *across.children()], x, level)
             skipped.append(x)
         for finer in reversed(range(LEVELS - 1)):
-            x = self.act(skipped[finer] + self.up[finer](x, levels[finer + 1]))
-            if finer:
-                x = self.act(self.merge[finer - 1](x, levels[finer]))
+            up = self.up[finer]
+            x = self.act(skipped[finer] + up(x, levels[finer + 1], weights[up]))
+            x = through(self.merge[finer].children(), x, levels[finer])
         return _OfParents.apply(x, levels[0].parents)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rangeseg.common.device import constant
-from rangeseg.config.arch import COORDINATES, Network
+from rangeseg.config.arch import Network
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.surroundings import softened
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
@@ -24,13 +24,15 @@ from rangeseg.modules.networks.layers import (
     without_autocast,
 )
 from rangeseg.modules.networks.octree import Level, octree
-from rangeseg.modules.networks.unet import Stem, UNet, doubled, stage
+from rangeseg.modules.networks.unet import UNet, doubled, stage
 from rangeseg.modules.networks.voxel_layers import VoxelStages
 
 # A voxel's height over its width. Heights tell objects apart best.
 FLATNESS = 0.7
 # An intensity counts in proportion up to this share of the usual one, and by its logarithm beyond.
 FINE_INTENSITY = 0.1
+# The features whose mean in each group the stem gets too. Single points measure them with noise.
+AVERAGED = ("intensity", "roughness")
 # Each level's voxels for a pixel, finest first, as in a street. `make_room` measures them.
 USUAL_ROOM = (0.35, 0.18, 0.08, 0.03)
 SPARE_ROOM = 1.3
@@ -54,7 +56,12 @@ class VoxelUNet(GroupedNetwork):
         self.voxel = (config.voxel_size, config.voxel_size, config.voxel_size * FLATNESS)
         self.room: tuple[float, ...] = USUAL_ROOM
 
-        self.stem = Stem(len(sensor.features), width, act)
+        names = sensor.features
+        self.averaged = (0, *(index for index, name in enumerate(names) if name in AVERAGED))
+        self.stem = nn.Sequential(
+            ConvNormAct(len(names) + len(self.averaged) + 1, width, 1, act, first=True),
+            ConvNormAct(width, width, 3, act),
+        )
         self.stage1 = stage(width, 2 * width, config.blocks[0], act)
         self.stage2 = stage(2 * width, 3 * width, config.blocks[1], act)
         self.side2 = nn.Conv2d(3 * width, 2 * width, 1)
@@ -63,7 +70,9 @@ class VoxelUNet(GroupedNetwork):
 
         fine, coarse = config.blocks[2:]
         widths = (2 * width, 2 * width, 3 * width, 4 * width)
-        self.voxels = VoxelStages(width, widths, (fine, coarse, coarse), act)
+        # A level has twice the voxels of the next, so the finer ones get their convolutions last.
+        depths, merges = (fine // 2, 1, coarse, coarse), (0, (fine - 1) // 2, 1)
+        self.voxels = VoxelStages(width, widths, depths, merges, act)
 
         self.of_image = Conv(width, 2 * width, 1)
         self.bn, self.act = nn.BatchNorm2d(2 * width), act()
@@ -73,7 +82,7 @@ class VoxelUNet(GroupedNetwork):
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
         """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""
         nearest, occupied = groups.nearest(), groups.any_occupied()
-        stem = self.stem(*self._inputs(nearest, groups.mean(), occupied))
+        stem = self.stem(self._inputs(nearest, groups.mean(self.averaged), occupied))
 
         half = self.stage1(stem)
         half = self.merge(half + doubled(self.side2(self.stage2(half)), half))
@@ -93,37 +102,28 @@ class VoxelUNet(GroupedNetwork):
     def fold(self) -> None:
         fold_norm(self, "of_image", "bn")
 
-    def _inputs(self, nearest: Tensor, mean: Tensor, occupied: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the groups' nearest pixels and means (B, channels, H, w) as the stem reads them.
+    def _inputs(self, nearest: Tensor, means: Tensor, occupied: Tensor) -> Tensor:
+        """Join the groups' nearest pixels, means and `occupied` (B, H, w) into the stem's input.
 
         It gets no coordinates, since where a thing stood says little of other places. Of the
         nearest pixel it gets the intensity's logarithm, which tells dark paint from asphalt.
         """
-        names = self.sensor.features
-
-        def mask(chosen: Iterable[bool]) -> Tensor:
-            return constant(list(map(float, chosen)), nearest)[:, None, None]
-
-        mean = mean * mask(name not in COORDINATES for name in names)
-        linear = nearest * mask(name not in (*COORDINATES, "intensity") for name in names)
-        if "intensity" not in names:
-            return linear, mean
-        usual, spread = self.sensor.means.get("intensity", 0), self.sensor.stds.get("intensity", 1)
-        intensity = nearest[:, names.index("intensity")] * spread + usual
+        sensor, features, rest = self.sensor, nearest[:, :-3], [means, occupied[:, None]]
+        if "intensity" not in sensor.features:
+            return torch.cat([features, *rest], 1)
+        own = sensor.features.index("intensity")
+        usual, spread = sensor.means.get("intensity", 0), sensor.stds.get("intensity", 1)
+        intensity = features[:, own] * spread + usual
         level = softened(intensity, FINE_INTENSITY * math.hypot(usual, spread))
         centred = (level + math.log(FINE_INTENSITY)) * occupied
-        return linear.addcmul(centred[:, None], mask(name == "intensity" for name in names)), mean
+        return torch.cat([features[:, :own], centred[:, None], features[:, own + 1 :], *rest], 1)
 
     def _octree(
         self, nearest: Tensor, occupied: Tensor, room: tuple[float, ...] | None
     ) -> list[Level]:
-        means, stds = self.sensor.means, self.sensor.stds
-        axes = zip(COORDINATES, self.voxel, strict=True)
-        in_voxels = [[means.get(name, 0) / size, stds.get(name, 1) / size] for name, size in axes]
-        offsets, factors = constant(in_voxels, nearest).T[..., None, None, None]
-        channels = [nearest[:, self.sensor.features.index(name)] for name in COORDINATES]
-        xyz = offsets.addcmul(torch.stack(channels), factors)
-        return octree(xyz.flatten(2), occupied.flatten(1), room)
+        per_metre = constant([1 / size for size in self.voxel], nearest)[:, None, None]
+        xyz = nearest[:, -3:].flatten(2).transpose(0, 1) * per_metre
+        return octree(xyz, occupied.flatten(1), room, across_finest=self.voxels.across_finest)
 
     def make_room(self, batches: Iterable[Tensor]) -> None:
         """Fix how many voxels a GPU has room for in training, by batches (B, channels, H, W)."""

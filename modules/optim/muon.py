@@ -31,9 +31,10 @@ def orthogonalised(stacks: Sequence[Tensor]) -> list[Tensor]:
     matrix. So the steps are taken on those, padded to one size, for all stacks at once.
     """
     linear, cubic, quintic = NEWTON_SCHULZ
-    grams, size = [x @ x.mT for x in stacks], max(x.shape[1] for x in stacks)
-    gram = grams[0].new_zeros(sum(map(len, grams)), size, size)
-    torch._foreach_copy_(_corners(gram, stacks), grams)
+    size = max(x.shape[1] for x in stacks)
+    gram = stacks[0].new_zeros(sum(map(len, stacks)), size, size)
+    for x, corner in zip(stacks, _corners(gram, stacks), strict=True):
+        torch.bmm(x, x.mT, out=corner)
     squared_norm = gram.diagonal(0, 1, 2).sum(1).add_(1e-24)[:, None, None]
     gram /= squared_norm
     product = torch.eye(gram.shape[1], device=gram.device) * squared_norm.rsqrt()

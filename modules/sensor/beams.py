@@ -14,6 +14,10 @@ USUAL_BEAMS = (16, 32, 40, 64, 128)
 # that are spread evenly, half do.
 MIN_ON_BEAM = 0.8
 SAME_ELEVATION = 0.02
+# Runs of points are beams if there are so many, and this share lies below the run before.
+MIN_RUNS, MIN_FALLING = 5, 0.8
+# A laser that sits beside the origin, as KITTI's do, strays by up to this much at short range.
+MAX_STRAY = 1.0
 MIN_POINTS_PER_BEAM = 8  # on average
 
 
@@ -127,11 +131,22 @@ def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float]
     low, high = np.quantile(elevation, [0.02, 0.98])
     spacing = np.ptp(middles) / (len(numbers) - 1)
     spread = np.quantile(np.abs(elevation - middles[own]), 0.75)
-    # A laser that sits beside the origin, as KITTI's do, strays by up to a degree at short range.
-    allowed = min(max(0.75 * spacing, 1.0), (high - low) / 16)
+    allowed = min(max(0.75 * spacing, MAX_STRAY), (high - low) / 16)
     if np.ptp(middles) < (high - low) / 2 or spread > allowed:
         return None
     return dict(zip(numbers.tolist(), middles.tolist(), strict=True))
+
+
+def falling_runs(run: np.ndarray, elevation: np.ndarray) -> np.ndarray | None:
+    """Return the elevation of each run of a file's points, if those are beams from the top down.
+
+    Within a few metres, KITTI's beams stray by more than their spacing, but keep their order.
+    """
+    numbers, own = np.unique(run, return_inverse=True)
+    middles = np.array(scipy.ndimage.median(elevation, own, range(len(numbers))))
+    if len(numbers) < MIN_RUNS or np.mean(np.diff(middles) < 0) < MIN_FALLING:
+        return None
+    return middles if np.median(np.abs(elevation - middles[own])) < MAX_STRAY else None
 
 
 def with_silent_rings(elevations: dict[int, float], named: Sequence[int]) -> list[int]:

@@ -209,6 +209,9 @@ def _tilt(found: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding
     )
     wanted /= np.linalg.norm(wanted)
     tilt = angle_between(up, wanted)
+    if tilt <= MAX_TILT:  # it is never shown, and the advice would cost every scan a millisecond
+        yield Finding("tilt", "", tilt / MAX_TILT)
+        return
     # Upside down, the turn begins with a roll, which keeps what is ahead.
     turn = Rotation.from_euler("x", 180 if up @ wanted < -0.5 else 0, degrees=True)
     turn = Rotation.align_vectors([wanted], [turn.apply(up)])[0] * turn

@@ -19,6 +19,7 @@ SAMPLE_POINTS = 12_000
 MIN_GAIN = 0.3
 # No frame is sought for beams that are this sharp already.
 SHARP = 1.2
+USUAL_HEIGHT = 1.8  # of a sensor above the ground, in metres
 Z_AXIS = np.array([0.0, 0.0, 1.0])
 
 
@@ -67,18 +68,28 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
         slopes = np.bincount(own, trust * height * radius) / np.bincount(own, trust * radius**2)
         return height - slopes[own] * radius
 
-    frame = SensorPose(ground.up, np.zeros(3)) if ground else OWN
-    trust = np.ones(len(own))
-    for _ in range(30):
-        errors = misfit(frame, trust)
-        nudged = [misfit(frame.moved(1e-4 * unit), trust) for unit in np.eye(5)]
-        jacobian = (np.array(nudged) - errors).T / 1e-4
-        weights = np.sqrt(trust)
-        frame = frame.moved(
-            np.linalg.lstsq(jacobian * weights[:, None], -errors * weights, 1e-6)[0]
-        )
-        trust = 1 / (1 + (errors / (3 * np.median(np.abs(errors)) + 1e-6)) ** 2)
-    return _without_noise(frame)
+    def fitted(frame: SensorPose) -> SensorPose:
+        trust = np.ones(len(own))
+        for _ in range(30):
+            errors = misfit(frame, trust)
+            nudged = [misfit(frame.moved(1e-4 * unit), trust) for unit in np.eye(5)]
+            jacobian = (np.array(nudged) - errors).T / 1e-4
+            weights = np.sqrt(trust)
+            step = np.linalg.lstsq(jacobian * weights[:, None], -errors * weights, 1e-6)[0]
+            frame = frame.moved(step)
+            trust = 1 / (1 + (errors / (3 * np.median(np.abs(errors)) + 1e-6)) ** 2)
+        return frame
+
+    def spread(frame: SensorPose) -> float:
+        """Return the points' mean deviation from their rings' elevations, in degrees."""
+        elevation = frame.elevations(xyz)
+        middles = np.array(scipy.ndimage.median(elevation, own, range(own.max() + 1)))
+        return float(np.abs(elevation - middles[own]).mean())
+
+    # Seen from the ground, the ground's rings are all level. So a second fit starts above it.
+    up = ground.up if ground else Z_AXIS
+    frames = [fitted(SensorPose(up, height * up)) for height in (0, USUAL_HEIGHT)]
+    return _without_noise(min(frames, key=spread))
 
 
 def frame_of_beams(scans: list[np.ndarray], ground: Ground | None) -> SensorPose | None:

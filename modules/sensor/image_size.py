@@ -1,6 +1,6 @@
 """Choosing the size of the range image by the rays of a few scans."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -152,8 +152,5 @@ def smallest_that_serves(images: Sequence[Image]) -> Image:
     limit = max(MAX_HIDDEN, min(image.hidden for image in images))
     if limit > MAX_HIDDEN:
         limit += 0.01
-    return _smallest(image for image in images if image.hidden <= limit)
-
-
-def _smallest(images: Iterable[Image]) -> Image:
-    return min(images, key=lambda image: (image.pixels, image.hidden))
+    serving = (image for image in images if image.hidden <= limit)
+    return min(serving, key=lambda image: (image.pixels, image.hidden))

@@ -10,7 +10,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
 from rangeseg.config.sensor import Mount, Sensor
 from rangeseg.dataset.formats.records import GRID_FIELDS
-from rangeseg.dataset.image.beam_rows import runs_of
+from rangeseg.dataset.image.beam_rows import rows_by_elevation, runs_of
 from rangeseg.dataset.image.cloud import rotation, to_cloud
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.sensor import beams as beam_finding
@@ -154,10 +154,10 @@ def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> SensorPos
         frame = frame_of_rings(xyz[:, far], ring, ground)
         if np.linalg.norm(frame.origin) < 10 and _keeps_to_rings(frame, xyz[:, far], ring):
             return frame
-    if (runs := _runs_in_order(samples)) is not None and _keeps_to_rings(
-        OWN, xyz[:, far], np.concatenate(runs)[far]
-    ):
-        return None
+    for runs in _runs_in_order(samples):
+        run = np.concatenate(runs)[far]
+        if beam_finding.falling_runs(run, OWN.elevations(xyz[:, far])) is not None:
+            return None
     return frame_of_beams([sample.xyz for sample in samples], ground)
 
 
@@ -245,11 +245,11 @@ def _image_for(samples: list[Sample]) -> tuple[Image, Rays]:
 
 
 def _rows_from_fields(rays: Rays, samples: list[Sample], *, grid: bool) -> Iterator[Rows]:
+    far = _far_for_rings(samples)
     for name in _ring_names(samples):
         if (name in GRID_FIELDS) != grid:
             continue
         ring = np.concatenate([sample.rings[name] for sample in samples])
-        far = _far_for_rings(samples)
         # A ring that has only near returns is placed by those.
         used = far | ~np.isin(ring, ring[far])
         elevations = beam_finding.ring_elevations(ring[used], rays.elevation[used])
@@ -281,32 +281,46 @@ def _rows_from_beams(rays: Rays) -> Iterator[Rows]:
         yield Rows(f"{count} beams, told apart by their elevations", keys, count, rows)
 
 
-def _runs_in_order(samples: Sequence[Sample]) -> list[np.ndarray] | None:
+def _runs_in_order(samples: Sequence[Sample]) -> Iterator[list[np.ndarray]]:
     """Number each sample's points (n,) by their beam, if the files hold one after the other.
 
     KITTI's do. A beam ends straight ahead or, in a part of a turn, where the azimuth steps back.
+    Each of these two readings is yielded if it gives a likely number of beams.
     """
     for cut in (False, True):
         runs = [runs_of(s.xyz, np.ones(s.xyz.shape[1], bool), cut=cut).astype(int) for s in samples]
         # A scan that has been cropped, or merged from parts, has fewer or more.
         counts = [own[-1] + 1 for own in runs]
         height = max(counts, key=lambda count: (counts.count(count), count))
-        if 8 <= height <= beam_finding.MAX_BEAMS and np.median(counts) >= 0.9 * height:
-            return [own.clip(max=height - 1) for own in runs]
-    return None
+        if height <= beam_finding.MAX_BEAMS and np.median(counts) >= 0.9 * height:
+            yield [own.clip(max=height - 1) for own in runs]
 
 
 def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) -> Iterator[Rows]:
     """Yield rows by the points' order, if that is by beams from the top down."""
-    if (runs := _runs_in_order(samples)) is None:
-        return
-    rows = np.concatenate([own[index] for own, index in zip(runs, kept, strict=True)])
-    height = int(max(own[-1] for own in runs)) + 1
-    elevations = beam_finding.ring_elevations(rows[rays.far], rays.elevation[rays.far])
-    if elevations and elevations[min(elevations)] > elevations[max(elevations)]:
-        view = sizing.view_keys(max(elevations.values()), min(elevations.values()), height)
-        kind = f"{height} beams, one after the other in the files"
-        yield Rows(kind, {"rows": "unfold", **view}, height, rows)
+    for runs in _runs_in_order(samples):
+        rows = np.concatenate([own[index] for own, index in zip(runs, kept, strict=True)])
+        middles = beam_finding.falling_runs(rows[rays.far], rays.elevation[rays.far])
+        if middles is None:
+            continue
+        top, bottom = middles.max(), middles.min()
+        yield _unfolded(rows, top, bottom, int(max(own[-1] for own in runs)) + 1)
+
+        # Near the sensor, the upper beams may meet only one narrow thing, and so make one run.
+        top = max(top, np.quantile(rays.elevation[rays.far], 0.999))
+        height = round((top - bottom) / -np.median(np.diff(middles))) + 1
+        if len(middles) < height <= beam_finding.MAX_BEAMS:
+            beams = np.linspace(top, bottom, height)
+            placed = [
+                rows_by_elevation(sample.xyz[:, index], own[index], beams, measured=False)[0]
+                for sample, own, index in zip(samples, runs, kept, strict=True)
+            ]
+            yield _unfolded(np.concatenate(placed), top, bottom, height)
+
+
+def _unfolded(rows: np.ndarray, top: float, bottom: float, height: int) -> Rows:
+    keys = {"rows": "unfold", **sizing.view_keys(top, bottom, height)}
+    return Rows(f"{height} beams, one after the other in the files", keys, height, rows)
 
 
 MAX_SCANS = 12

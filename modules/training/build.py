@@ -1,12 +1,12 @@
 """The second stage of `train`: build the trainer. It can still refuse, and writes no file."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
 
 import torch
-from torch import Tensor
 
 from rangeseg.common.device import choose_compute, choose_device
 from rangeseg.common.distributed.cluster import Job
@@ -32,8 +32,8 @@ from rangeseg.modules.training.trainer import Trainer
 from rangeseg.modules.training.validation import Validator, validation_reader
 from rangeseg.modules.user_code import UserCode, given_by
 
-# The room for voxels is measured on so many sectors.
-SAMPLED_SECTORS = 64
+# The room for voxels is measured on so many steps.
+MEASURED_STEPS = 24
 
 
 def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Trainer, list[str]]:
@@ -63,7 +63,8 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
     samples = TrainingSamples(config, start.train, compute.device, workers)
     plan = EpochPlan(len(start.train), arch.train, start.chances)
     if isinstance(network, VoxelUNet) and (compute.on_gpu or arch.train.compile):
-        network.make_room(_first_images(samples, plan))
+        first_steps = islice(plan.remaining(0, 0), MEASURED_STEPS)  # the same for every rank
+        network.make_room(samples.batch(passes[0]).images for passes in first_steps)
     read = validation_reader(config, compute, workers)
     validator = Validator(
         config, start.valid, read, train_step.criterion, compute, ranks, start.overlaps_training
@@ -84,16 +85,6 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
         stop=job.stop,
     )
     return trainer, notes
-
-
-def _first_images(samples: TrainingSamples, plan: EpochPlan) -> Iterator[Tensor]:
-    """Yield the images of the run's first passes, which are the same for every rank."""
-    sectors = 0
-    for passes in plan.remaining(0, 0):
-        if sectors < SAMPLED_SECTORS:
-            images = samples.batch(passes[0]).images
-            sectors += len(images)
-            yield images
 
 
 def trial_trainer(request: Request) -> tuple[Trainer, list[str]]:

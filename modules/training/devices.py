@@ -72,7 +72,7 @@ def _flops_per_scan(config: Config) -> float:
     """Count the network's arithmetic for one training scan, on tensors that hold no values."""
     arch, sensor = config.arch, config.sensor
     width = arch.crop_width(arch.width_at(arch.train.max_epochs - 1))
-    shape = (arch.train.sectors_per_scan, len(sensor.features), sensor.img_prop.height, width)
+    shape = (arch.train.sectors_per_scan, sensor.channels, sensor.img_prop.height, width)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         build_network(config).eval()(torch.empty(shape))
     return 3 * counter.get_total_flops()  # the backward pass takes twice the forward pass's

@@ -1,5 +1,8 @@
 """Starting from the weights of another model."""
 
+from collections.abc import Sequence
+from itertools import count
+
 import torch
 from torch import Tensor, nn
 
@@ -22,8 +25,6 @@ def with_voxels_of(trained: Config, config: Config) -> Config:
     own, theirs = config.arch.network, trained.arch.network
     if own.name != theirs.name or own.has_voxels == theirs.has_voxels:
         return config
-    if own.has_voxels:
-        return config.without_voxels()
     return config.changed({"network.voxel_size": theirs.voxel_size})
 
 
@@ -59,6 +60,14 @@ def _filled(start: Tensor, given: Tensor, matches: dict[int, int], dim: int) -> 
     return start.index_copy(dim, targets, given.index_select(dim, sources).to(start.dtype))
 
 
+def _has_same_layout(
+    mine: Tensor, given: Tensor, features: Sequence[str], their_features: Sequence[str]
+) -> bool:
+    """Tell whether two first layers differ only in their features. Other columns may follow."""
+    width = mine.shape[1] - len(features) + len(their_features)
+    return given.shape == (len(mine), width, *mine.shape[2:])
+
+
 def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> list[str]:
     """Load those of the model's weights that fit into `network`. Return lines on the others.
 
@@ -76,15 +85,11 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
         mine, given = own[key], theirs[key]
         if key.startswith(HEADS) and their_classes and mine.shape[1:] == given.shape[1:]:
             loaded[key] = _filled(mine, given, rows, dim=0)
-        elif key in first_layers and given.shape == (
-            len(mine),
-            len(their_features),
-            *mine.shape[2:],
-        ):
+        elif key in first_layers and _has_same_layout(mine, given, features, their_features):
             # A new feature starts at 0, so the network begins with the answers that it gave before.
-            loaded[key] = _filled(
-                torch.zeros_like(mine) if columns else mine, given, columns, dim=1
-            )
+            start = torch.zeros_like(mine) if columns else mine
+            beyond = zip(count(len(features)), range(len(their_features), given.shape[1]))
+            loaded[key] = _filled(start, given, columns | dict(beyond), dim=1)
         elif mine.shape == given.shape:
             loaded[key] = given
     if 2 * sum(t.numel() for t in loaded.values()) < sum(t.numel() for t in own.values()):

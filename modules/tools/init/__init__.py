@@ -112,9 +112,7 @@ def render(config: Config, folder: Path, recipe: str) -> dict[str, str]:
 
     preset = preset_of(recipe)
     arch_lines = [ON_PRESET, f"{PRESET}: {preset}"] if preset else []
-    # The coordinates need no statistics, and without those the file suits any network.
-    base = load_arch(preset) if preset else Arch()
-    arch_lines += _lines(config.arch.without_coordinates(), base.without_coordinates())
+    arch_lines += _lines(config.arch, load_arch(preset) if preset else Arch())
     texts = {"arch.yaml": arch_lines, "data.yaml": data_lines}
     return {name: "\n".join([HEAD, *lines, ""]) for name, lines in texts.items()}
 

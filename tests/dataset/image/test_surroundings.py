@@ -51,6 +51,7 @@ def test_ground_and_wall_look_alike_to_any_sensor(beams, columns, height, radius
     slope = image.feature("slope_up").numpy()[1:]
     np.testing.assert_allclose(slope[ground[:-1]], 0, atol=1e-3)
     np.testing.assert_allclose(slope[wall[1:]], 1, atol=0.01)
+    assert image.feature("slope_left").abs().max() < 1e-2
     assert metres(image.feature("roughness").numpy(), 0.005).max() < 1e-3
 
 
@@ -96,3 +97,15 @@ def test_a_tilted_sensor_with_its_up_sees_what_a_level_one_does():
 
     assert all(agreeing(tuple(turn[:, 2]), name) > 0.995 for name in ON_SURROUNDINGS)
     assert agreeing((0, 0, 1), "height_above_ground") < 0.5
+
+
+@pytest.mark.parametrize("distance", [4, 30])
+def test_a_straight_wall_recedes_by_the_azimuth_at_any_distance(distance):
+    size = {"height": 2, "width": 400}
+    sensor = Sensor(img_prop=size, fov_left=60, fov_right=-60, fov_up=1, fov_down=-1)
+    azimuth = np.radians(60 - (np.arange(400) + 0.5) * 0.3)
+    points = np.stack(np.broadcast_arrays(1, np.tan(azimuth), 0.001, 0), -1) * distance
+    image = project(cloud_of(points, sensor), sensor)
+    for name, side in (("slope_left", 1), ("slope_right", -1)):
+        found = image.feature(name)[0, 3:-3]
+        np.testing.assert_allclose(found, side * np.sin(azimuth[3:-3]), atol=0.015)

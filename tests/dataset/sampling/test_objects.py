@@ -93,3 +93,18 @@ def test_mixing_cuts_no_object_that_is_in_front():
     mixing = as_mixing([swap_all], None, np.arange(4) == BOARD)
     (features,), targets = mix([ranges[:, None]], classes, ranges, torch.tensor([1]), mixing)
     assert targets.tolist() == [[[BOARD, SIGN, SIGN]]] and features.flatten().tolist() == [5, 7, 7]
+
+
+def test_an_object_is_as_sparse_as_the_image_also_further_away():
+    sensor, rng = Sensor(fov_up=10, fov_down=-30, img_prop=SIZE), np.random.default_rng(0)
+    cloud = scene(sensor, [(BOARD, 5, 0, 0), (BOARD, 14, 90, 0)])
+    sparse = replace(cloud, valid=torch.from_numpy(rng.random(len(cloud.valid)) < 0.5))
+    bank, empty = ObjectBank(cutouts(sparse, WANTED, sensor)), scene(sensor, [])
+    found = wanted = 0
+    for _ in range(30):
+        cloud = bank.pasted(empty, np.arange(180)[None], Augment(objects=1, drop=0), sensor, rng)
+        x, y, _ = cloud.points[:3, len(empty.valid) :].mean(1).tolist()
+        if np.hypot(x, y) > 8:
+            found += int(cloud.valid[len(empty.valid) :].sum())
+            wanted += int((scene(sensor, [(BOARD, np.hypot(x, y), 0, 0)]).truth == BOARD).sum())
+    assert found / wanted == pytest.approx(0.5, abs=0.12)

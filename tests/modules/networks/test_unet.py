@@ -101,7 +101,7 @@ def test_a_pole_keeps_its_group_and_the_wall_behind_it_takes_the_next():
 def test_every_pixel_is_read_and_answered_at_any_size(height, width, voxel):
     torch.manual_seed(0)
     network, sensor = network_of("small", "network.channels=4", f"network.voxel_size={voxel}")
-    image = torch.randn(2, len(sensor.features), height, width, requires_grad=True)
+    image = torch.randn(2, sensor.channels, height, width, requires_grad=True)
     set_wrapping(network, True)
     network(image)[0].square().sum().backward()
     assert image.grad[:, 1:].any(1).float().mean() > 0.95

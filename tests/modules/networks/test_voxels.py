@@ -8,9 +8,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from rangeseg.config.load import load_config
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.image.cloud import calibrate, stacked, to_cloud
+from rangeseg.dataset.image.features import FEATURES
+from rangeseg.dataset.image.projection import project
+from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.networks import voxel_layers
+from rangeseg.modules.networks.columns import ColumnGroups, GroupsOfPixels
 from rangeseg.modules.networks.octree import OFF_THE_BORDERS, octree
-from rangeseg.modules.networks.voxel_layers import Across, VoxelStages
+from rangeseg.modules.networks.voxel_layers import Across, VoxelStages, weights_of
 
 
 @pytest.fixture
@@ -34,9 +40,9 @@ def rows_and_cells(levels, xyz, occupied, level):
 
 
 @pytest.mark.parametrize("room", [None, (1, 1, 1, 1)])
-@pytest.mark.parametrize("level", [1, 2, 3])
+@pytest.mark.parametrize("level", [0, 1, 2, 3])
 def test_each_voxel_has_one_row_and_knows_its_neighbours(points, level, room):
-    levels = octree(*points, room)
+    levels = octree(*points, room, across_finest=level == 0)
     rows, cells = rows_and_cells(levels, *points, level)
     row_of = dict(zip(map(tuple, cells.tolist()), rows.tolist(), strict=True))
     assert sorted(row_of.values()) == list(range(1, len(row_of) + 1)) == rows.unique().tolist()
@@ -57,7 +63,7 @@ def test_a_convolution_equals_the_dense_one_in_value_and_gradient(points, monkey
     assert count > 256
 
     padded = F.pad(own, (0, 0, 1, len(levels[1].neighbours) - count - 1))
-    found = layer(padded, levels[1])[1 : count + 1]
+    found = layer(padded, levels[1], weights_of([layer], padded.dtype)[layer])[1 : count + 1]
     place = [
         axis[rows.argsort()][rows.sort()[0].diff(prepend=rows[:1] * 0) > 0]
         for axis in (image, x, y, z)
@@ -74,7 +80,8 @@ def test_a_convolution_equals_the_dense_one_in_value_and_gradient(points, monkey
 
 @pytest.mark.parametrize("room", [None, (1, 1, 1, 1), (0.2, 0.2, 0.1, 0.1)])
 def test_the_gradients_are_autograds_also_where_the_room_runs_out(points, room, monkeypatch):
-    levels, stages = octree(*points, room), VoxelStages(4, (6, 6, 8, 8), (1, 1, 1), nn.ReLU)
+    levels = octree(*points, room, across_finest=True)
+    stages = VoxelStages(4, (6, 6, 8, 8), (1, 1, 1, 1), (0, 1, 1), nn.ReLU)
     pixels, weights = torch.randn(800, 4, requires_grad=True), torch.randn(800, 6)
     inputs = (pixels, *stages.parameters())
     result = stages(pixels, levels)
@@ -94,13 +101,36 @@ def test_the_gradients_are_autograds_also_where_the_room_runs_out(points, room, 
     assert bool(without_voxel.any()) == (room is not None and room[0] < 1)
     assert not result[levels[0].parents == 0].any()
     if not without_voxel.any():
-        torch.testing.assert_close(result, stages(pixels, octree(*points)))
+        torch.testing.assert_close(result, stages(pixels, octree(*points, across_finest=True)))
 
 
-def test_a_list_of_features_gets_the_coordinates_that_voxels_need():
+def test_a_network_with_voxels_gets_levelled_coordinates_after_any_features():
     own = ["dataset.sensor={features: [range, z], img_means: [9, -1], img_stds: [8, 2]}"]
-    sensor = load_config("small", "semantic-kitti", own).sensor
-    assert sensor.features == ("range", "z", "level_x", "level_y", "level_z")
-    assert sensor.img_means == (9, -1, 0, 0, 0) and sensor.img_stds == (8, 2, 1, 1, 1)
+    own += ["dataset.sensor={rows: angle, up: [0, 1, 1]}"]
+    sensor = load_config("small", "semantic-kitti", own).changed([]).whole_sensor
+    image = project(calibrate(torch.tensor([[4.0], [-1], [-1], [0]]), sensor), sensor)
+    found = image.features[:, image.occupied].flatten().tolist()
+    assert found == pytest.approx([(18**0.5 - 9) / 8, 0, 4, 0, -(2**0.5)], abs=1e-6)
+    assert not image.features[:, ~image.occupied].any()
     for without in ("network.voxel_size=0", "network.name=res"):
-        assert len(load_config("small", "semantic-kitti", [*own, without]).sensor.features) == 2
+        assert load_config("small", "semantic-kitti", [*own, without]).sensor.channels == 2
+
+
+@pytest.mark.parametrize("batch", [False, True])
+@pytest.mark.parametrize(("width", "wrap"), [(1024, True), (1531, False)])
+def test_groups_of_pixels_equal_those_of_the_whole_image(batch, width, wrap, monkeypatch):
+    monkeypatch.setitem(FEATURES, "own", lambda pixels: pixels.intensity.roll(1, -1))
+    names = [*FEATURES]
+    keys = {"features": names, "img_means": [0.5] * len(names), "img_stds": [2] * len(names)}
+    keys |= {"img_prop": {"width": width, "height": 32}, "wrap": wrap, "up": (0.1, 0, 1)}
+    sensor = Sensor(**keys).with_coordinates(True)
+    clouds = [to_cloud(street_scan(seed), sensor, "") for seed in range(2)]
+    image = project(stacked(clouds, 0) if batch else clouds[0], sensor)
+
+    averaged = (0, names.index("roughness"))
+    found = GroupsOfPixels(image, 3, averaged)
+    wanted = ColumnGroups(image.features if batch else image.features[None], 3)
+    assert wanted.nearest().flatten(2).any(2).all()
+    torch.testing.assert_close(found.nearest(), wanted.nearest(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(found.mean(averaged), wanted.mean()[:, averaged])
+    assert torch.equal(found.sources(), wanted.sources())

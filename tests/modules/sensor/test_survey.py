@@ -206,3 +206,21 @@ def test_a_cut_cloud_keeps_its_beams(shared, name, kept, beams):
     sensor = surveyed([scan])
     assert beams - 3 <= sensor.img_prop.height <= beams and not any(sensor.mount.translation)
     assert occupied(scan, sensor) > 0.85 * len(scan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shift"),
+    [("kitti/sequences/08", (0, 0, 0)), ("single/128-beams.pcd", (2.61, 0, -1.82))],
+)
+def test_a_cloud_within_5_m_keeps_its_beams_and_its_mount(shared, name, shift, half):
+    """KITTI's upper beams then meet just one car. The other file's origin lies on the ground."""
+    whole = loose_scans([shared / "data" / name])[0].read(BLIND)
+    distance = np.linalg.norm(whole.xyz, axis=1)
+    kept = (distance > 0) & (distance < 5) & ((whole.xyz[:, 0] < 0) | (not half))
+    fields = {key: values[kept] for key, values in whole.fields.items()}
+    scan = Scan(whole.xyz[kept], None, fields.get("ring"), fields=fields)
+    sensor = surveyed([scan])
+    assert sensor.rows != "angle" and sensor.mount.translation == pytest.approx(shift, abs=0.05)
+    assert occupied(scan, sensor) > 0.85 * len(scan)
