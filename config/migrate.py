@@ -56,6 +56,13 @@ _ADDED_IN_FORMAT_1: Tree = {
 _KEYS_OF_FORMAT_2: Tree = {"network": {"voxel_size": 0}, "train": {"augment": {"objects": 0}}}
 # The keys that the first checkpoints of format 2 lack, with the values for "not known".
 _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
+_FORMER_SENSOR: Tree = {
+    "features": [
+        *("log_range", "intensity", "height_above_ground", "reach_step_up", "reach_step_down"),
+        *("reach_step_left", "reach_step_right", "z_step_up", "z_step_down", "slope_up"),
+        *("slope_down", "roughness"),
+    ]
+}
 # For each format, the keys in which its presets differ from today's.
 _FORMER_PRESETS: dict[int, dict[str, Tree]] = {
     1: {
@@ -64,10 +71,18 @@ _FORMER_PRESETS: dict[int, dict[str, Tree]] = {
             "loss": {"pixels": 2048, "weight_epsilon": 0.1},
             "optimizer": {"decay_norms": True},
             "train": {"augment": {"objects": 0, "scale": 0.2}},
+            "dataset": {"sensor": _FORMER_SENSOR},
         },
         "large": {
-            "train": {"max_epochs": 100, "batch_size": 8, "sectors": 1},
-            "optimizer": {"momentum": 0.9, "weight_decay": 0.1, "one_cycle": {"max_lr": 0.01}},
+            "network": {"voxel_size": 0, "blocks": [2, 2, 2, 2]},
+            "train": {"max_epochs": 100, "batch_size": 8, "sectors": 1, "augment": {"objects": 0}},
+            "optimizer": {
+                "momentum": 0.9,
+                "weight_decay": 0.1,
+                "decay_norms": True,
+                "one_cycle": {"max_lr": 0.01},
+            },
+            "dataset": {"sensor": _FORMER_SENSOR},
         },
     }
 }
@@ -118,14 +133,7 @@ def _is_switch(value: object) -> bool:
 
 def former_preset(name: str, content: Tree, version: int) -> Tree:
     """Return today's `content` of an architecture preset as it was in the format `version`."""
-    return _laid_over(content, _FORMER_PRESETS.get(version, {}).get(name, {}))
-
-
-def _laid_over(tree: Tree, changed: Tree) -> Tree:
-    return tree | {
-        key: _laid_over(tree[key], value) if isinstance(value, dict) else value
-        for key, value in changed.items()
-    }
+    return _with_missing(_FORMER_PRESETS.get(version, {}).get(name, {}), content)
 
 
 def former_data_preset(name: str, content: Tree, version: int) -> Tree:

@@ -109,7 +109,7 @@ def test_the_scalers_own_skips_blame_no_scan_and_end_no_run(streets, tmp_path, m
     ],
 )
 def test_the_gpu_builds_the_cpus_batch(streets, settings):
-    config = load_config("large", streets, [*TINY, *settings]).with_statistics([0] * 12, [1] * 12)
+    config = load_config("large", streets, [*TINY, *settings]).with_statistics([0] * 14, [1] * 14)
     refs, micro_batch = find_scans(config.data, "train"), MicroBatch(0, (0, 1, 2), (4, 5, 6), 3, 1)
     samples = TrainingSamples(config, refs, torch.device("cuda"))
     loaded = samples.load(micro_batch)

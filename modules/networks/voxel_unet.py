@@ -28,7 +28,7 @@ from rangeseg.modules.networks.unet import UNet, doubled, stage
 from rangeseg.modules.networks.voxel_layers import VoxelStages
 
 # A voxel's height over its width. Heights tell objects apart best.
-FLATNESS = 0.7
+FLATNESS = 0.65
 # An intensity counts in proportion up to this share of the usual one, and by its logarithm beyond.
 FINE_INTENSITY = 0.1
 # The features whose mean in each group the stem gets too. Single points measure them with noise.

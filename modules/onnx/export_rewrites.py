@@ -7,7 +7,7 @@ import onnx
 from onnx import ModelProto, NodeProto
 
 from rangeseg.common.text import warn
-from rangeseg.modules.onnx.graph import Graph
+from rangeseg.modules.onnx.graph import Graph, Steps
 
 # Attributes that opset 18 has added, with the value that means what opset 17 does.
 NEW_IN_18 = {"antialias": 0, "keep_aspect_ratio_policy": b"stretch", "noop_with_empty_axes": 0}
@@ -58,21 +58,14 @@ def _for_tensorrt_8(node: NodeProto, graph: Graph) -> list[NodeProto]:
     attributes = graph.attributes(node)
     if node.op_type != "LayerNormalization" or attributes.get("axis", -1) != -1:
         return [node]
-    (x, gain, *bias), result = node.input, node.output[0]
-    steps: list[NodeProto] = []
-
-    def step(kind: str, *inputs: str, **keywords: list[int]) -> str:
-        steps.append(graph.node(kind, list(inputs), f"{result} {len(steps)}", **keywords))
-        return steps[-1].output[0]
-
-    epsilon = graph.constant(f"{result} epsilon", np.array(attributes.get("epsilon", 1e-5), "f4"))
+    (x, gain, *bias), step = node.input, Steps(node, graph)
     centred = step("Sub", x, step("ReduceMean", x, axes=[-1]))
     variance = step("ReduceMean", step("Mul", centred, centred), axes=[-1])
-    scaled = step("Mul", step("Div", centred, step("Sqrt", step("Add", variance, epsilon))), gain)
+    deviation = step("Sqrt", step("Add", variance, attributes.get("epsilon", 1e-5)))
+    scaled = step("Mul", step("Div", centred, deviation), gain)
     if any(bias):
         step("Add", scaled, *bias)
-    steps[-1].output[0] = result
-    return steps
+    return step.finished()
 
 
 def _to_17(node: NodeProto, graph: Graph) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 import torch
+from torch import Tensor
 
 from rangeseg.common import ledger
 from rangeseg.common.errors import UserError, reading
@@ -28,6 +29,7 @@ from rangeseg.dataset.scan import INTENSITY_FIELDS, Scan
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.labeller import Labeller, Timer
 from rangeseg.modules.inference.pipeline import PointLabels
+from rangeseg.modules.onnx.graph import with_first_outputs
 from rangeseg.modules.onnx.runtimes import StagedGraph, choose_runtime
 
 # The entries that rangeseg reads, which hold JSON. Other tools may have added their own.
@@ -60,7 +62,9 @@ def graph_columns(sensor: Sensor) -> list[str]:
     return columns
 
 
-def graph_input(scan: Scan, cloud: Cloud | None, sensor: Sensor) -> np.ndarray:
+def graph_input(
+    scan: Scan, cloud: Cloud | None, sensor: Sensor, order: Literal["C", "F"] = "C"
+) -> np.ndarray:
     """Return the point form's input (N, columns), which holds the scan's values as read.
 
     Without a `cloud`, the scan's ring is taken for its image row.
@@ -71,7 +75,7 @@ def graph_input(scan: Scan, cloud: Cloud | None, sensor: Sensor) -> np.ndarray:
         rows = None if cloud is None else np.asarray(cloud.rows).astype(int)
         columns.append(scan.ring if rows is None else np.take(ring_order(sensor), rows))
     columns += [scan.fields[name] for name in graph_columns(sensor)[len(columns) :]]
-    points = np.empty((len(scan), len(columns)), np.float32)
+    points = np.empty((len(scan), len(columns)), np.float32, order)
     for index, values in enumerate(columns):
         points[:, index] = values
     return points
@@ -179,7 +183,9 @@ class OnnxLabeller(Labeller):
         assert isinstance(model, ExportedModel)
         self.exported, self.precision = model, model.precision
         self._refuse_changes()
-        self.session = choose_runtime(runtime).opened(model.content, model.path)
+        # A runtime computes all outputs, and the confidence would add a tenth to its time.
+        self._labels_only, self._wants_confidence = with_first_outputs(model.content, 2), False
+        self.session = choose_runtime(runtime).opened(self._labels_only, model.path)
         ids = ClassMap(model.config.data).ids
         self._class_of_id = np.zeros(NO_LABEL + 1, np.int64)
         self._class_of_id[ids] = np.arange(len(ids))
@@ -204,21 +210,27 @@ class OnnxLabeller(Labeller):
     def require_confidence(self) -> None:
         if not self.exported.has_confidence:
             raise UserError(f"{self.model.path} gives no confidence. Export the checkpoint again.")
+        if not self._wants_confidence:
+            self.session = self.session.opened(self.exported.content, self.model.path)
+            self._wants_confidence = True
 
     def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
-        ids, pixels, *confidence = self.session(graph_input(scan, cloud, self.config.sensor))
-        return PointLabels(
-            torch.from_numpy(self._class_of_id.take(ids)),
-            torch.from_numpy(pixels < self._pixels),
-            lambda: torch.from_numpy(confidence[0]),
-        )
+        points = graph_input(scan, cloud, self.config.sensor, self.session.order)
+        ids, pixels, *computed = self.session(points)
+
+        def confidence() -> Tensor:
+            self.require_confidence()
+            return torch.from_numpy(computed[0] if computed else self.session(points)[2])
+
+        classes = torch.from_numpy(self._class_of_id.take(ids))
+        return PointLabels(classes, torch.from_numpy(pixels < self._pixels), confidence)
 
     def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
-        self._stages(graph_input(scan, cloud, self.config.sensor), timed=timed)
+        self._stages(graph_input(scan, cloud, self.config.sensor, self.session.order), timed=timed)
 
     @cached_property
     def _stages(self) -> StagedGraph:
-        return StagedGraph(self.exported.content, self.session.of_stage)
+        return StagedGraph(self._labels_only, self.session.of_stage)
 
     def __str__(self) -> str:
         return f"{self.session.name}, {self.precision}"

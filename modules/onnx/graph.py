@@ -17,6 +17,38 @@ def set_metadata(model: ModelProto, values: dict[str, Any]) -> None:
     onnx.helper.set_model_props(model, stored)
 
 
+def with_first_outputs(content: bytes, count: int) -> bytes:
+    """Return a graph that computes only the first `count` of its outputs."""
+    model = onnx.load_from_string(content)
+    del model.graph.output[count:]
+    graph = Graph(model)
+    graph.replace_nodes(graph.nodes)
+    return model.SerializeToString()
+
+
+class Steps:
+    """The nodes that take one node's place. A call adds a node, and returns its output's name."""
+
+    def __init__(self, replaced: NodeProto, graph: "Graph") -> None:
+        self.output, self.graph = replaced.output[0], graph
+        self.nodes: list[NodeProto] = []
+
+    def __call__(self, kind: str, *inputs: str | float | np.ndarray, **attributes: Any) -> str:
+        name, names = f"{self.output} {len(self.nodes)}", []
+        for place, given in enumerate(inputs):
+            if not isinstance(given, str):
+                values = given if isinstance(given, np.ndarray) else np.array(given, np.float32)
+                given = self.graph.constant(f"{name} input {place}", values)
+            names.append(given)
+        self.nodes.append(self.graph.node(kind, names, name, **attributes))
+        return name
+
+    def finished(self) -> list[NodeProto]:
+        if self.nodes:
+            self.nodes[-1].output[0] = self.output
+        return self.nodes
+
+
 class Graph:
     """An index of a model's nodes by the names of their tensors, with helpers for editing them."""
 

@@ -1,15 +1,19 @@
 """Rewrites a graph in the operators that OpenVINO runs fastest. The file suits onnxruntime."""
 
+from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto
 
-from rangeseg.modules.onnx.graph import Graph
+from rangeseg.modules.onnx.graph import Graph, Steps
 
 ROOTS = 5
+# Of a polynomial in x * x, lowest first, that times x is arctan x from 0 to 1 within 2e-8.
+ARC_TANGENT = np.polynomial.Chebyshev.interpolate(
+    lambda square: np.arctan(np.sqrt(square)) / np.sqrt(square), 8, (0, 1)
+).convert(kind=np.polynomial.Polynomial)
 
 
 def for_openvino(stage: ModelProto) -> ModelProto:
@@ -17,14 +21,14 @@ def for_openvino(stage: ModelProto) -> ModelProto:
     model = deepcopy(stage)
     graph, nodes = Graph(model), []
     for node in graph.nodes:
-        steps = _Steps(node, graph)
+        steps = Steps(node, graph)
         if node.op_type == "GatherElements" and len(graph.shape(node.input[0]) or ()) == 1:
             node.op_type = "Gather"
         elif node.op_type == "Conv":
             _outer_convolution(node, steps, graph)
         # Among int8 layers, OpenVINO would take these steps' factors for a quantisation's.
-        elif node.op_type in ("Log", "Sign") and not graph.convolutions and _is_float(node, graph):
-            (_logarithm if node.op_type == "Log" else _sign)(node.input[0], steps)
+        elif node.op_type in SPELT_OUT and not graph.convolutions and _is_float(node, graph):
+            SPELT_OUT[node.op_type](node.input[0], steps)
         nodes += steps.finished() or [node]
     graph.replace_nodes(nodes)
     return model
@@ -35,34 +39,11 @@ def _is_float(node: NodeProto, graph: Graph) -> bool:
     return kind is not None and kind.elem_type == onnx.TensorProto.FLOAT
 
 
-class _Steps:
-    """The nodes that take one node's place. A call adds a node, and returns its output's name."""
-
-    def __init__(self, replaced: NodeProto, graph: Graph) -> None:
-        self.output, self.graph = replaced.output[0], graph
-        self.nodes: list[NodeProto] = []
-
-    def __call__(self, kind: str, *inputs: str | float | np.ndarray, **attributes: Any) -> str:
-        name, names = f"{self.output} {len(self.nodes)}", []
-        for place, given in enumerate(inputs):
-            if not isinstance(given, str):
-                values = given if isinstance(given, np.ndarray) else np.array(given, np.float32)
-                given = self.graph.constant(f"{name} input {place}", values)
-            names.append(given)
-        self.nodes.append(self.graph.node(kind, names, name, **attributes))
-        return name
-
-    def finished(self) -> list[NodeProto]:
-        if self.nodes:
-            self.nodes[-1].output[0] = self.output
-        return self.nodes
+def _sign(x: str, step: Steps) -> str:
+    return step("Clip", step("Mul", x, 1e38), -1, 1)
 
 
-def _sign(x: str, step: _Steps) -> None:
-    step("Clip", step("Mul", x, 1e38), -1, 1)
-
-
-def _logarithm(x: str, step: _Steps) -> None:
+def _logarithm(x: str, step: Steps) -> None:
     """Add nodes for log x = 64 atanh((r - 1) / (r + 1)), where r is the 32nd root of x.
 
     Four terms of that series are right to 1e-5 for x from 1e-5 to 1e5, and to 0.1% up to 1e15.
@@ -78,7 +59,47 @@ def _logarithm(x: str, step: _Steps) -> None:
     step("Mul", t, series)
 
 
-def _outer_convolution(node: NodeProto, step: _Steps, graph: Graph) -> None:
+def _arc_tangent(x: str, step: Steps) -> None:
+    """Add nodes for arctan x, which beyond 1 is a right angle less arctan (1 / x)."""
+    size = step("Abs", x)
+    small = step("Min", size, step("Div", 1, step("Max", size, 1)))
+    square, (series, *lower) = step("Mul", small, small), ARC_TANGENT.coef[::-1].tolist()
+    for coefficient in lower:
+        series = step("Add", step("Mul", square, series), coefficient)
+    angle = step("Mul", small, series)
+    is_steep = step("Clip", step("Mul", step("Sub", size, 1), 1e30), 0, 1)
+    turned = step("Abs", step("Sub", step("Mul", is_steep, np.pi / 2), angle))
+    step("Mul", turned, _sign(x, step))
+
+
+# OpenVINO computes these one value at a time, and their steps many at once.
+SPELT_OUT: dict[str, Callable[[str, Steps], object]] = {
+    "Log": _logarithm,
+    "Sign": _sign,
+    "Atan": _arc_tangent,
+}
+
+
+def take_by_columns(stage: ModelProto) -> bool:
+    """If a stage begins by transposing its input, make it take that transposed, and say so."""
+    graph, given = Graph(stage), stage.graph.input[0]
+    readers = graph.consumers[given.name]
+    kinds = {node.op_type for node in readers}
+    if len(graph.shape(given.name) or ()) != 2 or kinds - {"Shape"} != {"Transpose"}:
+        return False
+    if any(graph.attributes(node).get("end") != 1 for node in readers if node.op_type == "Shape"):
+        return False
+    for node in readers:
+        del node.attribute[:]
+        if node.op_type == "Shape":  # it asks for the number of rows
+            node.attribute.append(onnx.helper.make_attribute("start", 1))
+        else:
+            node.op_type = "Identity"
+    given.type.tensor_type.shape.dim.reverse()
+    return True
+
+
+def _outer_convolution(node: NodeProto, step: Steps, graph: Graph) -> None:
     """Add nodes that do a first or last 1 x 1 convolution as a matrix product.
 
     OpenVINO convolves with the channels last, and is slow to reorder a tensor. The product reorders
@@ -100,7 +121,5 @@ def _outer_convolution(node: NodeProto, step: _Steps, graph: Graph) -> None:
         step("Reshape", planes, np.array(result))
     elif node.input[0] not in graph.producer:
         planes = step("Reshape", node.input[0], np.array([inputs, -1]))
-        pixels = step("Gemm", planes, matrix.T, *bias, transA=1)
-        step(
-            "Transpose", step("Reshape", pixels, np.array([1, *result[2:], -1])), perm=[0, 3, 1, 2]
-        )
+        product = step("Gemm", matrix, planes, *(b[:, None] for b in bias))
+        step("Reshape", product, np.array(result))

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -21,7 +21,7 @@ from rangeseg.common.errors import UserError, require
 from rangeseg.config.schema import choose
 from rangeseg.modules.inference.labeller import BACK_PROJECTION, NETWORK, PROJECTION, STAGES, Timer
 from rangeseg.modules.onnx.graph import Graph
-from rangeseg.modules.onnx.openvino_rewrites import for_openvino
+from rangeseg.modules.onnx.openvino_rewrites import for_openvino, take_by_columns
 
 # From a graph's inputs to its outputs, both in the graph's order.
 Runner = Callable[..., Sequence[np.ndarray]]
@@ -122,6 +122,8 @@ class Session(ABC):
     """One graph in a runtime, which uses as many threads as torch. Threads may share it."""
 
     name: str
+    # The order in memory in which it reads points (N, columns) fastest, as numpy names it.
+    order: Literal["C", "F"] = "C"
 
     @abstractmethod
     def __init__(self, content: bytes) -> None: ...
@@ -174,7 +176,7 @@ class OpenVino(Session):
     graph with int8 layers cannot reach the geometry.
     """
 
-    name = "openvino"
+    name, order = "openvino", "F"
 
     def __init__(self, content: bytes) -> None:
         self._graph, self._lock = StagedGraph(content, self.of_stage), threading.Lock()
@@ -193,11 +195,14 @@ class OpenVino(Session):
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,
         }
-        graph = core.read_model(io.BytesIO(for_openvino(stage).SerializeToString()))
+        rewritten = for_openvino(stage)
+        by_columns = take_by_columns(rewritten)
+        graph = core.read_model(io.BytesIO(rewritten.SerializeToString()))
         request = core.compile_model(graph, "CPU", settings).create_infer_request()
 
-        def run(*inputs: np.ndarray) -> Sequence[np.ndarray]:
-            return request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple()
+        def run(first: np.ndarray, *others: np.ndarray) -> Sequence[np.ndarray]:
+            inputs = [first.T if by_columns else first, *others]
+            return request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
         return run
 

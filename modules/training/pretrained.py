@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.load import Config
+from rangeseg.config.load import Config, Overrides, sets
 from rangeseg.dataset.classes import ClassMap, matched_names
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.networks import CUSTOM
@@ -20,12 +20,18 @@ def _parts(keys: list[str]) -> str:
     return ", ".join(dict.fromkeys(key.split(".")[0] for key in keys))
 
 
-def with_voxels_of(trained: Config, config: Config) -> Config:
-    """Return `config` with the voxels, or the lack of them, that a `unet` was `trained` with."""
+def in_form_of(trained: Config, config: Config, overrides: Overrides) -> Config:
+    """Return `config` with the voxels, or the lack of them, that a `unet` was `trained` with.
+
+    The blocks go with them, since they count other layers in each form. What the user sets stays.
+    """
     own, theirs = config.arch.network, trained.arch.network
     if own.name != theirs.name or own.has_voxels == theirs.has_voxels:
         return config
-    return config.changed({"network.voxel_size": theirs.voxel_size})
+    if sets(overrides, "network.voxel_size"):
+        return config
+    form = {"network.voxel_size": theirs.voxel_size, "network.blocks": list(theirs.blocks)}
+    return config.changed({key: value for key, value in form.items() if not sets(overrides, key)})
 
 
 def check_pretrained(model: SavedModel, config: Config) -> list[str]:

@@ -14,7 +14,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.files import locked, relative_path
 from rangeseg.common.outputs import digest
 from rangeseg.common.streams import in_threads, spread
-from rangeseg.config.load import Config, restore_config, sets
+from rangeseg.config.load import Config, restore_config
 from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.identity import (
     KnownScans,
@@ -41,7 +41,7 @@ from rangeseg.modules.sensor.statistics import (
     with_measured_features,
 )
 from rangeseg.modules.training.budget import Budget
-from rangeseg.modules.training.pretrained import check_pretrained, with_voxels_of
+from rangeseg.modules.training.pretrained import check_pretrained, in_form_of
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import compare_scans, continued_records, resumed_config
 from rangeseg.modules.user_code import given_by
@@ -88,8 +88,8 @@ def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     check_accumulation(config.arch.train)
     refuse_unused_keys(config)
     pretrained = open_checkpoint(request.pretrained) if request.pretrained else None
-    if pretrained and pretrained.config and not sets(request.overrides, "network.voxel_size"):
-        config = with_voxels_of(pretrained.config, config)
+    if pretrained and pretrained.config:
+        config = in_form_of(pretrained.config, config, request.overrides)
     warnings = check_pretrained(pretrained, config) if pretrained else []
     if request.minutes and (other := request.as_long_as):
         budget = Budget.stored_in(other.newest_whole()[1].facts, other.path, request.minutes)
@@ -111,8 +111,8 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
     # The command that began the run must continue it, even if its preset has changed since.
     given = _given_config(request, earlier.preset_format)
     records, notes = continued_records(earlier.user_code, request.code, folder.path, step)
-    if given and earlier.pretrained and not sets(request.overrides, "network.voxel_size"):
-        given = with_voxels_of(restore_config(earlier.config, str(path)), given)
+    if given and earlier.pretrained:
+        given = in_form_of(restore_config(earlier.config, str(path)), given, request.overrides)
     if request.minutes:
         budget = Budget.stored_in(earlier, folder.path, request.minutes)
         given = given and budget.applied_to(given)

@@ -74,7 +74,7 @@ def test_each_view_is_the_image_of_the_moved_cloud(left, right, rotations):
 def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width, monkeypatch):
     size = f"dataset.sensor={{rows: angle, img_prop: {{width: {width}, height: 6}}}}"
     config = load_config("small", "semantic-kitti", [size, "network.column_stride=4"])
-    config = config.with_statistics([1] * 12, [1] * 12)
+    config = config.with_statistics([1] * 14, [1] * 14)
     torch.manual_seed(0)
     network = build_network(config)
     network.semantic_output.weight.data *= 20  # or its bias alone would choose the class
@@ -102,7 +102,7 @@ def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shape
     config = load_config(
         "small", "semantic-kitti", [size, "network.column_stride=4", f"post={post}"]
     )
-    config = config.with_statistics([1] * 12, [1] * 12)
+    config = config.with_statistics([1] * 14, [1] * 14)
     torch.manual_seed(0)
     network = build_network(config)
     network.semantic_output.weight.data *= 20  # or its bias alone would choose the class

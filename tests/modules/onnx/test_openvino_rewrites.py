@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from rangeseg.modules.onnx.openvino_rewrites import for_openvino
+from rangeseg.modules.onnx.openvino_rewrites import for_openvino, take_by_columns
 from rangeseg.modules.onnx.runtimes import Onnxruntime, OpenVino
 
 
@@ -32,6 +32,30 @@ def test_its_own_logarithm_and_sign():
     np.testing.assert_allclose(session(far)[0], np.log(far), rtol=1e-3)
     values = np.float32([-1e30, -1e-30, 0, 1e-20, 3, np.inf])
     np.testing.assert_array_equal(session(values)[1], np.sign(values))
+
+
+def test_its_own_arc_tangent_is_exact_on_the_axes():
+    model = model_of([helper.make_node("Atan", ["x"], ["y"])], {"x": ["N"], "y": ["N"]}, "y")
+    assert "Atan" not in operators(for_openvino(model))
+    session, values = OpenVino(model.SerializeToString()), np.geomspace(1e-6, 1e6, 9999, dtype="f4")
+    for given in (values, -values):
+        np.testing.assert_allclose(session(given)[0], np.arctan(given.astype(float)), rtol=3e-7)
+    axes = np.float32([0, 1e30, np.inf])
+    np.testing.assert_array_equal(session(axes)[0], np.arctan(axes))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_points_are_taken_by_columns_in_either_order_of_memory(order):
+    nodes = [
+        helper.make_node("Transpose", ["x"], ["columns"], perm=[1, 0]),
+        helper.make_node("Shape", ["x"], ["count"], start=0, end=1),
+        helper.make_node("Cast", ["count"], ["factor"], to=TensorProto.FLOAT),
+        helper.make_node("Mul", ["columns", "factor"], ["y"]),
+    ]
+    model = model_of(nodes, {"x": ["N", 3], "y": [3, "N"]}, "y")
+    points = np.asarray(np.arange(15).reshape(5, 3), "f4", order)
+    np.testing.assert_array_equal(OpenVino(model.SerializeToString())(points)[0], points.T * 5)
+    assert take_by_columns(model) and "Transpose" not in operators(model)
 
 
 @pytest.mark.parametrize("runtime", [Onnxruntime, OpenVino])

@@ -44,7 +44,8 @@ def skipped_cleanly(run, ranks):
     network = restore_network(model, model.config, None)
     train_step = TrainStep(network, model.config.arch, ClassMap(model.config.data), CPU, ranks)
     before = deepcopy(network.state_dict())
-    images = torch.randn(1, 15, 16, 64) * (np.nan if ranks.rank == ranks.size - 1 else 1)
+    images = torch.randn(1, model.config.sensor.channels, 16, 64)
+    images *= np.nan if ranks.rank == ranks.size - 1 else 1
     outcome = train_step.step(
         [Batch(images, torch.ones(1, 16, 64), MicroBatch(0, (0,), (0,), 1, 1))], 0.1, 0
     )
