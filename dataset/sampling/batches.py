@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rangeseg.common.device import constant
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import Cloud, norm
 from rangeseg.dataset.image.features import FAR, Pixels
 from rangeseg.dataset.image.projection import nearest_in_pixels, pixels_of
 from rangeseg.dataset.sampling.augment import Changes, change_pixels, move_points
+from rangeseg.dataset.sampling.cutouts import NO_RETURN
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch
 from rangeseg.dataset.sampling.mixing import Mixing, mix
 from rangeseg.dataset.sampling.sectors import SectorPlan
@@ -112,12 +114,13 @@ def _cut(cloud: Cloud, winner: Tensor, changes: Changes, void: int) -> Sectors:
     if changes.kept_rows is not None:
         winner = winner.where(changes.kept_rows[:, None, :, None], count)
     shape, winner = (-1, *winner.shape[2:]), winner.flatten(1)
-    occupied = winner < count
+    classes = F.pad(cloud.truth, (0, 1), value=NO_RETURN).gather(1, winner)
+    occupied = classes != NO_RETURN
     filled = occupied.float()
 
     index = winner.clamp(max=count - 1).expand(len(cloud.points), -1, -1)
     points = change_pixels(cloud.points.gather(2, index), changes).mul_(filled)
     ranges = norm(points).add_(1 - filled, alpha=FAR)
     values = torch.cat([ranges[None], points])
-    classes = F.pad(cloud.truth, (0, 1), value=void).gather(1, winner)
+    classes = classes.where(occupied, constant(void, classes))
     return Sectors(values.view(len(values), *shape), occupied.view(shape), classes.view(shape))

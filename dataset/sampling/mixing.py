@@ -9,15 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rangeseg.common.errors import UserError, did_you_mean
 from rangeseg.common.exportable import look_up
 from rangeseg.config.arch import Augment
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.image.features import FAR
 
 # Without `paste_classes`, a class is rare below this share of the points.
 RARE = 0.02
+# An empty pixel is a hole in an object that reaches into this window round it.
+HOLE = (1, 7)
 
 
 class Swap(NamedTuple):
@@ -90,7 +94,10 @@ def mix(
         swapped = swapped | (is_pasted & in_front)
     if mixing.whole is not None:
         is_object = look_up(mixing.whole, classes[:count].long())
-        swapped = swapped & ~(is_object & (ranges[:count] < ranges.index_select(0, partners)))
+        stays = is_object & (ranges[:count] < ranges.index_select(0, partners))
+        # So do its holes, or the partner would show through it in speckles.
+        is_near = F.max_pool2d(stays.float(), HOLE, 1, (HOLE[0] // 2, HOLE[1] // 2)) > 0
+        swapped = swapped & ~torch.where(ranges[:count] < FAR, stays, is_near)
     # With weights of 0 and 1 this is exact, and on a CPU several times faster than `where`.
     kept = (~swapped)[:, None].float()
     mixed = [block.index_select(0, partners).lerp_(block[:count], kept) for block in blocks]

@@ -18,9 +18,10 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling import objects
 from rangeseg.dataset.sampling.augment import as_tensors, draw_changes, thinned
 from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
+from rangeseg.dataset.sampling.cutouts import Cutout, cutouts
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
-from rangeseg.dataset.sampling.objects import Cutout, ObjectBank, cutouts
+from rangeseg.dataset.sampling.objects import ObjectBank
 from rangeseg.dataset.sampling.sectors import draw_sectors
 from rangeseg.dataset.scan import ScanRef
 
