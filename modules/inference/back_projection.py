@@ -195,14 +195,14 @@ def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
     That is about as good as `blend`, and its cost does not grow with the number of points.
     """
     log_range = pad(image.range.log(), (3, 3), image.wraps, FAR)
-    padded = pad(logits, (3, 3), image.wraps, 0)
+    padded = pad(-logits, (3, 3), image.wraps, 0)  # negated, so that the best class is the least
     rows = [(..., part, slice(None)) for part in BEFORE_OWN_AFTER]
     columns = [(..., part) for part in BEFORE_OWN_AFTER]
     for before, own, after in (rows, columns):
         first, second = (_closeness(log_range[side] - log_range[own]) for side in (before, after))
         total = padded[own] + padded[before] * first + padded[after] * second
         padded, log_range = total * (1 / (1 + first + second)), log_range[own]
-    return nearest(least(-padded, 0)[1], image, 3, classes)
+    return nearest(least(padded, 0)[1], image, 3, classes)
 
 
 def _closeness(gap: Tensor) -> Tensor:

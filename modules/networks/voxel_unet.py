@@ -85,7 +85,8 @@ class VoxelUNet(GroupedNetwork):
         stem = self.stem(self._inputs(nearest, groups.mean(self.averaged), occupied))
 
         half = self.stage1(stem)
-        half = self.merge(half + doubled(self.side2(self.stage2(half)), half))
+        # OpenVINO convolves in 8 bits only what is not negative.
+        half = self.merge(self.act(half + doubled(self.side2(self.stage2(half)), half)))
         in_image = stem + doubled(self.narrow(half), stem)
 
         # In training, a GPU must not wait to learn how many voxels there are.

@@ -265,5 +265,7 @@ def test_pasted_objects_change_only_their_own_pixels_and_follow_from_the_seed(sm
     assert torch.equal(after.images, again.images)
     changed = after.images[:, 0] != before.images[:, 0]
     assert changed.flatten(1).any(1).all()
-    assert (after.targets[changed] == Reader(small).classes.names.index("car")).all()
+    classes, is_empty = Reader(small).classes, ~after.images.any(1)
+    assert (after.targets[changed & ~is_empty] == classes.names.index("car")).all()
+    assert (changed & is_empty).any() and (after.targets[is_empty] == classes.void).all()
     assert torch.equal(after.targets[~changed], before.targets[~changed])

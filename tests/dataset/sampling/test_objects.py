@@ -9,10 +9,12 @@ import torch
 from rangeseg.config.arch import Augment
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import Cloud, rotation
+from rangeseg.dataset.image.features import FAR
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.image.rows import row_elevations
+from rangeseg.dataset.sampling.cutouts import NO_RETURN, cutouts
 from rangeseg.dataset.sampling.mixing import Swap, as_mixing, mix
-from rangeseg.dataset.sampling.objects import ObjectBank, cutouts
+from rangeseg.dataset.sampling.objects import ObjectBank
 
 GROUND, BOARD, SIGN = 0, 1, 2
 DEPTH, WIDTH, TALL = 1.7, 2.0, 1.5
@@ -86,25 +88,43 @@ def test_scans_without_objects_stay_as_they_are():
     assert bank.pasted(cloud, np.arange(180)[None], Augment(objects=9), sensor, rng) is cloud
 
 
-def test_mixing_cuts_no_object_that_is_in_front():
-    classes = torch.tensor([[[BOARD, BOARD, GROUND]], [[SIGN, SIGN, SIGN]]])
-    ranges = torch.tensor([[[5.0, 9, 5]], [[7, 7, 7]]])
-    swap_all = Swap(np.ones(1, bool), np.zeros(3, bool), False)
+def test_mixing_cuts_no_object_that_is_in_front_and_fills_none_of_its_holes():
+    void = 3
+    classes = torch.tensor([[[BOARD, void, BOARD, GROUND, GROUND, GROUND, void]], [[SIGN] * 7]])
+    ranges = torch.tensor([[[5.0, FAR, 9, 5, 5, 5, FAR]], [[7] * 7]])
+    swap_all = Swap(np.ones(1, bool), np.zeros(7, bool), False)
     mixing = as_mixing([swap_all], None, np.arange(4) == BOARD)
-    (features,), targets = mix([ranges[:, None]], classes, ranges, torch.tensor([1]), mixing)
-    assert targets.tolist() == [[[BOARD, SIGN, SIGN]]] and features.flatten().tolist() == [5, 7, 7]
+    depths = ranges.where(ranges < FAR, 0)[:, None]
+    (features,), targets = mix([depths], classes, ranges, torch.tensor([1]), mixing)
+    assert targets.tolist() == [[[BOARD, void, *[SIGN] * 5]]]
+    assert features.flatten().tolist() == [5, 0, 7, 7, 7, 7, 7]
 
 
-def test_an_object_is_as_sparse_as_the_image_also_further_away():
+@pytest.mark.parametrize("distance", [5, 14])
+def test_an_object_from_a_sparse_scan_is_as_sparse_and_hides_all_behind_it(distance):
     sensor, rng = Sensor(fov_up=10, fov_down=-30, img_prop=SIZE), np.random.default_rng(0)
-    cloud = scene(sensor, [(BOARD, 5, 0, 0), (BOARD, 14, 90, 0)])
+    cloud = scene(sensor, [(BOARD, distance, 0, 0), (BOARD, 9, 90, 0)])
     sparse = replace(cloud, valid=torch.from_numpy(rng.random(len(cloud.valid)) < 0.5))
     bank, empty = ObjectBank(cutouts(sparse, WANTED, sensor)), scene(sensor, [])
-    found = wanted = 0
-    for _ in range(30):
-        cloud = bank.pasted(empty, np.arange(180)[None], Augment(objects=1, drop=0), sensor, rng)
-        x, y, _ = cloud.points[:3, len(empty.valid) :].mean(1).tolist()
-        if np.hypot(x, y) > 8:
-            found += int(cloud.valid[len(empty.valid) :].sum())
-            wanted += int((scene(sensor, [(BOARD, np.hypot(x, y), 0, 0)]).truth == BOARD).sum())
-    assert found / wanted == pytest.approx(0.5, abs=0.12)
+    returns = lost = shining_through = 0
+    for _ in range(20):
+        cloud = bank.pasted(
+            empty, np.arange(200, 380)[None], Augment(objects=1, drop=0), sensor, rng
+        )
+        shown = project(cloud, sensor).paint(cloud.truth, GROUND)
+        returns, lost = returns + (shown == BOARD).sum(), lost + (shown == NO_RETURN).sum()
+        covered = (shown != GROUND).cumsum(1)
+        inside = (covered > 0) & (covered < covered[:, -1:])
+        shining_through += (inside & (shown == GROUND)).sum()
+    assert returns / (returns + lost) == pytest.approx(0.5, abs=0.08)
+    assert shining_through < 0.05 * returns
+
+
+def test_a_sign_comes_with_what_carries_it():
+    sensor = Sensor(fov_up=15, fov_down=-30, img_prop=SIZE)
+    boards = [(BOARD, 8, 0, 0), (SIGN, 8, 0, TALL), (BOARD, 8, 90, 0), (SIGN, 8, -90, TALL)]
+    bank = ObjectBank(cutouts(scene(sensor, boards), np.array([0, 1, 1, 0], bool), sensor))
+    (bare,), (carried,) = bank.objects[BOARD], bank.objects[SIGN]
+    assert set(bare.classes) == {BOARD}
+    heights = carried.points[2]
+    assert heights[carried.classes == BOARD].max() < heights[carried.classes == SIGN].min()
