@@ -56,10 +56,10 @@ def rangeseg(*arguments: object, tree: Path = CHECKOUT) -> None:
     subprocess.run(command, cwd=tree, env=one_thread, stdout=subprocess.DEVNULL, check=True)
 
 
-def unpacked_kitti(data: Path, output: Path) -> Path:
-    root = output / "kitti-90"
+def unpacked(name: str, data: Path, output: Path) -> Path:
+    root = output / name
     if not root.exists():
-        subprocess.run([sys.executable, data / "kitti-90/unpack.py", root], check=True)
+        subprocess.run([sys.executable, data / name / "unpack.py", root], check=True)
     return root
 
 
@@ -71,7 +71,7 @@ def data_flags(data_set: str, preset: str, seed: int, flags: argparse.Namespace)
             rangeseg("init", flags.data / data_set, "-o", folder, "--ignore", 10, "-c", preset)
         return ["-c", folder / "arch.yaml", "-d", folder / "data.yaml"]
 
-    root = unpacked_kitti(flags.data, flags.output)
+    root = unpacked("kitti-90", flags.data, flags.output)
     valid = FOLDS[seed % len(FOLDS)] if flags.folds else TEST_PLACES
     train = [place for place in TRAINING_PLACES if place not in valid]
     split = f"split={json.dumps({'train': train, 'valid': valid})}"

@@ -8,10 +8,10 @@ A run that is finished is not repeated, so the same command continues after an i
 
 import argparse
 import json
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
@@ -32,6 +32,11 @@ class DataSet:
     places: tuple[int, ...]
     folds: tuple[tuple[int, ...], ...]  # the places that are left out together
     classes: tuple[str, ...]
+
+    def settings(self, valid: tuple[int, ...], seed: int) -> list[str]:
+        """Return the values of `--set` for a run that leaves out the places `valid`."""
+        split = {"train": [place for place in self.places if place not in valid], "valid": valid}
+        return [*accuracy.SETTINGS, f"train.seed={seed}", f"split={json.dumps(split)}"]
 
 
 SETS = {
@@ -59,15 +64,16 @@ def lengths(name: str, root: Path, flags: argparse.Namespace) -> dict[Path, int]
 
 
 def trained(tree: Path, run: Path, arguments: list[object]) -> dict:
-    """Train and score a model. Return its confusion matrix, and the seconds of its steps."""
+    """Train and score a model. Return its confusion matrix, its steps, and their seconds."""
     kept = run.with_suffix(".json")
     if not kept.exists():
         folder = files.unused(run)
         accuracy.rangeseg("train", *arguments, "-l", run.parent, "-n", folder.name, tree=tree)
         accuracy.rangeseg("evaluate", folder / "last.pt", "--json", folder / "score", tree=tree)
-        last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+        epochs = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+        last, seconds = epochs[-1], sum(epoch["train_seconds"] for epoch in epochs)
         confusion = json.loads((folder / "score").read_text())["confusion"]
-        files.write(kept, json.dumps(confusion | {"seconds": last["train_seconds"]}))
+        files.write(kept, json.dumps(confusion | {"steps": last["step"], "seconds": seconds}))
     return json.loads(kept.read_text())
 
 
@@ -78,36 +84,29 @@ def pooled(results: list[dict], classes: tuple[str, ...]) -> list[float]:
     return [counts[i, i] / (counts[i].sum() + counts[:, i].sum() - counts[i, i]) for i in own]
 
 
-def measure(name: str, flags: argparse.Namespace) -> str:
-    data_set, root = SETS[name], flags.output / name
-    if not root.exists():
-        subprocess.run([sys.executable, flags.data / name / "unpack.py", root], check=True)
-    jobs = {}
-    counts = lengths(name, root, flags)
-    with ThreadPoolExecutor(cores()) as pool:
-        for tree, count in counts.items():
-            for seed in flags.seeds:
-                for valid in data_set.folds:
-                    split = {
-                        "train": [p for p in data_set.places if p not in valid],
-                        "valid": valid,
-                    }
-                    settings = [*accuracy.SETTINGS, f"train.seed={seed}", "train.max_epochs=1"]
-                    settings += [f"train.epoch_steps={count}", f"split={json.dumps(split)}"]
-                    run = flags.output / f"{name}-{tree.name}-{count}-seed{seed}-{valid[0]}"
-                    arguments = ["-c", "small", *steps.data_flags(root), "--set", *settings]
-                    job = pool.submit(trained, tree, run, arguments)
-                    jobs.setdefault((tree, seed), []).append(job)
-
-    columns = {}
-    for (tree, seed), own in jobs.items():
+def scores(name: str, jobs: dict[str, list[Future[dict]]]) -> str:
+    """Return a table with a column for each title of `jobs`, whose results are pooled."""
+    classes, columns = SETS[name].classes, []
+    for own in jobs.values():
         results = [job.result() for job in own]
-        ious = pooled(results, data_set.classes)
-        seconds = fmean(result["seconds"] for result in results)
-        scores = [f"{value:.3f}" for value in (fmean(ious), *ious)]
-        columns[f"{tree.name}, seed {seed}"] = [f"{counts[tree]:,}", f"{seconds:.0f}", *scores]
-    titles = ("steps", "their seconds", "mIoU", *data_set.classes)
-    return table((name, *columns), list(zip(titles, *columns.values(), strict=True)))
+        ious = pooled(results, classes)
+        work = (fmean(result[key] for result in results) for key in ("steps", "seconds"))
+        columns.append([*(f"{n:,.0f}" for n in work), *(f"{n:.3f}" for n in (fmean(ious), *ious))])
+    titles = ("steps", "their seconds", "mIoU", *classes)
+    return table((name, *jobs), list(zip(titles, *columns, strict=True)))
+
+
+def measure(name: str, flags: argparse.Namespace) -> str:
+    data_set, root = SETS[name], accuracy.unpacked(name, flags.data, flags.output)
+    counts, jobs = lengths(name, root, flags), defaultdict(list)
+    with ThreadPoolExecutor(cores()) as pool:
+        for (tree, count), seed, valid in product(counts.items(), flags.seeds, data_set.folds):
+            length = ["train.max_epochs=1", f"train.epoch_steps={count}"]
+            settings = ["--set", *data_set.settings(valid, seed), *length]
+            run = flags.output / f"{name}-{tree.name}-{count}-seed{seed}-{valid[0]}"
+            arguments = ["-c", "small", *steps.data_flags(root), *settings]
+            jobs[f"{tree.name}, seed {seed}"].append(pool.submit(trained, tree, run, arguments))
+    return scores(name, jobs)
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ def exported(model: Path, file: Path, *flags: object, tree: Path = CHECKOUT) -> 
 
 
 def small(flags: argparse.Namespace) -> None:
-    root = accuracy.unpacked_kitti(flags.data, flags.output)
+    root = accuracy.unpacked("kitti-90", flags.data, flags.output)
     scans = [p for s in accuracy.TEST_PLACES for p in sorted(root.glob(f"*/{s:02d}/*/*.bin"))]
     model, output, sides, scores = flags.model, flags.output, {}, {}
     for tree in [CHECKOUT, *map(Path.resolve, flags.checkout)]:

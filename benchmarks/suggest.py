@@ -18,7 +18,7 @@ from rangeseg.common.text import table
 
 def renamed_scans(data: Path, output: Path, seed: int) -> dict[str, Path]:
     """Links them into `output`/renamed-SEED. Gives the scans by their new names."""
-    sequences = accuracy.unpacked_kitti(data, output) / "sequences"
+    sequences = accuracy.unpacked("kitti-90", data, output) / "sequences"
     scans = [
         p for s in accuracy.TRAINING_PLACES for p in sorted(sequences.glob(f"{s:02d}/*/*.bin"))
     ]

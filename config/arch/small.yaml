@@ -4,7 +4,7 @@ network:
   name: unet
   channels: 16
   blocks: [1, 1, 1, 1]
-  voxel_size: 0.42
+  voxel_size: 0.45
   activation: ReLU
 loss:
   terms: {cross_entropy: 1, lovasz: 1.5}

@@ -143,7 +143,7 @@ def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Clo
 
 def _with_unknown_rings(rows: Tensor, points: Tensor, sensor: Sensor) -> Tensor:
     """Return `rows` (N,) with each -1 replaced by the row of that point's elevation."""
-    if not (exporting() or (rows < 0).any()):
+    if not (exporting() or (rows.numpy() < 0).any()):  # numpy compares much faster
         return rows
     return torch.where(rows < 0, rows_by_angle(points[2], norm(points), sensor), rows)
 
@@ -189,9 +189,10 @@ def _refuse_far_points(cloud: Cloud, sensor: Sensor, source: object) -> None:
     assert cloud.returned is not None
     step = max(1, len(cloud.valid) // 256) | 1
     xyz = cloud.points[:3, ::step].numpy()[:, cloud.returned[::step].numpy()].astype(float)
-    if xyz.shape[1] < 16 or (median := np.median(np.linalg.norm(xyz, axis=0))) <= MAX_MEDIAN_RANGE:
+    ranges = np.sqrt(np.square(xyz).sum(0))
+    if len(ranges) < 16 or 2 * np.count_nonzero(ranges > MAX_MEDIAN_RANGE) <= len(ranges):
         return
-    place = f"{source}: the points lie about {median:,.0f} m from the origin"
+    place = f"{source}: the points lie about {np.median(ranges):,.0f} m from the origin"
     extent = np.median(np.linalg.norm(xyz - np.median(xyz, 1, keepdims=True), axis=0))
     if extent > MAX_MEDIAN_RANGE / 5:
         raise UserError(

@@ -79,9 +79,11 @@ def runs_of(xyz: np.ndarray, used: np.ndarray, *, cut: bool) -> np.ndarray:
 
     With `cut`, a stretch also ends where the order is broken, as in a cloud merged from parts.
     """
-    x, y = xyz[0][used], xyz[1][used]
+    x, y = xyz[:2] if used.all() else (xyz[0][used], xyz[1][used])
     starts = np.union1d(beam_starts(x, y), _steps_back(x, y)) if cut else beam_starts(x, y)
-    lengths = np.diff(np.flatnonzero(used)[starts], prepend=0, append=len(used))
+    if len(x) < len(used):
+        starts = np.flatnonzero(used)[starts]
+    lengths = np.diff(starts, prepend=0, append=len(used))
     return np.arange(len(lengths), dtype=np.float32).repeat(lengths)
 
 

@@ -21,7 +21,7 @@ from rangeseg.common.exportable import exporting, finite, look_up
 
 LEVELS = 4
 SLOTS, NEIGHBOURS = 8, 27
-# The dense table has 64 x 64 x 8 voxels, and wraps round. With `small` that is 215 x 215 x 17 m.
+# The dense table has 64 x 64 x 8 voxels, and wraps round. With `small` that is 230 x 230 x 19 m.
 TABLE_SIZE, TABLE_STRIDES = 64 * 64 * 8, (64 * 8, 8, 1)
 SLOT_STRIDES = (4, 2, 1)
 # From a voxel to its neighbours and itself. The reverse of this order gives the opposite steps.

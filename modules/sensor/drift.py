@@ -80,7 +80,7 @@ def profile_of(cloud: Cloud, sensor: Sensor, earlier: Profile | None = None) -> 
     xyz, intensity, fields = sample[:3], sample[3], sample[4:]
     distance = np.linalg.norm(xyz, axis=0)
     profile = {
-        "ground": _low_level(xyz),
+        "ground": _low_level(xyz[2], distance),
         "height": float(xyz[2].mean()),
         "range": float(distance.mean()),
         "intensity": float(without_wild(intensity).mean()),
@@ -106,10 +106,10 @@ def _much_the_same(one: Profile, other: Profile) -> bool:
     return as_high and abs(one["returns"] / other["returns"] - 1) < 0.1
 
 
-def _low_level(xyz: np.ndarray) -> float:
+def _low_level(z: np.ndarray, distance: np.ndarray) -> float:
     """Estimate the z of the ground from the lower near points, without fitting a plane."""
-    distance = np.linalg.norm(xyz, axis=0)
-    return float(np.quantile(xyz[2, distance <= np.quantile(distance, 0.75)], 0.2))
+    near = z[distance <= np.sort(distance)[len(distance) * 3 // 4]]
+    return float(np.sort(near)[len(near) // 5])
 
 
 def _beam_spacing(cloud: Cloud) -> float | None:

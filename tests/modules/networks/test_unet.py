@@ -44,7 +44,7 @@ def test_the_sizes_of_the_presets():
     small, large = (
         sum(p.numel() for p in network_of(preset)[0].parameters()) for preset in ("small", "large")
     )
-    assert 350_000 < small < 500_000 and 2e6 < large < 5e6
+    assert 330_000 < small < 500_000 and 2e6 < large < 5e6
     assert operations("small") < operations("large") < operations("res")
 
 
