@@ -1,8 +1,8 @@
 """The keys under `dataset.sensor`: how points are read, placed and normalised."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 from typing_extensions import Self
 
 from rangeseg.config.schema import NonNegative, Positive, Section
@@ -95,8 +95,8 @@ class Sensor(Section):
     max_range: Positive = 1000
     """Returns further away than this are left out likewise."""
 
-    # This follows from the network, so it is no key.
-    _coordinates: bool = PrivateAttr(False)
+    # Whether the features are followed by each point's levelled x, y and z, in metres.
+    has_coordinates: ClassVar[bool] = False
 
     @field_validator("features")
     @classmethod
@@ -143,16 +143,10 @@ class Sensor(Section):
         covers_basic_ones = self.features[:given] == BASIC_FEATURES[:given]
         return given < len(self.features) and covers_basic_ones and self.features != BASIC_FEATURES
 
-    def with_coordinates(self, wanted: bool) -> Self:
+    def with_coordinates(self, wanted: bool) -> "Sensor":
         """Return the same sensor with or without the channels by which voxels are placed."""
-        sensor = self.model_copy()
-        sensor._coordinates = wanted
-        return sensor
-
-    @property
-    def has_coordinates(self) -> bool:
-        """Whether the features are followed by each point's levelled x, y and z, in metres."""
-        return self._coordinates
+        kind = _SensorWithCoordinates if wanted else Sensor
+        return kind.model_construct(self.model_fields_set, **vars(self))
 
     @property
     def channels(self) -> int:
@@ -209,3 +203,9 @@ class Sensor(Section):
         """Return the same sensor with an image of that many columns."""
         size = self.img_prop.model_copy(update={"width": width})
         return self.model_copy(update={"img_prop": size})
+
+
+class _SensorWithCoordinates(Sensor):
+    """The sensor of a network with voxels. That follows from the network, so it is no key."""
+
+    has_coordinates: ClassVar[bool] = True

@@ -114,7 +114,7 @@ def follow(streets, tmp_path):
 @pytest.mark.slow
 def test_the_recipe_for_a_network(follow):
     logs = follow("Add a network")
-    assert stored(logs / "own-network")["state_dict"]["module.0.weight"].shape == (32, 12, 3, 3)
+    assert stored(logs / "own-network")["state_dict"]["module.0.weight"].shape == (32, 14, 3, 3)
     assert (logs / "shallow/model.txt").read_text().startswith("Shallow(")
 
 

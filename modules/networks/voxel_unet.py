@@ -6,7 +6,7 @@ one shape at any range. The image, for its part, shows kerbs and the texture of 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,16 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).flatten(0, 2)
 
 
+def stem_inputs(features: Sequence[str]) -> list[str]:
+    """Name the channels that the first layer reads, given the sensor's `features`."""
+    means = [f"mean of {features[index]}" for index in _averaged(features)]
+    return [*features, *means, "is occupied"]
+
+
+def _averaged(features: Sequence[str]) -> tuple[int, ...]:
+    return (0, *(index for index, name in enumerate(features) if name in AVERAGED))
+
+
 class VoxelUNet(GroupedNetwork):
     """A stem, the two U-Nets that both read it, and a head on the sum of their results."""
 
@@ -56,10 +66,9 @@ class VoxelUNet(GroupedNetwork):
         self.voxel = (config.voxel_size, config.voxel_size, config.voxel_size * FLATNESS)
         self.room: tuple[float, ...] = USUAL_ROOM
 
-        names = sensor.features
-        self.averaged = (0, *(index for index, name in enumerate(names) if name in AVERAGED))
+        self.averaged = _averaged(sensor.features)
         self.stem = nn.Sequential(
-            ConvNormAct(len(names) + len(self.averaged) + 1, width, 1, act, first=True),
+            ConvNormAct(len(stem_inputs(sensor.features)), width, 1, act, first=True),
             ConvNormAct(width, width, 3, act),
         )
         self.stage1 = stage(width, 2 * width, config.blocks[0], act)

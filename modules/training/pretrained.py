@@ -1,7 +1,6 @@
 """Starting from the weights of another model."""
 
 from collections.abc import Sequence
-from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from rangeseg.dataset.classes import ClassMap, matched_names
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.networks import CUSTOM
 from rangeseg.modules.networks.layers import InputConv
+from rangeseg.modules.networks.voxel_unet import stem_inputs
 
 HEADS = ("semantic_output.", "aux_head")
 
@@ -66,12 +66,9 @@ def _filled(start: Tensor, given: Tensor, matches: dict[int, int], dim: int) -> 
     return start.index_copy(dim, targets, given.index_select(dim, sources).to(start.dtype))
 
 
-def _has_same_layout(
-    mine: Tensor, given: Tensor, features: Sequence[str], their_features: Sequence[str]
-) -> bool:
-    """Tell whether two first layers differ only in their features. Other columns may follow."""
-    width = mine.shape[1] - len(features) + len(their_features)
-    return given.shape == (len(mine), width, *mine.shape[2:])
+def _first_inputs(features: Sequence[str], config: Config | None) -> Sequence[str]:
+    """Name the channels that a network's first layer reads."""
+    return stem_inputs(features) if config and config.arch.network.has_voxels else features
 
 
 def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> list[str]:
@@ -83,7 +80,8 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
     classes, their_classes = ClassMap(config.data).names, _class_names_of(model)
     features, their_features = config.sensor.features, model.features
     rows = matched_names(classes, their_classes or [])
-    columns = matched_names(features, their_features)
+    their_inputs = _first_inputs(their_features, model.config)
+    columns = matched_names(_first_inputs(features, config), their_inputs)
     first_layers = [f"{n}.weight" for n, m in network.named_modules() if isinstance(m, InputConv)]
 
     loaded: dict[str, Tensor] = {}
@@ -91,11 +89,10 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
         mine, given = own[key], theirs[key]
         if key.startswith(HEADS) and their_classes and mine.shape[1:] == given.shape[1:]:
             loaded[key] = _filled(mine, given, rows, dim=0)
-        elif key in first_layers and _has_same_layout(mine, given, features, their_features):
+        elif key in first_layers and given.shape == (len(mine), len(their_inputs), *mine.shape[2:]):
             # A new feature starts at 0, so the network begins with the answers that it gave before.
             start = torch.zeros_like(mine) if columns else mine
-            beyond = zip(count(len(features)), range(len(their_features), given.shape[1]))
-            loaded[key] = _filled(start, given, columns | dict(beyond), dim=1)
+            loaded[key] = _filled(start, given, columns, dim=1)
         elif mine.shape == given.shape:
             loaded[key] = given
     if 2 * sum(t.numel() for t in loaded.values()) < sum(t.numel() for t in own.values()):

@@ -66,14 +66,14 @@ def test_by_default_every_gpu_gets_two_scans_and_plain_norms(gpus, cli, monkeypa
     ("settings", "ranks"),
     [
         ([], 1),
-        (["train.batch_size=32"], 4),
+        (["train.batch_size=32"], 5),
         (["train.batch_size=32", "train.accumulate=2"], 2),
         (["train.batch_size=32", "train.sectors=1"], 1),
         (["network.name=custom"], 3),
     ],
 )
 def test_a_further_gpu_is_taken_only_for_enough_arithmetic(settings, ranks):
-    """One scan of `large` is 75 GFLOP, so a GPU needs seven for its 500."""
+    """One scan of `large` is 86 GFLOP, so a GPU needs six for its 500."""
     assert useful_gpus(load_config("large", "semantic-kitti", settings)) == ranks
 
 

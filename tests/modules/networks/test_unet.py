@@ -34,7 +34,7 @@ def network_of(preset, *settings):
 def operations(preset):
     """To label one of SemanticKITTI's scans at the preset's own image size."""
     network, sensor = network_of(preset, "network.aux_heads=false")
-    image = torch.zeros(1, len(sensor.features), 64, sensor.img_prop.width, device="meta")
+    image = torch.zeros(1, sensor.channels, 64, sensor.img_prop.width, device="meta")
     with FlopCounterMode(display=False) as counter:
         network.to("meta").eval()(image)
     return counter.get_total_flops()
@@ -147,14 +147,15 @@ def test_small_exports_with_its_channels(small, streets, cli, tmp_path):
     assert np.mean(session.run(None, {"points": points})[0] == wanted) > 0.998
 
 
-def test_fine_tuning_matches_both_first_layers_by_feature(small, streets, tmp_path):
+def test_fine_tuning_matches_the_first_layer_by_feature(small, streets, tmp_path):
     features = "dataset.sensor.features=[log_range, z, intensity]"
     settings = [*QUICK, features, "train={max_epochs: 1, epoch_steps: 1, freeze: [stem]}"]
     tuned = train("small", streets, logs=tmp_path, pretrained=small.folder, overrides=settings)
     before, after = stored(small.folder, "best.pt"), stored(tuned.folder)
-    for key in ("stem.of_nearest.weight", "stem.of_mean.weight"):
-        assert torch.equal(after["state_dict"][key][:, :3:2], before["state_dict"][key][:, :2])
-        assert not after["state_dict"][key][:, 1].any()
+    was, now = (model["state_dict"]["stem.0.conv.weight"] for model in (before, after))
+    # The means of the range and the intensity follow the features, and then `occupied`.
+    assert torch.equal(now[:, [0, 2, 3, 4, 5]], was[:, [0, 1, 14, 15, 17]])
+    assert now.shape[1] == 6 and not now[:, 1].any()
 
 
 def test_small_takes_the_form_of_a_pretrained_model_without_voxels(streets, tmp_path):

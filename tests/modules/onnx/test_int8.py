@@ -29,7 +29,7 @@ def test_the_point_form_in_int8(small, exported, cli, tmp_path):
     assert {node.domain for node in model.graph.node} == {""}
     graph = Graph(model)
     in_fp32 = [node.input[1] in graph.constants for node in graph.convolutions]
-    assert in_fp32[:2] == [True, True] and in_fp32[-1] and sum(in_fp32) < len(in_fp32) / 2
+    assert in_fp32[0] and in_fp32[-1] and sum(in_fp32) < len(in_fp32) / 2
 
     # The geometry is untouched, and the runtimes round alike.
     sample, exact = np.load(tmp_path / "m.sample.npz"), np.load(exported.with_suffix(".sample.npz"))

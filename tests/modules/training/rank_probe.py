@@ -30,7 +30,7 @@ def confusions(run, ranks):
         restore_network(model, model.config, None),
         find_scans(model.config.data, "valid"),
     )
-    network.stem.bn.running_mean += ranks.rank  # as after training, only rank 0's count
+    network.bn.running_mean += ranks.rank  # as after training, only rank 0's count
     criterion = Criterion(model.config.arch.loss, ClassMap(model.config.data))
     read = validation_reader(model.config, CPU, 0)
     validators = [
