@@ -119,7 +119,7 @@ def main() -> None:
     add("-o", "--output", type=Path, default=Path("logs/objects"))
     add("--sets", nargs="+", choices=SETS, default=list(SETS))
     add("--seeds", nargs="+", type=int, default=[0, 1])
-    add("--turns", type=int, default=3, help="of timing the steps")
+    add("--turns", type=int, default=5, help="of timing the steps")
     flags = parser.parse_args()
     for name in ("checkout", "data", "output"):
         setattr(flags, name, getattr(flags, name).resolve())

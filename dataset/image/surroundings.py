@@ -175,7 +175,7 @@ class _OfSomePixels(Surroundings):
         super().__init__(xyz, occupied, whole.sensor)
         self._whole, (top, side) = whole, self._border
         self._shape = shape = whole._with_border("filled").shape
-        rows = places_of(shape, columns.new_tensor(side))[..., top:-top, :]
+        rows = places_of(shape, constant(side, columns))[..., top:-top, :]
         self._places = rows + columns
         self._looked_up: dict[tuple[str, int, int], Tensor] = {}
 
