@@ -7,60 +7,26 @@ A run that is finished is not repeated, so the same command continues after an i
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
-from rangeseg.common import files
+from benchmarks import runs
+from benchmarks.runs import ELEVEN_CLASSES, TEST_PLACES, TRAINING_PLACES, Result, summary
 from rangeseg.common.streams import cores
 from rangeseg.common.text import table
 
-CHECKOUT = Path(__file__).resolve().parent.parent
-DATA = CHECKOUT.parent / "shared/data"
-SETTINGS = ["train.batch_size=2", "train.workers=0"]
-TRAINING_PLACES, TEST_PLACES = [0, 1, 2, 3, 4, 5, 7], [8, 10]
 # Each has houses and cars. The motorway, 01, has next to none, and is always trained on.
 FOLDS = ([0, 4], [2, 3], [5, 7])
-# Those of which both kitti-90's training and its test places have enough.
-ELEVEN_CLASSES = (
-    *("car", "road", "parking", "sidewalk", "building", "fence"),
-    *("vegetation", "trunk", "terrain", "pole", "traffic-sign"),
-)
-# Likewise for nuscenes-199.
-TEN_CLASSES = (
-    *("barrier", "car", "construction_vehicle", "pedestrian", "truck"),
-    *("driveable_surface", "sidewalk", "terrain", "manmade", "vegetation"),
-)
 SCORES = {"kitti-90": "mIoU-11", "nuscenes-thin": "mIoU of present"}
 # The manual's rows: a data set and a preset.
 TABLE = [(name, preset) for name in SCORES for preset in ("small", "res")]
 
 
-@dataclass(frozen=True)
-class Result:
-    """Of one run's last epoch, so that no validation score has picked a checkpoint."""
-
-    score: float
-    steps: int
-    seconds: float  # of the whole command
-
-
-def rangeseg(*arguments: object, tree: Path = CHECKOUT) -> None:
-    command = [sys.executable, "-m", "rangeseg", *map(str, arguments)]
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-    subprocess.run(command, cwd=tree, env=one_thread, stdout=subprocess.DEVNULL, check=True)
-
-
-def unpacked(name: str, data: Path, output: Path) -> Path:
-    root = output / name
-    if not root.exists():
-        subprocess.run([sys.executable, data / name / "unpack.py", root], check=True)
-    return root
+def score(data_set: str, result: Result) -> float:
+    if data_set == "kitti-90":
+        return fmean(runs.ious([result], ELEVEN_CLASSES))
+    return result.miou_present
 
 
 def data_flags(data_set: str, preset: str, seed: int, flags: argparse.Namespace) -> list[object]:
@@ -68,42 +34,14 @@ def data_flags(data_set: str, preset: str, seed: int, flags: argparse.Namespace)
     if data_set == "nuscenes-thin":
         folder = flags.output / f"{data_set}-{Path(preset).stem}-config"
         if not folder.exists():
-            rangeseg("init", flags.data / data_set, "-o", folder, "--ignore", 10, "-c", preset)
+            runs.rangeseg("init", flags.data / data_set, "-o", folder, "--ignore", 10, "-c", preset)
         return ["-c", folder / "arch.yaml", "-d", folder / "data.yaml"]
 
-    root = unpacked("kitti-90", flags.data, flags.output)
+    root = runs.unpacked("kitti-90", flags.data, flags.output)
     valid = FOLDS[seed % len(FOLDS)] if flags.folds else TEST_PLACES
     train = [place for place in TRAINING_PLACES if place not in valid]
     split = f"split={json.dumps({'train': train, 'valid': valid})}"
     return ["-c", preset, "-d", "semantic-kitti", "--root", root, "--set", split]
-
-
-def run(data_set: str, name: str, arguments: list[object], output: Path) -> Result:
-    """`arguments` are kept with the result, so that one of other settings is never reused."""
-    kept, asked = output / f"{name}.json", list(map(str, arguments))
-    if kept.exists():
-        earlier = json.loads(kept.read_text())
-        if earlier["arguments"] != asked:
-            sys.exit(f"{kept} is of a run with other settings. Choose another -o.")
-        return Result(**earlier["result"])
-
-    folder = files.unused(output / name)  # a run that was cut off has no time worth reporting
-    began = time.monotonic()
-    rangeseg("train", *arguments, "-l", output, "-n", folder.name)
-    seconds = time.monotonic() - began
-    last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
-    score = last["valid_iou_present"]
-    if data_set == "kitti-90":
-        score = fmean(last["valid_class_iou"][name] for name in ELEVEN_CLASSES)
-    result = Result(score, last["step"], seconds)
-    files.write(kept, json.dumps({"arguments": asked, "result": asdict(result)}))
-    print(f"{name}: {score:.3f} after {result.steps:,} steps and {seconds:.0f} s", flush=True)
-    return result
-
-
-def summary(values: list[float], digits: int) -> str:
-    spread = f" +- {stdev(values):.{digits}f}" if len(values) > 1 else ""
-    return f"{fmean(values):.{digits}f}{spread}"
 
 
 def measure(
@@ -113,15 +51,15 @@ def measure(
     length: list[object] = ["--minutes", flags.minutes]
     if steps:
         name += f"-{steps}-steps"
-        length = ["--set", "train.max_epochs=1", f"train.epoch_steps={steps}"]
+        length = ["--set", *runs.length(steps)]
     jobs = []
     for seed in flags.seeds:
-        settings = ["--set", *SETTINGS, f"train.seed={seed}", *flags.set]
+        settings = ["--set", *runs.SETTINGS, f"train.seed={seed}", *flags.set]
         arguments = [*data_flags(data_set, preset, seed, flags), *length, *settings]
-        jobs.append((f"{name}-seed{seed}", arguments))
+        jobs.append((flags.output / f"{name}-seed{seed}", arguments))
     # A timed run must have the machine to itself.
     with ThreadPoolExecutor(cores() if steps else 1) as pool:
-        return list(pool.map(lambda job: run(data_set, *job, flags.output), jobs))
+        return list(pool.map(lambda job: runs.trained(*job), jobs))
 
 
 def main() -> None:
@@ -129,7 +67,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", type=Path, default=DATA, help="holds the data sets")
+    add("--data", type=Path, default=runs.DATA, help="holds the data sets")
     add("-o", "--output", type=Path, default=Path("logs/accuracy"))
     add("--sets", nargs="+", choices=SCORES, default=list(SCORES))
     add("--presets", nargs="+", help="names or files; each runs on each data set")
@@ -154,7 +92,7 @@ def main() -> None:
         rows.append(
             (
                 f"{data_set}, {SCORES[data_set]}, {preset}",
-                summary([result.score for result in results], 3),
+                summary([score(data_set, result) for result in results], 3),
                 summary([result.steps for result in results], 0),
                 summary([result.seconds for result in results], 0),
             )

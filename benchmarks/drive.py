@@ -20,14 +20,8 @@ from statistics import fmean
 
 import numpy as np
 
-from benchmarks.accuracy import (
-    CHECKOUT,
-    DATA,
-    ELEVEN_CLASSES,
-    SETTINGS,
-    TEST_PLACES,
-    TRAINING_PLACES,
-)
+from benchmarks.checkouts import CHECKOUT
+from benchmarks.runs import DATA, ELEVEN_CLASSES, SETTINGS, TEST_PLACES, TRAINING_PLACES
 from rangeseg.common.streams import cores
 from rangeseg.common.text import table
 from rangeseg.config.load import load_config

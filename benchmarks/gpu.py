@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.accuracy import TEN_CLASSES
 from benchmarks.gpu_sides import CASES, FULL, SMALL, write_scans
 from benchmarks.kills import kill_tree
+from benchmarks.runs import TEN_CLASSES
 from rangeseg.common import files
 from rangeseg.common.device import choose_compute
 from rangeseg.common.errors import UserError

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy import CHECKOUT, rangeseg
+from benchmarks.checkouts import CHECKOUT
+from benchmarks.runs import rangeseg
 
 EXAMPLES = CHECKOUT / "examples/robot"
 ONLY_THIS_MACHINE = {

@@ -14,8 +14,9 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from benchmarks import accuracy
-from benchmarks.accuracy import CHECKOUT, ELEVEN_CLASSES
+from benchmarks import runs
+from benchmarks.checkouts import CHECKOUT
+from benchmarks.runs import ELEVEN_CLASSES
 from rangeseg.common.text import table
 
 # `label` is made by a side's own lines. Each line that comes in names a scan to time it on.
@@ -71,20 +72,20 @@ def in_turns(sides: dict[str, tuple[Path, str]], scans: list[Path], burst: int) 
 def eleven(model: Path, output: Path, *flags: object, tree: Path) -> float:
     """Return the mIoU-11 that the rangeseg of `tree` gives the model."""
     file = output / "scores.json"
-    accuracy.rangeseg("evaluate", model, "--json", file, "--overwrite", *flags, tree=tree)
+    runs.rangeseg("evaluate", model, "--json", file, "--overwrite", *flags, tree=tree)
     ious = json.loads(file.read_text())["iou"]
     return sum(ious[name] for name in ELEVEN_CLASSES) / len(ELEVEN_CLASSES)
 
 
 def exported(model: Path, file: Path, *flags: object, tree: Path = CHECKOUT) -> Path:
     if not file.exists():
-        accuracy.rangeseg("export", model, "-o", file, *flags, tree=tree)
+        runs.rangeseg("export", model, "-o", file, *flags, tree=tree)
     return file
 
 
 def small(flags: argparse.Namespace) -> None:
-    root = accuracy.unpacked("kitti-90", flags.data, flags.output)
-    scans = [p for s in accuracy.TEST_PLACES for p in sorted(root.glob(f"*/{s:02d}/*/*.bin"))]
+    root = runs.unpacked("kitti-90", flags.data, flags.output)
+    scans = [p for s in runs.TEST_PLACES for p in sorted(root.glob(f"*/{s:02d}/*/*.bin"))]
     model, output, sides, scores = flags.model, flags.output, {}, {}
     for tree in [CHECKOUT, *map(Path.resolve, flags.checkout)]:
         name = f"{tree.name}: checkpoint"
@@ -105,9 +106,7 @@ def res(flags: argparse.Namespace) -> None:
     root, run = flags.data / "kitti", flags.output / "res"
     line = ["-c", "res", "-d", "semantic-kitti", "--root", root, "-l", run.parent, "-n", run.name]
     line += ["--resume", "auto", "--set", "split.train=0", "train.batch_size=2", "train.crop=0.1"]
-    accuracy.rangeseg(
-        "train", *line, "train.max_epochs=1", "train.epoch_steps=60", "train.workers=0"
-    )
+    runs.rangeseg("train", *line, "train.max_epochs=1", "train.epoch_steps=60", "train.workers=0")
     wide = ["--set", "dataset.sensor.img_prop.width=2048"]
     file = exported(run, flags.output / "res-int8.onnx", "--int8", "--max-loss", 100, *wide)
     sides = {"plain baseline, fp32": (CHECKOUT, BASELINE)}
@@ -132,7 +131,7 @@ def main() -> None:
     parser.add_argument("case", choices=("small", "res"))
     parser.add_argument("model", nargs="?", type=Path, help="for small: one trained on kitti-90")
     parser.add_argument("--checkout", type=Path, nargs="+", default=[], help="other working trees")
-    parser.add_argument("--data", type=Path, default=accuracy.DATA, help="holds the data sets")
+    parser.add_argument("--data", type=Path, default=runs.DATA, help="holds the data sets")
     parser.add_argument("-o", "--output", type=Path, default=Path("logs/robot"))
     flags = parser.parse_args()
     flags.data, flags.output = flags.data.resolve(), flags.output.resolve()

@@ -15,7 +15,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from benchmarks.accuracy import rangeseg
+from benchmarks.runs import rangeseg
 from rangeseg import Segmenter
 from rangeseg.common.streams import cores
 from rangeseg.common.text import table

@@ -5,16 +5,38 @@ turns, each in a process of its own, and the figures are the medians of the turn
 """
 
 import argparse
+import json
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, with_trainer
+from benchmarks.runs import SETTINGS
+from rangeseg.common import files
 from rangeseg.common.text import table
 from rangeseg.modules.training.trainer import Trainer
 
-WARM_UP_STEPS, TIMED_STEPS = 100, 100
+# The warm-up ends at the first of these limits, and so does the timing after it.
+STEPS, SECONDS = 100, 12
+
+
+class Recipe(NamedTuple):
+    """A preset of a working tree."""
+
+    tree: Path
+    preset: str
+
+    @classmethod
+    def named(cls, text: str) -> "Recipe":
+        """Read PRESET, or TREE:PRESET."""
+        folder, _, preset = text.rpartition(":")
+        return cls(Path(folder).resolve() if folder else CHECKOUT, preset)
+
+    def __str__(self) -> str:
+        return self.preset if self.tree == CHECKOUT else f"{self.tree.name}-{self.preset}"
 
 
 def data_flags(scans: Path) -> list[object]:
@@ -26,30 +48,52 @@ def data_flags(scans: Path) -> list[object]:
 def steps_a_second(flags: argparse.Namespace) -> float:
     """Time the preset in this process. The loader's workers share the one core."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    settings = [f"train.epoch_steps={WARM_UP_STEPS + TIMED_STEPS}", *flags.set]
-    files = ["-c", flags.preset, *data_flags(flags.scans)]
-    return with_trainer([*files, "--device", "cpu", "--set", *settings], time_steps)
+    settings = [f"train.epoch_steps={2 * STEPS}", *flags.set]
+    given = ["-c", flags.preset, *data_flags(flags.scans)]
+    return with_trainer([*given, "--device", "cpu", "--set", *settings], time_steps)
 
 
 def time_steps(trainer: Trainer) -> float:
-    for step, loaded in enumerate(trainer.remaining_steps()):
-        if step == WARM_UP_STEPS:
-            began = time.perf_counter()
-        trainer.step(loaded)
-    return TIMED_STEPS / (time.perf_counter() - began)
+    remaining = trainer.remaining_steps()
+
+    def rate() -> float:
+        began, count = time.perf_counter(), 0
+        while count < STEPS and time.perf_counter() - began < SECONDS:
+            trainer.step(next(remaining))
+            count += 1
+        return count / (time.perf_counter() - began)
+
+    rate()  # the warm-up
+    return rate()
 
 
 def in_turns(
-    trees: list[Path], scans: Path, turns: int, settings: list[str], preset: str = "small"
-) -> dict[Path, list[float]]:
-    """Return each tree's steps a second, for each turn."""
-    command = ["-m", "benchmarks.steps", scans, "--inside", "--preset", preset]
+    recipes: Sequence[Recipe], scans: Path, turns: int, settings: Sequence[str]
+) -> dict[Recipe, list[float]]:
+    """Return each recipe's steps a second, for each turn."""
+    command = ["-m", "benchmarks.steps", scans, "--inside"]
     command += ["--set", *settings] if settings else []
-    rates: dict[Path, list[float]] = {tree: [] for tree in trees}
+    rates: dict[Recipe, list[float]] = {recipe: [] for recipe in recipes}
     for _ in range(turns):
-        for tree, own in rates.items():
-            own.append(answer_of(tree, command))
+        for recipe, own in rates.items():
+            own.append(answer_of(recipe.tree, [*command, "--preset", recipe.preset]))
     return rates
+
+
+def kept_rates(
+    recipes: Sequence[Recipe], scans: Path, turns: int, output: Path
+) -> dict[Recipe, float]:
+    """Return each recipe's steps a second under `SETTINGS`. They are kept in `output`.
+
+    If one is missing there, all are timed again, since a machine's speed drifts.
+    """
+    file = output / f"{scans.name}-rates.json"
+    kept = json.loads(file.read_text()) if file.exists() else {}
+    if not all(str(recipe) in kept for recipe in recipes):
+        rates = in_turns(recipes, scans, turns, SETTINGS)
+        kept = {str(recipe): median(own) for recipe, own in rates.items()}
+        files.write(file, json.dumps(kept))
+    return {recipe: kept[str(recipe)] for recipe in recipes}
 
 
 def main() -> None:
@@ -65,11 +109,11 @@ def main() -> None:
     if flags.inside:
         print(steps_a_second(flags))
         return
-    trees = [path.resolve() for path in [*flags.checkout, CHECKOUT]]
-    rates = in_turns(trees, flags.scans, flags.turns, flags.set, flags.preset)
+    recipes = [Recipe(tree.resolve(), flags.preset) for tree in [*flags.checkout, CHECKOUT]]
+    rates = in_turns(recipes, flags.scans, flags.turns, flags.set)
     rows = [
-        (path.name, f"{median(own):.2f}", f"{min(own):.2f} to {max(own):.2f}")
-        for path, own in rates.items()
+        (recipe.tree.name, f"{median(own):.2f}", f"{min(own):.2f} to {max(own):.2f}")
+        for recipe, own in rates.items()
     ]
     print(table(("tree", "steps/s", "range"), rows))
 

@@ -10,18 +10,17 @@ import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
 
-from benchmarks import accuracy
+from benchmarks import runs
 from rangeseg.common.streams import cores
 from rangeseg.common.text import table
 
 
 def renamed_scans(data: Path, output: Path, seed: int) -> dict[str, Path]:
     """Links them into `output`/renamed-SEED. Gives the scans by their new names."""
-    sequences = accuracy.unpacked("kitti-90", data, output) / "sequences"
-    scans = [
-        p for s in accuracy.TRAINING_PLACES for p in sorted(sequences.glob(f"{s:02d}/*/*.bin"))
-    ]
+    sequences = runs.unpacked("kitti-90", data, output) / "sequences"
+    scans = [p for s in runs.TRAINING_PLACES for p in sorted(sequences.glob(f"{s:02d}/*/*.bin"))]
     random.Random(seed).shuffle(scans)
     names = {f"{number:02d}": scan for number, scan in enumerate(scans)}
     for name, scan in names.items():
@@ -40,7 +39,7 @@ def frames(how: str, seed: int, flags: argparse.Namespace) -> list[Path]:
     if how == "random":
         return list(scans.values())[: flags.count]
     pool, folder = flags.output / f"renamed-{seed}", flags.output / f"suggested-{seed}"
-    accuracy.rangeseg("suggest", pool, "--count", flags.count, "-o", folder, "--overwrite")
+    runs.rangeseg("suggest", pool, "--count", flags.count, "-o", folder, "--overwrite")
     with (folder / "ranking.csv").open(newline="") as file:
         return [scans[row["scan"]] for row in csv.DictReader(file) if row["status"] == "chosen"]
 
@@ -51,19 +50,18 @@ def score(name: str, scans: list[Path], seed: int, flags: argparse.Namespace) ->
         labels = scan.parent.with_name("labels") / f"{scan.stem}.label"
         for path in (scan, labels):
             link(root.joinpath(*path.parts[-4:]), path)
-    for place in accuracy.TEST_PLACES:
+    for place in runs.TEST_PLACES:
         link(root / f"sequences/{place:02d}", scans[0].parents[2] / f"{place:02d}")
-    split = {"train": sorted({scan.parts[-3] for scan in scans}), "valid": accuracy.TEST_PLACES}
-    arguments = ["-c", "small", "-d", "semantic-kitti", "--root", root, "--set", *accuracy.SETTINGS]
-    arguments += [f"split={json.dumps(split)}", f"train.seed={seed}", "train.max_epochs=1"]
-    arguments += [f"train.epoch_steps={flags.steps}"]
-    return accuracy.run("kitti-90", name, arguments, flags.output).score
+    split = {"train": sorted({scan.parts[-3] for scan in scans}), "valid": runs.TEST_PLACES}
+    arguments = ["-c", "small", "-d", "semantic-kitti", "--root", root, "--set", *runs.SETTINGS]
+    arguments += [f"split={json.dumps(split)}", f"train.seed={seed}", *runs.length(flags.steps)]
+    return fmean(runs.ious([runs.trained(flags.output / name, arguments)], runs.ELEVEN_CLASSES))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, default=accuracy.DATA, help="holds kitti-90")
+    add("--data", type=Path, default=runs.DATA, help="holds kitti-90")
     add("-o", "--output", type=Path, default=Path("logs/suggest"))
     add("--count", type=int, default=7)
     add("--steps", type=int, default=600)
@@ -77,9 +75,9 @@ def main() -> None:
         for how in ("suggested", "random"):
             sets = {seed: frames(how, seed, flags) for seed in flags.seeds}
             places = [len({scan.parts[-3] for scan in scans}) for scans in sets.values()]
-            runs = [pool.submit(score, f"{how}-seed{s}", sets[s], s, flags) for s in flags.seeds]
-            rows.append((how, ", ".join(map(str, places)), runs))
-    cells = [(how, n, accuracy.summary([run.result() for run in runs], 3)) for how, n, runs in rows]
+            jobs = [pool.submit(score, f"{how}-seed{s}", sets[s], s, flags) for s in flags.seeds]
+            rows.append((how, ", ".join(map(str, places)), jobs))
+    cells = [(how, n, runs.summary([job.result() for job in jobs], 3)) for how, n, jobs in rows]
     print(table(("frames", "places", "mIoU-11"), cells))
 
 

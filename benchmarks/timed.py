@@ -1,37 +1,49 @@
 """Each class's IoU after a given time on one thread, for presets of this tree and of others.
 
 A recipe is PRESET, or TREE:PRESET for another working tree. On kitti-90 it is scored on the test
-places, and on nuscenes-199 on drive 6. The runs go side by side, one on each core.
+places, and on nuscenes-199 on drive 6. First the recipes' steps are timed alone, in turns, and each
+then gets as many as fit into the time. So the runs can go side by side, whatever else computes.
 A run that is finished is not repeated, so the same command continues after an interruption.
 """
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
-from benchmarks import accuracy, objects, steps
-from benchmarks.accuracy import CHECKOUT
+from benchmarks import runs, steps
+from benchmarks.runs import SETS
+from benchmarks.steps import Recipe
 from rangeseg.common.streams import cores
+from rangeseg.config.load import load_arch
+
+
+def schedule_in_one_epoch(recipe: Recipe) -> list[str]:
+    """Return the values of `--set` that shrink CENet's schedule, which counts in epochs."""
+    arch = load_arch(recipe.preset)
+    if arch.optimizer.schedule != "cosine":
+        return []
+    cosine, epochs = arch.optimizer.cosine, arch.train.max_epochs
+    keys = ("first_cycle", "warmup_epochs")
+    return [f"optimizer.cosine.{key}={getattr(cosine, key) / epochs}" for key in keys]
 
 
 def measure(name: str, flags: argparse.Namespace) -> str:
-    data_set, root = objects.SETS[name], accuracy.unpacked(name, flags.data, flags.output)
-    length: list[object] = ["--minutes", flags.minutes]
-    if flags.steps:
-        length = ["--set", "train.max_epochs=1", f"train.epoch_steps={flags.steps}"]
+    data_set, root = SETS[name], runs.unpacked(name, flags.data, flags.output)
+    counts = dict.fromkeys(flags.recipes, flags.steps)
+    if not flags.steps:
+        rates = steps.kept_rates(flags.recipes, root, flags.turns, flags.output)
+        counts = {recipe: round(60 * flags.minutes * rate) for recipe, rate in rates.items()}
     jobs = {}
     with ThreadPoolExecutor(cores()) as pool:
-        for recipe in flags.recipes:
-            folder, _, preset = recipe.rpartition(":")
-            tree = Path(folder).resolve() if folder else CHECKOUT
-            for seed in flags.seeds:
-                settings = data_set.settings(data_set.folds[-1], seed)
-                arguments = ["-c", preset, *steps.data_flags(root), *length, "--set", *settings]
-                title = f"{tree.name} {preset}" if folder else preset
-                how_long = f"{flags.steps}-steps" if flags.steps else f"{flags.minutes}-minutes"
-                run = flags.output / f"{name}-{title.replace(' ', '-')}-{how_long}-seed{seed}"
-                jobs[f"{title}, seed {seed}"] = [pool.submit(objects.trained, tree, run, arguments)]
-    return objects.scores(name, jobs)
+        for (recipe, count), seed in product(counts.items(), flags.seeds):
+            settings = [*data_set.settings(data_set.folds[-1], seed), *runs.length(count)]
+            settings += schedule_in_one_epoch(recipe)
+            arguments = ["-c", recipe.preset, *steps.data_flags(root), "--set", *settings]
+            run = flags.output / f"{name}-{recipe}-{count}-steps-seed{seed}"
+            job = pool.submit(runs.trained, run, arguments, recipe.tree)
+            jobs[f"{recipe}, seed {seed}"] = [job]
+    return runs.scores(name, jobs)
 
 
 def main() -> None:
@@ -39,13 +51,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("recipes", nargs="+", metavar="[TREE:]PRESET")
-    add("--data", type=Path, default=accuracy.DATA, help="holds the data sets")
+    add("recipes", nargs="+", type=Recipe.named, metavar="[TREE:]PRESET")
+    add("--data", type=Path, default=runs.DATA, help="holds the data sets")
     add("-o", "--output", type=Path, default=Path("logs/timed"))
-    add("--sets", nargs="+", choices=objects.SETS, default=list(objects.SETS))
+    add("--sets", nargs="+", choices=SETS, default=list(SETS))
     add("--seeds", nargs="+", type=int, default=[0, 1])
     add("--minutes", type=int, default=30)
     add("--steps", type=int, help="in the place of --minutes")
+    add("--turns", type=int, default=3, help="of timing the steps")
     flags = parser.parse_args()
     flags.data, flags.output = flags.data.resolve(), flags.output.resolve()
     flags.output.mkdir(parents=True, exist_ok=True)
