@@ -95,6 +95,7 @@ def part_of(cloud: Cloud, chosen: np.ndarray) -> Cloud:
 
 
 def pixels_in(cloud: Cloud, sensor: Sensor) -> np.ndarray:
+    """Return each point's pixel (N,), as `pixels_of` does."""
     return pixels_of(cloud, norm(cloud.points), sensor).numpy()
 
 

@@ -86,19 +86,18 @@ def mix(
     `partners` (S,).
     """
     count = len(partners)
-    other_classes = classes.index_select(0, partners)
+    other_classes, other_ranges = (part.index_select(0, partners) for part in (classes, ranges))
+    classes, ranges = classes[:count], ranges[:count]
     swapped = mixing.rows ^ mixing.columns
     if mixing.pasted is not None:
         is_pasted = mixing.pasted.gather(1, other_classes.flatten(1).long()).view_as(swapped)
-        in_front = ranges.index_select(0, partners) < ranges[:count]
-        swapped = swapped | (is_pasted & in_front)
+        swapped = swapped | (is_pasted & (other_ranges < ranges))
     if mixing.whole is not None:
-        is_object = look_up(mixing.whole, classes[:count].long())
-        stays = is_object & (ranges[:count] < ranges.index_select(0, partners))
-        # So do its holes, or the partner would show through it in speckles.
+        stays = look_up(mixing.whole, classes.long()) & (ranges < other_ranges)
+        # An object keeps its holes too, or the partner would show through it in speckles.
         is_near = F.max_pool2d(stays.float(), HOLE, 1, (HOLE[0] // 2, HOLE[1] // 2)) > 0
-        swapped = swapped & ~torch.where(ranges[:count] < FAR, stays, is_near)
+        swapped = swapped & ~torch.where(ranges < FAR, stays, is_near)
     # With weights of 0 and 1 this is exact, and on a CPU several times faster than `where`.
     kept = (~swapped)[:, None].float()
     mixed = [block.index_select(0, partners).lerp_(block[:count], kept) for block in blocks]
-    return mixed, other_classes.where(swapped, classes[:count])
+    return mixed, other_classes.where(swapped, classes)

@@ -7,7 +7,8 @@ gets a point for each pixel that it covers there, and hides what lies behind it.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,6 +44,15 @@ MAX_TURN = 0.1
 MAX_GROWTH = 0.05
 
 
+class Placed(NamedTuple):
+    """An object at its new place, before the sensor has looked at it."""
+
+    points: np.ndarray  # (4 + F, n), with z upright
+    classes: np.ndarray  # (n,)
+    reach: float  # a beam meets the points within this share of the gap to the next beam
+    noise: float  # to be added to its ranges, as a share of them
+
+
 class ObjectBank:
     """The standing objects of some scans, of each class whose points mostly belong to such."""
 
@@ -60,8 +70,7 @@ class ObjectBank:
         counts = np.array([min(len(self.objects[c]), ENOUGH_OBJECTS) for c in self._classes])
         # The rarest classes come most often. They gain most, and hide least of the common ones.
         points = np.array([sum(len(o) for o in self.objects[c]) for c in self._classes])
-        chances = counts / np.sqrt(points + RAREST * points.sum())
-        self._chances = chances / chances.sum()
+        self._chances = counts / np.sqrt(points + RAREST * points.sum())
         self._ranges = {c: np.array([o.range for o in own]) for c, own in self.objects.items()}
         self._sizes = {c: np.sqrt([len(o) for o in own]) for c, own in self.objects.items()}
         every = [cutout for own in self.objects.values() for cutout in own]
@@ -84,24 +93,22 @@ class ObjectBank:
         if not self.objects:
             return cloud
         spots, columns = self._free_ground(cloud, sensor)
-        parts = [cloud]
+        width, placed = sensor.img_prop.width, []
         for sector in sectors:
-            is_inside = np.zeros(sensor.img_prop.width, bool)
+            is_inside = np.zeros(width, bool)
             is_inside[sector] = True
             inside = spots[:, is_inside[columns]]
             # `objects` is for a quarter turn. Chance decides on what is left over.
-            count = int(
-                config.objects * len(sector) * sensor.span / len(is_inside) / 90 + rng.random()
-            )
-            for _ in range(count if inside.size else 0):
-                # An object loses as many of its points as the scan may, or that would give it away.
-                if part := self._one_object(inside, sensor, rng.uniform(0, config.drop), rng):
-                    parts.append(part)
+            count = int(config.objects * len(sector) / width * sensor.span / 90 + rng.random())
+            placed += [self._placed(inside, rng) for _ in range(count if inside.size else 0)]
+        if not any(placed):
+            return cloud
+        seen = _as_seen(list(filter(None, placed)), sensor, config.drop, rng)
 
         def joined(name: str) -> Tensor | None:
             if getattr(cloud, name) is None:
                 return None
-            return torch.cat([getattr(part, name) for part in parts], -1)
+            return torch.cat([getattr(part, name) for part in (cloud, seen)], -1)
 
         names = ("points", "valid", "rows", "columns", "classes")
         return Cloud(**{name: joined(name) for name in names})  # type: ignore[arg-type]
@@ -115,47 +122,76 @@ class ObjectBank:
         low &= rows < sensor.img_prop.height
         return xyz[:, low], columns[low]
 
-    def _one_object(
-        self, spots: np.ndarray, sensor: Sensor, drop: float, rng: np.random.Generator
-    ) -> Cloud | None:
+    def _placed(self, spots: np.ndarray, rng: np.random.Generator) -> Placed | None:
         """Draw a class, a range, and an object for it. Stand that on one of the `spots` (3, n)."""
-        index = self._classes[rng.choice(len(self._classes), p=self._chances)]
-        wanted = math.exp(rng.uniform(*np.log(self._bounds)))
-        ranges = np.linalg.norm(spots[:2], axis=0)
+        index = self._classes[_drawn(self._chances, rng)]
+        nearest, furthest = self._bounds
+        wanted = nearest * (furthest / nearest) ** rng.random()
+        ranges = np.hypot(spots[0], spots[1])
         # The lowest of a few is least likely to be the foot of a wall or a car.
         misfit = np.abs(ranges / wanted - 1) + 0.15 * rng.random(len(ranges))
-        few = np.argpartition(misfit, min(3, len(misfit) - 1))[:3]
-        spot = few[spots[2, few].argmin()]
-        factors = ranges[spot] / self._ranges[index]
+        few = misfit.argpartition(min(3, len(misfit) - 1))[:3]
+        x, y, z = spots[:, few[spots[2, few].argmin()]].tolist()
+
+        factors = math.hypot(x, y) / self._ranges[index]
         # An object that comes nearer has less detail than a real one would.
         weights = self._sizes[index] * np.minimum(factors, 1) ** 2
         weights *= (factors > NEAREST) & (factors < FURTHEST)
         if not weights.any():
             return None
-        chosen = rng.choice(len(weights), p=weights / weights.sum())
+        chosen = _drawn(weights, rng)
+        cutout, factor = self.objects[index][chosen], float(factors[chosen])
 
-        factor, (x, y, z) = factors[chosen], spots[:, spot].tolist()
         angle = math.atan2(y, x) + rng.uniform(-MAX_TURN, MAX_TURN)
-        size, side = math.exp(rng.uniform(-MAX_GROWTH, MAX_GROWTH)), 2 * int(rng.integers(2)) - 1
-        cutout = self.objects[index][chosen]
+        size, side = math.exp(rng.uniform(-MAX_GROWTH, MAX_GROWTH)), -1 if rng.random() < 0.5 else 1
         points, classes = cutout.finer(factor)
         points = moved(points, angle, size, side, (x, y, z))
-        if np.abs(points[:2]).max(0).min() < self._bounds[0] / 2.5:
+        if np.abs(points[:2]).max(0).min() < nearest / 2.5:
             return None  # it would reach into the vehicle
-        reach = min(0.55, 0.05 + 0.6 / factor)
-        seen = _as_seen(levelled(points, sensor, back=True), classes, reach, sensor)
-
         # Points between two measured ones are smoother than any that the sensor measures.
-        noise = rng.normal(0, cutout.noise * (factor < 1) / ranges[spot], len(seen.valid))
-        seen.points[:3] *= torch.from_numpy(1 + noise).float()
-        seen.truth[torch.from_numpy(rng.random(len(noise)) < drop)] = NO_RETURN
-        return seen
+        noise = cutout.noise / math.hypot(x, y) if factor < 1 else 0
+        return Placed(points, classes, min(0.55, 0.05 + 0.6 / factor), noise)
 
 
-def _as_seen(points: np.ndarray, classes: np.ndarray, reach: float, sensor: Sensor) -> Cloud:
-    """Return what the sensor sees of points (4 + F, n): one for each pixel, on its row's beam.
+def _drawn(weights: np.ndarray, rng: np.random.Generator) -> int:
+    """Draw an index in proportion to its weight. `rng.choice` takes several times as long."""
+    sums = weights.cumsum()
+    return int(sums.searchsorted(rng.random() * sums[-1], "right"))
 
-    A beam meets the points that are within `reach` times the gap between two beams.
+
+def _as_seen(
+    objects: Sequence[Placed], sensor: Sensor, drop: float, rng: np.random.Generator
+) -> Cloud:
+    """Return what the sensor sees of each object: one point for each pixel, on its row's beam.
+
+    Each loses up to the share `drop` of its points, as the scan may, or that would give it away.
+    """
+    points, classes, reaches, noises = zip(*objects, strict=True)
+    owners = np.arange(len(objects)).repeat(list(map(len, classes)))
+    every = levelled(np.hstack(points), sensor, back=True)
+    met, on_beams, rows = _on_beams(every, np.array(reaches, np.float32)[owners], sensor)
+
+    distance = norm(on_beams)
+    valid = (distance >= sensor.min_range) & (distance <= sensor.max_range)
+    cloud = Cloud(on_beams, valid, rows, torch.from_numpy(np.hstack(classes)[met]))
+    cloud, owners = with_places(cloud, distance, sensor), owners[met]
+    per_image = sensor.img_prop.height * sensor.img_prop.width + 1
+    kept = _one_in_each(pixels_in(cloud, sensor) + owners * per_image)
+    cloud, owners = part_of(cloud, kept), owners[kept]
+
+    noise = rng.standard_normal(len(kept), np.float32) * np.array(noises, np.float32)[owners]
+    cloud.points.numpy()[:3] *= 1 + noise
+    is_lost = rng.random(len(kept)) < rng.uniform(0, drop, len(objects))[owners]
+    cloud.truth.numpy()[is_lost] = NO_RETURN
+    return cloud
+
+
+def _on_beams(
+    points: np.ndarray, reach: np.ndarray, sensor: Sensor
+) -> tuple[np.ndarray, Tensor, Tensor]:
+    """Move each of the points (4 + F, n) onto the beam that is within its `reach` (n,), if one is.
+
+    Return the indices (m,) of those points, their new values (4 + F, m), and their rows (m,).
     """
     slopes = np.tan(np.radians(row_elevations(sensor), dtype=np.float32))
     level = np.sqrt(points[0] * points[0] + points[1] * points[1])
@@ -164,18 +200,12 @@ def _as_seen(points: np.ndarray, classes: np.ndarray, reach: float, sensor: Sens
     met = np.flatnonzero(np.abs(own - slopes[rows]) < reach * np.abs(np.gradient(slopes))[rows])
     points, rows = points.take(met, 1), rows[met]
     points[2] = level[met] * slopes[rows]
-
-    tensor = torch.from_numpy(points)
-    distance = norm(tensor)
-    valid = (distance >= sensor.min_range) & (distance <= sensor.max_range)
-    cloud = Cloud(tensor, valid, torch.from_numpy(rows).float(), torch.from_numpy(classes[met]))
-    cloud = with_places(cloud, distance, sensor)
-    return part_of(cloud, _one_in_each(pixels_in(cloud, sensor)))
+    return met, torch.from_numpy(points), torch.from_numpy(rows).float()
 
 
 def _one_in_each(pixels: np.ndarray) -> np.ndarray:
     """Return the indices of one point for each of the points' `pixels` (n,)."""
-    order = np.arange(len(pixels))
-    last = np.empty(pixels.max(initial=0) + 1, np.intp)
+    order = np.arange(len(pixels), dtype=np.int32)
+    last = np.empty(pixels.max(initial=0) + 1, np.int32)
     last[pixels] = order
     return np.flatnonzero(last[pixels] == order)

@@ -222,6 +222,7 @@ def to_points(
         narrow, columns = image.narrowed(stride)
         columns = columns[..., None].expand(*columns.shape, probabilities.shape[-1])
         chosen = probabilities.gather(-2, columns)
+        # This floor is 69 below the best logit. Those of a trained network span about 25.
         return smooth(chosen.clamp(min=1e-30).log().movedim(-1, 0), narrow, classes)
     labels = probabilities.max(-1).indices
     match post.method:

@@ -119,7 +119,8 @@ class PointPipeline(nn.Module):
             return GroupsOfPixels(image, self.stride, network.averaged)
         features = image.features
         images = features if features.dim() == 4 else features[None]
-        return ColumnGroups(images.contiguous(memory_format=torch.channels_last), self.stride)
+        images = images.contiguous(memory_format=torch.channels_last)
+        return ColumnGroups(images, self.stride, network.averaged)
 
     def run_network(
         self, image: RangeImage, given: Tensor | ColumnGroups

@@ -20,8 +20,9 @@ EMPTY = 1e6
 class ColumnGroups:
     """An image (B, channels, H, W) as w groups of `count` neighbouring columns."""
 
-    def __init__(self, image: Tensor, count: int) -> None:
-        self.width = image.shape[3]
+    def __init__(self, image: Tensor, count: int, averaged: Sequence[int] | None = None) -> None:
+        """`averaged` are the channels of `mean`, if that is not to have all of them."""
+        self.width, self.averaged = image.shape[3], averaged
         if self.width % count:
             image = F.pad(image, (0, -self.width % count))
         self.image, self.count = image, count
@@ -38,19 +39,18 @@ class ColumnGroups:
         """Return 1 for each group (B, H, w) that holds a point, and else 0."""
         return (self.least_range < EMPTY / 2).float()
 
-    def mean(self, channels: Sequence[int] | None = None) -> Tensor:
+    def mean(self) -> Tensor:
         """Return the mean (B, channels, H, w) of each group's points, which has less noise."""
         image = self.image
-        if channels is not None:
-            image = image.index_select(1, constant(channels, self.nearest_place))
+        if self.averaged is not None:
+            image = image.index_select(1, constant(self.averaged, self.nearest_place))
         return mean_in_groups(image, self.occupied)
 
     def of_nearest(self, values: Tensor) -> Tensor:
         """Return the value (B, H, w) that each group's nearest pixel has in (B, H, W)."""
         padded = F.pad(values, (0, -self.width % self.count)) if self.width % self.count else values
-        return padded.unflatten(2, (-1, self.count)).gather(3, self.nearest_place[..., None])[
-            ..., 0
-        ]
+        by_group = padded.unflatten(2, (-1, self.count))
+        return by_group.gather(3, self.nearest_place[..., None])[..., 0]
 
     def sources(self) -> Tensor:
         """Return for each pixel (B, H, W) the group whose class it takes, counted over the batch.
@@ -83,7 +83,7 @@ class GroupsOfPixels(ColumnGroups):
     """
 
     def __init__(self, pixels: Pixels, count: int, averaged: Sequence[int]) -> None:
-        """`averaged` are the channels that `mean` will be asked for. They begin with 0."""
+        """`averaged` must begin with the channel 0."""
         names = [pixels.sensor.features[index] for index in averaged]
         image = torch.cat(list(pixels.normalised(names)), -3)
         super().__init__(image.view(-1, *image.shape[-3:]), count)
@@ -94,9 +94,6 @@ class GroupsOfPixels(ColumnGroups):
 
     def nearest(self) -> Tensor:
         return self._nearest
-
-    def mean(self, channels: Sequence[int] | None = None) -> Tensor:
-        return super().mean()
 
 
 class GroupedNetwork(nn.Module):
@@ -114,7 +111,7 @@ class GroupedNetwork(nn.Module):
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""
-        groups = ColumnGroups(image, self.stride)
+        groups = ColumnGroups(image, self.stride, self.averaged)
         logits, *auxiliary = self.of_groups(groups)
         if self.training and self.trains_on_groups:
             return [logits, *auxiliary]

@@ -5,7 +5,7 @@ A layer looks up the rows that each voxel reads, and multiplies them by one matr
 space stays 0, and no voxel's result depends on the others of its batch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -139,11 +139,11 @@ class VoxelLayer(nn.Module):
         return f"{self.weight.shape[1]}, {self.weight.shape[0]}"
 
 
-def weights_of(layers: Sequence[VoxelLayer], dtype: torch.dtype) -> dict[nn.Module, Weights]:
+def weights_of(layers: Sequence[VoxelLayer], dtype: torch.dtype) -> dict[VoxelLayer, Weights]:
     """Return each layer's weights in that type. One cast of them all spares a GPU many launches."""
     frozen = {own: Weights(own.matrix, own.gain) for own in layers if own.matrix is not None}
     if frozen:
-        return dict(frozen.items())
+        return frozen
     parts = [part for layer in layers for part in (layer.by_output().flatten(), layer.gain)]
     cast = torch.cat(parts).to(dtype).split([len(part) for part in parts])
     return {
@@ -214,7 +214,7 @@ class VoxelStages(nn.Module):
     def forward(self, pixels: Tensor, levels: Sequence[Level]) -> Tensor:
         """Return for the pixels' activations (N, inputs) those of their voxels (N, widths[0])."""
         layers = [module for module in self.modules() if isinstance(module, VoxelLayer)]
-        weights = weights_of(layers, pixels.dtype)
+        weights: Mapping[Any, Weights] = weights_of(layers, pixels.dtype)
 
         def through(layers: Iterable[nn.Module], x: Tensor, level: Level) -> Tensor:
             for layer in layers:

@@ -91,7 +91,7 @@ class VoxelUNet(GroupedNetwork):
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
         """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""
         nearest, occupied = groups.nearest(), groups.any_occupied()
-        stem = self.stem(self._inputs(nearest, groups.mean(self.averaged), occupied))
+        stem = self.stem(self._inputs(nearest, groups.mean(), occupied))
 
         half = self.stage1(stem)
         # OpenVINO convolves in 8 bits only what is not negative.
@@ -118,7 +118,8 @@ class VoxelUNet(GroupedNetwork):
         It gets no coordinates, since where a thing stood says little of other places. Of the
         nearest pixel it gets the intensity's logarithm, which tells dark paint from asphalt.
         """
-        sensor, features, rest = self.sensor, nearest[:, :-3], [means, occupied[:, None]]
+        sensor, rest = self.sensor, [means, occupied[:, None]]
+        features = nearest[:, : len(sensor.features)]
         if "intensity" not in sensor.features:
             return torch.cat([features, *rest], 1)
         own = sensor.features.index("intensity")
@@ -132,7 +133,8 @@ class VoxelUNet(GroupedNetwork):
         self, nearest: Tensor, occupied: Tensor, room: tuple[float, ...] | None
     ) -> list[Level]:
         per_metre = constant([1 / size for size in self.voxel], nearest)[:, None, None]
-        xyz = nearest[:, -3:].flatten(2).transpose(0, 1) * per_metre
+        metres = nearest[:, len(self.sensor.features) :]
+        xyz = metres.flatten(2).transpose(0, 1) * per_metre
         return octree(xyz, occupied.flatten(1), room, across_finest=self.voxels.across_finest)
 
     def make_room(self, batches: Iterable[Tensor]) -> None:

@@ -53,6 +53,11 @@ def nearest_beam(elevation: np.ndarray, beams: np.ndarray) -> np.ndarray:
     return np.searchsorted((beams[:-1] + beams[1:]) / 2, elevation)
 
 
+def median_elevations(elevation: np.ndarray, own: np.ndarray, count: int) -> np.ndarray:
+    """Return the median elevation (count,) of each beam, given each point's `own` beam (N,)."""
+    return np.array(scipy.ndimage.median(elevation, own, range(count)))
+
+
 def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
     peaks = (_peaks(_histogram(elevation, blur)) + 0.5) * BIN - 90
     counts = np.bincount(nearest_beam(elevation, peaks), minlength=len(peaks))
@@ -71,8 +76,7 @@ def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
         ):
             kept.append(peak)
     beams = np.sort(kept)
-    own = nearest_beam(elevation, beams)
-    return np.array(scipy.ndimage.median(elevation, own, range(len(beams))))
+    return median_elevations(elevation, nearest_beam(elevation, beams), len(beams))
 
 
 def _exact_beams(elevation: np.ndarray) -> np.ndarray:
@@ -127,7 +131,7 @@ def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float]
     numbers, own = np.unique(ring, return_inverse=True)
     if len(numbers) < MIN_BEAMS:
         return None
-    middles = np.array(scipy.ndimage.median(elevation, own, range(len(numbers))))
+    middles = median_elevations(elevation, own, len(numbers))
     low, high = np.quantile(elevation, [0.02, 0.98])
     spacing = np.ptp(middles) / (len(numbers) - 1)
     spread = np.quantile(np.abs(elevation - middles[own]), 0.75)
@@ -143,7 +147,7 @@ def falling_runs(run: np.ndarray, elevation: np.ndarray) -> np.ndarray | None:
     Within a few metres, KITTI's beams stray by more than their spacing, but keep their order.
     """
     numbers, own = np.unique(run, return_inverse=True)
-    middles = np.array(scipy.ndimage.median(elevation, own, range(len(numbers))))
+    middles = median_elevations(elevation, own, len(numbers))
     if len(numbers) < MIN_RUNS or np.mean(np.diff(middles) < 0) < MIN_FALLING:
         return None
     return middles if np.median(np.abs(elevation - middles[own])) < MAX_STRAY else None

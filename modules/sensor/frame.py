@@ -10,7 +10,7 @@ import scipy
 
 from rangeseg.config.sensor import Mount
 from rangeseg.dataset.image.cloud import rotation
-from rangeseg.modules.sensor.beams import beam_tables, sharpness
+from rangeseg.modules.sensor.beams import beam_tables, median_elevations, sharpness
 from rangeseg.modules.sensor.ground import Ground, angle_between, levelling
 from rangeseg.modules.sensor.rays import SAME_RAY, directions
 
@@ -83,7 +83,7 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
     def spread(frame: SensorPose) -> float:
         """Return the points' mean deviation from their rings' elevations, in degrees."""
         elevation = frame.elevations(xyz)
-        middles = np.array(scipy.ndimage.median(elevation, own, range(own.max() + 1)))
+        middles = median_elevations(elevation, own, own.max() + 1)
         return float(np.abs(elevation - middles[own]).mean())
 
     # Seen from the ground, the ground's rings are all level. So a second fit starts above it.

@@ -63,7 +63,8 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
     samples = TrainingSamples(config, start.train, compute.device, workers)
     plan = EpochPlan(len(start.train), arch.train, start.chances)
     if isinstance(network, VoxelUNet) and (compute.on_gpu or arch.train.compile):
-        first_steps = islice(plan.remaining(0, 0), MEASURED_STEPS)  # the same for every rank
+        # One rank's few scans vary more than a whole batch. All ranks measure those of rank 0.
+        first_steps = islice(plan.remaining(0, 0, 0, ranks.size), MEASURED_STEPS)
         network.make_room(samples.batch(passes[0]).images for passes in first_steps)
     read = validation_reader(config, compute, workers)
     validator = Validator(

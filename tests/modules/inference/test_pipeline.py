@@ -77,7 +77,7 @@ def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width, monkeyp
     config = config.with_statistics([1] * 14, [1] * 14)
     torch.manual_seed(0)
     network = build_network(config)
-    network.semantic_output.weight.data *= 20  # or its bias alone would choose the class
+    network.semantic_output.weight.data *= 100  # or its bias alone would choose the class
     pipeline = PointPipeline(network, config, choose_compute("fp32", "cpu"))
     cloud = cloud_of(scene(0)[0], config.sensor)
     plain = pipeline(cloud)
@@ -105,7 +105,7 @@ def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shape
     config = config.with_statistics([1] * 14, [1] * 14)
     torch.manual_seed(0)
     network = build_network(config)
-    network.semantic_output.weight.data *= 20  # or its bias alone would choose the class
+    network.semantic_output.weight.data *= 100  # or its bias alone would choose the class
     pipeline = PointPipeline(network, config, choose_compute("fp32", "cpu"))
     scans = [scene(0)[0], scene(1)[0][:40], scene(2)[0][:0], scene(3)[0]]
     clouds = [cloud_of(points, config.sensor) for points in scans]

@@ -132,5 +132,5 @@ def test_groups_of_pixels_equal_those_of_the_whole_image(batch, width, wrap, mon
     wanted = ColumnGroups(image.features if batch else image.features[None], 3)
     assert wanted.nearest().flatten(2).any(2).all()
     torch.testing.assert_close(found.nearest(), wanted.nearest(), atol=1e-5, rtol=0)
-    torch.testing.assert_close(found.mean(averaged), wanted.mean()[:, averaged])
+    torch.testing.assert_close(found.mean(), wanted.mean()[:, averaged])
     assert torch.equal(found.sources(), wanted.sources())
