@@ -13,7 +13,7 @@ from tests.editors import cloudcompare, needs
 from tests.helpers import history, stored
 from tests.test_manual import blocks, text_of
 
-FRAMES, GROUND = 24, "-999:-999:-99:999:999:-0.1"  # the box below -0.1 m
+FRAMES = 24
 
 
 def simulated_frames(_request):
@@ -35,14 +35,14 @@ def ouster_frames(request):
         yield points
 
 
-def label_in_cloudcompare(source, target, ground, others):
-    """Cut a part out, set its label, and merge it back, as users do. None keeps the labels."""
+def label_in_cloudcompare(source, target, ground, others, top=-0.1):
+    """Cut out all below `top`, set its label, and merge it back, as users do. None keeps labels."""
     header = source.read_bytes().partition(b"end_header")[0].decode().split()
     field = str([word for word in header if word.startswith("scalar_")].index("scalar_label"))
     parts = [target.parents[2] / f"{name}.ply" for name in ("ground", "others")]
     for part, crop, value in zip(parts, ([], ["-OUTSIDE"]), (ground, others), strict=True):
         steps = [] if value is None else ["-SF_OP", field, "mult", 0, "-SF_OP", field, "add", value]
-        cloudcompare(source, part, "-CROP", GROUND, *crop, *steps)
+        cloudcompare(source, part, "-CROP", f"-999:-999:-99:999:999:{top}", *crop, *steps)
     target.parent.mkdir(exist_ok=True)
     cloudcompare(parts[1], target, "-O", parts[0], "-MERGE_CLOUDS")
     for part in parts:
@@ -79,7 +79,8 @@ def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames
     arch.write_text(arch.read_text() + "train: {max_epochs: 1, epoch_steps: 40}\n")
     run_next_step()
     run_next_step()
-    second = label("proposals", "scans/round2/labels", 40, None)
+    # A little higher, or a good model would leave nothing to correct.
+    second = label("proposals", "scans/round2/labels", 40, None, 0.05)
     untouched = next(tmp_path.glob("proposals/*.ply"))
     cloudcompare(untouched, tmp_path / "scans/round2/labels" / untouched.name)
     run_next_step()
@@ -90,6 +91,7 @@ def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames
     assert len(after["trained_on"]) == len(before["trained_on"]) + len(second) - 1
     assert len(before["trained_on"]) >= 6 and not first & second
     assert after["validated_on"] == before["validated_on"]
+    assert " unlabelled to train" in (tmp_path / "logs/round2/log.txt").read_text()
     assert untouched.stem not in str(after["trained_on"])
     scores = history(tmp_path / "logs/round2")[-1]
     assert scores["valid_class_iou"].keys() == {"ground", "class_50"} and scores["valid_acc"] > 0.8

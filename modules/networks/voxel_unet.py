@@ -33,7 +33,7 @@ FLATNESS = 0.65
 FINE_INTENSITY = 0.1
 # The features whose mean in each group the stem gets too. Single points measure them with noise.
 AVERAGED = ("intensity", "roughness")
-# Each level's voxels for a pixel, finest first, as in a street. `make_room` measures them.
+# Each level's voxels for a pixel, finest first, as in a street, for counting the arithmetic.
 USUAL_ROOM = (0.35, 0.18, 0.08, 0.03)
 SPARE_ROOM = 1.3
 
@@ -64,7 +64,8 @@ class VoxelUNet(GroupedNetwork):
         width, act = config.channels, ACTIVATIONS[config.activation]
         self.stride, self.sensor = config.column_stride, sensor
         self.voxel = (config.voxel_size, config.voxel_size, config.voxel_size * FLATNESS)
-        self.room: tuple[float, ...] = USUAL_ROOM
+        # For training on a GPU, which must not wait to learn how many voxels there are.
+        self.room: tuple[float, ...] | None = None
 
         self.averaged = _averaged(sensor.features)
         self.stem = nn.Sequential(
@@ -98,9 +99,7 @@ class VoxelUNet(GroupedNetwork):
         half = self.merge(self.act(half + doubled(self.side2(self.stage2(half)), half)))
         in_image = stem + doubled(self.narrow(half), stem)
 
-        # In training, a GPU must not wait to learn how many voxels there are.
-        is_fixed = self.training and (not stem.is_cpu or torch.compiler.is_compiling())
-        levels = self._octree(nearest, occupied, self.room if is_fixed or stem.is_meta else None)
+        levels = self._octree(nearest, occupied, USUAL_ROOM if stem.is_meta else self.room)
         with without_autocast(stem):
             in_voxels = self.voxels(_as_rows(stem), levels)
 
@@ -111,6 +110,7 @@ class VoxelUNet(GroupedNetwork):
 
     def fold(self) -> None:
         fold_norm(self, "of_image", "bn")
+        self.room = None  # prediction must lose no voxel
 
     def _inputs(self, nearest: Tensor, means: Tensor, occupied: Tensor) -> Tensor:
         """Join the groups' nearest pixels, means and `occupied` (B, H, w) into the stem's input.
