@@ -78,12 +78,6 @@ def unpacked(name: str, data: Path, output: Path) -> Path:
     return root
 
 
-def link(path: Path, target: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        path.symlink_to(target)
-
-
 def length(steps: int) -> list[str]:
     """Return the values of `--set` for a run of so many steps, with one validation."""
     return ["train.max_epochs=1", f"train.epoch_steps={steps}"]

@@ -24,8 +24,14 @@ def renamed_scans(data: Path, output: Path, seed: int) -> dict[str, Path]:
     random.Random(seed).shuffle(scans)
     names = {f"{number:02d}": scan for number, scan in enumerate(scans)}
     for name, scan in names.items():
-        runs.link(output / f"renamed-{seed}/{name}.bin", scan)
+        link(output / f"renamed-{seed}/{name}.bin", scan)
     return names
+
+
+def link(path: Path, target: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        path.symlink_to(target)
 
 
 def frames(how: str, seed: int, flags: argparse.Namespace) -> list[Path]:
@@ -43,9 +49,9 @@ def score(name: str, scans: list[Path], seed: int, flags: argparse.Namespace) ->
     for scan in scans:
         labels = scan.parent.with_name("labels") / f"{scan.stem}.label"
         for path in (scan, labels):
-            runs.link(root.joinpath(*path.parts[-4:]), path)
+            link(root.joinpath(*path.parts[-4:]), path)
     for place in runs.TEST_PLACES:
-        runs.link(root / f"sequences/{place:02d}", scans[0].parents[2] / f"{place:02d}")
+        link(root / f"sequences/{place:02d}", scans[0].parents[2] / f"{place:02d}")
     split = {"train": sorted({scan.parts[-3] for scan in scans}), "valid": runs.TEST_PLACES}
     arguments = ["-c", "small", "-d", "semantic-kitti", "--root", root, "--set", *runs.SETTINGS]
     arguments += [f"split={json.dumps(split)}", f"train.seed={seed}", *runs.length(flags.steps)]

@@ -139,8 +139,7 @@ class Optimizer(Section):
     clip_norm: NonNegative = 0
     """The gradient's norm is clipped to this. 0 turns clipping off."""
     ema: Fraction = 0
-    """The decay of a moving average of the weights, which is then validated and saved. 0 is off,
-    but with `split.unlabelled` it means 0.99, since the average labels those scans."""
+    """The decay of a moving average of the weights, which is then validated and saved. 0 is off."""
     schedule: Literal["cosine", "decay", "one_cycle"] = "cosine"
     """The schedule of the learning rate. Its settings are in the section of that name."""
     cosine: Cosine = Cosine()

@@ -36,9 +36,6 @@ class Split(Section):
     """The scans to score on."""
     test: list[str] = Field(default_factory=list)
     """Further scans to predict, which need no labels."""
-    unlabelled: list[str] = Field(default_factory=list)
-    """Further scans to train on, which the network labels for itself. With any layout, an entry may
-    also be a bag or a folder outside `root`. The scans that are scored are passed over."""
 
 
 def _as_rgb(value: Any) -> Any:
@@ -91,7 +88,7 @@ class Data(Section):
     """The scans' folder, relative to this file. On the command line it is relative to the
     working folder."""
     topic: str | None = None
-    """The topic of the clouds, if a bag of a split has several."""
+    """For `layout: bag`, the topic of the clouds, if a bag has several."""
     label_root: str | None = None
     """The folder that takes the place of `root` for the labels, if they lie in another tree."""
     label_field: str | None = None

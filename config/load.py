@@ -53,12 +53,6 @@ class Config:
         """The sensor of the wide image that holds the columns of all interleaved images."""
         return self.sensor.at_width(self.sensor.img_prop.width * self.arch.post.interleave)
 
-    @property
-    def has_teacher(self) -> bool:
-        """Whether training uses `split.unlabelled`, whose scans it mixes into the labelled ones."""
-        augment = self.arch.train.augment
-        return bool(self.data.split.unlabelled and (augment.polar_swap or augment.laser_mix))
-
     def plain(self) -> Tree:
         """Return every key with its value, so that a later default cannot change a stored run."""
         return {"arch": _plain(self.arch.model_dump()), "data": _plain(self.data.model_dump())}

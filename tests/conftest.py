@@ -12,7 +12,7 @@ from hypothesis import settings
 from rangeseg import train
 from rangeseg.cli import main
 from rangeseg.common.cpu import tune_collector
-from rangeseg.dataset.simulate.streets import street_scan, write_frame, write_streets
+from rangeseg.dataset.simulate.streets import write_streets
 from tests.helpers import SHARED, TINY
 
 NO_SHARED = "needs the real scans and expected values in ../shared"
@@ -85,18 +85,6 @@ def streets(tmp_path_factory):
 @pytest.fixture
 def own_streets(streets, tmp_path):
     return shutil.copytree(streets.parent, tmp_path / "streets") / "data.yaml"
-
-
-@pytest.fixture(scope="session")
-def with_unlabelled(streets, tmp_path_factory):
-    """`streets` with a split of five unlabelled scans, which are the sequence 02."""
-    root = shutil.copytree(streets.parent, tmp_path_factory.mktemp("unlabelled") / "streets")
-    for frame in range(5):
-        write_frame(root / "sequences/02", frame, street_scan([7, frame], columns=128))
-    shutil.rmtree(root / "sequences/02/labels")
-    data = root / "data.yaml"
-    data.write_text(data.read_text().replace("  valid:", "  unlabelled: [2]\n  valid:"))
-    return data
 
 
 @pytest.fixture(scope="session")

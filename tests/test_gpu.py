@@ -132,11 +132,8 @@ def trainer_of(preset, streets, *settings):
 
 @pytest.mark.parametrize("preset", ["res", "small", "large"])
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_step_does_not_wait_for_the_gpu(with_unlabelled, preset, precision):
-    """In fp16 the unets have a teacher, and otherwise they mix the labelled scans."""
-    settings = [f"train.precision={precision}", "optimizer.ema=0.9"]
-    settings += [] if precision == "fp16" else ["split.unlabelled=[]"]
-    trainer = trainer_of(preset, with_unlabelled, *settings)
+def test_a_step_does_not_wait_for_the_gpu(streets, preset, precision):
+    trainer = trainer_of(preset, streets, f"train.precision={precision}", "optimizer.ema=0.9")
     steps = trainer.remaining_steps()
     trainer.step(next(steps))
     loaded = next(steps)
@@ -152,7 +149,7 @@ def test_a_step_does_not_wait_for_the_gpu(with_unlabelled, preset, precision):
 @pytest.mark.skipif("stand_in_device" not in sys.modules, reason="the stand-in GPU counts the work")
 @pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 924), ("res", 1000)])
 def test_the_budget_of_launches(streets, preset, budget):
-    """A step of `large` at full size has over 462 GFLOP, so that is under 2 launches for each."""
+    """A step of `large` at full size has 462 GFLOP, so its budget is 2 launches for each."""
     trainer = trainer_of(preset, streets, "split.valid=[0, 1]", "allow_overlap=true")
     step, validation = count_step(trainer), count_validation(trainer)
     assert budget / 2 < step["launches"] <= budget, step["operators"]

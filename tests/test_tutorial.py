@@ -91,7 +91,6 @@ def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames
     assert len(after["trained_on"]) == len(before["trained_on"]) + len(second) - 1
     assert len(before["trained_on"]) >= 6 and not first & second
     assert after["validated_on"] == before["validated_on"]
-    assert " unlabelled to train" in (tmp_path / "logs/round2/log.txt").read_text()
     assert untouched.stem not in str(after["trained_on"])
     scores = history(tmp_path / "logs/round2")[-1]
     assert scores["valid_class_iou"].keys() == {"ground", "class_50"} and scores["valid_acc"] > 0.8

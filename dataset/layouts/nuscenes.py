@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from rangeseg.common.errors import UserError, reading
-from rangeseg.config.data import Data
+from rangeseg.config.data import SPLITS, Data
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import read_labels
 from rangeseg.dataset.layouts.base import Layout, MethodDescription, preset_keys
 from rangeseg.dataset.scan import check_counts
 
-SPLIT_FOLDERS = {"train": "train", "valid": "val", "test": "test", "unlabelled": "train"}
+SPLIT_FOLDERS = {"train": "train", "valid": "val", "test": "test"}
 MINI_SPLIT = {"train": ["v1.0-mini"], "valid": ["103", "916"]}
 SUBMISSION_META = {
     "use_camera": False,
@@ -67,7 +67,7 @@ def _scene(entry: str) -> str:
 
 def _scenes(data: Data, root: Path, split: str) -> list[tuple[Path, str]]:
     """Return the table folder and the name of each scene in a split."""
-    entries = [entry for _, own in data.split for entry in own]
+    entries = [entry for name in SPLITS for entry in getattr(data.split, name)]
     named = {_scene(entry) for entry in entries}
     folders = [root / e for e in entries if e.startswith("v1.") and (root / e).is_dir()]
     scenes = []

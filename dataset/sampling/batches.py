@@ -20,7 +20,7 @@ from rangeseg.dataset.image.projection import nearest_in_pixels, pixels_of
 from rangeseg.dataset.sampling.augment import Changes, change_pixels, move_points
 from rangeseg.dataset.sampling.cutouts import NO_RETURN
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch
-from rangeseg.dataset.sampling.mixing import Mixing, mix, swapped_pixels
+from rangeseg.dataset.sampling.mixing import Mixing, mix
 from rangeseg.dataset.sampling.sectors import SectorPlan
 
 
@@ -42,20 +42,12 @@ class Sectors(NamedTuple):
     classes: Tensor  # (V, H, w)
 
 
-class Unlabelled(NamedTuple):
-    """The unlabelled sectors that have been mixed into a batch's, for a teacher to label."""
-
-    images: Tensor  # (S, channels, H, w), each as it was before
-    pixels: Tensor  # (S, H, w): those of their points that the batch has taken
-
-
 class Batch(NamedTuple):
     """The images and targets of the S sectors of one pass, scan by scan."""
 
     images: Tensor  # (S, channels, H, w), channels-last
-    targets: Tensor  # (S, H, w), int16; `ClassMap.void` where empty or unlabelled
+    targets: Tensor  # (S, H, w), int16; `ClassMap.void` where empty
     micro_batch: MicroBatch
-    unlabelled: Unlabelled | None = None
 
     @property
     def sectors_per_scan(self) -> int:
@@ -67,46 +59,31 @@ class Batch(NamedTuple):
         return self.micro_batch.real * self.sectors_per_scan
 
 
-Inputs = tuple[Tensor, Tensor, Unlabelled | None]
-
-
 def network_inputs(
     sectors: Sectors, sensor: Sensor, plan: SectorPlan, mixing: Mixing | None
-) -> Inputs:
-    """Return the tensors of a `Batch`. Their shapes are fixed, so this can be compiled.
+) -> tuple[Tensor, Tensor]:
+    """Return the images and targets of a `Batch`. Their shapes are fixed, so this can be compiled.
 
     A mixed pixel keeps the features that it has in its own scan. Deriving them from the mixed
     image would put a false edge along every cut, which costs accuracy.
     """
-
-    def shown(values: Tensor) -> Tensor:
-        """Keep the columns of (S, ..., w * K) that belong to the interleaved image trained on."""
-        if plan.shown is None:
-            return values
-        columns = plan.shown[:, None] if values.dim() == 3 else plan.shown[:, None, None]
-        return values.take_along_dim(columns, -1)
-
-    def images_of(blocks: Iterable[Tensor]) -> Tensor:
-        return shown(torch.cat(list(blocks), 1)).contiguous(memory_format=torch.channels_last)
-
     pixels = Pixels(sectors.values, sectors.occupied, sensor)
     blocks: Iterable[Tensor] = pixels.feature_blocks()
-    targets, unlabelled = sectors.classes, None
+    targets = sectors.classes
     if mixing is not None and plan.partners is not None:
-        swapped = swapped_pixels(targets, pixels.range, plan.partners, mixing)
-        if plan.unlabelled:
-            blocks, first = list(blocks), len(swapped)
-            taken = shown(swapped & sectors.occupied[first:])
-            unlabelled = Unlabelled(images_of(block[first:] for block in blocks), taken)
-        blocks, targets = mix(blocks, targets, plan.partners, swapped)
-    return images_of(blocks), shown(targets), unlabelled
+        blocks, targets = mix(blocks, targets, pixels.range, plan.partners, mixing)
+    images = torch.cat(list(blocks), 1)
+    if plan.shown is not None:
+        images = images.take_along_dim(plan.shown[:, None, None], 3)
+        targets = targets.take_along_dim(plan.shown[:, None], 2)
+    return images.contiguous(memory_format=torch.channels_last), targets
 
 
 def build_batch(
     scans: ScanBatch,
     sensor: Sensor,
     void: int,
-    inputs_of: Callable[..., Inputs] = network_inputs,
+    inputs_of: Callable[..., tuple[Tensor, Tensor]] = network_inputs,
 ) -> Batch:
     """Move, project, cut and mix the scans. `inputs_of` may be a compiled `network_inputs`."""
     cloud = move_points(scans.cloud, scans.changes)
@@ -114,8 +91,8 @@ def build_batch(
     sectors = _cut(cloud, winner, scans.changes, void)
     if (order := scans.plan.order) is not None:
         sectors = Sectors(*(part.index_select(-3, order) for part in sectors))
-    images, targets, unlabelled = inputs_of(sectors, sensor, scans.plan, scans.mixing)
-    return Batch(images, targets, scans.micro_batch, unlabelled)
+    images, targets = inputs_of(sectors, sensor, scans.plan, scans.mixing)
+    return Batch(images, targets, scans.micro_batch)
 
 
 def _winners(cloud: Cloud, columns: Tensor, sensor: Sensor) -> Tensor:

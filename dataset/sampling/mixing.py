@@ -1,8 +1,7 @@
 """One sector from two scans: PolarMix (Xiao et al. 2022) and LaserMix (Kong et al. 2023).
 
-A sector takes some of its pixels from the same columns of another scan, its partner. That is one
-of the batch, or an unlabelled one. Both look the same way, so that a street runs on where they
-meet.
+A sector takes some of its pixels from the same columns of another scan of the batch, its partner.
+Both look the same way, so that a street runs on where they meet.
 """
 
 from collections.abc import Iterable, Sequence
@@ -78,35 +77,27 @@ def as_mixing(swaps: Sequence[Swap], pasted: np.ndarray | None, whole: np.ndarra
     )
 
 
-def swapped_pixels(classes: Tensor, ranges: Tensor, partners: Tensor, mixing: Mixing) -> Tensor:
-    """Mask (S, H, w) the pixels that the first S of V sectors take from their `partners` (S,).
-
-    `classes` and `ranges` are (V, H, w).
-    """
-    own_ranges, other_ranges = ranges[: len(partners)], ranges.index_select(0, partners)
-    swapped = mixing.rows ^ mixing.columns
-    if mixing.pasted is not None:
-        other_classes = classes.index_select(0, partners).flatten(1).long()
-        is_pasted = mixing.pasted.gather(1, other_classes).view_as(swapped)
-        swapped = swapped | (is_pasted & (other_ranges < own_ranges))
-    if mixing.whole is not None:
-        is_object = look_up(mixing.whole, classes[: len(partners)].long())
-        stays = is_object & (own_ranges < other_ranges)
-        # An object keeps its holes too, or the partner would show through it in speckles.
-        is_near = F.max_pool2d(stays.float(), HOLE, 1, (HOLE[0] // 2, HOLE[1] // 2)) > 0
-        swapped = swapped & ~torch.where(own_ranges < FAR, stays, is_near)
-    return swapped
-
-
 def mix(
-    blocks: Iterable[Tensor], classes: Tensor, partners: Tensor, swapped: Tensor
+    blocks: Iterable[Tensor], classes: Tensor, ranges: Tensor, partners: Tensor, mixing: Mixing
 ) -> tuple[list[Tensor], Tensor]:
-    """Return the features and classes of the first S of V sectors, with their `swapped_pixels`.
+    """Return the features and classes of the first S of V sectors, mixed with their `partners`.
 
-    `blocks` of features are (V, channels, H, w), and `classes` (V, H, w).
+    `blocks` of features are (V, channels, H, w), `classes` and `ranges` (V, H, w), and
+    `partners` (S,).
     """
     count = len(partners)
+    other_classes, other_ranges = (part.index_select(0, partners) for part in (classes, ranges))
+    classes, ranges = classes[:count], ranges[:count]
+    swapped = mixing.rows ^ mixing.columns
+    if mixing.pasted is not None:
+        is_pasted = mixing.pasted.gather(1, other_classes.flatten(1).long()).view_as(swapped)
+        swapped = swapped | (is_pasted & (other_ranges < ranges))
+    if mixing.whole is not None:
+        stays = look_up(mixing.whole, classes.long()) & (ranges < other_ranges)
+        # An object keeps its holes too, or the partner would show through it in speckles.
+        is_near = F.max_pool2d(stays.float(), HOLE, 1, (HOLE[0] // 2, HOLE[1] // 2)) > 0
+        swapped = swapped & ~torch.where(ranges < FAR, stays, is_near)
     # With weights of 0 and 1 this is exact, and on a CPU several times faster than `where`.
     kept = (~swapped)[:, None].float()
     mixed = [block.index_select(0, partners).lerp_(block[:count], kept) for block in blocks]
-    return mixed, classes.index_select(0, partners).where(swapped, classes[:count])
+    return mixed, other_classes.where(swapped, classes)

@@ -17,7 +17,7 @@ from rangeseg.dataset.image.projection import with_places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling import objects
 from rangeseg.dataset.sampling.augment import as_tensors, draw_changes, thinned
-from rangeseg.dataset.sampling.batches import Batch, Inputs, ScanBatch, build_batch, network_inputs
+from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
 from rangeseg.dataset.sampling.cutouts import Cutout, cutouts
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
@@ -28,8 +28,8 @@ from rangeseg.dataset.scan import ScanRef
 CPU = torch.device("cpu")
 # On a CPU, a set that fits into this is kept in memory. The loader's workers share the amount.
 KEPT_BYTES = 1.5e9
-# The last number in the seed of each generator that a place in the plan has.
-PLANNED, SPARE, OBJECTS, UNLABELLED = 1, 3, 4, 5
+# The last number in the seed of a planned scan's generator, a spare one's, and that of its objects.
+PLANNED, SPARE, OBJECTS = 1, 3, 4
 # The objects to paste are cut out of at most so many scans.
 OBJECT_SCANS = 300
 # What a loader's worker hands to the trainer.
@@ -51,20 +51,17 @@ class TrainingSamples:
         workers: int = 0,
         *,
         labelled: bool = True,
-        unlabelled: Sequence[ScanRef] = (),
     ) -> None:
-        """The scans `unlabelled` are mixed in. Without `labelled`, `refs` need no labels either."""
         self.arch, self.refs, self.device = config.arch, refs, device
-        self.labelled, self.unlabelled = labelled, unlabelled
+        self.labelled = labelled  # false only to look at scans that have no labels yet
         self.reader = Reader(config)
         train = config.arch.train
         pasted = pasted_classes(train.augment, self.reader.classes)
         self.pasted = pasted if train.augment.polar_paste else None
         # Reading takes a noticeable share of the time only if a step sees little of each scan.
         self._keeps = device == CPU and train.crop < 1
-        self._room_per_split = KEPT_BYTES / max(1, workers) / (2 if unlabelled else 1)
-        # By a scan's index and whether it is unlabelled: an image width, and its cloud.
-        self._kept: dict[tuple[int, bool], tuple[int, Cloud]] = {}
+        self._room_per_scan = KEPT_BYTES / max(1, workers) / len(refs)
+        self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
         self.bank = ObjectBank(self._objects() if labelled and train.augment.objects else [])
         self.whole = self.bank.classes(self.reader.classes.count + 1)
 
@@ -91,7 +88,7 @@ class TrainingSamples:
         """Read the scans of one pass, and build their images and targets on the CPU."""
         return self._build(self.read(micro_batch), network_inputs)
 
-    def _build(self, scans: ScanBatch, inputs_of: Callable[..., Inputs]) -> Batch:
+    def _build(self, scans: ScanBatch, inputs_of: Callable[..., tuple[Tensor, Tensor]]) -> Batch:
         sensor = self._sensor(scans.micro_batch.epoch)
         return build_batch(scans, sensor, self.reader.classes.void, inputs_of)
 
@@ -105,12 +102,10 @@ class TrainingSamples:
         """Read the scans of a pass. A scan's random numbers follow from its place in the plan."""
         arch, train, epoch = self.arch, self.arch.train, micro_batch.epoch
         config, sensor = train.augment, self._sensor(epoch)
-
-        def generators(purpose: int) -> list[np.random.Generator]:
-            seeds = ([train.seed, epoch, position, purpose] for position in micro_batch.positions)
-            return list(map(np.random.default_rng, seeds))
-
-        rngs = generators(PLANNED)
+        scans = list(micro_batch.scans)
+        rngs = [
+            np.random.default_rng([train.seed, epoch, p, PLANNED]) for p in micro_batch.positions
+        ]
         crop_size = (
             sensor.img_prop.height,
             arch.crop_width(arch.width_at(epoch)) * arch.post.interleave,
@@ -120,24 +115,19 @@ class TrainingSamples:
             for rng in rngs
             for _ in range(train.sectors_per_scan)
         ]
-        clouds = [self._cloud(scan, sensor) for scan in micro_batch.scans]
-        if self.unlabelled:
-            for rng in generators(UNLABELLED):
-                scan = int(rng.integers(len(self.unlabelled)))
-                clouds.append(self._cloud(scan, sensor, unlabelled=True))
-                rngs.append(rng)
-        elif config.mixes and len(clouds) == 1:  # a spare scan is read, only to be mixed in
-            rngs += generators(SPARE)
-            clouds.append(self._cloud(int(rngs[1].integers(len(self.refs))), sensor))
+        if config.mixes and len(scans) == 1:  # a spare scan is read, only to be mixed in
+            rngs.append(np.random.default_rng([train.seed, epoch, *micro_batch.positions, SPARE]))
+            scans.append(int(rngs[1].integers(len(self.refs))))
 
+        clouds = [self._cloud(scan, sensor) for scan in scans]
         draws = [
             draw_changes(len(cloud.valid), config, sensor, rng)
             for cloud, rng in zip(clouds, rngs, strict=True)
         ]
-        mirrored = np.array([draw.mirrored for draw in draws])
-        plan = draw_sectors(arch, micro_batch, mirrored, rngs, unlabelled=bool(self.unlabelled))
+        plan = draw_sectors(arch, micro_batch, np.array([d.mirrored for d in draws]), rngs)
         clouds = list(map(thinned, clouds, draws))
-        for row, rng in enumerate(generators(OBJECTS) if self.bank.objects else ()):
+        for row, position in enumerate(micro_batch.positions if self.bank.objects else ()):
+            rng = np.random.default_rng([train.seed, epoch, position, OBJECTS])
             sectors = plan.columns[row, : train.sectors_per_scan].numpy()
             clouds[row] = self.bank.pasted(clouds[row], sectors, config, sensor, rng)
         cloud = stacked(clouds, self.reader.classes.void)
@@ -149,23 +139,21 @@ class TrainingSamples:
             micro_batch=micro_batch,
         )
 
-    def _cloud(self, scan: int, sensor: Sensor, *, unlabelled: bool = False) -> Cloud:
-        """Read a scan's cloud, or take it from memory. A small split is kept with its pixels."""
-        width, cloud = self._kept.get((scan, unlabelled), (0, None))
+    def _cloud(self, scan: int, sensor: Sensor) -> Cloud:
+        """Read a scan's cloud, or take it from memory. A small set is kept with its pixels."""
+        width, cloud = self._kept.get(scan, (0, None))
         if cloud and width == sensor.img_prop.width:
             return cloud
-        refs = self.unlabelled if unlabelled else self.refs
-        cloud = self.reader.cloud(refs[scan], labelled=self.labelled and not unlabelled)
-        if cloud.classes is None:
-            void = torch.full(cloud.valid.shape, self.reader.classes.void, dtype=torch.int16)
-            cloud = replace(cloud, classes=void)
+        cloud = self.reader.cloud(self.refs[scan], labelled=self.labelled)
+        if not self.labelled:
+            cloud = replace(cloud, classes=torch.full(cloud.valid.shape, self.reader.classes.void))
         if not self._keeps:
             return cloud
         if not self.arch.train.augment.moves_points:
             cloud = with_places(cloud, norm(cloud.points), sensor)
         size = sum(part.nbytes for part in vars(cloud).values() if isinstance(part, Tensor))
-        if size * len(refs) < self._room_per_split:
-            self._kept[scan, unlabelled] = sensor.img_prop.width, cloud
+        if size < self._room_per_scan:
+            self._kept[scan] = sensor.img_prop.width, cloud
         return cloud
 
 
@@ -178,5 +166,5 @@ def sampling_chances(config: Config, refs: Sequence[ScanRef]) -> np.ndarray | No
 
 
 @cache
-def _compiled_inputs() -> Callable[..., Inputs]:
+def _compiled_inputs() -> Callable[..., tuple[Tensor, Tensor]]:
     return torch.compile(network_inputs, dynamic=False)

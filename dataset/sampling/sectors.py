@@ -22,21 +22,12 @@ class SectorPlan(NamedTuple):
     order: Tensor | None  # (V,): from the order of `columns` to that of the batch, if they differ
     partners: Tensor | None  # (S,): the sector that each one is mixed with
     shown: Tensor | None  # (S, w): the columns of the one interleaved image that is trained on
-    unlabelled: bool  # if so, the last S sectors are the partners, and have no labels
 
 
 def draw_sectors(
-    arch: Arch,
-    micro_batch: MicroBatch,
-    mirrored: np.ndarray,
-    rngs: Sequence[np.random.Generator],
-    *,
-    unlabelled: bool = False,
+    arch: Arch, micro_batch: MicroBatch, mirrored: np.ndarray, rngs: Sequence[np.random.Generator]
 ) -> SectorPlan:
-    """Draw the sectors of a pass. `mirrored` (B,) and `rngs` also cover the scans to mix in.
-
-    Those follow the planned ones. There may be a spare one, or an `unlabelled` one for each.
-    """
+    """Draw the sectors of a pass. `mirrored` (B,) and `rngs` cover a spare scan too, if any."""
     images, width = arch.post.interleave, arch.width_at(micro_batch.epoch)
     kept, count = arch.crop_width(width), arch.train.sectors_per_scan
     planned = len(micro_batch.scans)
@@ -49,10 +40,7 @@ def draw_sectors(
     if images > 1:
         chosen = np.concatenate([rng.integers(images, size=count) for rng in rngs[:planned]])
         shown = torch.from_numpy(chosen[:, None] + images * np.arange(kept))
-    if unlabelled:
-        starts[planned:] = starts[:planned]
-        partners = torch.arange(planned * count, 2 * planned * count)
-    elif arch.train.augment.mixes:
+    if arch.train.augment.mixes:
         # Scans that all look the same way teach less. That is no loss if their sectors cover the
         # whole view, or if only one of them is trained on.
         alike = planned == 1 or count * kept >= width - count
@@ -61,7 +49,7 @@ def draw_sectors(
 
     columns = (starts[..., None] * images + np.arange(kept * images)) % (width * images)
     columns[mirrored] = width * images - 1 - columns[mirrored]
-    return SectorPlan(torch.from_numpy(columns), order, partners, shown, unlabelled)
+    return SectorPlan(torch.from_numpy(columns), order, partners, shown)
 
 
 def _with_partners(

@@ -19,7 +19,6 @@ from rangeseg.dataset.layouts import find_scans, pairing_problems
 from rangeseg.dataset.reader import ON_MISSING_LABELS, Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.dataset.unlabelled import unlabelled_scans
 from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.sensor.drift import outside_view
 from rangeseg.modules.sensor.statistics import Statistics, with_measured_beams
@@ -116,7 +115,7 @@ class Audit:
         self._first_place: dict[bytes, tuple[str, str]] = {}
 
     def run(self) -> None:
-        data, train = self.config.data, []
+        data = self.config.data
         for split in SPLITS:
             if split != "train" and not getattr(data.split, split):
                 if split == "valid":
@@ -129,24 +128,10 @@ class Audit:
                 continue
             if split == "train":  # as `train` does, so that the same scans get rows
                 self.reader = Reader(with_measured_beams(self.config, refs)[0], confirms_all=True)
-            taken, labelled = self._taken(split, refs)
-            self._read(split, taken, labelled)
-            if split == "train":
-                train = taken
-        self._read_unlabelled(train)
+            self._read(split, *self._taken(split, refs))
         if self.wrong_rings:
             self.warnings.append(f"{ON_WRONG_RINGS.format(self.config.sensor.ring_field)}.")
         self.errors = list(dict.fromkeys(self.errors))
-
-    def _read_unlabelled(self, train: list[ScanRef]) -> None:
-        """Tally those scans of `split.unlabelled` that a run on the scans `train` would use."""
-        try:
-            refs, notes = unlabelled_scans(self.config, train)
-        except UserError as error:
-            self.errors.append(str(error))
-            return
-        self.warnings += [note.removeprefix("warning: ") for note in notes if not refs]
-        self._read("unlabelled", refs, with_labels=False)
 
     def _taken(self, split: str, refs: list[ScanRef]) -> tuple[list[ScanRef], bool]:
         """Return the scans of a split that training would use, and whether they have true labels.
@@ -214,8 +199,7 @@ class Audit:
             if not tally.statistics.points:
                 self.warnings.append(f"{ref.source} has no returns.")
             elif home != split:
-                scored = split != "unlabelled"
-                leak = home == "train" and scored and not self.config.data.allow_overlap
+                leak = home == "train" and not self.config.data.allow_overlap
                 text = f"{ref.id} in {split} is the same scan as {twin} in {home}."
                 (self.errors if leak else self.warnings).append(text)
         if total is None:

@@ -13,7 +13,6 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.dataset.sampling.samples import TrainingSamples, sampling_chances
 from rangeseg.dataset.truth import truth_of
-from rangeseg.dataset.unlabelled import unlabelled_scans
 from rangeseg.modules.drawing import views
 from rangeseg.modules.sensor.statistics import (
     with_class_shares,
@@ -35,8 +34,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
     if labelled:
         config, _ = with_class_shares(config, refs)
 
-    unlabelled, on_unlabelled = unlabelled_scans(config, refs) if labelled else ([], [])
-    samples = TrainingSamples(config, refs, labelled=labelled, unlabelled=unlabelled)
+    samples = TrainingSamples(config, refs, labelled=labelled)
     chances = sampling_chances(config, refs) if labelled else None
     plan = EpochPlan(len(refs), config.arch.train, chances)
     classes, sensor = samples.reader.classes, config.sensor
@@ -52,7 +50,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
             parts["target"] = views.class_view(target, features, classes)
         legend = target if labelled else target[:0]
         outputs.deliver(path, views.png(views.sheet(parts, features, sensor, classes, legend)))
-    for note in notes + on_beams + on_unlabelled:
+    for note in notes + on_beams:
         say(note)
     say(f"wrote the first {len(paths)} training samples into {folder}")
 

@@ -50,19 +50,7 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
     if start.pretrained:
         notes += load_pretrained(network, start.pretrained, config)
     terms = user_terms(given_by("--loss", code), config, compute.device)
-
-    workers = min(arch.train.workers, ranks.cores)
-    samples = TrainingSamples(
-        config, start.train, compute.device, workers, unlabelled=start.unlabelled
-    )
-    plan = EpochPlan(len(start.train), arch.train, start.chances)
-    if isinstance(network, VoxelUNet) and (compute.on_gpu or arch.train.compile):
-        # One rank's few scans vary more than a whole batch. All ranks measure those of rank 0.
-        first_steps = islice(plan.remaining(0, 0, 0, ranks.size), MEASURED_STEPS)
-        network.make_room(samples.batch(passes[0]).images for passes in first_steps)
-    train_step = TrainStep(
-        network, arch, classes, compute, ranks, terms, has_teacher=config.has_teacher
-    )
+    train_step = TrainStep(network, arch, classes, compute, ranks, terms)
     state = TrainState()
     if start.resumed:
         assert start.resumed.state and start.resumed.optimizer
@@ -71,6 +59,13 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
 
     parameters = sum(parameter.numel() for parameter in network.parameters())
     facts = replace(start.facts, config=config.plain(), parameters=parameters)
+    workers = min(arch.train.workers, ranks.cores)
+    samples = TrainingSamples(config, start.train, compute.device, workers)
+    plan = EpochPlan(len(start.train), arch.train, start.chances)
+    if isinstance(network, VoxelUNet) and (compute.on_gpu or arch.train.compile):
+        # One rank's few scans vary more than a whole batch. All ranks measure those of rank 0.
+        first_steps = islice(plan.remaining(0, 0, 0, ranks.size), MEASURED_STEPS)
+        network.make_room(samples.batch(passes[0]).images for passes in first_steps)
     read = validation_reader(config, compute, workers)
     validator = Validator(
         config, start.valid, read, train_step.criterion, compute, ranks, start.overlaps_training

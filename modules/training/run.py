@@ -116,10 +116,7 @@ def _log_settings(trainer: Trainer, start: Start) -> None:
     length = counted(train.max_epochs, "epoch") + f" of {counted(trainer.plan.steps, 'step')}"
     purpose = f", for --minutes {facts.minutes:g}" if facts.minutes else ""
     trainer.note(f"run folder: {start.folder.path}")
-    unlabelled = f" and {len(start.unlabelled):,} unlabelled" if start.unlabelled else ""
-    trainer.note(
-        f"scans: {len(start.train):,}{unlabelled} to train, {len(start.valid):,} to validate"
-    )
+    trainer.note(f"scans: {len(start.train):,} to train, {len(start.valid):,} to validate")
     trainer.note(f"length: {length}{purpose}; device: {ranks.size} x {step.compute}")
     terms = [f"{weight:g} x {name}" for name, weight in step.criterion.weights.items()]
     details = [

@@ -29,7 +29,6 @@ from rangeseg.dataset.sampling.epoch_plan import check_accumulation, check_last_
 from rangeseg.dataset.sampling.samples import sampling_chances
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import truth_of
-from rangeseg.dataset.unlabelled import unlabelled_scans
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
@@ -58,7 +57,6 @@ class Start:
     config: Config  # with all that has been measured on the scans
     train: list[ScanRef]
     valid: list[ScanRef]
-    unlabelled: list[ScanRef]  # empty unless the run has a teacher
     chances: np.ndarray | None  # of each training scan to be drawn; None if all are equal
     overlaps_training: bool  # some validation scans are trained on, or were before -p
     facts: RunFacts
@@ -154,13 +152,12 @@ def _with_scans(
     check_last_batch(config.arch.train, len(train))
     trained_on, points = list(in_threads(scan_key, train, 8)), point_keys(reader, train)
     overlaps_training = _check_splits(reader, train, valid, [*trained_on, *points])
-    unlabelled, on_unlabelled = unlabelled_scans(config, train, resuming=resuming)
 
     # A run that continues keeps the rows that it began with.
     config, on_beams = (config, []) if resuming else with_measured_beams(config, train)
     config, on_features = with_measured_features(config, train)
     config, on_shares = with_class_shares(config, train)
-    notes = [*on_unlabelled, *on_features, *on_beams, *on_shares]
+    notes = [*on_features, *on_beams, *on_shares]
     reader = Reader(config)
     profile = _profile(reader, train, valid)
     for finding in drift(profile, None, config.sensor):
@@ -169,7 +166,7 @@ def _with_scans(
         overlaps_training = True
         notes.append(f"warning: the weights have been trained on {seen[0].id} of split.valid")
 
-    listing = "\n".join([*map(short_key, train), "", *map(short_key, [*valid, *unlabelled])])
+    listing = "\n".join([*map(short_key, train), "", *map(short_key, valid)])
     facts = RunFacts(
         config=config.plain(),
         profile=profile,
@@ -181,7 +178,7 @@ def _with_scans(
         relative_root=relative_path(Path(config.data.root or "."), folder.path.resolve()),
     )
     chances = sampling_chances(config, train)
-    return Start(folder, config, train, valid, unlabelled, chances, overlaps_training, facts, notes)
+    return Start(folder, config, train, valid, chances, overlaps_training, facts, notes)
 
 
 def _profile(reader: Reader, train: list[ScanRef], valid: list[ScanRef]) -> Profile:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from rangeseg.common.cpu import adapt_spinning
-from rangeseg.common.device import Compute, constant, to_device
+from rangeseg.common.device import Compute, constant
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.config.arch import Arch, Train
 from rangeseg.dataset.classes import ClassMap
@@ -21,7 +21,6 @@ from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.modules.checkpoint import OptimizerState, Weights
 from rangeseg.modules.evaluation.confusion_matrix import count_pairs
 from rangeseg.modules.losses import Criterion, Loss, Term
-from rangeseg.modules.losses.teacher import TEACHER_DECAY, Teacher
 from rangeseg.modules.networks import CUSTOM
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.cpu import speed_up
@@ -84,8 +83,6 @@ class TrainStep:
         compute: Compute,
         ranks: Ranks,
         user_terms: Mapping[str, Term] | None = None,
-        *,
-        has_teacher: bool = False,
     ) -> None:
         self.arch, self.classes, self.compute, self.ranks = arch, classes, compute, ranks
         config = arch.train
@@ -96,9 +93,7 @@ class TrainStep:
         self.synced_norms = synchronise_norms(network) if synchronised else []
         self.network = network.to(device).train()
         self.parameters = freeze(network, config.freeze)
-        self.decay = arch.optimizer.ema or (TEACHER_DECAY if has_teacher else 0)
-        self.average = deepcopy(network).eval().requires_grad_(False) if self.decay else None
-        self.teacher = Teacher(self.eval_network, classes, compute) if has_teacher else None
+        self.average = deepcopy(network).requires_grad_(False) if arch.optimizer.ema else None
         self.statistics = Buffers([b for b in network.buffers() if b.is_floating_point()], device)
         self.counters = Buffers([b for b in network.buffers() if b.dtype == torch.long], device)
 
@@ -144,8 +139,6 @@ class TrainStep:
         skipped = self._update_weights(lr)
         statistics = torch.where(skipped, statistics_before, self.statistics.read())
         flush_tiny([statistics])
-        if self.teacher:  # it normalises by them, and a resumed run has only those of rank 0
-            self.ranks.share([statistics])
         self.statistics.write(statistics)
         self._update_average(step)
         self.sound = True
@@ -190,8 +183,8 @@ class TrainStep:
 
     def _forward_and_backward(self, batch: Batch) -> tuple[Tensor, ...]:
         """Run one pass. Return its loss, its terms, its confusion, and one image's classes."""
-        batch = to_device(batch, self.compute.device)
-        images, truth = batch.images, batch.targets
+        images = batch.images.to(self.compute.device, non_blocking=True)
+        targets = batch.targets.to(self.compute.device, non_blocking=True)
         real, weight = batch.real, batch.micro_batch.weight
         for norm in self.synced_norms:
             norm.counted = not batch.micro_batch.is_padding
@@ -199,11 +192,7 @@ class TrainStep:
         groups = None
         if isinstance(self.network, GroupedNetwork) and self.network.trains_on_groups:
             groups = ColumnGroups(images[:, :1], self.network.stride)
-            truth = groups.of_nearest(truth)
-        targets = truth
-        if self.teacher and batch.unlabelled:
-            targets = self.teacher.completed(batch.targets, batch.unlabelled)
-            targets = groups.of_nearest(targets) if groups else targets
+            targets = groups.of_nearest(targets)
         with self.compute.autocast():
             heads = self.forward(images)
         # Without a real scan, the loss must still reach every head. Its weight is 0 then.
@@ -218,7 +207,7 @@ class TrainStep:
 
         logits, size = heads[0].detach(), targets.shape[1:]
         predicted = self._classes_of(self.criterion.counted(logits, size))
-        truth = self.criterion.counted(truth[:, None], size)  # the teacher's labels score nothing
+        truth = self.criterion.counted(targets[:, None], size)
         counts = count_pairs(predicted[:real], truth[:real], self.classes.count)
         if self.arch.logging.draw_training:
             predicted = self._classes_of((groups.widened(logits) if groups else logits)[:1])
@@ -249,7 +238,7 @@ class TrainStep:
         if self.average is None:
             return
         # A short memory at first, or the random start would linger.
-        decay = min(self.decay, (1 + step) / (10 + step))
+        decay = min(self.arch.optimizer.ema, (1 + step) / (10 + step))
         averages = _floats_of(self.average)
         get_ema_multi_avg_fn(decay)(averages, _floats_of(self.network), step)
         flush_tiny(averages)

@@ -85,7 +85,7 @@ def changed_splits(
     found = (layout.detect(root) or {}).get("split", {})
     notes = []
     for entry in [*found.get("train", []), *found.get("valid", [])]:
-        listed_already = any(entry in splits[split] for split in SPLITS)
+        listed_already = any(entry in own for own in splits.values())
         if not listed_already and known.isdisjoint(r.id for r in scans_named(config, entry)):
             if poses and _meets_validation(config, entry, poses):
                 notes.append(f"left out, as it passes a place of validation: {entry}")

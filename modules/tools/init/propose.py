@@ -174,7 +174,7 @@ def share_out(
     elif len(labelled) < len(truth.refs):
         draft.findings.append(
             f"{counted(len(labelled), 'scan')} of {len(truth.refs):,} have labels; "
-            "skip_unlabelled: true passes over the others, unless split.unlabelled names them"
+            "skip_unlabelled: true passes over the others"
         )
     return labelled
 

@@ -13,7 +13,7 @@ from rangeseg.dataset.image.features import FAR
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.image.rows import row_elevations
 from rangeseg.dataset.sampling.cutouts import NO_RETURN, cutouts
-from rangeseg.dataset.sampling.mixing import Swap, as_mixing, mix, swapped_pixels
+from rangeseg.dataset.sampling.mixing import Swap, as_mixing, mix
 from rangeseg.dataset.sampling.objects import ObjectBank
 
 GROUND, BOARD, SIGN = 0, 1, 2
@@ -95,9 +95,7 @@ def test_mixing_cuts_no_object_that_is_in_front_and_fills_none_of_its_holes():
     swap_all = Swap(np.ones(1, bool), np.zeros(7, bool), False)
     mixing = as_mixing([swap_all], None, np.arange(4) == BOARD)
     depths = ranges.where(ranges < FAR, 0)[:, None]
-    partners = torch.tensor([1])
-    swapped = swapped_pixels(classes, ranges, partners, mixing)
-    (features,), targets = mix([depths], classes, partners, swapped)
+    (features,), targets = mix([depths], classes, ranges, torch.tensor([1]), mixing)
     assert targets.tolist() == [[[BOARD, void, *[SIGN] * 5]]]
     assert features.flatten().tolist() == [5, 0, 7, 7, 7, 7, 7]
 

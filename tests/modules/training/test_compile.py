@@ -12,12 +12,11 @@ from tests.helpers import TINY
 pytestmark = pytest.mark.slow
 
 TILTED = ["dataset.sensor.up=[0.1, 0, 1]", "post.interleave=2", "train.augment.polar_paste=1"]
-TILTED += ["split.unlabelled=[]"]
 
 
 @pytest.mark.parametrize(("preset", "settings"), [("large", []), ("small", TILTED), ("res", [])])
 def test_features_network_and_loss_are_one_graph_each(
-    with_unlabelled, tmp_path, monkeypatch, preset, settings
+    streets, tmp_path, monkeypatch, preset, settings
 ):
     graphs = []
 
@@ -37,7 +36,7 @@ def test_features_network_and_loss_are_one_graph_each(
     plain, compiled = (
         train(
             preset,
-            with_unlabelled,
+            streets,
             logs=tmp_path,
             name=str(on),
             overrides=[*settings, f"train.compile={on}"],

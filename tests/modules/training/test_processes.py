@@ -85,16 +85,6 @@ def test_a_stopped_run_ends_with_the_same_bits(start, tmp_path, ranks):
     assert logged_steps(folder) == on_the_board == list(range(1, 26))
 
 
-def test_two_ranks_with_a_teacher_resume_to_the_same_bits(start, with_unlabelled, tmp_path):
-    """The teacher normalises by running statistics, of which a checkpoint has one rank's."""
-    settings = [*LONG, "train.augment.laser_mix=1", "train.batch_size=4"]
-    settings += ["optimizer={name: adamw, cosine: {max_lr: 0.05}}", "train.epoch_steps=20"]
-    finish(start("whole", *settings, ranks=2, data=with_unlabelled))
-    for epochs in (2, 3):
-        finish(start("run", *settings, f"train.max_epochs={epochs}", ranks=2, data=with_unlabelled))
-    assert same_weights(tmp_path / "whole", tmp_path / "run")
-
-
 def test_a_signal_to_every_process_still_saves(start, tmp_path):
     process = start("run", *LONG, "train.max_epochs=50", "train.workers=2")
     wait_for(lambda: 1 in logged_steps(tmp_path / "run"))
