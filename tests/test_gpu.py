@@ -149,7 +149,7 @@ def test_a_step_does_not_wait_for_the_gpu(streets, preset, precision):
 @pytest.mark.skipif("stand_in_device" not in sys.modules, reason="the stand-in GPU counts the work")
 @pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 924), ("res", 1000)])
 def test_the_budget_of_launches(streets, preset, budget):
-    """A step of `large` at full size has 462 GFLOP, so its budget is 2 launches for each."""
+    """A step of `large` at full size has 516 GFLOP, so its budget is under 2 launches for each."""
     trainer = trainer_of(preset, streets, "split.valid=[0, 1]", "allow_overlap=true")
     step, validation = count_step(trainer), count_validation(trainer)
     assert budget / 2 < step["launches"] <= budget, step["operators"]

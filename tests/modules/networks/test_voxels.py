@@ -13,7 +13,7 @@ from rangeseg.dataset.image.cloud import calibrate, stacked, to_cloud
 from rangeseg.dataset.image.features import FEATURES
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.simulate.streets import street_scan
-from rangeseg.modules.networks import voxel_layers
+from rangeseg.modules.networks import build_network, deployed, voxel_layers
 from rangeseg.modules.networks.columns import ColumnGroups, GroupsOfPixels
 from rangeseg.modules.networks.octree import OFF_THE_BORDERS, octree
 from rangeseg.modules.networks.voxel_layers import Across, VoxelStages, weights_of
@@ -134,3 +134,13 @@ def test_groups_of_pixels_equal_those_of_the_whole_image(batch, width, wrap, mon
     torch.testing.assert_close(found.nearest(), wanted.nearest(), atol=1e-5, rtol=0)
     torch.testing.assert_close(found.mean(), wanted.mean()[:, averaged])
     assert torch.equal(found.sources(), wanted.sources())
+
+
+def test_prediction_keeps_the_voxels_for_which_training_has_no_room():
+    config = load_config("small", "semantic-kitti").with_statistics([0] * 14, [1] * 14)
+    images = project(to_cloud(street_scan(0), config.sensor, ""), config.sensor).features[None]
+    network = build_network(config).eval().requires_grad_(False)
+    wanted = network(images)[0]
+    network.make_room([images * (torch.arange(images.shape[3]) < 100)])  # a sparse batch
+    assert (network(images)[0] - wanted).abs().max() > 0.01
+    torch.testing.assert_close(deployed(network, False)(images)[0], wanted, atol=1e-3, rtol=0)
