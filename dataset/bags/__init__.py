@@ -184,7 +184,8 @@ def _chosen(topics: list[Topic], wanted: str | None, place: Path) -> Topic:
         return clouds[0]
     if wanted is None:
         raise UserError(
-            f"{place} has several cloud topics: {_listed(clouds)}. Choose with --topic."
+            f"{place} has several cloud topics: {_listed(clouds)}. Choose with --topic, or in a "
+            "data file with the key topic."
         )
     for topic in clouds:
         if topic.name.strip("/") == wanted.strip("/"):
