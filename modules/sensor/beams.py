@@ -79,7 +79,7 @@ def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
     return median_elevations(elevation, nearest_beam(elevation, beams), len(beams))
 
 
-def _exact_beams(elevation: np.ndarray) -> np.ndarray:
+def exact_beams(elevation: np.ndarray) -> np.ndarray:
     """Return the few distinct elevations that the points (N,) have, or none if they have many.
 
     Many drivers compute a point from its beam's angle. Then even a beam that has met only a pole
@@ -89,15 +89,18 @@ def _exact_beams(elevation: np.ndarray) -> np.ndarray:
     starts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > SAME_ELEVATION)
     ends = np.append(starts[1:], len(ordered)) - 1
     is_exact = (ordered[ends] - ordered[starts] < 2 * SAME_ELEVATION).all()
-    if is_exact and len(ordered) >= MIN_POINTS_PER_BEAM * len(starts):
-        return ordered[(starts + ends) // 2]
-    return ordered[:0]
+    if not is_exact or not MIN_BEAMS <= len(starts) <= len(ordered) / MIN_POINTS_PER_BEAM:
+        return ordered[:0]
+    beams = ordered[(starts + ends) // 2]
+    # Stray points would pass for beams, but some of them lie much too close to one.
+    gaps = np.diff(beams)
+    return beams if gaps.min() > 0.25 * np.quantile(gaps, 0.25) else beams[:0]
 
 
 def beam_tables(elevation: np.ndarray) -> list[np.ndarray]:
     """Return each table of rising beam angles that fits the elevations (N,). Often there is one."""
     tables: dict[int, np.ndarray] = {}
-    for beams in (*(_beams_under(elevation, blur) for blur in BLURS), _exact_beams(elevation)):
+    for beams in (*(_beams_under(elevation, blur) for blur in BLURS), exact_beams(elevation)):
         if not MIN_BEAMS <= len(beams) <= MAX_BEAMS:
             continue
         own = nearest_beam(elevation, beams)

@@ -267,11 +267,13 @@ def _rows_from_fields(rays: Rays, samples: list[Sample], *, grid: bool) -> Itera
 
 def _rows_from_beams(rays: Rays) -> Iterator[Rows]:
     """Yield the ways to give rows by elevation, the simplest first: even rows, then beam tables."""
-    found = beam_finding.beam_tables(rays.elevation[rays.far])
+    found = sorted(beam_finding.beam_tables(rays.elevation[rays.far]), key=len)
+    # Near points may stray from their beams. If none does, a beam with only those counts too.
+    exact = beam_finding.exact_beams(rays.elevation)
+    if 0 < len(exact) <= beam_finding.MAX_BEAMS:
+        found.insert(0, exact)
     tables = [np.unique(beam_finding.with_silent_beams(beams).round(3)) for beams in found]
-    for beams in sorted(
-        tables, key=lambda beams: (not beam_finding.evenly_spaced(beams), len(beams))
-    ):
+    for beams in sorted(tables, key=lambda beams: not beam_finding.evenly_spaced(beams)):
         count = len(beams)
         if beam_finding.evenly_spaced(beams):
             yield sizing.even_rows(rays, beams[-1], beams[0], count, f"{count} evenly spaced beams")

@@ -155,7 +155,7 @@ def test_the_ground_plane(seed, roll, pitch, hanging):
     [
         ("sensors/vlp16.pcd", 16, 16),
         ("sensors/xt32.pcd", 32, 32),
-        ("sensors/pandar40p.pcd", 40, 36),
+        ("sensors/pandar40p.pcd", 40, 38),
         ("sensors/at128.pcd", 128, 80),
         ("sensors/vls128.pcd", 128, 127),
         ("single/128-beams.pcd", 128, 128),
@@ -185,9 +185,20 @@ def test_beams_that_meet_only_a_pole_are_told_by_their_exact_elevations():
     rays = np.column_stack([np.cos(up) * np.cos(left), np.cos(up) * np.sin(left), np.sin(up)])
     order = np.random.default_rng(0).permutation(len(up))
     assert beam_tables(np.degrees(up))[-1] == pytest.approx(beams)
-    assert surveyed(
-        [as_scan((rays[order] * np.linspace(3, 4, len(up))[:, None]).astype("f4"))]
-    ).img_prop.height <= len(beams)
+    # The three lowest meet only the floor, near the sensor.
+    ranges = np.where(up < np.radians(-15), 1.5, np.linspace(3, 4, len(up)))
+    sensor = surveyed([as_scan((rays * ranges[:, None])[order].astype("f4"))])
+    assert sensor.beams[::-1] == pytest.approx(beams, abs=0.01)
+
+
+@pytest.mark.parametrize("strays", [1, 12])
+def test_stray_points_among_exact_elevations_get_no_rows(strays):
+    rng = np.random.default_rng(0)
+    up = np.radians(np.append(np.arange(-15, 16, 2).repeat(900), rng.uniform(-15, 15, strays)))
+    left = np.radians(np.resize(np.arange(0, 360, 0.4), len(up)))
+    rays = np.column_stack([np.cos(up) * np.cos(left), np.cos(up) * np.sin(left), np.sin(up)])
+    ranges = rng.uniform(5, 6, (len(up), 1))
+    assert surveyed([as_scan((rays * ranges).astype("f4"))]).img_prop.height == 16
 
 
 @pytest.mark.slow
@@ -196,9 +207,10 @@ def test_beams_that_meet_only_a_pole_are_told_by_their_exact_elevations():
     [
         ("kitti/sequences/08", lambda x, y, z: x < 0, 64),
         ("kitti/sequences/08", lambda x, y, z: y > 0, 64),
+        ("single/rellis-000104.bin", lambda x, y, z: x > 0, 64),
         ("sensors/vls128.pcd", lambda x, y, z: (x > 0) & (x * x + y * y + z * z < 25), 128),
     ],
-    ids=["rear half", "left half", "front half within 5 m"],
+    ids=["rear half", "left half", "front half", "front half within 5 m"],
 )
 def test_a_cut_cloud_keeps_its_beams(shared, name, kept, beams):
     xyz = loose_scans([shared / "data" / name])[0].read(BLIND).xyz
