@@ -1,13 +1,14 @@
-"""How good each preset's model is on places that it has not seen, after minutes on one thread.
+"""How good a preset's model is on places that it has not seen, after a short run on one thread.
 
-Without --presets, this makes the manual's table. With --folds, the test places stay unseen: each
-seed trains on five of kitti-90's seven training places and scores two others, to choose a recipe.
+With --folds, the test places stay unseen: each seed trains on five of kitti-90's seven training
+places and scores two others, to choose a recipe.
 A run that is finished is not repeated, so the same command continues after an interruption.
 """
 
 import argparse
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -19,8 +20,6 @@ from rangeseg.common.text import table
 # Each has houses and cars. The motorway, 01, has next to none, and is always trained on.
 FOLDS = ([0, 4], [2, 3], [5, 7])
 SCORES = {"kitti-90": "mIoU-11", "nuscenes-thin": "mIoU of present"}
-# The manual's rows: a data set and a preset.
-TABLE = [(name, preset) for name in SCORES for preset in ("small", "res")]
 
 
 def score(data_set: str, result: Result) -> float:
@@ -44,21 +43,19 @@ def data_flags(data_set: str, preset: str, seed: int, flags: argparse.Namespace)
     return ["-c", preset, "-d", "semantic-kitti", "--root", root, "--set", split]
 
 
-def measure(
-    data_set: str, preset: str, steps: int | None, flags: argparse.Namespace
-) -> list[Result]:
+def measure(data_set: str, preset: str, flags: argparse.Namespace) -> list[Result]:
     name = f"{data_set}-{Path(preset).stem}"
     length: list[object] = ["--minutes", flags.minutes]
-    if steps:
-        name += f"-{steps}-steps"
-        length = ["--set", *runs.length(steps)]
+    if not flags.minutes:
+        name += f"-{flags.steps}-steps"
+        length = ["--set", *runs.length(flags.steps)]
     jobs = []
     for seed in flags.seeds:
         settings = ["--set", *runs.SETTINGS, f"train.seed={seed}", *flags.set]
         arguments = [*data_flags(data_set, preset, seed, flags), *length, *settings]
         jobs.append((flags.output / f"{name}-seed{seed}", arguments))
     # A timed run must have the machine to itself.
-    with ThreadPoolExecutor(cores() if steps else 1) as pool:
+    with ThreadPoolExecutor(1 if flags.minutes else cores()) as pool:
         return list(pool.map(lambda job: runs.trained(*job), jobs))
 
 
@@ -70,10 +67,10 @@ def main() -> None:
     add("--data", type=Path, default=runs.DATA, help="holds the data sets")
     add("-o", "--output", type=Path, default=Path("logs/accuracy"))
     add("--sets", nargs="+", choices=SCORES, default=list(SCORES))
-    add("--presets", nargs="+", help="names or files; each runs on each data set")
+    add("--presets", nargs="+", default=["small"], help="names or files")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    add("--minutes", type=float, default=3)
-    add("--steps", type=int, help="in the place of --minutes; such runs go side by side")
+    add("--steps", type=int, default=1000)
+    add("--minutes", type=float, help="in the place of --steps; such runs go one after the other")
     add("--folds", action="store_true", help="cross-validate on kitti-90's training places")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every run")
     flags = parser.parse_args()
@@ -82,13 +79,9 @@ def main() -> None:
     if missing := [name for name in data_sets if not (flags.data / name).is_dir()]:
         parser.error(f"{flags.data} has no {missing[0]}. Name its folder with --data.")
 
-    cases = [case for case in TABLE if case[0] in data_sets]
-    if flags.presets:
-        cases = [(data_set, preset) for data_set in data_sets for preset in flags.presets]
-
     rows = []
-    for data_set, preset in cases:
-        results = measure(data_set, preset, flags.steps, flags)
+    for data_set, preset in product(data_sets, flags.presets):
+        results = measure(data_set, preset, flags)
         rows.append(
             (
                 f"{data_set}, {SCORES[data_set]}, {preset}",

@@ -17,7 +17,8 @@ from statistics import median
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
-from benchmarks.accuracy import CHECKOUT, DATA
+from benchmarks.checkouts import CHECKOUT
+from benchmarks.runs import DATA
 from rangeseg.common.text import table
 from rangeseg.dataset.bags import Bag
 from rangeseg.dataset.bags.clouds import POINT_CLOUD

@@ -1,5 +1,6 @@
-"""The GPU benchmark must still work on the rare day that a GPU is at hand."""
+"""The benchmarks must still work on the rare day that they are run, above all the GPU's."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -9,6 +10,14 @@ import pytest
 from benchmarks.gpu import Report
 from benchmarks.gpu_sides import covered
 from tests.helpers import CHECKOUT
+
+
+def test_every_benchmark_of_the_manual_can_be_imported():
+    manual = (CHECKOUT / "docs/benchmarks.md").read_text()
+    names = set(re.findall(r"python -m (benchmarks\.\w+)", manual))
+    assert len(names) > 10
+    for name in names:
+        assert importlib.import_module(name).__doc__
 
 
 def report_of(folder, *flags):
