@@ -168,6 +168,9 @@ def quantise(model: ModelProto, layers: list[str], inputs: list[np.ndarray]) -> 
         result = onnx.load(after)
     _quantise_before_lookups(result)
     result.producer_name = model.producer_name  # by which `is_onnx` knows the file
+    # The quantiser adds an entry that is not JSON, and a robot's program reads every entry as that.
+    del result.metadata_props[:]
+    result.metadata_props.extend(model.metadata_props)
     set_metadata(result, {"precision": "int8"})
     return result
 

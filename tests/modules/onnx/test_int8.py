@@ -1,3 +1,4 @@
+import json
 import re
 from copy import deepcopy
 
@@ -27,6 +28,11 @@ def test_the_point_form_in_int8(small, exported, cli, tmp_path):
     model = onnx.load(tmp_path / "m.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
+    own, in_full = (
+        {entry.key: json.loads(entry.value) for entry in each.metadata_props}
+        for each in (model, onnx.load(exported))
+    )
+    assert own.keys() == in_full.keys() and own["precision"] == "int8"
     graph = Graph(model)
     in_fp32 = [node.input[1] in graph.constants for node in graph.convolutions]
     assert in_fp32[0] and in_fp32[-1] and sum(in_fp32) < len(in_fp32) / 2
