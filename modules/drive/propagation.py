@@ -143,12 +143,17 @@ class Propagation:
 
     def _on_points(self, fused: Fused, decision: Decision) -> Finished:
         own, frame = fused.own, fused.frame
-        if self.labeller and self.drive.is_alone(fused.number):
-            assert own.confidence is not None
-            classes = np.where(own.confidence > 0, own.classes, self.classes.void)
-            return own._replace(classes=classes, confidence=own.confidence / np.float32(1 + DOUBT))
         classes = frame.to_points(decision.classes, self.classes.void)
-        return own._replace(classes=classes, confidence=frame.to_points(decision.confidence, 0))
+        confidence = frame.to_points(decision.confidence, 0)
+        if self.labeller:
+            assert own.confidence is not None
+            if self.drive.is_alone(fused.number):
+                classes[:], confidence[:] = self.classes.void, 0
+            # A lone point's doubtful vote may come to nothing. It keeps the model's label too.
+            undecided = (confidence == 0) & (own.confidence > 0)
+            classes[undecided] = own.classes[undecided]
+            confidence[undecided] = own.confidence[undecided] / (1 + DOUBT)
+        return own._replace(classes=classes, confidence=confidence)
 
     def _sources_for(self, number: int, frame: Frame) -> list[int]:
         """Return the labelled frames before and after a frame, and others at the same place."""

@@ -88,6 +88,7 @@ def test_with_a_model_it_beats_that_and_knows_how_good_it_is(cli, trained, drive
     text = cli(*line)
     cli("predict", trained, drive, "-o", "alone")
     truth = labels_in(drive)
+    assert all(ids.all() for ids in labels_in(Path("out")).values())  # 0 is no label
     accuracy = right_share(labels_in(Path("out")), truth)
     assert accuracy > max(0.97, right_share(labels_in(Path("alone")), truth) + 0.02)
     assert abs(float(re.search(r"estimated accuracy: (\S+)%", text)[1]) / 100 - accuracy) < 0.03
