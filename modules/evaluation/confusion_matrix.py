@@ -98,6 +98,12 @@ class ConfusionMatrix:
         return float(self.scored.trace() / max(self.scored.sum(), 1))
 
     @property
+    def mean_class_accuracy(self) -> float:
+        """The mAcc: the share of a class's points that are found, averaged over those present."""
+        recall = self.scored.diagonal() / np.maximum(self.support, 1)
+        return _mean(recall[self.averaged & (self.support > 0)])
+
+    @property
     def right_share(self) -> float:
         """The share of all scored points that were predicted rightly."""
         return float(self.scored.trace() / max(self.support.sum(), 1))
@@ -111,6 +117,7 @@ class ConfusionMatrix:
             "miou": self.miou,
             "miou_present": self.miou_present,
             "accuracy": self.accuracy,
+            "mean_class_accuracy": self.mean_class_accuracy,
             "iou": dict(zip(self.names, self.iou.tolist(), strict=True)),
             "points": dict(zip(self.names, self.support.tolist(), strict=True)),
         }

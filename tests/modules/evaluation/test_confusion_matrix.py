@@ -30,3 +30,5 @@ def test_iou_and_accuracy_follow_semantickittis_definitions(seed, scoring):
     )
     assert scores.miou_present == pytest.approx(ious[:4].mean())
     assert scores.accuracy == pytest.approx(hits.sum() / np.sum(predicted > 0))
+    recalls = [np.mean(predicted[truth == c] == c) for c in np.unique(truth)]
+    assert scores.mean_class_accuracy == pytest.approx(np.mean(recalls))
