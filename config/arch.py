@@ -4,7 +4,9 @@ import math
 from typing import Annotated, Literal
 
 from pydantic import (
+    BeforeValidator,
     Field,
+    JsonValue,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -15,6 +17,7 @@ from typing_extensions import Self
 
 from rangeseg.config.schema import Chance, Count, Name, Natural, NonNegative, Positive, Section
 from rangeseg.config.sensor import MAX_STRIDE, Sensor, Width
+from rangeseg.config.yaml_io import typed
 
 # The projection numbers pixels in float32.
 MAX_PIXELS = 2**24
@@ -28,30 +31,29 @@ class Network(Section):
     """The network and its size."""
 
     name: Name = "res"
-    """The network: `unet`, `res`, `hardnet` or `fid`. `--network` sets it to `custom`."""
+    """The network: `voxel_unet`, `unet`, `res`, `hardnet` or `fid`. `--network` sets it to
+    `custom`."""
+    args: Annotated[dict[str, JsonValue], BeforeValidator(typed)] = Field(default_factory=dict)
+    """Keywords for your own network, as in `{width: 64, dropout: 0.1}`."""
     activation: Literal["LeakyReLU", "Hardswish", "SiLU", "ReLU"] = "Hardswish"
     """The activation function."""
     channels: Annotated[int, Field(ge=2, le=1024)] = 128
     """The network's width. 16 to 32 suit a CPU."""
     blocks: tuple[Blocks, Blocks, Blocks, Blocks] = (3, 4, 6, 3)
     """The number of residual blocks in each of the four stages, if the network has such blocks.
-    With voxels, the first two are the image's stages. The third counts the convolutions in the two
-    finer sizes of voxels together, and the last those on the way down in each coarser size."""
+    In `voxel_unet`, the first two are the image's stages. The third counts the convolutions in the
+    two finer sizes of voxels together, and the last those on the way down in each coarser size."""
     column_stride: Annotated[int, Field(ge=0, le=MAX_STRIDE)] = 0
     """A network that groups columns takes this many together, and parts them again at its end. 0
     means as many as make up 0.7 degrees, which are 4 of a full turn's 2,048."""
     voxel_size: Annotated[float, Field(ge=0, le=10)] = 0
-    """The width of `unet`'s finest voxels in metres. With 0 it has none, and looks at its image
-    from above instead."""
+    """The width of `voxel_unet`'s finest voxels in metres. Setting it to 0 gives `unet`, which
+    has none, and looks at its image from above instead."""
     head_channels: Annotated[int, Field(ge=0, le=4096)] = 0
     """The width of the head's first layer in CENet's three networks. 0 means twice `channels`, or
     four times for `fid`."""
     aux_heads: bool = True
     """Whether auxiliary heads on the encoder's stages are trained with the same loss."""
-
-    @property
-    def has_voxels(self) -> bool:
-        return self.name.lower() == "unet" and self.voxel_size > 0
 
 
 class Loss(Section):
@@ -97,6 +99,9 @@ class Cosine(Section):
     """The length of each cycle's warm-up, in epochs."""
     gamma: Positive = 1
     """Each restart multiplies `max_lr` by this."""
+    restarts: list[Annotated[int, Field(ge=2)]] = Field(default_factory=list)
+    """The epochs, counted from 1, with which a new cycle begins. They take the place of
+    `first_cycle` and `cycle`, and the last cycle ends with the run."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -347,13 +352,6 @@ class Arch(Section):
 
     @field_validator("dataset")
     @classmethod
-    def _with_coordinates(cls, dataset: Dataset, info: ValidationInfo) -> Dataset:
-        network = info.data.get("network")
-        sensor = dataset.sensor.with_coordinates(bool(network and network.has_voxels))
-        return dataset.model_copy(update={"sensor": sensor})
-
-    @field_validator("dataset")
-    @classmethod
     def _suits_post(cls, dataset: Dataset, info: ValidationInfo) -> Dataset:
         post = info.data.get("post")
         if post and post.rotations > 1 and not dataset.sensor.full_circle:
@@ -362,6 +360,10 @@ class Arch(Section):
         if post and size.height * size.width * post.interleave > MAX_PIXELS:
             raise ValueError(f"img_prop times post.interleave exceeds {MAX_PIXELS:,} pixels.")
         return dataset
+
+    @property
+    def trains_aux_heads(self) -> bool:
+        return self.network.aux_heads and self.loss.aux_weight > 0
 
     @property
     def wraps_in_training(self) -> bool:

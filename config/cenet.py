@@ -92,6 +92,12 @@ def translate_keys(keys: Tree, where: str, problems: list[str]) -> tuple[Tree, d
     return keys, moved
 
 
+def describe_all_classes(tables: Tree) -> bool:
+    """Tell whether some class tables begin with class 0, and so do not just amend other classes."""
+    inverses = _take(deepcopy(tables), "learning_map_inv")
+    return any(isinstance(table, dict) and "0" in map(str, table) for table in inverses)
+
+
 def was_trained_on_poss(keys: Tree) -> bool:
     """Tell whether an architecture file is that of CENet's own SemanticPOSS weights."""
     return any(match(value, ["poss"]) for value in _take(deepcopy(keys), "dataset.scans"))

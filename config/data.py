@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_serializer, model_validator
 from typing_extensions import Self
 
-from rangeseg.config.schema import Name, NonNegative, Section, Tree
+from rangeseg.common.errors import did_you_mean
+from rangeseg.config.schema import Name, NonNegative, Positive, Section, Tree
 
 # A .label file keeps the class in 16 bits, and 65535 stands for "no label" there.
 NO_LABEL = 65535
@@ -19,16 +20,23 @@ LabelType = Literal[
     "uint32", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64", "text"
 ]
 SPLITS = ("train", "valid", "test")
+# An entry of a split that ends in one of these may be a list of scans.
+LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
 # No benchmark has these layouts, so no benchmark's score applies to them.
 OWN_LAYOUTS = ("folder", "pointcept", "bag")
 # The servers of these benchmarks refuse a prediction that holds an ignored class.
 LAYOUTS_WITHOUT_IGNORED_CLASS = ("nuscenes",)
 
 
+def _as_share(value: Any) -> Any:
+    return float(value.strip("% ")) / 100 if str(value).endswith("%") else value
+
+
 class Split(Section):
     """Which scans serve which purpose. The layout decides what the entries name: sequences, list
     files (`rellis`), scenes or table folders (`nuscenes`), bags (`bag`), or folders, files and
-    ranges such as `first.pcd .. last.pcd` (`folder`)."""
+    ranges such as `first.pcd .. last.pcd` (`folder`). In every layout, an entry may also be a text
+    file that names one scan on each line."""
 
     train: list[str] = Field(default_factory=list)
     """The scans to train on."""
@@ -36,6 +44,8 @@ class Split(Section):
     """The scans to score on."""
     test: list[str] = Field(default_factory=list)
     """Further scans to predict, which need no labels."""
+    train_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_share)] = 1
+    """`train` is cut down to this share of its scans, evenly spaced. Write `0.01` or `1%`."""
 
 
 def _as_rgb(value: Any) -> Any:
@@ -62,6 +72,10 @@ class ClassEntry(Section):
     """The colour, as `[red, green, blue]` or as in `"#ff8000"`. Without it, rangeseg picks one."""
     ignore: bool = False
     """Whether the class is left out of the loss and the score, and is never predicted."""
+    weight: Positive = 1
+    """A factor on the class's weight in the loss, which otherwise follows from its share."""
+    aliases: list[str] = Field(default_factory=list)
+    """Further names, by which the classes of another model or data set are matched with it."""
 
     @model_validator(mode="after")
     def _has_an_id(self) -> Self:
@@ -73,7 +87,9 @@ class ClassEntry(Section):
     def plain(self) -> Tree:
         """Return the entry as it is written into a file."""
         color = {"color": list(self.color)} if self.color else {}
-        return {"name": self.name, "ids": list(self.ids), **color, "ignore": self.ignore}
+        entry = {"name": self.name, "ids": list(self.ids), **color, "ignore": self.ignore}
+        entry |= {"weight": self.weight} if self.weight != 1 else {}
+        return entry | ({"aliases": list(self.aliases)} if self.aliases else {})
 
 
 class Data(Section):
@@ -91,6 +107,11 @@ class Data(Section):
     """For `layout: bag`, the topic of the clouds, if a bag has several."""
     label_root: str | None = None
     """The folder that takes the place of `root` for the labels, if they lie in another tree."""
+    train_label_root: str | None = None
+    """The same for the labels of `split.train` alone."""
+    train_label_folder: str | None = None
+    """The name of the folders that take the place of `labels` for `split.train`, such as
+    `scribbles`."""
     label_field: str | None = None
     """The scans' field that holds the labels, if those have no file of their own."""
     label_type: LabelType = "uint32"
@@ -104,6 +125,9 @@ class Data(Section):
     """The mIoU is the mean over all classes, over those seen in the truth or the prediction, or
     over those present in the truth. For `folder`, `pointcept` and `bag` it is `present` unless it
     is set."""
+    scored_classes: list[str] = Field(default_factory=list)
+    """The names of the classes that the mIoU counts. If empty, it counts all that are not ignored.
+    The others are still learnt and predicted."""
     allow_overlap: bool = False
     """Whether validation scans may be trained on. Their scores are then marked as seen data."""
     split: Split
@@ -132,9 +156,10 @@ class Data(Section):
     @field_validator("classes")
     @classmethod
     def _are_distinct(cls, classes: list[ClassEntry]) -> list[ClassEntry]:
+        names = [{e.name.lower(), *map(str.lower, e.aliases)} for e in classes if not e.ignore]
         uses = {
             "id": Counter[object](raw_id for entry in classes for raw_id in set(entry.ids)),
-            "name": Counter[object](entry.name.lower() for entry in classes if not entry.ignore),
+            "name": Counter[object](name for of_class in names for name in of_class),
         }
         problems = [
             f"{count} classes have the {kind} {value}. Make them one, or change it."
@@ -157,6 +182,18 @@ class Data(Section):
             raise ValueError("content is all zero. Leave it out to have it measured.")
         return self
 
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        names = [entry.name.lower() for entry in self.classes if not entry.ignore]
+        for name in self.scored_classes:
+            if name.lower() not in names:
+                raise ValueError(
+                    f"scored_classes has no class '{name}'. {did_you_mean(name, names)}"
+                )
+        if self.label_field and (self.train_label_root or self.train_label_folder):
+            raise ValueError("with label_field, the training labels have no folder of their own.")
+        return self
+
     @property
     def class_of_id(self) -> dict[int, int]:
         """The index of each id's class."""
@@ -170,5 +207,6 @@ class Data(Section):
             "classes.predicted_ids": {c: e.ids[0] for c, e in classes.items() if e.ids},
             "classes.ids": self.class_of_id,
             "classes.colors": {c: list(e.color) for c, e in classes.items() if e.color},
+            "classes.weights": {e.name: e.weight for e in self.classes if e.weight != 1},
             "classes.ignored": [c for c, entry in classes.items() if entry.ignore],
         }

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +14,8 @@ from typing_extensions import Self
 from rangeseg.common.errors import UserError, did_you_mean, refuse
 from rangeseg.common.files import expand
 from rangeseg.config import cenet, migrate, yaml_io
-from rangeseg.config.arch import DEFAULT_TERMS, Arch
-from rangeseg.config.data import Data
+from rangeseg.config.arch import DEFAULT_TERMS, Arch, Network
+from rangeseg.config.data import LIST_SUFFIXES, SPLITS, ClassEntry, Data
 from rangeseg.config.presets import PRESETS, preset_names
 from rangeseg.config.schema import (
     Section,
@@ -33,8 +33,11 @@ Overrides = Sequence[str] | Mapping[str, Any]
 # For a key whose values are the entries of a table in the code, those entries.
 Choices = Mapping[str, Collection[str]]
 S = TypeVar("S", bound=Section)
-# The key by which an architecture file names the preset that its keys are laid over.
+# The key by which a file names the preset that its keys are laid over.
 PRESET = "preset"
+ROOTS = ("root", "label_root", "train_label_root")
+# The default sensor fires 2,048 times in a turn, and the U-Nets want a column for each.
+FULL_WIDTH = {"dataset": {"sensor": {"img_prop": {"width": 2048}}}}
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Config:
 
     arch: Arch
     data: Data
+    # The architecture keys that the user has set, each with its source and its value there.
+    chosen: Mapping[str, tuple[str, Any]] = field(default_factory=dict, compare=False)
 
     @property
     def sensor(self) -> Sensor:
@@ -74,7 +79,8 @@ class Config:
 
     def changed(self, overrides: Overrides, root: Path | None = None) -> "Config":
         """Return a checked copy, changed as `--set` and `--root` would change it."""
-        return restore_config(self.plain(), "the stored configuration", overrides, root)
+        config = restore_config(self.plain(), "the stored configuration", overrides, root)
+        return replace(config, chosen=self.chosen)
 
     def differences(self, other: "Config") -> Iterator[tuple[str, Any, Any]]:
         """Yield (key, own value, other value) for each key in which two configurations differ."""
@@ -110,6 +116,8 @@ def merge(base: Tree, top: Tree, kind: type[Section]) -> Tree:
     result = dict(base)
     if kind is Sensor and isinstance(top.get("features"), list):
         result |= _statistics_that_stay(base, top["features"])
+    if kind is Network:
+        top = migrate.with_unet_named(base, top)
     for key, value in top.items():
         inner, below = type_at(kind, [key]), result.get(key)
         if isinstance(value, dict) and is_section(inner):
@@ -169,6 +177,7 @@ class _Assembly:
         self.trees: dict[type[Section], Tree] = {kind: {} for kind in kinds}
         self.layers: dict[type[Section], list[_Layer]] = {kind: [] for kind in kinds}
         self.knn_switch = cenet.KnnSwitch()
+        self.folders: list[Path] = []  # to which the paths of the layers are relative
 
     def add(self, kind: type[Section], raw: Any, source: str, blank_clears: bool = False) -> None:
         """Lay the keys `raw` of an architecture file or a data file over those added so far."""
@@ -208,14 +217,30 @@ class _Assembly:
             self.trees[cenet.ClassTables] = {}
             self.trees[Data].pop("content", None)
         elif tables:
+            if source != "--set" and cenet.describe_all_classes(tables):
+                self.trees[Data].pop("classes", None)  # those of the file's preset
+                self.trees[Data].pop("content", None)
             self.add(cenet.ClassTables, tables, source, blank_clears)
         return {key: value for key, value in raw.items() if key not in tables}
 
     def anchor(self, folder: Path) -> None:
         """Make the roots that have been given so far absolute, as seen from `folder`."""
-        for key in ("root", "label_root"):
+        self.folders.append(folder)
+        for key in ROOTS:
             if isinstance(place := self.trees[Data].get(key), str):
                 self.trees[Data][key] = str((folder / expand(place)).resolve())
+
+    def anchor_lists(self, data: Data) -> Data:
+        """Return `data` with the whole path of each list file that does not lie below its root."""
+
+        def anchored(entry: str) -> str:
+            if not entry.lower().endswith(LIST_SUFFIXES) or Path(data.root or "", entry).exists():
+                return entry
+            places = (folder / expand(entry) for folder in reversed(self.folders))
+            return next((str(place.resolve()) for place in places if place.is_file()), entry)
+
+        splits = {name: list(map(anchored, getattr(data.split, name))) for name in SPLITS}
+        return data.model_copy(update={"split": data.split.model_copy(update=splits)})
 
     def override(self, overrides: Overrides, root: Path | None) -> None:
         """Lay the keys of `--set` and `--root` over those of the files."""
@@ -223,6 +248,9 @@ class _Assembly:
             first, *rest = key.split(".")
             if cenet.our_key(key).lower().rpartition(".")[0] == "loss.terms":
                 value = self.terms_with(rest.pop(), value)
+            if match(first, ["classes"]) and len(rest) == 2:
+                self.change_class(rest[0], rest[1], value)
+                continue
             for part in reversed(rest):
                 value = {part: value}
             if match(first, Arch.model_fields):
@@ -244,6 +272,31 @@ class _Assembly:
         given = loss.get("terms") if isinstance(loss, dict) else None
         terms = given if isinstance(given, dict) else DEFAULT_TERMS
         return {**terms, match(term, terms) or term: weight}
+
+    def change_class(self, which: str, key: str, value: Any) -> None:
+        """Change a key of one class, for `--set classes.NAME.KEY=VALUE`. NAME may be its index."""
+        if self.trees[cenet.ClassTables]:
+            self.translate_tables()
+            self.trees[cenet.ClassTables] = {}
+        classes = self.trees[Data].get("classes", [])
+        names = [str(entry.get("name")) for entry in classes if isinstance(entry, dict)]
+        if not match(which, names) and which.isdecimal() and int(which) < len(names):
+            which = names[int(which)]
+        entry = classes[names.index(choose(which, names, f"--set: classes.{which}"))]
+        entry[choose(key, ClassEntry.model_fields, f"--set: classes.{which}.{key}")] = value
+        self.trees[Data]["classes"] = normalise(classes, list[ClassEntry], "", self.problems, True)
+        self.layers[Data].append(_Layer("--set", {"classes": classes}, {}))
+
+    def chosen(self, files: Collection[str]) -> dict[str, tuple[str, Any]]:
+        """Return the architecture keys that the user has set, in `--set` or in one of `files`."""
+        keys = list(all_keys(Arch))
+        chosen: dict[str, tuple[str, Any]] = {}
+        for layer in self.layers[Arch]:
+            given = {key: value for key in keys for value in _values_at(layer.keys, key)}
+            # A run's own file holds nearly every key, and nobody has picked those.
+            if layer.source in ("--set", *files) and len(given) < len(keys) / 2:
+                chosen |= {key: (layer.source, yaml_io.typed(v)) for key, v in given.items()}
+        return chosen
 
     def check_choices(self, choices: Choices) -> None:
         """Check that each key of `choices` has one of the values that are listed for it."""
@@ -288,13 +341,15 @@ class _Assembly:
     def translate_tables(self) -> None:
         """Lay CENet's tables over the classes below them, and make the result the classes."""
         tables, data = self.trees[cenet.ClassTables], self.trees[Data]
+        below: list[ClassEntry] = []
         if "classes" in data:
             with suppress(ValidationError):  # the check of the whole file reports it
                 below = Data.model_validate({"split": {}, "classes": data["classes"]}).classes
                 tables = merge(cenet.tables_of(below), tables, cenet.ClassTables)
         self.trees[cenet.ClassTables] = tables
         if checked := self.validate(cenet.ClassTables):
-            data["classes"] = checked.as_classes()
+            extras = {e.name: {"weight": e.weight, "aliases": e.aliases} for e in below}
+            data["classes"] = [e | extras.get(e["name"], {}) for e in checked.as_classes()]
         elif "classes" not in data:  # a stand-in, so that the other keys can still be checked
             data |= {"classes": [{"name": "class", "ids": [0]}], "content": {}}
 
@@ -305,13 +360,13 @@ class _Assembly:
         arch, data = self.validate(Arch), self.validate(Data)
         refuse(self.problems)
         assert arch and data
-        return Config(arch, data)
+        return Config(arch, self.anchor_lists(data))
 
 
 def all_keys(kind: type[Section], where: str = "") -> Iterator[str]:
     """Yield the dotted name of every key in the section `kind` and in the sections inside it."""
-    for name, field in kind.model_fields.items():
-        inner: Any = field.annotation
+    for name, declared in kind.model_fields.items():
+        inner: Any = declared.annotation
         if is_section(inner):
             yield from all_keys(inner, f"{where}{name}.")
         else:
@@ -348,11 +403,16 @@ def sets(overrides: Overrides, key: str) -> bool:
     """Tell whether `overrides` set the architecture key `key`, in any spelling."""
     assembly = _Assembly()
     assembly.override(overrides, None)
-    tree = assembly.trees[Arch]
-    *sections, name = key.split(".")
-    for section in sections:
-        tree = tree.get(section) or {}
-    return name in tree
+    return bool(_values_at(assembly.trees[Arch], key))
+
+
+def _values_at(tree: Any, key: str) -> list[Any]:
+    """Return a list of the value that `tree` has for a dotted key, or an empty one."""
+    for part in key.split("."):
+        if not isinstance(tree, dict) or part not in tree:
+            return []
+        tree = tree[part]
+    return [tree]
 
 
 def load_config(
@@ -368,25 +428,29 @@ def load_config(
     Later layers win: the data file's defaults for the architecture, both files, `overrides` and
     `root`. A preset's name means that preset as it was in the format `preset_format`.
     """
-    data_path = locate(data, "data")
-    raw = migrate.lift_data_file(yaml_io.read_mapping(data_path), data)
-    if data_path.parent == PRESETS / "data":
-        raw = migrate.former_data_preset(data_path.stem, raw, preset_format)
-    for_all, by_network = (_popped(raw, key) for key in ("arch_defaults", "network_defaults"))
-    own = {} if arch is None else _read_arch(arch, preset_format)
+    data_path, data_layers = locate(data, "data"), _read(data, "data", preset_format)
+    for_all, by_network = (
+        [value for layer in data_layers.values() for value in _popped(layer, key)]
+        for key in ("arch_defaults", "network_defaults")
+    )
+    if not (for_all or by_network) and preset_format >= migrate.FIRST_WITH_FULL_WIDTH:
+        by_network = [dict.fromkeys(migrate.UNETS, FULL_WIDTH)]
+    arch_layers = {} if arch is None else _read(arch, "arch", preset_format)
+    users_files = [name for name in arch_layers if locate(name, "arch").parent != PRESETS / "arch"]
 
     def assemble(defaults: list[tuple[str, Any]]) -> Config:
         assembly = _Assembly()
         for key, layer in defaults:
             if layer:
                 assembly.add(Arch, layer, f"{data}: {key}")
-        for source, layer in own.items():
+        for source, layer in arch_layers.items():
             assembly.add(Arch, layer, source)
-        assembly.add(Data, raw, str(data))
+        for source, layer in data_layers.items():
+            assembly.add(Data, layer, source)
         assembly.anchor(data_path.parent)
         assembly.override(overrides, root)
         assembly.check_choices(choices or {})
-        return assembly.finish()
+        return replace(assembly.finish(), chosen=assembly.chosen(users_files))
 
     defaults = [("arch_defaults", layer) for layer in for_all]
     config = assemble(defaults)
@@ -402,7 +466,7 @@ def load_config(
 def load_arch(name: str | Path) -> Arch:
     """Return an architecture by itself, without the defaults that a data file may give it."""
     assembly = _Assembly()
-    for source, layer in _read_arch(name, migrate.FORMAT).items():
+    for source, layer in _read(name, "arch").items():
         assembly.add(Arch, layer, source)
     arch = assembly.validate(Arch)
     refuse(assembly.problems)
@@ -412,20 +476,24 @@ def load_arch(name: str | Path) -> Arch:
 
 def preset_of(name: str | Path) -> str | None:
     """Return the architecture preset that `name` is, or that the file `name` is laid over."""
-    path = locate(next(iter(_read_arch(name, migrate.FORMAT))), "arch")
+    path = locate(next(iter(_read(name, "arch"))), "arch")
     return path.stem if path.parent == PRESETS / "arch" else None
 
 
-def _read_arch(name: str | Path, preset_format: int) -> dict[str, Tree]:
-    """Return a file's keys by their source, after those of the preset that it names."""
-    path = locate(name, "arch")
-    content = migrate.lift_arch_file(yaml_io.read_mapping(path), name)
-    if path.parent == PRESETS / "arch":
+def _read(name: str | Path, kind: str, preset_format: int = migrate.FORMAT) -> dict[str, Tree]:
+    """Return a file's keys by their source, after those of the preset that it names.
+
+    `kind` is "arch" or "data".
+    """
+    path = locate(name, kind)
+    lift = migrate.lift_arch_file if kind == "arch" else migrate.lift_data_file
+    content = lift(yaml_io.read_mapping(path), name)
+    if path.parent == PRESETS / kind:
         return {str(name): migrate.former_preset(path.stem, content, preset_format)}
     layers: dict[str, Tree] = {}
     for preset in filter(None, _popped(content, PRESET)):
-        known = choose(str(preset), preset_names("arch"), f"{name}: {PRESET}")
-        layers |= _read_arch(PRESETS / "arch" / f"{known}.yaml", preset_format)
+        known = choose(str(preset), preset_names(kind), f"{name}: {PRESET}")
+        layers |= _read(PRESETS / kind / f"{known}.yaml", kind, preset_format)
     return layers | {str(name): content}
 
 

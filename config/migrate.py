@@ -16,7 +16,11 @@ from typing import Any
 from rangeseg.common.errors import UserError
 from rangeseg.config.schema import Tree, match
 
-FORMAT = 2
+FORMAT = 3
+# The two U-Nets. Up to format 2 both were called `unet`, and `voxel_size` chose between them.
+UNETS = ("unet", "voxel_unet")
+# Before this format, a U-Net got 512 columns if no file gave it any.
+FIRST_WITH_FULL_WIDTH = 3
 # In a prediction folder's record, this begins a source that is not known by its content.
 BY_TIME = "time:"
 
@@ -56,6 +60,16 @@ _ADDED_IN_FORMAT_1: Tree = {
 _KEYS_OF_FORMAT_2: Tree = {"network": {"voxel_size": 0}, "train": {"augment": {"objects": 0}}}
 # The keys that the first checkpoints of format 2 lack, with the values for "not known".
 _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
+# The keys that format 3 has added, with the values that describe the runs before them.
+_KEYS_OF_FORMAT_3: Tree = {
+    "arch": {"network": {"args": {}}, "optimizer": {"cosine": {"restarts": []}}},
+    "data": {
+        "split": {"train_share": 1},
+        "train_label_root": None,
+        "train_label_folder": None,
+        "scored_classes": [],
+    },
+}
 _FORMER_SENSOR: Tree = {
     "features": [
         *("log_range", "intensity", "height_above_ground", "reach_step_up", "reach_step_down"),
@@ -84,29 +98,53 @@ _FORMER_PRESETS: dict[int, dict[str, Tree]] = {
             },
             "dataset": {"sensor": _FORMER_SENSOR},
         },
+        "nuscenes": {"network_defaults": None},
+        "rellis-3d": {"network_defaults": None},
     }
 }
-# For each format, the data presets that had no `network_defaults` yet.
-_WITHOUT_NETWORK_DEFAULTS = {1: ("nuscenes", "rellis-3d")}
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def lift_arch_file(content: Tree, source: object) -> Tree:
     """Return an architecture file's keys in today's form, without its `format` line."""
     version, content = _split_off_format(content, source)
+    if version < 3 and any(match(p, ["small", "large"]) for p in _values_of(content, "preset")):
+        # There, `unet` was the preset's own network, which has voxels.
+        for network in _values_of(content, "network"):
+            for key in network if isinstance(network, dict) else ():
+                if match(key, ["name"]) and match(network[key], ["unet"]):
+                    network[key] = "voxel_unet"
     return lift_arch_keys(content) if version == 1 else content
+
+
+def _values_of(tree: Tree, name: str) -> list[Any]:
+    return [value for key, value in tree.items() if match(key, [name])]
+
+
+def with_unet_named(below: Tree, keys: Tree) -> Tree:
+    """Return the `keys` of the section `network`, to be laid over those `below`.
+
+    A `voxel_size` still chooses between the two U-Nets, and the name `unet` means no voxels.
+    """
+    if not match(keys.get("name", below.get("name")), UNETS):
+        return keys
+    if "voxel_size" not in keys:
+        return keys | {"voxel_size": 0} if match(keys.get("name"), ["unet"]) else keys
+    has_voxels = bool(str(keys["voxel_size"]).strip("0."))
+    return keys | {"name": "voxel_unet" if has_voxels else "unet"}
 
 
 def lift_data_file(content: Tree, source: object) -> Tree:
     """Return a data file's keys in today's form, without its `format` line."""
     version, content = _split_off_format(content, source)
-    if version > 1:
-        return content
+    lifted = lift_arch_keys if version == 1 else lambda keys: keys
     for key, value in content.items():
         if match(key, ["arch_defaults"]):
-            content[key] = lift_arch_keys(value)
-        elif match(key, ["network_defaults"]) and isinstance(value, dict):
-            content[key] = {name: lift_arch_keys(keys) for name, keys in value.items()}
+            content[key] = lifted(value)
+        elif match(key, ["network_defaults"]) and isinstance(value, dict) and version < 3:
+            content[key] = {name: lifted(keys) for name, keys in value.items()}
+            for keys in _values_of(content[key], "unet"):
+                content[key].setdefault("voxel_unet", keys)
     return content
 
 
@@ -132,23 +170,41 @@ def _is_switch(value: object) -> bool:
 
 
 def former_preset(name: str, content: Tree, version: int) -> Tree:
-    """Return today's `content` of an architecture preset as it was in the format `version`."""
+    """Return today's `content` of a preset as it was in the format `version`."""
     return _with_missing(_FORMER_PRESETS.get(version, {}).get(name, {}), content)
-
-
-def former_data_preset(name: str, content: Tree, version: int) -> Tree:
-    """Return today's `content` of a data preset as it was in the format `version`."""
-    if name in _WITHOUT_NETWORK_DEFAULTS.get(version, ()):
-        return content | {"network_defaults": None}
-    return content
 
 
 def lift_checkpoint(content: Tree, source: object) -> Tree:
     """Return a checkpoint's dict in today's form."""
-    if _readable(content["rangeseg_format"], source) == FORMAT:
-        return (
-            content if content.keys() >= _ADDED_IN_FORMAT_2.keys() else _ADDED_IN_FORMAT_2 | content
-        )
+    version = _readable(content["rangeseg_format"], source)
+    if version == FORMAT:
+        return content
+    lifted = _ADDED_IN_FORMAT_2 | (_checkpoint_of_format_1(content) if version == 1 else content)
+    lifted |= {"rangeseg_format": FORMAT, "config": _lift_config(content["config"], version)}
+    lifted |= {"files_digest": "", "changes": []}
+    lifted["user_code"] = [record | {"modules": {}} for record in lifted["user_code"]]
+    return _without_wrapper(lifted) if _has_users_network(content["config"]) else lifted
+
+
+def _has_users_network(config: Tree) -> bool:
+    arch = config["arch"]
+    return "custom" in (arch.get("network", {}).get("name"), arch["train"].get("pipeline"))
+
+
+def _without_wrapper(content: Tree) -> Tree:
+    """Lift a user's network, which was held in a wrapper called `module`, and in channels-last."""
+    train = content["config"]["arch"]["train"]
+    train["freeze"] = [part.removeprefix("module.") for part in train.get("freeze", [])]
+    for key in ("state_dict", "live_weights"):
+        if content.get(key):
+            content[key] = {name.removeprefix("module."): w for name, w in content[key].items()}
+    # A fused optimiser takes its state to lie in memory as the weights do.
+    for state in content.get("optimizer", {}).get("state", {}).values():
+        state.update({name: tensor.contiguous() for name, tensor in state.items()})
+    return content
+
+
+def _checkpoint_of_format_1(content: Tree) -> Tree:
     weights = content["state_dict"].items()
     parameters = sum(w.numel() for name, w in weights if not name.endswith(_NORM_BUFFERS))
     added: Tree = {
@@ -160,11 +216,8 @@ def lift_checkpoint(content: Tree, source: object) -> Tree:
         "pretrained": None,
         "minutes": None,
         "preset_format": 1,
-        **_ADDED_IN_FORMAT_2,
     }
     lifted = added | content
-    lifted["rangeseg_format"] = FORMAT
-    lifted["config"] = _lift_config(content["config"])
     for scans in ("trained_on", "validated_on"):
         lifted[scans] = _lift_scan_keys(lifted[scans])
     if "state" in content:
@@ -174,26 +227,24 @@ def lift_checkpoint(content: Tree, source: object) -> Tree:
 
 def lift_prediction_record(content: Tree, source: object) -> Tree:
     """Return the record of a prediction folder in today's form."""
-    if _readable(content.get("format", 1), source) == FORMAT and "digests" in content:
+    version = _readable(content.get("format", 1), source)
+    content = content | {"format": FORMAT, "config": _lift_config(content["config"], version)}
+    if "digests" in content:
         return content
     settings = {"format": "label"} | content["settings"]
-    config = (
-        content["config"] if content.get("format") == FORMAT else _lift_config(content["config"])
-    )
     # A scan was known by its name, size and time, and the written files had no digests.
     sources = {name: f"{BY_TIME}{source}" for name, source in content["sources"].items()}
-    lifted = {"config": config, "settings": settings, "sources": sources}
-    return content | lifted | {"format": FORMAT, "digests": {}, "marks": {}}
+    return content | {"settings": settings, "sources": sources, "digests": {}, "marks": {}}
 
 
 def lift_export(metadata: Tree, source: object) -> Tree:
     """Return the metadata of an ONNX file in today's form."""
     own: Tree = metadata["rangeseg"] if "rangeseg" in metadata else _from_public_metadata(metadata)
     own = {"pretrained": False} | own
-    if _readable(own["format"], source) == FORMAT:
-        return metadata | {"rangeseg": own}
-    config, trained_on = _lift_config(own["config"]), _lift_scan_keys(own["trained_on"])
-    own = own | {"format": FORMAT, "config": config, "trained_on": trained_on}
+    version = _readable(own["format"], source)
+    if version == 1:
+        own["trained_on"] = _lift_scan_keys(own["trained_on"])
+    own |= {"format": FORMAT, "config": _lift_config(own["config"], version)}
     return {"precision": "fp32"} | metadata | {"rangeseg": own}
 
 
@@ -212,11 +263,18 @@ def _from_public_metadata(metadata: Tree) -> Tree:
     return {"format": 1, "config": config, "profile": {}, "trained_on": []}
 
 
-def _lift_config(config: Tree) -> Tree:
+def _lift_config(config: Tree, version: int) -> Tree:
     """Lift the configuration that a checkpoint, a prediction folder or an export stores."""
-    config = _with_missing(config, _ADDED_IN_FORMAT_1)
-    config["arch"]["train"]["sectors"] = 1
-    config["arch"] = _with_missing(config["arch"], _KEYS_OF_FORMAT_2)
+    if version == 1:
+        config = _with_missing(config, _ADDED_IN_FORMAT_1)
+        config["arch"]["train"]["sectors"] = 1
+    if version < 3:
+        config = _with_missing(
+            _with_missing(config, {"arch": _KEYS_OF_FORMAT_2}), _KEYS_OF_FORMAT_3
+        )
+        network, sensor = config["arch"]["network"], config["arch"]["dataset"]["sensor"]
+        has_voxels = network.get("name") == "unet" and network["voxel_size"] > 0
+        config["arch"]["dataset"] = {"sensor": sensor | {"coordinates": has_voxels}}
     return config
 
 
@@ -224,7 +282,8 @@ def _with_missing(tree: Tree, added: Tree) -> Tree:
     """Return a copy of `tree` that has the keys of `added` which it lacked."""
     result = dict(tree)
     for key, value in added.items():
-        if isinstance(value, dict) and key != "losses":  # that table is one value
+        is_section = isinstance(value, dict) and key != "losses"  # that table is one value
+        if is_section and isinstance(tree.get(key, {}), dict):
             result[key] = _with_missing(tree.get(key, {}), value)
         else:
             result.setdefault(key, value)

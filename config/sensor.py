@@ -1,6 +1,6 @@
 """The keys under `dataset.sensor`: how points are read, placed and normalised."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 from typing_extensions import Self
@@ -53,6 +53,9 @@ class Sensor(Section):
     features: tuple[str, ...] = Field(default=BASIC_FEATURES, min_length=1, max_length=MAX_FEATURES)
     """The network's input channels. Each is one of these, a derived one such as `log_range` or
     `elevation`, or any field of the scans' files."""
+    coordinates: bool = False
+    """Whether three more channels follow the features: x, y and z in metres, with z along `up`.
+    `train` sets this to what the network declares."""
     img_means: tuple[float, ...] = (11.71279, -0.1023471, 0.4952, -1.0545, 0.2877)
     """The mean of each feature. `train` measures those of added features, and all of them if the
     list is empty."""
@@ -94,9 +97,6 @@ class Sensor(Section):
     """Returns nearer than this many metres, after the mount, get no label, and count as misses."""
     max_range: Positive = 1000
     """Returns further away than this are left out likewise."""
-
-    # Whether the features are followed by each point's levelled x, y and z, in metres.
-    has_coordinates: ClassVar[bool] = False
 
     @field_validator("features")
     @classmethod
@@ -143,15 +143,10 @@ class Sensor(Section):
         covers_basic_ones = self.features[:given] == BASIC_FEATURES[:given]
         return given < len(self.features) and covers_basic_ones and self.features != BASIC_FEATURES
 
-    def with_coordinates(self, wanted: bool) -> "Sensor":
-        """Return the same sensor with or without the channels by which voxels are placed."""
-        kind = _SensorWithCoordinates if wanted else Sensor
-        return kind.model_construct(self.model_fields_set, **vars(self))
-
     @property
     def channels(self) -> int:
         """The number of channels in the network's input."""
-        return len(self.features) + 3 * self.has_coordinates
+        return len(self.features) + 3 * self.coordinates
 
     @property
     def unmeasured(self) -> tuple[str, ...]:
@@ -203,9 +198,3 @@ class Sensor(Section):
         """Return the same sensor with an image of that many columns."""
         size = self.img_prop.model_copy(update={"width": width})
         return self.model_copy(update={"img_prop": size})
-
-
-class _SensorWithCoordinates(Sensor):
-    """The sensor of a network with voxels. That follows from the network, so it is no key."""
-
-    has_coordinates: ClassVar[bool] = True

@@ -16,7 +16,25 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000
 MAX_DEPTH = 20
 _TAG = "tag:yaml.org,2002:"
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class Unquoted(str):
+    """A scalar that had no quotes, and so may mean a number or a switch."""
+
+
+def typed(value: Any) -> Any:
+    """Return `value` with its numbers and switches converted, for keys that no schema describes."""
+    if isinstance(value, dict):
+        return {key: typed(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(child) for child in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", value, re.I):
+        return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    return _SWITCHES.get(value.lower(), str(value))
 
 
 class _Reader:
@@ -36,7 +54,8 @@ class _Reader:
         if not node.tag.startswith(_TAG) or "python" in node.tag:
             raise self.fail(node, f"the tag {node.tag} is not allowed. Write a plain value.")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag == _TAG + "null" else node.value
+            text = node.value if node.style else Unquoted(node.value)
+            return None if node.tag == _TAG + "null" else text
         if isinstance(node, yaml.SequenceNode):
             return [self.read(child, depth + 1) for child in node.value]
         return self.mapping(node, depth)

@@ -1,5 +1,5 @@
 # An architecture file: the network, its training, and how scans become images.
-format: 2                 # of this file's keys
+format: 3                 # of this file's keys
 preset: small             # every key that is left out here has this preset's value
 network:
   channels: 24            # the width: 16 to 32 suit a CPU

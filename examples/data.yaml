@@ -1,5 +1,5 @@
 # A data file: where the scans are, and which classes they have. This one fits the demo's scans.
-format: 2                 # of this file's keys
+format: 3                 # of this file's keys
 name: my-streets          # shown beside every score
 layout: semantic-kitti    # sequences/NN/velodyne and labels; `folder` takes plain folders
 root: scans               # relative to this file; --root replaces it

@@ -5,7 +5,8 @@ from pathlib import Path
 from rangeseg.config.load import Config, Overrides, load_config
 from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.layouts import LAYOUTS
-from rangeseg.modules.networks import CUSTOM, NETWORKS, check_features
+from rangeseg.modules.networks import CUSTOM, NETWORKS, suited_to_network
+from rangeseg.modules.user_code import UserCode
 
 
 def configure(
@@ -13,14 +14,12 @@ def configure(
     data: str | Path,
     overrides: Overrides = (),
     root: Path | None = None,
-    *,
-    custom_network: bool = False,
+    network: UserCode | None = None,
     preset_format: int = FORMAT,
 ) -> Config:
     """Load both files as `load_config` does, and check them against the networks and layouts."""
     choices = {"network.name": [*NETWORKS, CUSTOM], "layout": list(LAYOUTS)}
     config = load_config(arch, data, overrides, root, choices, preset_format)
-    if custom_network:
+    if network:
         config = config.changed({"network.name": CUSTOM})
-    check_features(config)
-    return config
+    return suited_to_network(config, network)

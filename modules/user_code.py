@@ -37,6 +37,9 @@ class UserCode:
     def sha256(self) -> str | None:
         return None if self.source is None else digest(self.source)
 
+    def __str__(self) -> str:
+        return f"{self.flag} {self.argument or self.name}"
+
     def record(self, step: int) -> CodeRecord:
         """Return the entry with which a run lists this code, having used it from `step` on."""
         # The digest keeps an edited file from replacing its earlier copy.

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rangeseg.common.errors import UserError
+    from rangeseg.modules.networks.traits import Traits
     from rangeseg.modules.predict.segmenter import Segmenter
     from rangeseg.modules.tools.evaluate import evaluate
     from rangeseg.modules.training.run import train
 
-__version__ = "0.2.0"
-__all__ = ["Segmenter", "UserError", "evaluate", "train"]
+__version__ = "0.3.0"
+__all__ = ["Segmenter", "Traits", "UserError", "evaluate", "train"]
 
 # In a checkout, common, config, dataset and modules are links to the folders beside this one.
 # Where git makes no links, as on Windows, those folders are searched directly.
@@ -24,6 +25,7 @@ if not Path(__file__).with_name("common").is_dir():
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "Segmenter": "rangeseg.modules.predict.segmenter",
+    "Traits": "rangeseg.modules.networks.traits",
     "UserError": "rangeseg.common.errors",
     "evaluate": "rangeseg.modules.tools.evaluate",
     "train": "rangeseg.modules.training.run",

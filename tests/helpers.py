@@ -29,6 +29,10 @@ TINY = [
     "train.precision=fp32",
     "dataset.sensor.img_prop={width: 64, height: 16}",
 ]
+# The same for a user's network, on which the keys of the built-in ones have no effect.
+TINY_IMAGE = [setting for setting in TINY if not setting.startswith("network.")]
+# The networks that read nothing but the features.
+IMAGE_NETWORKS = ["unet", "res", "hardnet", "fid"]
 # The files of `init -o own`, and the shortest training on them.
 BOTH = ["-c", "own/arch.yaml", "-d", "own/data.yaml"]
 QUICK = [

@@ -207,7 +207,8 @@ def test_a_stopped_run_of_88a7099_ends_as_it_would_have(releases, cli, command):
 def test_a_run_of_88a7099_with_a_users_code_scores_resumes_and_repeats(releases, cli):
     run, root = "88a7099/custom", ["--root", "format1/scans"]
     code = ["--network", "88a7099/net.py:Net", "--loss", "88a7099/net.py:squares"]
-    assert "mIoU 0.1203" in (text := cli("evaluate", run, *root, *code[:2]))
+    text = cli("evaluate", run, *root, *code[:2])
+    assert "mIoU 0.1203" in text
     text += cli("train", "--resume", run, *code, "--set", "train.max_epochs=2")
     assert "not the code" not in text
     cli("train", "-c", f"{run}/arch.yaml", "-d", f"{run}/data.yaml", *root, *code)

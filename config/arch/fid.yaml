@@ -1,5 +1,5 @@
 # CENet's recipe with the fid network. The sensor comes from the data file's arch_defaults.
-format: 2
+format: 3
 network:
   name: fid
   activation: SiLU

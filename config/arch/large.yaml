@@ -1,7 +1,7 @@
-# A wide `unet`, for a GPU. The sensor comes from the data file's defaults.
-format: 2
+# A wide `voxel_unet`, for a GPU. The sensor comes from the data file's defaults.
+format: 3
 network:
-  name: unet
+  name: voxel_unet
   channels: 48
   blocks: [1, 1, 2, 1]
   voxel_size: 0.3
@@ -39,6 +39,7 @@ post:
 dataset:
   sensor:
     wrap: true
+    coordinates: true
     features: [log_range, intensity, height_above_ground, reach_step_up, reach_step_down,
       reach_step_left, reach_step_right, z_step_up, z_step_down, slope_up, slope_down, slope_left,
       slope_right, roughness]

@@ -1,5 +1,5 @@
 # CENet's recipe with the res network. The sensor comes from the data file's arch_defaults.
-format: 2
+format: 3
 network:
   name: res
   activation: Hardswish

@@ -1,7 +1,7 @@
 # nuScenes-lidarseg (Caesar et al. 2020, Fong et al. 2021). The root holds samples/ and lidarseg/.
 # A split lists scenes by number, or a table folder for all of its scenes that no split names.
 # For the mini release: --set split.train=v1.0-mini split.valid=103,916
-format: 2
+format: 3
 name: nuscenes
 layout: nuscenes
 score_no_returns: true
@@ -30,7 +30,7 @@ arch_defaults:
       img_means: [14.8, 1.3, -1.2, -0.6, 18.7]
       img_stds: [14.5, 13.7, 15.2, 2.3, 20.2]
 network_defaults:
-  unet:  # a row for each beam, and a column for each of the 1,084 firings
+  unet: &full  # a row for each beam, and a column for each of the 1,084 firings
     dataset:
       sensor:
         rows: ring
@@ -39,6 +39,7 @@ network_defaults:
         fov_up: 11.33
         fov_down: -31.33
         img_prop: {width: 1088}
+  voxel_unet: *full
 classes:
 - {name: ignored, ids: [0, 1, 5, 7, 8, 10, 11, 13, 19, 20, 29, 31], ignore: true}
 - {name: barrier, ids: [9]}

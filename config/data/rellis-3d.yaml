@@ -1,5 +1,5 @@
 # RELLIS-3D (Jiang et al. 2021), Ouster OS1-64. The root holds 00000/ to 00004/ and the lists.
-format: 2
+format: 3
 name: rellis-3d
 layout: rellis
 score_no_returns: true
@@ -19,7 +19,8 @@ arch_defaults:
       img_means: [4.8465, -0.1879, 0.1937, -0.2466, 0.002607]
       img_stds: [6.0538, 5.6105, 5.2730, 0.8491, 0.002847]
 network_defaults:
-  unet: {dataset: {sensor: {fov_up: 17.3, fov_down: -16.7}}}  # the beams span 17.0 to -16.4
+  unet: &full {dataset: {sensor: {fov_up: 17.3, fov_down: -16.7}}}  # the beams span 17.0 to -16.4
+  voxel_unet: *full
 classes:
 # with 1 dirt, 7 sky, 9 object, 10 asphalt, 12 building
 - {name: void, ids: [0, 1, 7, 9, 10, 12], ignore: true}

@@ -1,5 +1,5 @@
 # SemanticKITTI (Behley et al. 2019). The root is the folder that holds sequences/.
-format: 2
+format: 3
 name: semantic-kitti
 layout: semantic-kitti
 score_no_returns: true
@@ -17,7 +17,8 @@ arch_defaults:
       img_means: [11.71279, -0.1023471, 0.4952, -1.0545, 0.2877]
       img_stds: [10.24, 12.295865, 9.4287, 0.8643, 0.1450]
 network_defaults:
-  unet: {dataset: {sensor: {rows: unfold, img_prop: {width: 2048}}}}  # a pixel for every point
+  unet: &full {dataset: {sensor: {rows: unfold, img_prop: {width: 2048}}}}  # a pixel for every point
+  voxel_unet: *full
 classes:
 # with 1 outlier, 52 other-structure, 99 other-object
 - {name: unlabeled, ids: [0, 1, 52, 99], color: [0, 0, 0], ignore: true}

@@ -1,6 +1,6 @@
 # SemanticPOSS (Pan et al. 2020). The root is the folder that holds sequences/.
 # CENet validates on sequence 02, as here; other papers use 03.
-format: 2
+format: 3
 name: semantic-poss
 layout: semantic-kitti
 score_no_returns: true

@@ -78,7 +78,7 @@ class Pixels:
     def feature_blocks(self) -> Iterator[Tensor]:
         """Yield `features` in blocks of some channels."""
         yield from self.normalised(self.sensor.features)
-        if self.sensor.has_coordinates:
+        if self.sensor.coordinates:
             yield self.surroundings.xyz.movedim(0, -3)
 
     def normalised(self, names: Sequence[str]) -> Iterator[Tensor]:

@@ -63,6 +63,8 @@ class CodeRecord:
     sha256: str | None  # of its file; None if it has none, as in a notebook
     copy: str | None  # of that file, relative to the run folder
     from_step: int
+    # By their names, the SHA-256 of the further modules that were loaded from the user's folder.
+    modules: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class RunFacts:
     parameters: int = 0  # the network's
     pretrained: str | None = None  # the SHA-256 of the checkpoint that the run began with
     minutes: float | None = None  # the time from which the run's length was chosen
+    files_digest: str = ""  # of the sizes and times of the scans' and the labels' files
+    changes: list[str] = field(default_factory=list)  # of the learning rate, on resume
     preset_format: int = FORMAT  # the format whose presets the run's first command means
 
 

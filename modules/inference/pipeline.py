@@ -24,6 +24,8 @@ from rangeseg.modules.inference.back_projection import smooth, to_points
 from rangeseg.modules.networks import deployed
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork, GroupsOfPixels
 from rangeseg.modules.networks.cpu import speed_up
+from rangeseg.modules.networks.outputs import CheckedNetwork
+from rangeseg.modules.networks.traits import traits_of
 
 # In one batch on a GPU: enough that it has work between the launches.
 MAX_BATCH_SCANS = 16
@@ -90,6 +92,7 @@ class PointPipeline(nn.Module):
         self.stride = config.arch.whole_stride
         frozen = deployed(network, self.sensor.wraps, DTYPES[compute.precision])
         self.network = speed_up(frozen, config.arch.train, compute.device)
+        self.aux_heads = config.arch.trains_aux_heads
         # An ignored class is always a wrong answer, so it is never given.
         self.register_buffer("barred", torch.from_numpy(self.classes.ignored).float() * -1e30)
         self.to(compute.device).eval()
@@ -101,6 +104,10 @@ class PointPipeline(nn.Module):
         probabilities, heads = self._augmented_probabilities(image, features)
         classes = self._by_pixels(image, probabilities).classes
         return Prediction(classes, image, features, probabilities, heads)
+
+    def checked_network(self) -> CheckedNetwork:
+        network = self.network
+        return CheckedNetwork(network, traits_of(network), self.classes.count, self.aux_heads)
 
     def label(self, image: RangeImage) -> PointLabels:
         """Label a projected cloud as `forward` would, without the pixels' results if it can."""
@@ -171,7 +178,7 @@ class PointPipeline(nn.Module):
         count = self.post.interleave
         images = split_columns(features, count).movedim(0, -4).flatten(0, -4)
         with self.compute.autocast():
-            heads = self.network(images.contiguous(memory_format=torch.channels_last))
+            heads = self.checked_network()(images).heads
         by_image = heads[0].float().unflatten(0, (*features.shape[:-3], count)).movedim(-4, 0)
         logits = merge_columns(by_image).movedim(-3, -1)
         return (logits + self.barred).softmax(-1), heads

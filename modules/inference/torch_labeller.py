@@ -35,16 +35,17 @@ from rangeseg.modules.user_code import Given, UserCode
 
 
 def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> nn.Module:
-    """Build the model's network, without auxiliary heads, and load its weights."""
+    """Build the model's network, and load its weights but for those of heads that it lacks."""
     if config.sensor.unmeasured or (model.config and config.sensor.features != model.features):
         raise UserError(
             f"{model.path} takes the features {', '.join(model.features)}, each with its mean and "
             "std. To change them, fine-tune it with train -p."
         )
     with torch.random.fork_rng(devices=[]):
-        network = build_network(config.changed({"network.aux_heads": False}), own)
-    weights = {key: w for key, w in model.weights.items() if not key.startswith("aux_head")}
-    wanted = {(key, w.shape) for key, w in network.state_dict().items()}
+        network = build_network(config, own)
+    built = network.state_dict()
+    weights = {k: w for k, w in model.weights.items() if k in built or not k.startswith("aux_head")}
+    wanted = {(key, w.shape) for key, w in built.items()}
     found = {(key, w.shape) for key, w in weights.items()}
     if wanted != found:
         name, channels = config.arch.network.name, config.arch.network.channels
@@ -106,7 +107,8 @@ class TorchLabeller(Labeller):
         if compute.on_gpu:
             self.batch_size = scans_per_batch(config, compute)
         own = None if network is None else UserCode.load("--network", network)
-        self.pipeline = PointPipeline(restore_network(model, config, own), config, compute)
+        one_head = config.changed({"network.aux_heads": False})
+        self.pipeline = PointPipeline(restore_network(model, one_head, own), one_head, compute)
         if edited := _edited_network(model, own):
             warn(edited)
 

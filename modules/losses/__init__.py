@@ -24,8 +24,9 @@ from rangeseg.common.device import constant
 from rangeseg.config.arch import Loss as LossConfig
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.losses import boundary, dice, lovasz, pixelwise
-from rangeseg.modules.losses.targets import NO_CLASS, scattered_pixels
+from rangeseg.modules.losses.targets import scattered_pixels
 from rangeseg.modules.networks.layers import upsample
+from rangeseg.modules.networks.outputs import NO_CLASS
 
 Term = Callable[..., Tensor]
 EXTRAS = ("class_weights", "probabilities")

@@ -9,9 +9,6 @@ from torch import Tensor
 
 from rangeseg.common.device import kept_on_device
 
-# torch's own `ignore_index`, so that its losses leave such a pixel out by themselves.
-NO_CLASS = -100
-
 
 def pixel_weights(targets: Tensor, class_weights: Tensor) -> Tensor:
     """Return the weight (B, H, W) of each pixel's class, which is 0 where it does not count."""

@@ -12,7 +12,7 @@ from rangeseg.config.load import Config
 from rangeseg.config.schema import match
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.losses import TERMS, Term, extras_of
-from rangeseg.modules.losses.targets import NO_CLASS
+from rangeseg.modules.networks.outputs import NO_CLASS
 from rangeseg.modules.user_code import UserCode
 
 

@@ -1,29 +1,30 @@
 """The table of networks, and a frozen copy of one for prediction.
 
-A network is a plain module. It takes (B, in_channels, H, W), and returns a list of logits: the main
-head's (B, classes, H, W), then those of any auxiliary heads, which may be smaller.
+A network is a plain module, built by `factory(in_channels, classes, **keywords)`. traits.py has
+what it may declare, and outputs.py what it returns. A user's network comes in by the same way.
 """
 
+import inspect
 from collections.abc import Callable
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import nn
 
-from rangeseg.common.errors import UserError
-from rangeseg.config.arch import Network
+from rangeseg.common.errors import UserError, describe
 from rangeseg.config.load import Config
 from rangeseg.config.schema import choose
-from rangeseg.modules.networks import fidnet, hardnet, resnet, unet
+from rangeseg.modules.networks import fidnet, hardnet, resnet, unet, voxel_unet
 from rangeseg.modules.networks.layers import Conv, InputConv, Pool
-from rangeseg.modules.networks.traits import Traits
-from rangeseg.modules.networks.user_network import Custom
+from rangeseg.modules.networks.traits import Traits, traits_of
 from rangeseg.modules.networks.voxel_layers import VoxelLayer
-from rangeseg.modules.networks.voxel_unet import VoxelUNet
 from rangeseg.modules.user_code import UserCode
 
-# By the value of `network.name`: (config, in_channels, classes) -> the network.
-NETWORKS: dict[str, Callable[[Network, int, int], nn.Module]] = {
+Factory = Callable[..., nn.Module]
+# By the value of `network.name`.
+NETWORKS: dict[str, Factory] = {
+    "voxel_unet": voxel_unet.VoxelUNet,
     "unet": unet.UNet,
     "res": resnet.ResNet,
     "hardnet": hardnet.HarDNet,
@@ -32,53 +33,63 @@ NETWORKS: dict[str, Callable[[Network, int, int], nn.Module]] = {
 CUSTOM = "custom"
 
 
-def traits_of(config: Config) -> Traits:
-    """Return what the configured network declares about itself."""
-    return getattr(NETWORKS.get(config.arch.network.name, Custom), "traits", Traits())
+def configured_traits(config: Config, code: UserCode | None = None) -> Traits:
+    """Return the traits of the configured network. `code` is the user's `--network`."""
+    return traits_of(code.target if code else NETWORKS.get(config.arch.network.name))
 
 
-def check_features(config: Config) -> None:
-    """Refuse input features that the network cannot work with."""
-    wanted = traits_of(config).first_features
-    if wanted and config.sensor.features[0] not in wanted:
-        raise UserError(
-            f"dataset.sensor.features: {config.arch.network.name} needs {' or '.join(wanted)} as "
-            "its first feature."
-        )
+def suited_to_network(config: Config, code: UserCode | None = None) -> Config:
+    """Return `config` with the input that its network declares, and refuse unsuitable features."""
+    traits, name = configured_traits(config, code), config.arch.network.name
+    if traits.first_features and config.sensor.features[0] not in traits.first_features:
+        wanted = " or ".join(traits.first_features)
+        raise UserError(f"dataset.sensor.features: {name} needs {wanted} as its first feature.")
+    if traits.coordinates == config.sensor.coordinates or not (code or name in NETWORKS):
+        return config
+    return config.changed({"dataset.sensor.coordinates": traits.coordinates})
 
 
-def refuse_unused_keys(config: Config) -> None:
-    """Refuse a key that has been set although it has no effect on the network."""
-    network = config.arch.network
-    for key in traits_of(config).unused_keys:
-        if getattr(network, key) != getattr(Network(), key):
-            raise UserError(f"network.{key} has no effect on {network.name}. Leave it out.")
-
-
-def build_network(config: Config, own: UserCode | None = None) -> nn.Module:
-    """Return the configured network with random weights. `own` is the user's `--network`."""
-    arch = config.arch
-    in_channels, classes = config.sensor.channels, len(config.data.classes)
-    aux_heads = arch.network.aux_heads and arch.loss.aux_weight > 0
-    name = choose(arch.network.name, [*NETWORKS, CUSTOM], "network.name")
-    if name != CUSTOM:
-        if own is not None:
-            raise UserError(f"this model is the built-in '{name}'. Leave out --network.")
-        effective = {"column_stride": arch.column_stride, "aux_heads": aux_heads}
-        keys = arch.network.model_copy(update=effective)
-        if keys.has_voxels:
-            return channels_last(VoxelUNet(keys, config.sensor, classes))
-        return channels_last(NETWORKS[name](keys, in_channels, classes))
-    if own is None:
+def build_network(config: Config, code: UserCode | None = None) -> nn.Module:
+    """Return the configured network with random weights. `code` is the user's `--network`."""
+    name = choose(config.arch.network.name, [*NETWORKS, CUSTOM], "network.name")
+    if code and name != CUSTOM:
+        raise UserError(f"this model is the built-in '{name}'. Leave out --network.")
+    if name == CUSTOM and not code:
         raise UserError(
             "network.name is custom, and rangeseg imports no code that a file names. "
             "Pass --network FILE.py:NAME (in Python, network=...)."
         )
-    return channels_last(Custom(own.target, in_channels, classes, aux_heads))
+    factory, where = (code.target, str(code)) if code else (NETWORKS[name], f"the network {name}")
+    sizes, traits = (config.sensor.channels, len(config.data.classes)), traits_of(factory)
+    args, keywords = config.arch.network.args, _keywords(config, traits, where)
+    try:
+        inspect.signature(factory).bind(*sizes, **keywords, **args)
+    except TypeError as error:
+        raise UserError(f"network.args do not suit {where}: {error}.") from error
+    try:
+        network = factory(*sizes, **keywords, **args)
+    except Exception as error:
+        raise UserError(f"{where}: {describe(error)}") from error
+    if not isinstance(network, nn.Module):
+        raise UserError(f"{where} must give a torch module, and gave a {type(network).__name__}.")
+    if not hasattr(network, "traits"):  # a function has declared them
+        vars(network)["traits"] = traits
+    if traits_of(network).coordinates and not config.sensor.coordinates:
+        raise UserError(f"{where} needs coordinates. Declare them in the traits of what it names.")
+    return channels_last(network)
+
+
+def _keywords(config: Config, traits: Traits, where: str) -> dict[str, Any]:
+    """Return the values of the keys that a network has declared."""
+    arch = config.arch
+    offered = dict(arch.network) | {"sensor": config.sensor}
+    offered |= {"column_stride": arch.column_stride, "aux_heads": arch.trains_aux_heads}
+    return {key: offered[choose(key, offered, f"{where}: traits.keys")] for key in traits.keys}
 
 
 def channels_last(network: nn.Module) -> nn.Module:
-    for parameter in network.parameters():
+    """Lay the kernels out channels-last, if the network may be optimised."""
+    for parameter in network.parameters() if traits_of(network).optimise else ():
         if parameter.dim() == 4:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
     return network
@@ -92,11 +103,11 @@ def set_wrapping(network: nn.Module, wraps: bool) -> None:
 
 
 def deployed(network: nn.Module, wraps: bool, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """Return a frozen copy for prediction. A built-in one is folded and cast to `dtype`."""
+    """Return a frozen copy for prediction. If it may be, it is folded and cast to `dtype`."""
     copy = deepcopy(network).eval().requires_grad_(False)
     set_wrapping(copy, wraps)
-    if isinstance(copy, Custom):
-        return channels_last(copy)
+    if not traits_of(copy).optimise:
+        return copy
     for module in list(copy.modules()):
         # An inherited `fold` does not count: a subclass may order its layers otherwise.
         if fold := vars(type(module)).get("fold"):

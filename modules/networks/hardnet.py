@@ -1,14 +1,13 @@
 """`hardnet`: HarDNet (Chao et al. 2019, arXiv:1909.00948) as the encoder of CENet."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from rangeseg.config.arch import Network
 from rangeseg.modules.networks.layers import ACTIVATIONS, Activation, ConvNormAct, Pool
 from rangeseg.modules.networks.resnet import JoinedStages
-from rangeseg.modules.networks.traits import Traits
 
 LAYERS_IN_BLOCK = 8
 # A layer with one more input is this many times wider.
@@ -52,12 +51,22 @@ class HarmonicBlock(nn.Module):
 class HarDNet(JoinedStages):
     """A stem, four harmonic blocks with pooling between them, and the head of `resnet.py`."""
 
-    traits = Traits(unused_keys=("blocks",))
+    traits = replace(
+        JoinedStages.traits, keys=("channels", "activation", "head_channels", "aux_heads")
+    )
 
-    def __init__(self, config: Network, in_channels: int, classes: int) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        classes: int,
+        channels: int,
+        activation: str,
+        head_channels: int,
+        aux_heads: bool,
+    ) -> None:
         super().__init__()
-        width = config.channels
-        act = ACTIVATIONS[config.activation]
+        width = channels
+        act = ACTIVATIONS[activation]
 
         self.base = nn.ModuleList()
         self.base.append(conv_norm_act(in_channels, width // 2, 3, act, first=True))
@@ -70,11 +79,11 @@ class HarDNet(JoinedStages):
             self.base.append(block)
             self.base.append(conv_norm_act(block.width, width, 1, act))
 
-        head_width = config.head_channels or 2 * width
+        head_width = head_channels or 2 * width
         self.conv_1 = conv_norm_act(2 * width + 3 * block.width, head_width, 3, act)
         self.conv_2 = conv_norm_act(head_width, width, 3, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.add_aux_heads([block.width, block.width, width] if config.aux_heads else [], classes)
+        self.add_aux_heads([block.width, block.width, width] if aux_heads else [], classes)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rangeseg.config.arch import Network
 from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
     Activation,
@@ -17,6 +16,7 @@ from rangeseg.modules.networks.layers import (
     fold_norm,
     upsample_and_join,
 )
+from rangeseg.modules.networks.traits import Traits
 
 
 class BasicBlock(nn.Module):
@@ -57,6 +57,11 @@ def residual_stage(inputs: int, width: int, depth: int, act: Activation, stride:
 class JoinedStages(nn.Module):
     """CENet's head: it joins the activations of the stem and all stages, and classifies them."""
 
+    traits = Traits(
+        keys=("channels", "blocks", "activation", "head_channels", "aux_heads"),
+        optimise=True,
+        full_size_activations=True,
+    )
     conv_1: nn.Module
     conv_2: nn.Module
     semantic_output: nn.Module
@@ -80,25 +85,34 @@ class JoinedStages(nn.Module):
 class ResNet(JoinedStages):
     """A stem, four residual stages and the head. The attributes have CENet's names."""
 
-    def __init__(self, config: Network, in_channels: int, classes: int) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        classes: int,
+        channels: int,
+        blocks: Sequence[int],
+        activation: str,
+        head_channels: int,
+        aux_heads: bool,
+    ) -> None:
         super().__init__()
-        width = config.channels
-        act = ACTIVATIONS[config.activation]
+        width = channels
+        act = ACTIVATIONS[activation]
 
         self.conv1 = ConvNormAct(in_channels, width // 2, 3, act, first=True)
         self.conv2 = ConvNormAct(width // 2, width, 3, act)
         self.conv3 = ConvNormAct(width, width, 3, act)
 
-        self.layer1 = residual_stage(width, width, config.blocks[0], act, stride=1)
-        self.layer2 = residual_stage(width, width, config.blocks[1], act, stride=2)
-        self.layer3 = residual_stage(width, width, config.blocks[2], act, stride=2)
-        self.layer4 = residual_stage(width, width, config.blocks[3], act, stride=2)
+        self.layer1 = residual_stage(width, width, blocks[0], act, stride=1)
+        self.layer2 = residual_stage(width, width, blocks[1], act, stride=2)
+        self.layer3 = residual_stage(width, width, blocks[2], act, stride=2)
+        self.layer4 = residual_stage(width, width, blocks[3], act, stride=2)
 
-        head_width = config.head_channels or 2 * width
+        head_width = head_channels or 2 * width
         self.conv_1 = ConvNormAct(5 * width, head_width, 3, act)
         self.conv_2 = ConvNormAct(head_width, width, 3, act)
         self.semantic_output = nn.Conv2d(width, classes, 1)
-        self.add_aux_heads([width] * 3 if config.aux_heads else [], classes)
+        self.add_aux_heads([width] * 3 if aux_heads else [], classes)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""

@@ -1,4 +1,4 @@
-"""`unet` without voxels, and the layers that it shares with voxel_unet.py.
+"""`unet`, and the layers that it shares with voxel_unet.py.
 
 A U-Net (Ronneberger et al. 2015) that reads every pixel of a wide image, but does its work on a
 narrow one: the first layer takes several columns together, and the last parts them again.
@@ -8,13 +8,14 @@ So the network also looks at its own activations from above, on a polar grid, wh
 in the street is close on the grid (as in GFNet, Qiu et al. 2022).
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from rangeseg.common.exportable import mix_rows
-from rangeseg.config.arch import Network
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.layers import (
     ACTIVATIONS,
@@ -99,21 +100,30 @@ class UNet(GroupedNetwork):
     """A stem, three stages that halve the size, and a decoder that adds their activations up."""
 
     traits = Traits(
+        keys=("channels", "blocks", "activation", "column_stride", "aux_heads"),
+        optimise=True,
         first_features=("log_range", "range"),
-        unused_keys=("head_channels",),
-        full_size_activations=False,
     )
 
-    def __init__(self, config: Network, in_channels: int, classes: int) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        classes: int,
+        channels: int,
+        blocks: Sequence[int],
+        activation: str,
+        column_stride: int,
+        aux_heads: bool,
+    ) -> None:
         super().__init__()
-        width, act = config.channels, ACTIVATIONS[config.activation]
-        self.stride = config.column_stride
+        width, act = channels, ACTIVATIONS[activation]
+        self.stride = column_stride
 
         self.stem = Stem(in_channels, width, act)
-        self.stage1 = stage(width, 2 * width, config.blocks[0], act)
-        self.above = ViewFromAbove(2 * width, config.blocks[1], act)
-        self.stage2 = stage(2 * width, 3 * width, config.blocks[2], act)
-        self.stage3 = stage(3 * width, 4 * width, config.blocks[3], act)
+        self.stage1 = stage(width, 2 * width, blocks[0], act)
+        self.above = ViewFromAbove(2 * width, blocks[1], act)
+        self.stage2 = stage(2 * width, 3 * width, blocks[2], act)
+        self.stage3 = stage(3 * width, 4 * width, blocks[3], act)
 
         self.side2 = nn.Conv2d(3 * width, 2 * width, 1)
         self.side3 = nn.Conv2d(4 * width, 2 * width, 1)
@@ -121,7 +131,7 @@ class UNet(GroupedNetwork):
         self.narrow = nn.Conv2d(2 * width, width, 1)
         self.head = ConvNormAct(width, 2 * width, 1, act)
         self.semantic_output = nn.Conv2d(2 * width, classes, 1)
-        self.aux_head = nn.Conv2d(2 * width, classes, 1) if config.aux_heads else None
+        self.aux_head = nn.Conv2d(2 * width, classes, 1) if aux_heads else None
 
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
         """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""

@@ -1,4 +1,4 @@
-"""`unet` with a `voxel_size`: one U-Net on the range image, and one on voxels beside it.
+"""`voxel_unet`: one U-Net on the range image, and one on voxels beside it.
 
 A car fills a third of the image's width nearby, and a few pixels far away. A network on the image
 must learn each of those sizes by itself, and takes a near car for a lorry. In voxels the car has
@@ -7,12 +7,13 @@ one shape at any range. The image, for its part, shows kerbs and the texture of 
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from rangeseg.common.device import constant
-from rangeseg.config.arch import Network
+from rangeseg.common.errors import UserError
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.surroundings import softened
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
@@ -56,14 +57,32 @@ def _averaged(features: Sequence[str]) -> tuple[int, ...]:
 class VoxelUNet(GroupedNetwork):
     """A stem, the two U-Nets that both read it, and a head on the sum of their results."""
 
-    traits = UNet.traits
+    traits = replace(
+        UNet.traits,
+        coordinates=True,
+        keys=(*UNet.traits.keys, "voxel_size", "sensor"),
+        input_names=stem_inputs,
+    )
     trains_on_groups = True
 
-    def __init__(self, config: Network, sensor: Sensor, classes: int) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        classes: int,
+        channels: int,
+        blocks: Sequence[int],
+        activation: str,
+        column_stride: int,
+        aux_heads: bool,
+        voxel_size: float,
+        sensor: Sensor,
+    ) -> None:
         super().__init__()
-        width, act = config.channels, ACTIVATIONS[config.activation]
-        self.stride, self.sensor = config.column_stride, sensor
-        self.voxel = (config.voxel_size, config.voxel_size, config.voxel_size * FLATNESS)
+        if not voxel_size:
+            raise UserError("network.voxel_size is missing. Set it, as to 0.45 m.")
+        width, act = channels, ACTIVATIONS[activation]
+        self.stride, self.sensor = column_stride, sensor
+        self.voxel = (voxel_size, voxel_size, voxel_size * FLATNESS)
         # For training on a GPU, which must not wait to learn how many voxels there are.
         self.room: tuple[float, ...] | None = None
 
@@ -72,13 +91,13 @@ class VoxelUNet(GroupedNetwork):
             ConvNormAct(len(stem_inputs(sensor.features)), width, 1, act, first=True),
             ConvNormAct(width, width, 3, act),
         )
-        self.stage1 = stage(width, 2 * width, config.blocks[0], act)
-        self.stage2 = stage(2 * width, 3 * width, config.blocks[1], act)
+        self.stage1 = stage(width, 2 * width, blocks[0], act)
+        self.stage2 = stage(2 * width, 3 * width, blocks[1], act)
         self.side2 = nn.Conv2d(3 * width, 2 * width, 1)
         self.merge = ConvNormAct(2 * width, 2 * width, 3, act)
         self.narrow = nn.Conv2d(2 * width, width, 1)
 
-        fine, coarse = config.blocks[2:]
+        fine, coarse = blocks[2:]
         widths = (2 * width, 2 * width, 3 * width, 4 * width)
         # A level has twice the voxels of the next, so the finer ones get their convolutions last.
         depths, merges = (fine // 2, 1, coarse, coarse), (0, (fine - 1) // 2, 1)
@@ -87,7 +106,7 @@ class VoxelUNet(GroupedNetwork):
         self.of_image = Conv(width, 2 * width, 1)
         self.bn, self.act = nn.BatchNorm2d(2 * width), act()
         self.semantic_output = nn.Conv2d(2 * width, classes, 1)
-        self.aux_head = nn.Conv2d(2 * width, classes, 1) if config.aux_heads else None
+        self.aux_head = nn.Conv2d(2 * width, classes, 1) if aux_heads else None
 
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
         """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""

@@ -45,6 +45,7 @@ PRIVATE: dict[str, Any] = {
     "name": "data",
     "root": None,
     "label_root": None,
+    "train_label_root": None,
     "topic": None,
     "split": {},
 }

@@ -83,11 +83,11 @@ class ImageGraph(nn.Module):
 
     def __init__(self, pipeline: PointPipeline) -> None:
         super().__init__()
-        self.network = pipeline.network
+        self.network = pipeline.checked_network()
 
     def forward(self, image: Tensor) -> tuple[Tensor]:
         """Return the logits (K, C, H, W) of K interleaved images (K, channels, H, W)."""
-        return (self.network(image)[0],)
+        return (self.network(image).heads[0],)
 
 
 class PointGraph(nn.Module):

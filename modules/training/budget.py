@@ -79,6 +79,7 @@ class Budget:
             "train.widths": widths,
             "logging.save_epochs": epochs(config.arch.logging.save_epochs),
             "optimizer.cosine.first_cycle": cosine.first_cycle * stretch,
+            "optimizer.cosine.restarts": [1 + epochs(first - 1) for first in cosine.restarts],
             "optimizer.cosine.warmup_epochs": cosine.warmup_epochs * stretch,
             "optimizer.decay.warmup_epochs": decay.warmup_epochs * stretch,
             # The floor keeps a steep decay from rounding to 0, which the key does not take.

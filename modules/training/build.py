@@ -19,7 +19,6 @@ from rangeseg.dataset.sampling.samples import TrainingSamples
 from rangeseg.modules.checkpoint import TrainState
 from rangeseg.modules.losses.user_terms import user_terms
 from rangeseg.modules.networks import build_network, set_wrapping
-from rangeseg.modules.networks.voxel_unet import VoxelUNet
 from rangeseg.modules.training.devices import check_memory
 from rangeseg.modules.training.observers import Observer
 from rangeseg.modules.training.pretrained import load_pretrained
@@ -62,10 +61,11 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
     workers = min(arch.train.workers, ranks.cores)
     samples = TrainingSamples(config, start.train, compute.device, workers)
     plan = EpochPlan(len(start.train), arch.train, start.chances)
-    if isinstance(network, VoxelUNet) and (compute.on_gpu or arch.train.compile):
+    make_room = getattr(network, "make_room", None)  # for shapes that would depend on the scans
+    if make_room and (compute.on_gpu or arch.train.compile):
         # One rank's few scans vary more than a whole batch. All ranks measure those of rank 0.
         first_steps = islice(plan.remaining(0, 0, 0, ranks.size), MEASURED_STEPS)
-        network.make_room(samples.batch(passes[0]).images for passes in first_steps)
+        make_room(samples.batch(passes[0]).images for passes in first_steps)
     read = validation_reader(config, compute, workers)
     validator = Validator(
         config, start.valid, read, train_step.criterion, compute, ranks, start.overlaps_training

@@ -12,7 +12,7 @@ from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
 from rangeseg.common.text import report, warn
 from rangeseg.config.load import Config
-from rangeseg.modules.networks import CUSTOM, build_network, traits_of
+from rangeseg.modules.networks import CUSTOM, build_network, configured_traits
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import resumed_config
 from rangeseg.modules.training.step import MIN_SCANS_PER_GPU
@@ -96,7 +96,9 @@ def check_memory(config: Config, scans: int, compute: Compute, ranks: int = 1) -
     batch = train.batch_size if always_full else min(train.batch_size, scans)
     images = math.ceil(batch / (ranks * train.accumulate)) * train.sectors_per_scan
     width = round(max([size.width, *train.widths.values()]) * train.crop)
-    channels = config.arch.network.channels if traits_of(config).full_size_activations else 0
+    channels = (
+        config.arch.network.channels if configured_traits(config).full_size_activations else 0
+    )
     pixel_bytes = ACTIVATIONS * channels * DTYPES[compute.precision].itemsize
     class_tensors = 1 if config.arch.loss.pixels else CLASS_TENSORS
     pixel_bytes += class_tensors * len(config.data.classes) * 4

@@ -1,17 +1,16 @@
 """Starting from the weights of another model."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.load import Config, Overrides, sets
+from rangeseg.config.migrate import UNETS
 from rangeseg.dataset.classes import ClassMap, matched_names
 from rangeseg.modules.checkpoint.saved_model import SavedModel
-from rangeseg.modules.networks import CUSTOM
+from rangeseg.modules.networks import CUSTOM, suited_to_network
 from rangeseg.modules.networks.layers import InputConv
-from rangeseg.modules.networks.voxel_unet import stem_inputs
+from rangeseg.modules.networks.traits import traits_of
 
 HEADS = ("semantic_output.", "aux_head")
 
@@ -21,17 +20,16 @@ def _parts(keys: list[str]) -> str:
 
 
 def in_form_of(trained: Config, config: Config, overrides: Overrides) -> Config:
-    """Return `config` with the voxels, or the lack of them, that a `unet` was `trained` with.
+    """Return `config` with the voxels, or the lack of them, that a U-Net was `trained` with.
 
     The blocks go with them, since they count other layers in each form. What the user sets stays.
     """
     own, theirs = config.arch.network, trained.arch.network
-    if own.name != theirs.name or own.has_voxels == theirs.has_voxels:
-        return config
-    if sets(overrides, "network.voxel_size"):
+    if {own.name, theirs.name} != set(UNETS) or sets(overrides, "network.voxel_size"):
         return config
     form = {"network.voxel_size": theirs.voxel_size, "network.blocks": list(theirs.blocks)}
-    return config.changed({key: value for key, value in form.items() if not sets(overrides, key)})
+    form = {key: value for key, value in form.items() if not sets(overrides, key)}
+    return suited_to_network(config.changed(form))
 
 
 def check_pretrained(model: SavedModel, config: Config) -> list[str]:
@@ -66,11 +64,6 @@ def _filled(start: Tensor, given: Tensor, matches: dict[int, int], dim: int) -> 
     return start.index_copy(dim, targets, given.index_select(dim, sources).to(start.dtype))
 
 
-def _first_inputs(features: Sequence[str], config: Config | None) -> Sequence[str]:
-    """Name the channels that a network's first layer reads."""
-    return stem_inputs(features) if config and config.arch.network.has_voxels else features
-
-
 def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> list[str]:
     """Load those of the model's weights that fit into `network`. Return lines on the others.
 
@@ -80,8 +73,9 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
     classes, their_classes = ClassMap(config.data).names, _class_names_of(model)
     features, their_features = config.sensor.features, model.features
     rows = matched_names(classes, their_classes or [])
-    their_inputs = _first_inputs(their_features, model.config)
-    columns = matched_names(_first_inputs(features, config), their_inputs)
+    input_names = traits_of(network).input_names
+    their_inputs = input_names(their_features)
+    columns = matched_names(input_names(features), their_inputs)
     first_layers = [f"{n}.weight" for n, m in network.named_modules() if isinstance(m, InputConv)]
 
     loaded: dict[str, Tensor] = {}

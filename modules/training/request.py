@@ -15,7 +15,7 @@ from rangeseg.config.load import Config, Overrides
 from rangeseg.config.migrate import FORMAT
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.configure import configure
-from rangeseg.modules.user_code import Given, UserCode, load_user_code
+from rangeseg.modules.user_code import Given, UserCode, given_by, load_user_code
 
 Place = str | Path
 
@@ -65,8 +65,8 @@ class Request:
             self.data,
             self.overrides,
             self.root_path,
-            custom_network=self.network is not None,
-            preset_format=preset_format,
+            next(iter(given_by("--network", self.code)), None),
+            preset_format,
         )
         return config if self.seed is None else config.changed({"train.seed": self.seed})
 

@@ -40,7 +40,7 @@ class Scorekeeper:
     ) -> None:
         self.arch, self.classes, self.ranks = step.arch, step.classes, step.ranks
         self.plan, self.validation_scans, self.observers = plan, validation_scans, observers
-        self.scan_names, self.term_names = [ref.id for ref in train], list(step.criterion.terms)
+        self.scan_names, self.step = [ref.id for ref in train], step
         self.seconds_per_scan: float | None = None  # in the latest validation
         self._unread: list[Outcome] = []
         self._read_at = time.monotonic()
@@ -82,7 +82,7 @@ class Scorekeeper:
         scans = min(batch_size, self.plan.samples - index * batch_size)
         state.loss_sum += loss * scans
         state.samples += scans
-        for name, value in zip(self.term_names, terms, strict=True):
+        for name, value in zip(self.step.term_names, terms, strict=True):
             state.term_sums[name] = state.term_sums.get(name, 0) + value * scans
         state.term_samples += scans
         state.skipped_in_a_row = 0

@@ -16,6 +16,7 @@ from rangeseg.common.outputs import digest
 from rangeseg.common.streams import in_threads, spread
 from rangeseg.config.load import Config, restore_config
 from rangeseg.config.migrate import FORMAT
+from rangeseg.config.unused_keys import refuse_unused_keys
 from rangeseg.dataset.identity import (
     KnownScans,
     copies_among,
@@ -33,7 +34,7 @@ from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
 from rangeseg.modules.losses.user_terms import with_user_terms
-from rangeseg.modules.networks import refuse_unused_keys
+from rangeseg.modules.networks import configured_traits
 from rangeseg.modules.sensor.drift import Profile, drift, profile_of, typical, with_own_differences
 from rangeseg.modules.sensor.statistics import (
     with_class_shares,
@@ -86,7 +87,7 @@ def _given_config(request: Request, preset_format: int = FORMAT) -> Config | Non
 def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     folder.refuse_if_used()
     check_accumulation(config.arch.train)
-    refuse_unused_keys(config)
+    refuse_unused_keys(config, configured_traits(config, *given_by("--network", request.code)).keys)
     pretrained = open_checkpoint(request.pretrained) if request.pretrained else None
     if pretrained and pretrained.config:
         config = in_form_of(pretrained.config, config, request.overrides)

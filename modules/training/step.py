@@ -15,16 +15,19 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from rangeseg.common.cpu import adapt_spinning
 from rangeseg.common.device import Compute, constant
 from rangeseg.common.distributed.ranks import Ranks
+from rangeseg.common.errors import UserError
+from rangeseg.common.exportable import look_up
 from rangeseg.config.arch import Arch, Train
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.modules.checkpoint import OptimizerState, Weights
 from rangeseg.modules.evaluation.confusion_matrix import count_pairs
 from rangeseg.modules.losses import Criterion, Loss, Term
-from rangeseg.modules.networks import CUSTOM
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.cpu import speed_up
+from rangeseg.modules.networks.outputs import NO_CLASS, CheckedNetwork
 from rangeseg.modules.networks.sync_norm import synchronise_norms
+from rangeseg.modules.networks.traits import traits_of
 from rangeseg.modules.optim.optimizer import build_optimizer, freeze
 from rangeseg.modules.optim.subnormals import flush_optimizer, flush_tiny
 
@@ -50,6 +53,17 @@ def synchronises_norms(config: Train, on_gpu: bool, ranks: int) -> bool:
     if config.sync_bn == "auto":
         return on_gpu and config.batch_size < MIN_SCANS_PER_GPU * ranks * config.accumulate
     return config.sync_bn
+
+
+def targets_for_network(targets: Tensor, real: int, classes: ClassMap) -> Tensor:
+    """Return `targets` (B, H, W) with `NO_CLASS` wherever the loss leaves a pixel out.
+
+    That is at empty pixels, at ignored classes, and in the padding after the first `real` images.
+    """
+    table = [NO_CLASS if ignored else index for index, ignored in enumerate(classes.ignored)]
+    shown = look_up(constant([*table, NO_CLASS], targets.long()), targets.long())
+    shown[real or len(shown) :] = NO_CLASS  # a pass without a real image has a weight of 0
+    return shown
 
 
 class Buffers:
@@ -98,6 +112,8 @@ class TrainStep:
         self.counters = Buffers([b for b in network.buffers() if b.dtype == torch.long], device)
 
         self.criterion = Criterion(arch.loss, classes, device, user_terms)
+        self.traits = traits_of(network)
+        self.loss_names: list[str] | None = None  # of the network's own losses, once it has run
         self.barred = torch.from_numpy(classes.ignored).to(device)[:, None, None] * -1e30
         self.optimizer = build_optimizer(self.parameters, arch.optimizer)
         self.scaler = torch.GradScaler(device.type, enabled=compute.precision == "fp16")
@@ -108,13 +124,14 @@ class TrainStep:
         if config.compile:
             forward = torch.compile(forward, dynamic=False)
             self.loss_of = torch.compile(self.criterion.__call__, dynamic=False)
+        forward = CheckedNetwork(forward, self.traits, classes.count, arch.trains_aux_heads)
         self.parallel = self._over_all_ranks(forward) if ranks.size > 1 else None
         self.forward: Any = self.parallel or forward
 
     def _over_all_ranks(self, network: nn.Module) -> DistributedDataParallel:
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first
         # step, which would change the order of sums, and so the bits, after a resume.
-        search = not self.compute.on_gpu or self.arch.network.name == CUSTOM
+        search = not (self.compute.on_gpu and self.traits.optimise)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             return DistributedDataParallel(
@@ -125,6 +142,11 @@ class TrainStep:
     def eval_network(self) -> nn.Module:
         """The network that is validated and published."""
         return self.network if self.average is None else self.average
+
+    @property
+    def term_names(self) -> list[str]:
+        """The names of an `Outcome`'s terms: those of the loss, and then the network's own."""
+        return [*self.criterion.terms, *(self.loss_names or ())]
 
     def step(self, batches: Sequence[Batch], lr: float, step: int) -> Outcome:
         """Sum the gradients of the micro-batches, then update the weights if all is finite."""
@@ -193,11 +215,12 @@ class TrainStep:
         if isinstance(self.network, GroupedNetwork) and self.network.trains_on_groups:
             groups = ColumnGroups(images[:, :1], self.network.stride)
             targets = groups.of_nearest(targets)
+        shown = targets_for_network(targets, real, self.classes) if self.traits.targets else targets
         with self.compute.autocast():
-            heads = self.forward(images)
+            heads, losses = self.forward(images, shown)
         # Without a real scan, the loss must still reach every head. Its weight is 0 then.
         scored = heads if real in (0, len(images)) else [head[:real] for head in heads]
-        loss = self.loss_of(scored, targets[: len(scored[0])])
+        loss = self._with_losses(self.loss_of(scored, targets[: len(scored[0])]), losses)
         share = loss.total * weight
         # Zero times a non-finite number is NaN. So a bad loss or statistic spoils the gradient,
         # which all ranks share, and they all skip.
@@ -212,6 +235,19 @@ class TrainStep:
         if self.arch.logging.draw_training:
             predicted = self._classes_of((groups.widened(logits) if groups else logits)[:1])
         return share.detach(), loss.terms * weight, counts, predicted[0]
+
+    def _with_losses(self, loss: Loss, losses: dict[str, Tensor]) -> Loss:
+        """Add the network's own `losses` to the loss of its logits."""
+        self.loss_names = sorted(losses) if self.loss_names is None else self.loss_names
+        if sorted(losses) != self.loss_names or losses.keys() & self.criterion.terms:
+            raise UserError(
+                f"the network gave the losses {sorted(losses)}. They must be the same in every "
+                f"step, and be named otherwise than {', '.join(self.criterion.terms)}."
+            )
+        if not losses:
+            return loss
+        values = torch.stack([losses[name] for name in self.loss_names])
+        return Loss(loss.total + values.sum(), torch.cat([loss.terms, values.detach()]))
 
     def _classes_of(self, logits: Tensor) -> Tensor:
         """Return the best class (B, H, W) of logits (B, C, H, W), which is never an ignored one."""

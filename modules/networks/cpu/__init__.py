@@ -10,12 +10,12 @@ from torch import nn
 from rangeseg.config.arch import Train
 from rangeseg.modules.networks.cpu.recompute import with_recomputing
 from rangeseg.modules.networks.cpu.winograd import use_winograd
-from rangeseg.modules.networks.user_network import Custom
+from rangeseg.modules.networks.traits import traits_of
 
 
 def speed_up(network: nn.Module, config: Train, device: torch.device) -> nn.Module:
     """Return a module that computes what `network` does with its parameters, faster on a CPU."""
-    if not config.cpu_speedups or device.type != "cpu" or isinstance(network, Custom):
+    if not config.cpu_speedups or device.type != "cpu" or not traits_of(network).optimise:
         return network
     use_winograd(network)
     return with_recomputing(network)

@@ -129,10 +129,10 @@ class Recomputing(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, image: Tensor) -> Any:
+    def forward(self, image: Tensor, **extras: Tensor) -> Any:
         recipes = Recipes()
         with recipes, torch.autograd.graph.saved_tensors_hooks(recipes.recipe_of, _follow):
-            return self.network(image)
+            return self.network(image, **extras)
 
 
 def with_recomputing(network: nn.Module) -> nn.Module:

@@ -22,7 +22,7 @@ from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.drive.places import Places
-from rangeseg.modules.networks import check_features
+from rangeseg.modules.networks import suited_to_network
 from rangeseg.modules.sensor.image_size import MIN_WIDTH
 from rangeseg.modules.sensor.statistics import SAMPLE_SCANS, measure, with_measured_beams
 from rangeseg.modules.sensor.survey import sample_scans, survey
@@ -81,8 +81,8 @@ def propose(
         data = {"name": name, **discover_layout(root)}
     draft = Draft(root, overrides, start.plain()["arch"], sensor, data)
 
-    config = draft.config()
-    check_features(config)
+    config = suited_to_network(draft.config())
+    draft.sensor["coordinates"] = config.sensor.coordinates
     refs = scans_of(config, ("train", "valid"))
     draft.sensor |= scan_keys(refs, config.sensor)
     truth = find_labels(draft)

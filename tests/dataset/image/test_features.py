@@ -18,6 +18,7 @@ from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import (
     CHECKOUT,
     TINY,
+    TINY_IMAGE,
     batch_of,
     cloud_of,
     history,
@@ -243,7 +244,7 @@ def test_a_users_network_gets_the_real_count(painted, tmp_path):
         counts.append(channels)
         return torch.nn.Conv2d(channels, classes, 1)
 
-    run = train("res", painted, logs=tmp_path, overrides=[*TINY, SIX], network=network).folder
+    run = train("res", painted, logs=tmp_path, overrides=[*TINY_IMAGE, SIX], network=network).folder
     assert evaluate(run, network=network)["miou"] == history(run)[-1]["valid_iou"]
     assert counts == [6, 6]
 

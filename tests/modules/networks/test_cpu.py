@@ -13,11 +13,11 @@ from torch import nn
 from benchmarks import baseline
 from rangeseg.config.load import load_config
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.networks import NETWORKS, build_network, set_wrapping
+from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.networks.cpu import recompute, speed_up, winograd
 from rangeseg.modules.networks.layers import Conv
 from rangeseg.modules.user_code import UserCode
-from tests.helpers import kitti, kitti_classes
+from tests.helpers import IMAGE_NETWORKS, kitti, kitti_classes
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 10_000)
@@ -67,7 +67,7 @@ def test_whole_step_with_recomputing_and_small_auxiliary_heads(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", IMAGE_NETWORKS)
 def test_recomputing_keeps_less_and_changes_nothing(name, dtype, monkeypatch):
     monkeypatch.setattr(recompute, "MIN_CHANNELS", 1)
     torch.manual_seed(0)
@@ -91,7 +91,7 @@ def test_recomputing_keeps_less_and_changes_nothing(name, dtype, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", IMAGE_NETWORKS)
 def test_the_key_turns_the_pass_off_and_both_ways_agree(name):
     results = []
     for wanted in (True, False):

@@ -21,9 +21,9 @@ from rangeseg.modules.inference import back_projection
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.inference.torch_labeller import restore_network
 from rangeseg.modules.losses import Criterion
-from rangeseg.modules.networks import NETWORKS, build_network, deployed, layers, set_wrapping
+from rangeseg.modules.networks import build_network, deployed, layers, set_wrapping
 from rangeseg.modules.training.validation import Validator, validation_reader
-from tests.helpers import TINY, kitti
+from tests.helpers import IMAGE_NETWORKS, TINY, kitti
 
 CPU = choose_compute("fp32", "cpu")
 
@@ -156,7 +156,7 @@ def with_circular_padding(network):
 
 
 @pytest.mark.parametrize("wraps", [False, True])
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", IMAGE_NETWORKS)
 def test_wrapping_has_no_seam_and_folding_changes_nothing(name, wraps):
     torch.manual_seed(0)
     network = build_network(kitti("network.channels=8", f"network.name={name}"))

@@ -177,6 +177,6 @@ def test_init_names_small_and_writes_only_what_it_has_measured_or_was_told(cli, 
     assert "post" not in written and "features" not in written["dataset"]["sensor"]
     config = load_config(tmp_path / "own/arch.yaml", tmp_path / "own/data.yaml")
     assert config.arch.train == load_config("small", "nuscenes", ["train.seed=7"]).arch.train
-    other = load_config(tmp_path / "own/arch.yaml", "nuscenes", ["network.name=res"])
+    other = configure(tmp_path / "own/arch.yaml", "nuscenes", ["network.name=res"])
     assert not other.sensor.unmeasured and other.sensor.channels == len(config.sensor.features)
     assert "classes" in yaml.safe_load((tmp_path / "own/data.yaml").read_text())

@@ -13,6 +13,7 @@ from rangeseg.dataset.image.cloud import calibrate, stacked, to_cloud
 from rangeseg.dataset.image.features import FEATURES
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.simulate.streets import street_scan
+from rangeseg.modules.configure import configure
 from rangeseg.modules.networks import build_network, deployed, voxel_layers
 from rangeseg.modules.networks.columns import ColumnGroups, GroupsOfPixels
 from rangeseg.modules.networks.octree import OFF_THE_BORDERS, octree
@@ -113,7 +114,7 @@ def test_a_network_with_voxels_gets_levelled_coordinates_after_any_features():
     assert found == pytest.approx([(18**0.5 - 9) / 8, 0, 4, 0, -(2**0.5)], abs=1e-6)
     assert not image.features[:, ~image.occupied].any()
     for without in ("network.voxel_size=0", "network.name=res"):
-        assert load_config("small", "semantic-kitti", [*own, without]).sensor.channels == 2
+        assert configure("small", "semantic-kitti", [*own, without]).sensor.channels == 2
 
 
 @pytest.mark.parametrize("batch", [False, True])
@@ -123,7 +124,7 @@ def test_groups_of_pixels_equal_those_of_the_whole_image(batch, width, wrap, mon
     names = [*FEATURES]
     keys = {"features": names, "img_means": [0.5] * len(names), "img_stds": [2] * len(names)}
     keys |= {"img_prop": {"width": width, "height": 32}, "wrap": wrap, "up": (0.1, 0, 1)}
-    sensor = Sensor(**keys).with_coordinates(True)
+    sensor = Sensor(**keys, coordinates=True)
     clouds = [to_cloud(street_scan(seed), sensor, "") for seed in range(2)]
     image = project(stacked(clouds, 0) if batch else clouds[0], sensor)
 

@@ -11,7 +11,7 @@ from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.onnx import forms as traced_modules
 from rangeseg.modules.onnx.runtimes import RUNTIMES, OpenVino
 from rangeseg.modules.user_code import UserCode
-from tests.helpers import CHECKOUT, SHARED, TINY, cloud_of, read_points
+from tests.helpers import CHECKOUT, SHARED, TINY, TINY_IMAGE, cloud_of, read_points
 from tests.modules.onnx.tensorrt import assert_tensorrt_lists
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -112,7 +112,7 @@ def test_the_other_networks(streets, cli, tmp_path, name):
         "def Net(i, c): return nn.Sequential(nn.Conv2d(i, c, 3, 1, 1), nn.BatchNorm2d(c))"
     )
     own = ["--network", "exported_net.py:Net"] if name == "custom" else []
-    settings = [*TINY, "network.blocks=[3,4,6,3]" if name == "hardnet" else "train.seed=0"]
+    settings = {"fid": TINY, "hardnet": [*TINY_IMAGE, "network.channels=4"]}.get(name, TINY_IMAGE)
     cli(
         "train",
         "-c",
@@ -137,7 +137,8 @@ def test_the_other_networks(streets, cli, tmp_path, name):
     set_wrapping(network, True)
     image = torch.randn(1, 5, 16, 64)
     logits = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": image.numpy()})
-    np.testing.assert_allclose(logits[0], network(image)[0].detach(), atol=1e-4, rtol=1e-3)
+    expected = network(image) if own else network(image)[0]
+    np.testing.assert_allclose(logits[0], expected.detach(), atol=1e-4, rtol=1e-3)
 
 
 UNUSUAL = """
@@ -157,7 +158,7 @@ def trained_with(name, streets, cli, tmp_path):
     """The arguments that name a run of an `UNUSUAL` network."""
     (tmp_path / "unusual_nets.py").write_text(UNUSUAL)
     own = ["--network", f"unusual_nets.py:{name}"]
-    cli("train", "-c", "res", "-d", streets, "-n", "x", *own, "--set", *TINY)
+    cli("train", "-c", "res", "-d", streets, "-n", "x", *own, "--set", *TINY_IMAGE)
     return ["logs/x", *own]
 
 

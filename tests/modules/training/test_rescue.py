@@ -15,7 +15,7 @@ from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.training.observers.console import Console
 from rangeseg.modules.training.step import TrainStep
-from tests.helpers import TINY, history, same_weights, stored
+from tests.helpers import TINY, TINY_IMAGE, history, same_weights, stored
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +37,7 @@ def small_network(fail_at=None):
 
 
 def test_an_exception_in_a_users_network_loses_no_step(streets, tmp_path):
-    options = {"logs": tmp_path, "overrides": [*TINY, "train.accumulate=2"]}
+    options = {"logs": tmp_path, "overrides": [*TINY_IMAGE, "train.accumulate=2"]}
     whole = train("res", streets, name="whole", network=small_network(), **options).folder
     with pytest.raises(ValueError, match="my own bug") as caught:
         train("res", streets, name="run", network=small_network(fail_at=8), **options)
@@ -131,7 +131,9 @@ def test_an_in_place_mistake_in_a_users_network_is_not_hidden(streets, tmp_path)
             return y
 
     with pytest.raises(RuntimeError, match="inplace operation"):
-        train("res", streets, logs=tmp_path, overrides=TINY, network=lambda i, o: Net(i, o, 1))
+        train(
+            "res", streets, logs=tmp_path, overrides=TINY_IMAGE, network=lambda i, o: Net(i, o, 1)
+        )
 
 
 def test_the_time_left_counts_validation(streets, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from rangeseg.modules.training.step import TrainStep
 from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import (
     TINY,
+    TINY_IMAGE,
     events,
     history,
     logged_steps,
@@ -34,8 +35,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def run(streets, tmp_path):
     def start(*settings, name="run", **options):
+        overrides = [*(TINY_IMAGE if "network" in options else TINY), *settings]
         return train(
-            "res", streets, logs=tmp_path, name=name, overrides=[*TINY, *settings], **options
+            "res", streets, logs=tmp_path, name=name, overrides=overrides, **options
         ).folder
 
     return start
@@ -44,8 +46,8 @@ def run(streets, tmp_path):
 @pytest.mark.parametrize("name", ["res", "hardnet", "fid"])
 def test_each_network_trains_on_real_scans_with_cenets_flags(shared, cli, tmp_path, name):
     settings = [
-        *TINY,
-        "network.blocks=[3,4,6,3]",
+        *TINY_IMAGE,
+        "network.channels=4",
         "split.train=[0]",
         "train.max_epochs=2",
         "logging.draw_training=true",
@@ -111,7 +113,7 @@ def cut(path, count):
         (None, "split.valid=[4]", "names the sequences 04.*it has: 00, 01"),
         (None, "root=nowhere", "nowhere is not a folder"),
         (None, "train.freeze=[stem]", "matches no part.*conv1"),
-        (None, "train.augment.paste_classes=[persn]", "Did you mean 'person'"),
+        (None, "train.augment={objects: 1, paste_classes: [persn]}", "Did you mean 'person'"),
     ],
 )
 def test_bad_input_is_refused_before_a_run_folder_exists(
@@ -386,7 +388,7 @@ def test_only_a_flag_imports_a_users_network(streets, cli, tmp_path):
         "--network",
         "own_net.py:Net",
         "--set",
-        *TINY,
+        *TINY_IMAGE,
     )
     assert "--network" in cli("evaluate", "logs/x", code=2)
     cli("evaluate", "logs/x", "--network", "own_net.py:Net", "--json", "s.json")

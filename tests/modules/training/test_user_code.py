@@ -8,7 +8,7 @@ import torch
 
 from rangeseg import Segmenter, UserError, train
 from rangeseg.modules.user_code import UserCode
-from tests.helpers import TINY, events, history, same_weights
+from tests.helpers import TINY, TINY_IMAGE, events, history, same_weights
 
 pytestmark = pytest.mark.slow
 
@@ -47,8 +47,9 @@ def start(streets, cli, tmp_path):
     (tmp_path / "own_model.py").write_text(NETWORK)
 
     def run(*flags, name="run", code=0):
+        tiny = TINY_IMAGE if "--network" in flags else TINY
         return cli(
-            "train", "-c", "res", "-d", streets, "-n", name, "--set", *TINY, *flags, code=code
+            "train", "-c", "res", "-d", streets, "-n", name, "--set", *tiny, *flags, code=code
         )
 
     return run
