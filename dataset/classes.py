@@ -9,6 +9,8 @@ import numpy as np
 from rangeseg.common.errors import UserError
 from rangeseg.config.data import LAYOUTS_WITHOUT_IGNORED_CLASS, NO_LABEL, Data
 
+# torch's own `ignore_index`, so that its losses leave such a pixel out by themselves.
+NO_CLASS = -100
 IGNORED_COLOUR = (70, 70, 70)
 ON_NEW_IDS = "Add them to the data file, as `rangeseg init --update` does."
 

@@ -1,75 +1,101 @@
-"""Importing a user's own network or loss. Only a flag or an argument names it, never a file."""
+"""A user's own network, loss or augmentation. Only a flag or an argument names it, never a file."""
 
 import inspect
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 from rangeseg.common.errors import UserError, describe
 from rangeseg.common.files import expand
 from rangeseg.common.outputs import digest
+from rangeseg.common.user_modules import forget_others, import_place, package_root, sources_below
 from rangeseg.modules.checkpoint import CodeRecord
 
 # `path/file.py:Name`, `package.module:Name`, or from Python the function or class itself.
 Given = str | Callable[..., Any]
-# The files that were imported here, with their content at the time.
-_imported: dict[Path, bytes] = {}
 
 
 @dataclass(frozen=True)
 class UserCode:
     """A function or class of the user's, and where it came from."""
 
-    flag: str  # --network or --loss
+    flag: str  # --network, --loss or --augment
     target: Callable[..., Any]
     name: str
     argument: str | None  # as typed; None if Python passed the object
     file: Path | None
     source: bytes | None  # the file's content
-
-    @property
-    def sha256(self) -> str | None:
-        return None if self.source is None else digest(self.source)
+    # The content of the further modules that have been loaded from the user's folders, by name.
+    modules: dict[str, bytes] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.flag} {self.argument or self.name}"
 
+    def note_modules(self) -> None:
+        """Add the modules that are loaded by now. Some code imports its parts only when it runs."""
+        folders = [Path.cwd()] if self.argument else []
+        folders += [package_root(self.file)] if self.file and self.file.is_file() else []
+        sources = sources_below(folders).items()
+        self.modules.update({name: code for name, (file, code) in sources if file != self.file})
+
     def record(self, step: int) -> CodeRecord:
         """Return the entry with which a run lists this code, having used it from `step` on."""
-        # The digest keeps an edited file from replacing its earlier copy.
-        copy = f"user_code/{self.file.stem}-{(self.sha256 or '')[:8]}.py" if self.file else None
-        return CodeRecord(self.flag, self.name, self.argument, self.sha256, copy, step)
+        self.note_modules()
+        sha256 = None if self.source is None else digest(self.source)
+        modules = {name: digest(source) for name, source in sorted(self.modules.items())}
+        copy = _copy_of(self.file.stem, self.source or b"") if self.file else None
+        return CodeRecord(self.flag, self.name, self.argument, sha256, copy, step, modules)
+
+    def copies(self) -> dict[str, bytes]:
+        """Return the content of each of its files, by the path of its copy in a run's folder."""
+        main = {self.file.stem: self.source or b""} if self.file else {}
+        return {_copy_of(name, source): source for name, source in (self.modules | main).items()}
+
+    def edits_since(self, record: CodeRecord) -> list[str]:
+        """Return the names of the modules that differ from those in an earlier `record`."""
+        now = self.record(0)
+        edited = [n for n, sha256 in now.modules.items() if record.modules.get(n, sha256) != sha256]
+        is_same = (now.name, now.sha256) == (record.name, record.sha256)
+        return edited if is_same else [self.file.name if self.file else self.name, *edited]
 
     @classmethod
     def load(cls, flag: str, given: Given) -> "UserCode":
         if isinstance(given, str):
-            return cls._imported(flag, given)
-        if not callable(given):
+            code = cls._imported(flag, given)
+        elif callable(given):
+            defined = given if hasattr(given, "__name__") else type(given)
+            code = cls(flag, given, defined.__name__, None, *_source_of(defined))
+        else:
             raise UserError(f"{flag}: expected FILE.py:NAME or a function, and got {given!r}.")
-        defined = given if hasattr(given, "__name__") else type(given)
-        return cls(flag, given, defined.__name__, None, *_source_of(defined))
+        code.note_modules()
+        return code
 
     @classmethod
     def _imported(cls, flag: str, argument: str) -> "UserCode":
         place, _, name = argument.rpartition(":")
         if not place:
             raise UserError(f"{flag} {argument}: write FILE.py:NAME or MODULE:NAME.")
-        is_file = place.endswith(".py")
-        if is_file and not expand(place).is_file():
+        if place.endswith(".py") and not expand(place).is_file():
             raise UserError(f"{flag} {argument}: there is no file {place}.")
         try:
-            module = _import_file(expand(place).resolve()) if is_file else import_module(place)
+            module = import_place(_place_of(argument))
         except Exception as error:
             raise UserError(f"{flag} {argument}: {describe(error)}") from error
         if not callable(getattr(module, name, None)):
             raise UserError(f"{flag} {argument}: {place} has no function or class '{name}'.")
         return cls(flag, getattr(module, name), name, argument, *_source_of(module))
+
+
+def _copy_of(module: str, source: bytes) -> str:
+    # The digest keeps an edited file from replacing its earlier copy.
+    return f"user_code/{module}-{digest(source)[:8]}.py"
+
+
+def _place_of(argument: str) -> str:
+    place = argument.rpartition(":")[0]
+    return str(expand(place).resolve()) if place.endswith(".py") else place
 
 
 def _source_of(defined: Any) -> tuple[Path | None, bytes | None]:
@@ -80,60 +106,25 @@ def _source_of(defined: Any) -> tuple[Path | None, bytes | None]:
     return None, None
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Import that very file as it is now, even if another module has the same name."""
-    for folder in {file.parent for file in _imported} - {path.parent}:
-        _forget_namesakes(folder, path.parent)
-    sys.path.insert(0, str(path.parent))  # the file may import its neighbours
-    # A file called, say, `torch.py` must not take that package's place.
-    holder = sys.modules.get(path.stem)
-    taken = holder is not None and getattr(holder, "__file__", None) != str(path)
-    name = f"rangeseg_user_{path.stem}" if taken else path.stem
-
-    source = path.read_bytes()
-    unchanged = _imported.get(path, source) == source
-    _imported[path] = source
-    if holder and not taken and unchanged:
-        return holder
-    spec = spec_from_file_location(name, path)
-    assert spec
-    module = sys.modules[name] = module_from_spec(spec)
-    try:
-        # Not through Python's cache, which misses an edit within the same second.
-        exec(compile(source, path, "exec"), vars(module))
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
+def load_user_code(by_flag: Mapping[str, Given | Sequence[Given] | None]) -> list[UserCode]:
+    """Import all code of a run. Each flag has nothing, one function or class, or a list of them."""
+    wanted: list[tuple[str, Any]] = []
+    for flag, given in by_flag.items():
+        entries = given if isinstance(given, list | tuple) else [given]
+        wanted += [(flag, entry) for entry in entries if entry is not None]
+    # Or the modules of this process's earlier experiments would count as this run's.
+    forget_others([_place_of(given) for _, given in wanted if isinstance(given, str)])
+    return [UserCode.load(flag, given) for flag, given in wanted]
 
 
-def _forget_namesakes(earlier: Path, folder: Path) -> None:
-    """Unload the modules of the folder `earlier` whose names `folder` has too.
-
-    Python knows a module by its name alone, and two experiments' files are often named alike.
-    """
-    for name, module in list(sys.modules.items()):
-        top = name.partition(".")[0]
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if not file or top in ("rangeseg", "__main__"):
-            continue
-        from_earlier = Path(file) == earlier / f"{top}.py" or Path(file).is_relative_to(
-            earlier / top
-        )
-        if from_earlier and ((folder / f"{top}.py").is_file() or (folder / top).is_dir()):
-            del sys.modules[name]
-
-
-def load_user_code(network: Given | None, loss: Given | Sequence[Given] | None) -> list[UserCode]:
-    """Import the user's network, if there is one, and then the user's loss terms."""
-    code = [] if network is None else [UserCode.load("--network", network)]
-    if isinstance(loss, list | tuple):
-        code += [UserCode.load("--loss", one) for one in loss]
-    elif loss is not None:
-        code.append(UserCode.load("--loss", cast(Given, loss)))
-    return code
+def augmentations_in(code: Sequence[UserCode]) -> dict[str, Callable[..., Any]]:
+    """Return the user's augmentations in their order, by the names that messages give them."""
+    functions = {str(part): part.target for part in given_by("--augment", code)}
+    if len(functions) < len(given_by("--augment", code)):
+        raise UserError("--augment names one function twice, or two of one name. Rename one.")
+    return functions
 
 
 def given_by(flag: str, code: Sequence[UserCode]) -> list[UserCode]:
-    """Return the part of the user's code that came with that flag, --network or --loss."""
-    return [own for own in code if own.flag == flag]
+    """Return the part of the user's code that came with that flag."""
+    return [part for part in code if part.flag == flag]

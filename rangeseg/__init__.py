@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from rangeseg.common.errors import UserError
     from rangeseg.modules.networks.traits import Traits
     from rangeseg.modules.predict.segmenter import Segmenter
+    from rangeseg.modules.predict.stored_network import load_network
     from rangeseg.modules.tools.evaluate import evaluate
     from rangeseg.modules.training.run import train
 
 __version__ = "0.3.0"
-__all__ = ["Segmenter", "Traits", "UserError", "evaluate", "train"]
+__all__ = ["Segmenter", "Traits", "UserError", "evaluate", "load_network", "train"]
 
 # In a checkout, common, config, dataset and modules are links to the folders beside this one.
 # Where git makes no links, as on Windows, those folders are searched directly.
@@ -28,6 +29,7 @@ _HOMES = {
     "Traits": "rangeseg.modules.networks.traits",
     "UserError": "rangeseg.common.errors",
     "evaluate": "rangeseg.modules.tools.evaluate",
+    "load_network": "rangeseg.modules.predict.stored_network",
     "train": "rangeseg.modules.training.run",
 }
 

@@ -89,13 +89,6 @@ def draw_changes(points: int, config: Augment, sensor: Sensor, rng: np.random.Ge
     return Draw(kept_points, move, jitter, kept_rows, mirrored, resize, intensity)
 
 
-def thinned(cloud: Cloud, draw: Draw) -> Cloud:
-    """Return one scan's cloud with its dropped points marked as not valid."""
-    if draw.kept_points is None:
-        return cloud
-    return replace(cloud, valid=cloud.valid & torch.from_numpy(draw.kept_points))
-
-
 def as_tensors(draws: Sequence[Draw], config: Augment, points: int) -> Changes:
     """Gather the draws of a batch whose scans are padded to that many points."""
 
@@ -108,7 +101,8 @@ def as_tensors(draws: Sequence[Draw], config: Augment, points: int) -> Changes:
         jitter = torch.zeros(3, len(draws), points)
         for scan, draw in enumerate(draws):
             if draw.jitter is not None:
-                jitter[:, scan, : draw.jitter.shape[1]] = torch.from_numpy(draw.jitter)
+                # Points that an augmentation has added get the noise of the first ones again.
+                jitter[:, scan] = torch.from_numpy(np.resize(draw.jitter.T, (points, 3)).T)
     if config.beam_drop:
         kept_rows = torch.from_numpy(np.stack([draw.kept_rows for draw in draws]))
     move = by_scan("move") if config.moves_points else None

@@ -90,7 +90,7 @@ class ObjectBank:
         rng: np.random.Generator,
     ) -> Cloud:
         """Return `cloud` with objects pasted into each of its sectors, whose columns are (S, w)."""
-        if not self.objects:
+        if not (self.objects and len(sectors)):
             return cloud
         spots, columns = self._free_ground(cloud, sensor)
         width, placed = sensor.img_prop.width, []

@@ -1,8 +1,9 @@
 """The host's part of a training batch: reading its scans, and drawing all that is random."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +17,14 @@ from rangeseg.dataset.image.cloud import Cloud, norm, stacked
 from rangeseg.dataset.image.projection import with_places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling import objects
-from rangeseg.dataset.sampling.augment import as_tensors, draw_changes, thinned
+from rangeseg.dataset.sampling.augment import as_tensors, draw_changes
 from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
 from rangeseg.dataset.sampling.cutouts import Cutout, cutouts
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
 from rangeseg.dataset.sampling.objects import ObjectBank
 from rangeseg.dataset.sampling.sectors import draw_sectors
+from rangeseg.dataset.sampling.transforms import OnArrays, Sample, Transform, drop_points
 from rangeseg.dataset.scan import ScanRef
 
 CPU = torch.device("cpu")
@@ -30,6 +32,8 @@ CPU = torch.device("cpu")
 KEPT_BYTES = 1.5e9
 # The last number in the seed of a planned scan's generator, a spare one's, and that of its objects.
 PLANNED, SPARE, OBJECTS = 1, 3, 4
+# The user's augmentations have the numbers from this one on.
+USERS = 16
 # The objects to paste are cut out of at most so many scans.
 OBJECT_SCANS = 300
 # What a loader's worker hands to the trainer.
@@ -51,6 +55,7 @@ class TrainingSamples:
         workers: int = 0,
         *,
         labelled: bool = True,
+        augmentations: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
         self.arch, self.refs, self.device = config.arch, refs, device
         self.labelled = labelled  # false only to look at scans that have no labels yet
@@ -64,6 +69,12 @@ class TrainingSamples:
         self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
         self.bank = ObjectBank(self._objects() if labelled and train.augment.objects else [])
         self.whole = self.bank.classes(self.reader.classes.count + 1)
+        users = [
+            OnArrays(function, where, stream, self.reader.classes)
+            for stream, (where, function) in enumerate((augmentations or {}).items(), USERS)
+        ]
+        # Each scan passes through these in turn. Pasted objects must hide whatever lies behind.
+        self.transforms: list[Transform] = [drop_points, *users, self._paste_objects]
 
     def _objects(self) -> Iterator[tuple[int, Cutout]]:
         """Yield the objects of scans from all over the split, with their classes."""
@@ -72,6 +83,10 @@ class TrainingSamples:
         scans = spread(list(range(len(self.refs))), OBJECT_SCANS) if wanted.any() else []
         for scan in progress(scans, len(scans), "finding objects"):
             yield from cutouts(self._cloud(scan, sensor), wanted, sensor)
+
+    def _paste_objects(self, cloud: Cloud, sample: Sample) -> Cloud:
+        rng = np.random.default_rng([*sample.seed, OBJECTS])
+        return self.bank.pasted(cloud, sample.sectors, self.arch.train.augment, sample.sensor, rng)
 
     def load(self, micro_batch: MicroBatch) -> Loaded:
         if self.device == CPU and not self.arch.train.compile:
@@ -125,11 +140,20 @@ class TrainingSamples:
             for cloud, rng in zip(clouds, rngs, strict=True)
         ]
         plan = draw_sectors(arch, micro_batch, np.array([d.mirrored for d in draws]), rngs)
-        clouds = list(map(thinned, clouds, draws))
-        for row, position in enumerate(micro_batch.positions if self.bank.objects else ()):
-            rng = np.random.default_rng([train.seed, epoch, position, OBJECTS])
-            sectors = plan.columns[row, : train.sectors_per_scan].numpy()
-            clouds[row] = self.bank.pasted(clouds[row], sectors, config, sensor, rng)
+
+        def draw_scan(rng: np.random.Generator) -> Cloud:
+            return self._cloud(int(rng.integers(len(self.refs))), sensor)
+
+        for row, draw in enumerate(draws):
+            seed, sectors = (
+                [train.seed, epoch, *micro_batch.positions, SPARE],
+                np.zeros((0, 0), int),
+            )
+            if row < len(micro_batch.positions):
+                seed = [train.seed, epoch, micro_batch.positions[row]]
+                sectors = plan.columns[row, : train.sectors_per_scan].numpy()
+            for transform in self.transforms:
+                clouds[row] = transform(clouds[row], Sample(seed, sensor, draw, sectors, draw_scan))
         cloud = stacked(clouds, self.reader.classes.void)
         return ScanBatch(
             cloud=cloud,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rangeseg.common.device import map_tensors
 from rangeseg.common.errors import UserError
+from rangeseg.common.outputs import digest
 from rangeseg.config.arch import Train
 from rangeseg.config.migrate import FORMAT, lift_checkpoint
 from rangeseg.modules.checkpoint import tensor_file
@@ -55,9 +56,9 @@ Weights = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class CodeRecord:
-    """A user's network or loss that a run has used. It informs, and is never imported."""
+    """A user's function or class that a run has used. It informs, and is never imported."""
 
-    flag: str  # --network or --loss
+    flag: str  # --network, --loss or --augment
     name: str
     argument: str | None  # as typed; None if Python passed the object
     sha256: str | None  # of its file; None if it has none, as in a notebook
@@ -65,6 +66,12 @@ class CodeRecord:
     from_step: int
     # By their names, the SHA-256 of the further modules that were loaded from the user's folder.
     modules: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        """Return its name with a digest of all its code, by which runs are told apart."""
+        digests = "".join([self.sha256 or "", *self.modules.values()])
+        total = digest(digests.encode()) if self.modules else digests
+        return f"{self.name}@{total[:8]}" if total else self.name
 
 
 @dataclass(frozen=True)

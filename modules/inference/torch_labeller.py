@@ -17,6 +17,7 @@ from rangeseg.common.device import (
     has_precision,
 )
 from rangeseg.common.errors import UserError
+from rangeseg.common.text import listed
 from rangeseg.config.load import Config, Overrides, sets
 from rangeseg.dataset.image.cloud import Cloud, stacked
 from rangeseg.dataset.image.projection import project
@@ -63,11 +64,11 @@ def _edited_network(model: SavedModel, own: UserCode | None) -> str | None:
     # Code that Python has passed lies in some script, which differs between training and use.
     if not (own and used and own.argument and used[-1].argument):
         return None
-    if (own.name, own.sha256) == (used[-1].name, used[-1].sha256):
+    if not (edited := own.edits_since(used[-1])):
         return None
     return (
-        f"--network {own.argument} is not the code that trained {model.path}. That was "
-        f"{used[-1].name} in the run folder's {used[-1].copy}"
+        f"{own} is not the code that trained {model.path}: it differs in {listed(edited)}. "
+        "The run folder's user_code/ has copies"
     )
 
 

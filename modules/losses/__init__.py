@@ -22,11 +22,10 @@ from torch import Tensor
 
 from rangeseg.common.device import constant
 from rangeseg.config.arch import Loss as LossConfig
-from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.classes import NO_CLASS, ClassMap
 from rangeseg.modules.losses import boundary, dice, lovasz, pixelwise
 from rangeseg.modules.losses.targets import scattered_pixels
 from rangeseg.modules.networks.layers import upsample
-from rangeseg.modules.networks.outputs import NO_CLASS
 
 Term = Callable[..., Tensor]
 EXTRAS = ("class_weights", "probabilities")

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from rangeseg.common.errors import UserError, describe, did_you_mean
 from rangeseg.config.load import Config
 from rangeseg.config.schema import match
-from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.classes import NO_CLASS, ClassMap
 from rangeseg.modules.losses import TERMS, Term, extras_of
-from rangeseg.modules.networks.outputs import NO_CLASS
 from rangeseg.modules.user_code import UserCode
 
 
@@ -58,25 +57,22 @@ def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) ->
             except UserError:
                 raise
             except Exception as error:
-                raise UserError(
-                    f"--loss {code.argument or code.name}: {describe(error)}"
-                ) from error
+                raise UserError(f"{code}: {describe(error)}") from error
     return {code.name: _as_term(code, device) for code in own}
 
 
 def _as_term(code: UserCode, device: torch.device) -> Term:
     """Return the user's function or class as a term of the loss that checks its own result."""
-    where = f"--loss {code.argument or code.name}"
     function: Any = code.target
     if inspect.isclass(code.target):
         try:
             inspect.signature(code.target).bind()
         except TypeError as error:
-            raise UserError(f"{where}: a class must need no arguments ({error}).") from error
+            raise UserError(f"{code}: a class must need no arguments ({error}).") from error
         function = code.target()
     if isinstance(function, nn.Module):
         if any(parameter.requires_grad for parameter in function.parameters()):
-            raise UserError(f"{where}: it has parameters, and only the network's are trained.")
+            raise UserError(f"{code}: it has parameters, and only the network's are trained.")
         function.to(device)
 
     declared = function.forward if isinstance(function, nn.Module) else function
@@ -84,7 +80,7 @@ def _as_term(code: UserCode, device: torch.device) -> Term:
     try:
         inspect.signature(declared).bind("logits", "targets", **dict.fromkeys(wanted))
     except TypeError as error:
-        raise UserError(f"{where}: a term takes (logits, targets), but {error}.") from error
+        raise UserError(f"{code}: a term takes (logits, targets), but {error}.") from error
 
     def term(
         logits: Tensor, targets: Tensor, class_weights: Tensor, probabilities: Tensor
@@ -95,10 +91,10 @@ def _as_term(code: UserCode, device: torch.device) -> Term:
         value = function(logits.clone(), targets.clone(), **extras)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
-            raise UserError(f"{where}: a term must give a tensor of one value; got {found}.")
+            raise UserError(f"{code}: a term must give a tensor of one value; got {found}.")
         if logits.requires_grad and not value.requires_grad:
             raise UserError(
-                f"{where}: its result has no gradient, so it would train nothing. Compute it from "
+                f"{code}: its result has no gradient, so it would train nothing. Compute it from "
                 "the logits without argmax or detach; for a zero, return 0 * logits.sum()."
             )
         return value.reshape(()).float()

@@ -13,11 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rangeseg.common.errors import UserError
+from rangeseg.dataset.classes import NO_CLASS
 from rangeseg.modules.networks.layers import upsample
 from rangeseg.modules.networks.traits import Traits
 
-# torch's own `ignore_index`, so that its losses leave such a pixel out by themselves.
-NO_CLASS = -100
 ON_OTHER_OUTPUTS = "Compute the loss of any other output in the network, and return it in `losses`."
 
 

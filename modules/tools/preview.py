@@ -1,7 +1,7 @@
 """`preview`: pictures of what the loader feeds the network."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +19,12 @@ from rangeseg.modules.sensor.statistics import (
     with_measured_beams,
     with_measured_features,
 )
+from rangeseg.modules.user_code import UserCode, augmentations_in
 
 
-def preview(config: Config, output: Path | None, count: int, overwrite: bool) -> None:
+def preview(
+    config: Config, output: Path | None, count: int, overwrite: bool, code: Sequence[UserCode]
+) -> None:
     """Write the first `count` training samples as pictures, with their augmentation."""
     folder = output or files.unused(Path("preview"))
     paths = [folder / f"{number:03d}.png" for number in range(count)]
@@ -34,7 +37,7 @@ def preview(config: Config, output: Path | None, count: int, overwrite: bool) ->
     if labelled:
         config, _ = with_class_shares(config, refs)
 
-    samples = TrainingSamples(config, refs, labelled=labelled)
+    samples = TrainingSamples(config, refs, labelled=labelled, augmentations=augmentations_in(code))
     chances = sampling_chances(config, refs) if labelled else None
     plan = EpochPlan(len(refs), config.arch.train, chances)
     classes, sensor = samples.reader.classes, config.sensor

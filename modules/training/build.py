@@ -23,13 +23,15 @@ from rangeseg.modules.training.devices import check_memory
 from rangeseg.modules.training.observers import Observer
 from rangeseg.modules.training.pretrained import load_pretrained
 from rangeseg.modules.training.request import Request
+from rangeseg.modules.training.resume import continued_records
 from rangeseg.modules.training.saver import Saver
 from rangeseg.modules.training.scorekeeper import Scorekeeper
 from rangeseg.modules.training.start import Start, resolve
 from rangeseg.modules.training.step import TrainStep
 from rangeseg.modules.training.trainer import Trainer
+from rangeseg.modules.training.trial import try_network
 from rangeseg.modules.training.validation import Validator, validation_reader
-from rangeseg.modules.user_code import UserCode, given_by
+from rangeseg.modules.user_code import UserCode, augmentations_in, given_by
 
 # The room for voxels is measured on so many steps.
 MEASURED_STEPS = 24
@@ -56,11 +58,21 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
         train_step.restore(start.resumed.weights, start.resumed.optimizer)
         state = start.resumed.state
 
-    parameters = sum(parameter.numel() for parameter in network.parameters())
-    facts = replace(start.facts, config=config.plain(), parameters=parameters)
     workers = min(arch.train.workers, ranks.cores)
-    samples = TrainingSamples(config, start.train, compute.device, workers)
+    samples = TrainingSamples(
+        config, start.train, compute.device, workers, augmentations=augmentations_in(code)
+    )
     plan = EpochPlan(len(start.train), arch.train, start.chances)
+    if code:
+        first_batch = samples.batch(plan.remaining(0, 0)[0][0])
+        for part in given_by("--network", code):
+            try_network(train_step, first_batch, config, part)
+    # By now the user's code has imported all its parts.
+    records, on_edits = continued_records(
+        start.facts.user_code, code, start.folder.path, state.step
+    )
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    facts = replace(start.facts, config=config.plain(), parameters=parameters, user_code=records)
     make_room = getattr(network, "make_room", None)  # for shapes that would depend on the scans
     if make_room and (compute.on_gpu or arch.train.compile):
         # One rank's few scans vary more than a whole batch. All ranks measure those of rank 0.
@@ -85,7 +97,7 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
         ranks=ranks,
         stop=job.stop,
     )
-    return trainer, notes
+    return trainer, notes + on_edits
 
 
 def trial_trainer(request: Request) -> tuple[Trainer, list[str]]:

@@ -34,6 +34,7 @@ class Request:
     resume: Place | None = None
     network: Given | None = None
     loss: Given | Sequence[Given] | None = None
+    augment: Given | Sequence[Given] | None = None
     device: str | torch.device | None = None
     minutes: float | None = None
     began: float = field(default_factory=time.monotonic)  # `minutes` count from here
@@ -42,8 +43,10 @@ class Request:
 
     @cached_property
     def code(self) -> list[UserCode]:
-        """The user's own network and loss terms, which are imported when this is first read."""
-        return load_user_code(self.network, self.loss)
+        """The user's own code, which is imported when this is first read."""
+        return load_user_code(
+            {"--network": self.network, "--loss": self.loss, "--augment": self.augment}
+        )
 
     @property
     def root_path(self) -> Path | None:

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from rangeseg.common.errors import UserError, refuse
+from rangeseg.common.text import listed
 from rangeseg.config.load import Config, Overrides, restore_config
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.sampling.epoch_plan import check_accumulation
@@ -119,41 +120,40 @@ def _edited_since(checkpoint: Path, refs: list[ScanRef]) -> list[str]:
 def continued_records(
     stored: Sequence[CodeRecord], code: Sequence[UserCode], run: Path, step: int
 ) -> tuple[list[CodeRecord], list[str]]:
-    """Return the code records of a run that resumes with `code`, and warnings of edited files."""
-    _refuse_other_losses(stored, code, run)
+    """Return the code records of a run that goes on with `code`, and warnings of edited files."""
     records, warnings = list(stored), []
-    for own in code:
-        # There is one network, whatever it is called now, and there may be several losses.
+    for part in code:
+        # There is one network, whatever it is called now, and there may be several of the others.
         earlier = [
             record
             for record in stored
-            if record.flag == own.flag and (own.flag == "--network" or record.name == own.name)
+            if record.flag == part.flag and (part.flag == "--network" or record.name == part.name)
         ]
-        if earlier and (earlier[-1].name, earlier[-1].sha256) == (own.name, own.sha256):
-            continue
-        records.append(own.record(step))
-        if earlier:
-            before = earlier[-1].copy or CODE_LISTING
+        edited = part.edits_since(earlier[-1]) if earlier else []
+        if edited or not earlier:
+            records.append(part.record(step))
+        if edited:
             warnings.append(
-                f"warning: {own.flag} {own.argument or own.name} is not the code that the run has "
-                f"used so far, which {run / before} shows"
+                f"warning: {part} is not the code that the run has used so far: it differs in "
+                f"{listed(edited)}. {run / CODE_LISTING} lists the earlier code"
             )
     return records, warnings
 
 
-def _refuse_other_losses(stored: Sequence[CodeRecord], code: Sequence[UserCode], run: Path) -> None:
-    """Refuse to resume with other --loss terms than those that the run began with."""
-    used = {record.name: record for record in stored if record.flag == "--loss"}
-    given = [own.name for own in given_by("--loss", code)]
-    for name, record in used.items():
-        if name not in given:
+def refuse_other_code(stored: Sequence[CodeRecord], code: Sequence[UserCode], run: Path) -> None:
+    """Refuse to resume with other losses or augmentations than those that the run began with."""
+    for flag in ("--loss", "--augment"):
+        used = {record.name: record for record in stored if record.flag == flag}
+        given = [part.name for part in given_by(flag, code)]
+        if added := [name for name in given if name not in used]:
             raise UserError(
-                f"{run} trains with the loss '{name}', and rangeseg imports no code that a file "
-                f"names. Pass --loss {record.argument or f'FILE.py:{name}'} (in Python, loss=...)."
-            )
-    for name in given:
-        if name not in used:
-            raise UserError(
-                f"{run} began without --loss {name}, and its loss cannot change on resume. "
+                f"{run} began without {flag} {added[0]}, which cannot change on resume. "
                 f"Start a new run from its weights instead: -p {run}"
+            )
+        # The losses are summed, but each augmentation works on the result of the one before.
+        if set(given) != used.keys() or (flag == "--augment" and given != list(used)):
+            flags = [f"{flag} {r.argument or f'FILE.py:{name}'}" for name, r in used.items()]
+            raise UserError(
+                f"{run} trains with your own code, and rangeseg imports no code that a file "
+                f"names. Pass {' '.join(flags)} (in Python, {flag[2:]}=...)."
             )

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ def train(
     resume: Place | None = None,
     network: Given | None = None,
     loss: Given | Sequence[Given] | None = None,
+    augment: Given | Sequence[Given] | None = None,
     device: str | torch.device | None = None,
     minutes: float | None = None,
 ) -> TrainResult:
@@ -101,9 +103,8 @@ def _describe_run(trainer: Trainer, code: Sequence[UserCode]) -> None:
     for kind, content in facts.config.items():
         files.write(folder / f"{kind}.yaml", yaml_io.dump({"format": FORMAT, **content}))
     files.write(folder / "model.txt", f"{trainer.train_step.network}\n")
-    for own in code:
-        if (copy := own.record(0).copy) and own.source is not None:
-            files.write(folder / copy, own.source)
+    for copy, source in chain.from_iterable(part.copies().items() for part in code):
+        files.write(folder / copy, source)
     if facts.user_code:
         listing = json.dumps([asdict(record) for record in facts.user_code], indent=1)
         files.write(folder / CODE_LISTING, listing + "\n")
@@ -154,8 +155,8 @@ def _train_or_salvage(trainer: Trainer, resume_command: str) -> bool:
             add_note(error, f"Saving failed too: {describe(second)}")
         if trainer.ranks.is_main:
             advice = (
-                f"The run is saved up to step {trainer.saver.saved_step}. Once the cause is mended "
-                f"or the damaged scan removed, continue with: {resume_command}"
+                f"The run is saved up to step {trainer.saver.saved_step}. Once the cause is "
+                f"mended, continue with: {resume_command}"
             )
             add_note(error, advice)
             with suppress(OSError):  # a full disk has no room for the log either

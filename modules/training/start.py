@@ -44,7 +44,7 @@ from rangeseg.modules.sensor.statistics import (
 from rangeseg.modules.training.budget import Budget
 from rangeseg.modules.training.pretrained import check_pretrained, in_form_of
 from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.resume import compare_scans, continued_records, resumed_config
+from rangeseg.modules.training.resume import compare_scans, refuse_other_code, resumed_config
 from rangeseg.modules.user_code import given_by
 
 PROFILE_SCANS = 48
@@ -98,7 +98,6 @@ def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     start = _with_scans(folder, config, pretrained.trained_on if pretrained else ())
     facts = replace(
         start.facts,
-        user_code=[own.record(0) for own in request.code],
         pretrained=pretrained.digest if pretrained else None,
         minutes=request.minutes,
     )
@@ -111,7 +110,7 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
     earlier, step = checkpoint.facts, checkpoint.state.step
     # The command that began the run must continue it, even if its preset has changed since.
     given = _given_config(request, earlier.preset_format)
-    records, notes = continued_records(earlier.user_code, request.code, folder.path, step)
+    refuse_other_code(earlier.user_code, request.code, folder.path)
     if given and earlier.pretrained:
         given = in_form_of(restore_config(earlier.config, str(path)), given, request.overrides)
     if request.minutes:
@@ -119,7 +118,7 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
         given = given and budget.applied_to(given)
     config = resumed_config(earlier, folder.path, given, request.overrides, request.root_path)
     start = _with_scans(folder, config, earlier.also_seen, resuming=True)
-    notes += compare_scans(earlier, start.facts, [*start.train, *start.valid], path)
+    notes = compare_scans(earlier, start.facts, [*start.train, *start.valid], path)
     if path != folder.last:
         notes.append(folder.set_last_aside())
     same_length = config.arch.train.max_epochs == earlier.config["arch"]["train"]["max_epochs"]
@@ -131,7 +130,7 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
         # A scan that has been removed since was still trained on.
         trained_on=list(dict.fromkeys(earlier.trained_on + start.facts.trained_on)),
         validated_on=list(dict.fromkeys(earlier.validated_on + start.facts.validated_on)),
-        user_code=records,
+        user_code=earlier.user_code,
         pretrained=earlier.pretrained,
         minutes=earlier.minutes,
         preset_format=earlier.preset_format,

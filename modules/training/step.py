@@ -18,14 +18,14 @@ from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
 from rangeseg.common.exportable import look_up
 from rangeseg.config.arch import Arch, Train
-from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.classes import NO_CLASS, ClassMap
 from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.modules.checkpoint import OptimizerState, Weights
 from rangeseg.modules.evaluation.confusion_matrix import count_pairs
 from rangeseg.modules.losses import Criterion, Loss, Term
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.cpu import speed_up
-from rangeseg.modules.networks.outputs import NO_CLASS, CheckedNetwork
+from rangeseg.modules.networks.outputs import CheckedNetwork
 from rangeseg.modules.networks.sync_norm import synchronise_norms
 from rangeseg.modules.networks.traits import traits_of
 from rangeseg.modules.optim.optimizer import build_optimizer, freeze
@@ -53,17 +53,6 @@ def synchronises_norms(config: Train, on_gpu: bool, ranks: int) -> bool:
     if config.sync_bn == "auto":
         return on_gpu and config.batch_size < MIN_SCANS_PER_GPU * ranks * config.accumulate
     return config.sync_bn
-
-
-def targets_for_network(targets: Tensor, real: int, classes: ClassMap) -> Tensor:
-    """Return `targets` (B, H, W) with `NO_CLASS` wherever the loss leaves a pixel out.
-
-    That is at empty pixels, at ignored classes, and in the padding after the first `real` images.
-    """
-    table = [NO_CLASS if ignored else index for index, ignored in enumerate(classes.ignored)]
-    shown = look_up(constant([*table, NO_CLASS], targets.long()), targets.long())
-    shown[real or len(shown) :] = NO_CLASS  # a pass without a real image has a weight of 0
-    return shown
 
 
 class Buffers:
@@ -211,13 +200,9 @@ class TrainStep:
         for norm in self.synced_norms:
             norm.counted = not batch.micro_batch.is_padding
 
-        groups = None
-        if isinstance(self.network, GroupedNetwork) and self.network.trains_on_groups:
-            groups = ColumnGroups(images[:, :1], self.network.stride)
-            targets = groups.of_nearest(targets)
-        shown = targets_for_network(targets, real, self.classes) if self.traits.targets else targets
+        targets, groups = self.targets_at_logits(images, targets)
         with self.compute.autocast():
-            heads, losses = self.forward(images, shown)
+            heads, losses = self.forward(images, self.shown(targets, real))
         # Without a real scan, the loss must still reach every head. Its weight is 0 then.
         scored = heads if real in (0, len(images)) else [head[:real] for head in heads]
         loss = self._with_losses(self.loss_of(scored, targets[: len(scored[0])]), losses)
@@ -236,17 +221,41 @@ class TrainStep:
             predicted = self._classes_of((groups.widened(logits) if groups else logits)[:1])
         return share.detach(), loss.terms * weight, counts, predicted[0]
 
-    def _with_losses(self, loss: Loss, losses: dict[str, Tensor]) -> Loss:
-        """Add the network's own `losses` to the loss of its logits."""
+    def targets_at_logits(
+        self, images: Tensor, targets: Tensor
+    ) -> tuple[Tensor, ColumnGroups | None]:
+        """Return the targets (B, H, w) of the network's logits, and its groups if it has any."""
+        if isinstance(self.network, GroupedNetwork) and self.network.trains_on_groups:
+            groups = ColumnGroups(images[:, :1], self.network.stride)
+            return groups.of_nearest(targets), groups
+        return targets, None
+
+    def shown(self, targets: Tensor, real: int) -> Tensor:
+        """Return `targets` as a network that asks for them gets them: `NO_CLASS` where none counts.
+
+        That is at empty pixels, at ignored classes, and in the padding after `real` images.
+        """
+        if not self.traits.targets:
+            return targets
+        table = [NO_CLASS if ignored else c for c, ignored in enumerate(self.classes.ignored)]
+        shown = look_up(constant([*table, NO_CLASS], targets.long()), targets.long())
+        shown[real or len(shown) :] = NO_CLASS  # a pass without a real image has a weight of 0
+        return shown
+
+    def check_losses(self, losses: dict[str, Tensor]) -> None:
         self.loss_names = sorted(losses) if self.loss_names is None else self.loss_names
         if sorted(losses) != self.loss_names or losses.keys() & self.criterion.terms:
             raise UserError(
                 f"the network gave the losses {sorted(losses)}. They must be the same in every "
                 f"step, and be named otherwise than {', '.join(self.criterion.terms)}."
             )
+
+    def _with_losses(self, loss: Loss, losses: dict[str, Tensor]) -> Loss:
+        """Add the network's own `losses` to the loss of its logits."""
+        self.check_losses(losses)
         if not losses:
             return loss
-        values = torch.stack([losses[name] for name in self.loss_names])
+        values = torch.stack([losses[name] for name in sorted(losses)])
         return Loss(loss.total + values.sum(), torch.cat([loss.terms, values.detach()]))
 
     def _classes_of(self, logits: Tensor) -> Tensor:

@@ -39,6 +39,11 @@ SHARED_FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "FILE.py:NAME",
         "help": "add your own term to the loss; may be repeated",
     },
+    "--augment": {
+        "action": "append",
+        "metavar": "FILE.py:NAME",
+        "help": "add your own augmentation; may be repeated",
+    },
     "--device": {"help": "cpu, cuda or cuda:N (default: a GPU if there is one)"},
     "--runtime": {
         "type": str.lower,

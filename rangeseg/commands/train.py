@@ -9,7 +9,7 @@ from rangeseg.common.errors import UserError
 # "Try again later" in sysexits.h, so that a script does not take a stopped run for a finished one.
 STOPPED = 75
 # These flags go into the request as they are, and the demo takes none of them.
-OF_OWN_RUNS = ("pretrained", "resume", "network", "loss", "minutes")
+OF_OWN_RUNS = ("pretrained", "resume", "network", "loss", "augment", "minutes")
 
 
 def declare(parser: Parser) -> None:
@@ -43,7 +43,7 @@ def declare(parser: Parser) -> None:
         "--minutes", type=float, metavar="N", help="choose the run's length so that it takes N"
     )
     parser.switch("--demo", "train on simulated streets; needs no data")
-    parser.shared("--network", "--loss", "--device")
+    parser.shared("--network", "--loss", "--augment", "--device")
 
 
 def run(flags: Namespace) -> int:

@@ -70,10 +70,10 @@ class Run:
         facts, keys = self.facts, self.config.flat()
         found = {k: v for k, v in keys.items() if not any(fnmatch(k, p) for p in INCIDENTAL)}
         found["-p"] = facts.pretrained[:8] if facts.pretrained else None
-        for flag in ("--network", "--loss"):
+        for flag in ("--network", "--loss", "--augment"):
             used = [record for record in facts.user_code if record.flag == flag]
-            names = [f"{r.name}@{r.sha256[:8]}" if r.sha256 else r.name for r in used]
-            found[flag] = ", ".join(sorted(names)) or None
+            names = list(map(str, used))
+            found[flag] = ", ".join(sorted(names) if flag == "--loss" else names) or None
         found["scans"] = facts.fingerprint[:8]
         for split in ("train", "valid"):
             found[f"{split} labels"] = facts.label_digests.get(split, "")[:8] or None

@@ -156,3 +156,51 @@ def test_files_of_one_name_stay_apart(tmp_path, monkeypatch):
         UserCode.load("--network", f"{tmp_path / name}/twin.py:Net").target() for name in "aba"
     ]
     assert found == [("a", "a"), ("b", "b"), ("a", "a")]
+
+
+PROJECT = {
+    "models/net.py": "from ..parts import value\nfrom .near import N\nNet = lambda: value() + N",
+    "models/near.py": "N = 1",
+    "parts.py": "def value():\n    from . import late\n    return late.LATE",
+    "late.py": "LATE = 10",
+    "unused.py": "raise SystemExit",
+}
+
+
+@pytest.mark.parametrize("with_init", [False, True])
+@pytest.mark.parametrize(
+    ("package", "argument"),
+    [
+        ("pkg", "pkg/models/net.py:Net"),
+        ("pkg", "pkg.models.net:Net"),
+        ("json", "json/models/net.py:Net"),
+    ],
+)
+def test_a_project_loads_as_it_is_now_with_all_its_modules(
+    tmp_path, monkeypatch, package, argument, with_init
+):
+    monkeypatch.syspath_prepend(tmp_path / "nothing")  # restores the path afterwards
+    monkeypatch.chdir(tmp_path)
+    inits = dict.fromkeys(["__init__.py", "models/__init__.py"] * with_init, "")
+    for name, text in (PROJECT | inits).items():
+        (tmp_path / package / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / package / name).write_text(text)
+    first = UserCode.load("--network", argument)
+    assert first.target() == 11
+    record = first.record(0)
+    loaded = {name.rpartition(".")[2] for name in record.modules} - {package, "models"}
+    assert loaded == {"parts", "near", "late"}
+    assert UserCode.load("--network", argument).target is first.target
+
+    (tmp_path / package / "late.py").write_text("LATE = 20")  # as long, and in the same second
+    second = UserCode.load("--network", argument)
+    assert second.target() == 21 and str(second.record(0)) != str(record)
+    assert [name.rpartition(".")[2] for name in second.edits_since(record)] == ["late"]
+
+
+def test_an_earlier_experiment_of_the_process_is_no_part_of_a_run(start, tmp_path):
+    start("--network", "own_model.py:Net", name="a")
+    start("--loss", "own_terms.py:entropy", name="b")
+    start("--network", "own_model.py:Net", name="c")
+    listings = [(tmp_path / "logs" / name / "user_code.json").read_text() for name in "ac"]
+    assert listings[0] == listings[1] and "own_terms" not in listings[0]
