@@ -1,1 +1,1 @@
-"""Training in several processes: starting them, their exchanges, and stopping them."""
+"""Work in several processes: starting them, their exchanges, and stopping them."""

@@ -101,14 +101,14 @@ def refuse_shared_gpus(seats: list[Seat]) -> None:
             )
 
 
-def _meet(place: Ranks, backend: str) -> Any:
+def _meet(place: Ranks, backend: str, timeout: timedelta) -> Any:
     """Join the process group of the job, and return a Gloo group of all its ranks."""
     store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=MEETING_TIMEOUT))
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         # torchrun's own store outlives a restart, with the addresses of the dead ranks.
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     dist.init_process_group(
-        backend, store=store, rank=place.rank, world_size=place.size, timeout=WORK_TIMEOUT
+        backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout
     )
     return dist.group.WORLD if backend == "gloo" else dist.new_group(backend="gloo")
 
@@ -119,7 +119,9 @@ def _whole_text(error: Exception) -> str:
 
 
 @contextmanager
-def joined(place: Ranks, device: torch.device) -> Iterator[Ranks]:
+def joined(
+    place: Ranks, device: torch.device, timeout: timedelta = WORK_TIMEOUT
+) -> Iterator[Ranks]:
     """Join the job's process group, if there is more than one rank."""
     if place.size == 1:
         yield Ranks()
@@ -128,7 +130,7 @@ def joined(place: Ranks, device: torch.device) -> Iterator[Ranks]:
         if name not in os.environ:
             raise UserError(
                 f"this is one of {place.size} tasks, and {name} is not set. Export it for all of "
-                "them, as docs/train.sbatch does. To train without the others, pass --devices."
+                "them, as docs/train.sbatch does. To work without the others, pass --devices."
             )
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -137,7 +139,7 @@ def joined(place: Ranks, device: torch.device) -> Iterator[Ranks]:
     try:
         # Windows has no NCCL.
         use_nccl = device.type == "cuda" and dist.is_nccl_available()
-        control = _meet(place, "nccl" if use_nccl else "gloo")
+        control = _meet(place, "nccl" if use_nccl else "gloo", timeout)
         dist.all_gather_object(seats, own, group=control)
     except (RuntimeError, ValueError) as error:
         raise RunError(

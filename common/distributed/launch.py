@@ -9,17 +9,60 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from datetime import timedelta
 from importlib.resources import files
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
+from rangeseg.common.distributed.cluster import joined, launched_as
+from rangeseg.common.distributed.ranks import Ranks, is_known_to_all
 from rangeseg.common.distributed.signals import handling_stop_signals
 from rangeseg.common.streams import cores
 
 # After one rank has failed, the others get this long to notice, save and leave by themselves.
 GRACE_SECONDS = 30
+# In labelling, rank 0 may work alone for hours, as on a long drive's poses. A rank that dies is
+# noticed at once all the same, since its connections close.
+LABELLING_TIMEOUT = timedelta(days=1)
+
+
+def on_ranks(work: Callable[[Ranks], None], arguments: Sequence[str], devices: int | None) -> int:
+    """Do the `work` of `rangeseg ARGUMENTS` alone, as one rank of a job, or in `devices` new ranks.
+
+    Return the exit code. Only rank 0 prints, but for the error of a rank that fails.
+    """
+    place = launched_as()
+    if devices == 1 or (devices and "MASTER_ADDR" not in os.environ):
+        place = None
+    if devices and devices > 1 and not place:
+        return launch(arguments, devices)
+    failure = None
+    # No tensor passes between the GPUs, so the ranks meet as CPUs do.
+    with joined(place or Ranks(), torch.device("cpu"), LABELLING_TIMEOUT) as ranks:
+        try:
+            with nullcontext() if ranks.is_main else _silenced(), ranks.failing_together():
+                work(ranks)
+        except Exception as error:
+            if not is_known_to_all(error):
+                raise
+            failure = error  # Gloo may abort a process that has not left its group in order
+    if failure:
+        raise failure
+    return 0
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Print nothing, not even of Ctrl-C."""
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        try:
+            yield
+        except KeyboardInterrupt:
+            sys.exit(130)
 
 
 def launch(arguments: Sequence[str], count: int) -> int:

@@ -1,7 +1,10 @@
 """The processes of one job, and the values that they exchange."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +15,14 @@ from rangeseg.common.errors import RunError, UserError, describe
 from rangeseg.common.streams import cores
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+# A rank takes at most this many items at a time, and holds their results until all are done.
+BLOCK = 64
+
+
+def is_known_to_all(error: Exception) -> bool:
+    """Tell whether `failing_together` has told all ranks of this error, and who prints it."""
+    return "quiet" in vars(error)
 
 
 @dataclass(frozen=True)
@@ -40,23 +51,57 @@ class Ranks:
     def any(self, *flags: bool) -> list[bool]:
         return (self.sum(torch.tensor(flags, dtype=torch.int32)) > 0).tolist()
 
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Fail on all ranks if the block fails on any. Only the first of those prints its error.
+
+        Blocks may be nested: the others then learn of a failure at the end of their next block.
+        """
+
+        def failures(mine: UserError | None) -> list[Any]:
+            of_all = [mine] * self.size
+            if self.size > 1:
+                dist.all_gather_object(of_all, mine, group=self.control)
+            return of_all
+
+        try:
+            yield
+        except Exception as error:
+            if not is_known_to_all(error):
+                sent = error if isinstance(error, UserError) else RunError(describe(error))
+                vars(error)["quiet"] = any(failures(sent)[: self.rank])
+            raise
+        if failure := next(filter(None, failures(None)), None):
+            failure.quiet = True
+            raise failure
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. Every rank gets its result, or fails with it."""
+        with self.failing_together():
+            result: list[Any] = [work() if self.is_main else None]
+        if self.size > 1:
+            dist.broadcast_object_list(result, group=self.control)
+        return result[0]
+
+    def gather(self, work: Callable[[], Iterable[T]]) -> Iterable[T]:
+        """Run `work` on every rank. Rank 0 gets all results, rank by rank, and the others none."""
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None, None]
-        if self.is_main:
-            try:
-                outcome[0] = work()
-            except Exception as error:
-                outcome[1] = error if isinstance(error, UserError) else RunError(describe(error))
-                dist.broadcast_object_list(outcome, group=self.control)
-                raise
-        dist.broadcast_object_list(outcome, group=self.control)
-        if outcome[1]:
-            outcome[1].quiet = True
-            raise outcome[1]
-        return outcome[0]
+        with self.failing_together():
+            results = list(work())
+        of_all = [results] * self.size if self.is_main else None
+        dist.gather_object(results, of_all, group=self.control)
+        return chain.from_iterable(of_all or ())
+
+    def share_out(
+        self, work: Callable[[Sequence[Item]], Iterable[T]], items: Sequence[Item]
+    ) -> Iterator[T]:
+        """Let the ranks do `work` on blocks of `items`. Rank 0 yields all results, in order."""
+        at_once = BLOCK * self.size if self.size > 1 else max(len(items), 1)
+        for first in range(0, len(items), at_once):
+            batch = items[first : first + at_once]
+            start, end = (-(-len(batch) * rank // self.size) for rank in (self.rank, self.rank + 1))
+            yield from self.gather(partial(work, batch[start:end]))
 
     def share(self, tensors: list[Tensor]) -> None:
         """Broadcast rank 0's values of `tensors` to all other ranks, in place."""

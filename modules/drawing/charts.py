@@ -95,28 +95,30 @@ class Series(NamedTuple):
 def comparison(groups: Sequence[Series], kind: str) -> bytes:
     """Plot the groups' mIoU over the epochs and their last IoUs, as a file of the format `kind`."""
     names = list(dict.fromkeys(name for group in groups for name in group.by_class))
-    figure = Figure((max(8, min(30, 0.5 * len(names))), 8), layout="tight")
-    over_time, by_class = figure.subplots(2, 1)
+    panels = 1 + any(group.by_epoch for group in groups)  # an evaluation has no epochs
+    figure = Figure((max(8, min(30, 0.5 * len(names))), 4 * panels), layout="tight")
+    axes = figure.subplots(panels, squeeze=False)[:, 0]
+    over_time, by_class = axes[0], axes[-1]
     width = 0.8 / len(groups)
-    lines = []
+    bars = []
     for i, group in enumerate(groups):
-        epochs = list(group.by_epoch)
-        mean, spread = np.transpose(list(group.by_epoch.values()))
-        lines += over_time.plot(epochs, mean, ".-", color=f"C{i}")
-        over_time.fill_between(epochs, mean - spread, mean + spread, color=f"C{i}", alpha=0.2)
-
+        if epochs := list(group.by_epoch):
+            mean, spread = np.transpose(list(group.by_epoch.values()))
+            over_time.plot(epochs, mean, ".-", color=f"C{i}")
+            over_time.fill_between(epochs, mean - spread, mean + spread, color=f"C{i}", alpha=0.2)
         places = [names.index(name) - 0.4 + (i + 0.5) * width for name in group.by_class]
         mean, spread = np.transpose(list(group.by_class.values()))
-        by_class.bar(places, mean, width, yerr=spread, color=f"C{i}")
-    over_time.set(title="mean and standard deviation over the seeds", xlabel="epoch")
-    over_time.set_ylabel("validation mIoU")
-    over_time.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    over_time.grid(alpha=0.3)
+        bars.append(by_class.bar(places, mean, width, yerr=spread, color=f"C{i}"))
+    if panels > 1:
+        over_time.set(xlabel="epoch", ylabel="validation mIoU")
+        over_time.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        over_time.grid(alpha=0.3)
+    axes[0].set_title("mean and standard deviation over the seeds")
     # Named afterwards, since matplotlib would drop a name that begins with an underscore.
-    legend = over_time.legend(lines, ["run"] * len(lines))
+    legend = axes[0].legend(bars, ["run"] * len(bars))
     for text, group in zip(legend.get_texts(), groups, strict=True):
         text.set(text=drawable(group.name), parse_math=False)
     labels = [drawable(name) for name in names]
     by_class.set_xticks(range(len(names)), labels, rotation=60, ha="right", parse_math=False)
-    by_class.set_ylabel("IoU at the last validation")
+    by_class.set_ylabel("IoU")
     return _file_content(figure, kind)

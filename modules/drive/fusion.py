@@ -149,7 +149,7 @@ def fuse(
     window, wanted, count = _Window(drive), set(wanted), labeller.classes.count
     needed = sorted({other for number in wanted for other in window.around(number)})
     scans = labeller.label_all([drive.refs[i] for i in needed], drive.reader, failures=failures)
-    predictions = ((Finished.of(done, with_confidence=True), done.cloud) for done in scans)
+    predictions = ((Finished.of(done, confidence=True), done.cloud) for done in scans)
     waiting: deque[Voter] = deque()
     for voter in in_threads(lambda pair: _voter(drive, *pair, count), predictions, threads=1):
         while waiting and not window.are_neighbours(waiting[0].number, voter.number):
@@ -179,6 +179,6 @@ def fusing(labeller: Labeller, drive: Drive) -> Predictor:
         for fused in fuse(drive, labeller, [drive.index_of[ref] for ref in refs], failures):
             yield fused.own if drive.is_alone(fused.number) else _decided(fused)
 
-    alone = Predictor.of(labeller, with_confidence=True)
+    alone = Predictor.of(labeller, confidence=True)
     how = {"post_processing": f"{alone.settings['post_processing']}, fused", "drive": drive.digest}
     return replace(alone, settings=alone.settings | how, label=label, name=f"{labeller}, fused")

@@ -11,6 +11,7 @@ import scipy
 import torch
 from torch import Tensor
 
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.streams import progress
 from rangeseg.common.text import counted, table
 from rangeseg.config.load import Config
@@ -48,23 +49,26 @@ def interval(blocks: list[ConfusionMatrix], averaged: np.ndarray) -> Interval | 
     return float(max(middle - margin, 0)), float(min(middle + margin, 1))
 
 
-EDGES = (10, 20, 30, 50)
+# In metres. Up to the last edge, these are the bands of semantic-kitti-api.
+EDGES = (10, 20, 30, 40, 50)
 BANDS = [*(f"{near}-{far} m" for near, far in pairwise((0, *EDGES))), f"over {EDGES[-1]} m"]
 WORST = 6
 
 
 @dataclass(frozen=True)
 class Facts:
-    """What was scored, and how. The last three are unknown for another program's predictions."""
+    """What was scored, and how. The last four may be unknown for a folder of predictions."""
 
     source: str
     data: str
     split: str
     scans: int
+    scans_digest: str
     seen_data: bool
     width: int | None = None
     precision: str | None = None
     post_processing: str | None = None
+    run: dict[str, Any] | None = None  # the seed and the settings, by which `compare` groups
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,8 @@ class Evaluation:
 
     def notes(self) -> list[str]:
         """Return sentences on how to read the score, such as its confidence interval."""
-        notes = self.left_out.notes()
+        mean_accuracy = f"Mean class accuracy (mAcc): {self.total.mean_class_accuracy:.4f}."
+        notes = [mean_accuracy, *self.left_out.notes()]
         of_all, of_present = self.intervals().values()
         if not (of_all and of_present):
             return [*notes, "One scan gives no interval: the next may score very differently."]
@@ -145,6 +150,7 @@ class Evaluation:
         rows = [
             (
                 band,
+                f"{scores.miou:.3f}",
                 f"{scores.miou_present:.3f}",
                 f"{self.accuracy(scores):.3f}",
                 f"{scores.support.sum():,}",
@@ -152,25 +158,28 @@ class Evaluation:
             for band, scores in self.by_distance.items()
             if scores.support.any()
         ]
-        bands = table(("distance", "mIoU of present", "accuracy", "points"), rows)
+        bands = table(("distance", "mIoU", "mIoU of present", "accuracy", "points"), rows)
         return "\n".join([str(self.total), "", bands, "", *self.notes(), self.headline()])
 
 
-def score(source: LabelSource) -> Evaluation:
-    """Label all scans of `source`, and score them in all and by distance."""
+def score(source: LabelSource, ranks: Ranks) -> Evaluation:
+    """Label all scans of `source`, and score them. Of several ranks, only rank 0 gets scores."""
     classes, refs = ClassMap(source.config.data), source.refs
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
     blocks = [ConfusionMatrix.empty(classes) for _ in range(MAX_BLOCKS)]
     worst: list[tuple[float, int]] = []
-    for index, (cloud, predicted) in enumerate(progress(source.label(refs), len(refs), "scoring")):
-        truth = cloud.truth
-        band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
-        masks = (band == i for i in range(len(BANDS)))
-        parts = [ConfusionMatrix.of(predicted[mask], truth[mask], classes) for mask in masks]
-        totals = [total + part for total, part in zip(totals, parts, strict=True)]
-        own = sum(parts[1:], parts[0])
-        blocks[block_of(index, len(refs))] += own
-        wrong = (own.support.sum() - own.scored.trace()) / max(own.support.sum(), 1)
+
+    def by_band(share: Sequence[ScanRef]) -> Iterator[list[ConfusionMatrix]]:
+        for cloud, predicted in source.label(share):
+            band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
+            masks = (band == i for i in range(len(BANDS)))
+            yield [ConfusionMatrix.of(predicted[m], cloud.truth[m], classes) for m in masks]
+
+    for index, bands in enumerate(progress(ranks.share_out(by_band, refs), len(refs), "scoring")):
+        totals = [total + band for total, band in zip(totals, bands, strict=True)]
+        whole = sum(bands[1:], bands[0])
+        blocks[block_of(index, len(refs))] += whole
+        wrong = (whole.support.sum() - whole.scored.trace()) / max(whole.support.sum(), 1)
         worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
     by_distance = dict(zip(BANDS, totals, strict=True))
     worst_refs = [(share, refs[i]) for share, i in worst]

@@ -60,6 +60,7 @@ class Labeller(ABC):
         self._warned: set[str] = set()
         self._latest: Profile = {}
         self._drift_lock = threading.Lock()
+        self._has_read_a_scan = False
 
     def label(self, scan: Scan, cloud: Cloud, source: object) -> PointLabels:
         """Label one scan, whose cloud is `cloud`, and warn if it is unlike the training data."""
@@ -78,18 +79,18 @@ class Labeller(ABC):
 
         With `failures`, a scan that cannot be read is entered there, and the others go on.
         """
-        succeeded = False
 
         def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud] | None:
-            nonlocal succeeded
             try:
                 result = ref, *reader.scan_and_cloud(ref, labelled=labelled)
             except UserError as error:
-                if failures is None or (not succeeded and len(failures) >= HOPELESS_SCANS):
+                if failures is None or (
+                    len(failures) >= HOPELESS_SCANS and not self._has_read_a_scan
+                ):
                     raise
                 failures[ref] = str(error)
                 return None
-            succeeded = True
+            self._has_read_a_scan = True
             return result
 
         size = self.batch_size
@@ -110,9 +111,8 @@ class Labeller(ABC):
         """Label several scans without comparing them with the training data."""
         return list(map(self.predict, scans, clouds))
 
-    @abstractmethod
-    def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
-        """Label one scan with each of the `STAGES` inside `timed`, and drop the result."""
+    def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:  # noqa: B027
+        """Label one scan with each of the `STAGES` that it has inside `timed`."""
 
     def _warn_of_drift(self, cloud: Cloud, source: object) -> None:
         if notes := self._new_drift(cloud):
@@ -120,6 +120,9 @@ class Labeller(ABC):
 
     def require_confidence(self) -> None:  # noqa: B027
         """Raise a `UserError` if the model cannot give each point's confidence."""
+
+    def require_probabilities(self) -> None:  # noqa: B027
+        """Raise a `UserError` if the model cannot give the probabilities of all classes."""
 
     def _new_drift(self, cloud: Cloud) -> list[str]:
         """Describe how this scan is unlike the training data, if some of that is new."""

@@ -4,8 +4,9 @@ The shapes are given for one scan. For a batch of B scans, (N,) is (B, N) and (H
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from itertools import product
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from rangeseg.dataset.image.cloud import Cloud, rotation
 from rangeseg.dataset.image.features import Pixels
 from rangeseg.dataset.image.projection import RangeImage, merge_columns, project, split_columns
 from rangeseg.dataset.sampling.augment import mirror_matrix
-from rangeseg.modules.inference.back_projection import smooth, to_points
+from rangeseg.modules.inference.back_projection import nearest, smooth, to_points
 from rangeseg.modules.networks import deployed
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork, GroupsOfPixels
 from rangeseg.modules.networks.cpu import speed_up
@@ -70,6 +71,44 @@ class PointLabels(NamedTuple):
     placed: Tensor  # (N,): the points that are in the image
     # This computes the probability (N,) of each point's class at its pixel; 0 for a no-return.
     confidence: Callable[[], Tensor]
+    # This computes (N, C), with each point's class as the most probable; 0 for a no-return.
+    probabilities: Callable[[], Tensor]
+
+
+class View(NamedTuple):
+    """One image of test-time augmentation: mirrored or not, and then turned by some columns."""
+
+    mirrored: bool
+    columns: int
+
+    def of(self, pixels: Pixels) -> Pixels:
+        """Return the pixels of the mirrored and turned points."""
+        sensor = pixels.sensor
+        matrix = rotation(0, 0, -360 * self.columns / sensor.img_prop.width)
+        matrix = matrix @ (mirror_matrix(sensor) if self.mirrored else np.eye(3))
+        xyz = constant(matrix, pixels.values).mm(pixels.xyz.flatten(1)).view_as(pixels.xyz)
+        values = torch.cat([pixels.values[:1], xyz, pixels.values[4:]])
+
+        def placed(x: Tensor) -> Tensor:
+            x = x.flip(-1) if self.mirrored else x
+            return x.roll(self.columns, -1) if self.columns else x
+
+        return Pixels(placed(values), placed(pixels.occupied), sensor)
+
+    def back(self, x: Tensor, axis: int) -> Tensor:
+        """Move this view's results, whose columns run along `axis`, back to their pixels."""
+        x = x.roll(-self.columns, axis) if self.columns else x
+        return x.flip(axis) if self.mirrored else x
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """Return the softmax (C, n) of (C, ...). A runtime would transpose the logits for its own."""
+    powers = (logits - logits.amax(0)).exp().flatten(1)
+    return powers * (1 / powers.sum(0))
+
+
+def _mean(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else sum(parts[1:], parts[0]) / len(parts)
 
 
 def _looked_up(probabilities: Tensor, pixel: Tensor, classes: Tensor) -> Tensor:
@@ -90,6 +129,9 @@ class PointPipeline(nn.Module):
         self.classes = ClassMap(config.data)
         self.sensor = config.whole_sensor
         self.stride = config.arch.whole_stride
+        width, turns = self.sensor.img_prop.width, self.post.rotations
+        mirrors = (False, True) if self.post.mirror else (False,)
+        self.views = [View(m, width * turn // turns) for m, turn in product(mirrors, range(turns))]
         frozen = deployed(network, self.sensor.wraps, DTYPES[compute.precision])
         self.network = speed_up(frozen, config.arch.train, compute.device)
         self.aux_heads = config.arch.trains_aux_heads
@@ -113,65 +155,100 @@ class PointPipeline(nn.Module):
         """Label a projected cloud as `forward` would, without the pixels' results if it can."""
         return self.run_network(image, self.network_input(image))()
 
-    def network_input(self, image: RangeImage) -> Tensor | ColumnGroups:
-        """Return the features of a projected image, as groups if their logits will do.
+    def network_input(self, pixels: Pixels) -> Tensor | ColumnGroups:
+        """Return the features of projected pixels, as groups if their logits will do.
 
         `smooth` needs no logits for each pixel, which would cost as much as the network.
         """
         post, network = self.post, self.network
-        one_image = (post.interleave, post.rotations, post.mirror) == (1, 1, False)
-        if not (one_image and post.method == "smooth" and isinstance(network, GroupedNetwork)):
-            return image.features
+        if (
+            post.interleave > 1
+            or post.method != "smooth"
+            or not isinstance(network, GroupedNetwork)
+        ):
+            return pixels.features
         if network.averaged and self.stride > 1:
-            return GroupsOfPixels(image, self.stride, network.averaged)
-        features = image.features
+            return GroupsOfPixels(pixels, self.stride, network.averaged)
+        features = pixels.features
         images = features if features.dim() == 4 else features[None]
         images = images.contiguous(memory_format=torch.channels_last)
         return ColumnGroups(images, self.stride, network.averaged)
 
     def run_network(
-        self, image: RangeImage, given: Tensor | ColumnGroups
+        self, image: RangeImage, first: Tensor | ColumnGroups
     ) -> Callable[[], PointLabels]:
-        """Run the network on its `network_input`. Return a function that back-projects."""
-        if isinstance(given, Tensor):
-            return partial(self._by_pixels, image, self._augmented_probabilities(image, given)[0])
-        assert isinstance(self.network, GroupedNetwork)
+        """Run the network on each view's `network_input`. Return a function that back-projects."""
+        if isinstance(first, Tensor):
+            return partial(self._by_pixels, image, self._augmented_probabilities(image, first)[0])
+        others = [self.network_input(view.of(image)) for view in self.views[1:]]
+        groups = cast(list[ColumnGroups], [first, *others])
         with self.compute.autocast():
-            logits = self.network.of_groups(given)[0]
-        logits = logits.transpose(0, 1) if image.occupied.dim() == 3 else logits[0]
-        return partial(self._by_groups, image, logits, given)
+            heads = [cast(GroupedNetwork, self.network).of_groups(each)[0] for each in groups]
+        logits = [head.transpose(0, 1) if image.occupied.dim() == 3 else head[0] for head in heads]
+        return partial(self._by_groups, image, logits, groups)
 
     def _by_pixels(self, image: RangeImage, probabilities: Tensor) -> PointLabels:
         classes = to_points(probabilities, image, self.post, self.classes, self.stride)
         confidence = partial(_looked_up, probabilities, image.pixel, classes)
-        return PointLabels(classes, image.placed, confidence)
+        of_points = partial(self._of_points, probabilities, image, classes)
+        return PointLabels(classes, image.placed, confidence, of_points)
 
-    def _by_groups(self, image: RangeImage, logits: Tensor, groups: ColumnGroups) -> PointLabels:
-        """Back-project the logits (C, H, w) of a `GroupedNetwork`'s column groups."""
-        logits = logits.float().contiguous() + self.barred.view(-1, *[1] * (logits.dim() - 1))
-        classes = smooth(logits, image.narrowed(self.stride)[0], self.classes)
+    def _by_groups(
+        self, image: RangeImage, logits: list[Tensor], groups: list[ColumnGroups]
+    ) -> PointLabels:
+        """Back-project each view's logits (C, H, w) of a `GroupedNetwork`'s column groups."""
+        barred = self.barred.view(-1, *[1] * image.occupied.dim())
+        logits = [of_view.float().contiguous() + barred for of_view in logits]
+        narrow, columns = image.narrowed(self.stride)
+
+        @cache
+        def by_view() -> list[tuple[Tensor, Tensor]]:
+            """Return each view's probabilities (C, groups), and its group (H, W) of each pixel."""
+            sources = [each.sources().view_as(image.occupied) for each in groups]
+            moved_back = (v.back(s, s.dim() - 1) for v, s in zip(self.views, sources, strict=True))
+            return list(zip(map(_softmax, logits), moved_back, strict=True))
+
+        scores = logits[0]
+        if len(self.views) > 1:  # `smooth` reads only each group's nearest pixel
+            mean = _mean([table[:, group.gather(-1, columns)] for table, group in by_view()])
+            scores = mean.clamp(min=1e-30).log()
+        classes = smooth(scores, narrow, self.classes)
 
         def confidence() -> Tensor:
-            # The softmax is spelt out, since a runtime would transpose the logits for its own.
-            powers = (logits - logits.amax(0)).exp()
-            table = powers * (1 / powers.sum(0))
-            groups_of_points = image.read(groups.sources().view_as(image.occupied), 0)
-            own = classes.clamp(max=len(table) - 1) * table[0].numel() + groups_of_points
-            return look_up(table, own) * image.placed
+            starts = classes.clamp(max=len(barred) - 1) * columns.numel()
+            by_point = [look_up(table, starts + image.read(group, 0)) for table, group in by_view()]
+            return _mean(by_point) * image.placed
 
-        return PointLabels(classes, image.placed, confidence)
+        def probabilities() -> Tensor:
+            by_pixel = _mean([table.T[group] for table, group in by_view()])
+            return self._of_points(by_pixel, image, classes)
+
+        return PointLabels(classes, image.placed, confidence, probabilities)
+
+    def _of_points(self, probabilities: Tensor, image: RangeImage, classes: Tensor) -> Tensor:
+        """Give each point (N, C) the probabilities (H, W, C) of the pixel that is nearest in range.
+
+        Where back-projection has overruled that pixel, the two classes swap their probabilities.
+        """
+        pixels = torch.arange(image.occupied.numel(), device=classes.device).view_as(image.occupied)
+        window = 1 if self.post.method == "none" else self.post.knn.window
+        table = probabilities.flatten(0, -2)[nearest(pixels, image, window, self.classes)]
+        chosen = classes.clamp(max=table.shape[-1] - 1)[..., None]
+        highest, favourite = table.max(-1, keepdim=True)
+        table.scatter_(-1, favourite, table.gather(-1, chosen))
+        # Logits of 16 bits often tie, and the point's class must win then too.
+        table.scatter_(-1, chosen, (highest + 1e-7).clamp(max=1))
+        return table.mul_(image.placed[..., None])
 
     def _augmented_probabilities(
         self, image: RangeImage, features: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the heads, and the probabilities averaged over the mirrored and turned images."""
-        probabilities, heads = self._probabilities(features)
-        mirrors = (False, True) if self.post.mirror else (False,)
-        variants = [(m, turn) for m in mirrors for turn in range(self.post.rotations)]
-        if len(variants) > 1:
-            others = (self._moved_probabilities(image, *variant) for variant in variants[1:])
-            probabilities = sum(others, probabilities) / len(variants)
-        return probabilities, heads
+        """Return the probabilities averaged over all views, and the heads of the first."""
+        total, heads = self._probabilities(features)
+        for view in self.views[1:]:
+            of_view = self._probabilities(view.of(image).features)[0]
+            total = total + view.back(of_view, total.dim() - 2)
+        return total / len(self.views) if len(self.views) > 1 else total, heads
 
     def _probabilities(self, features: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Run the network on `features`. Return the probabilities (H, W * K, C) and the heads."""
@@ -182,27 +259,3 @@ class PointPipeline(nn.Module):
         by_image = heads[0].float().unflatten(0, (*features.shape[:-3], count)).movedim(-4, 0)
         logits = merge_columns(by_image).movedim(-3, -1)
         return (logits + self.barred).softmax(-1), heads
-
-    def _moved_probabilities(self, image: RangeImage, mirrored: bool, turn: int) -> Tensor:
-        """Return the probabilities of the mirrored and turned image, moved back to their pixels."""
-        columns = self.sensor.img_prop.width * turn // self.post.rotations
-        probabilities = self._probabilities(self._moved(image, mirrored, columns))[0]
-        axis = probabilities.dim() - 2
-        probabilities = probabilities.roll(-columns, axis)
-        return probabilities.flip(axis) if mirrored else probabilities
-
-    def _moved(self, image: RangeImage, mirrored: bool, columns: int) -> Tensor:
-        """Return the network's input for the image's points, mirrored and turned by `columns`.
-
-        Its shape is (channels, H, W * K), for K interleaved images.
-        """
-        sensor = self.sensor
-        matrix = rotation(0, 0, -360 * columns / sensor.img_prop.width)
-        matrix = matrix @ (mirror_matrix(sensor) if mirrored else np.eye(3))
-        xyz = constant(matrix, image.values).mm(image.xyz.flatten(1)).view_as(image.xyz)
-        values = torch.cat([image.values[:1], xyz, image.values[4:]])
-
-        def placed(x: Tensor) -> Tensor:
-            return (x.flip(-1) if mirrored else x).roll(columns, -1)
-
-        return Pixels(placed(values), placed(image.occupied), sensor).features

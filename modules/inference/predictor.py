@@ -23,11 +23,18 @@ class Finished(NamedTuple):
     scan: Scan
     classes: np.ndarray
     confidence: np.ndarray | None  # (N,), and 0 for a slot that has got no label
+    probabilities: np.ndarray | None = None  # (N, C)
 
     @classmethod
-    def of(cls, done: LabelledScan, *, with_confidence: bool) -> "Finished":
-        confidence = done.labels.confidence().cpu().numpy() if with_confidence else None
-        return cls(done.ref, done.scan, done.labels.classes.cpu().numpy(), confidence)
+    def of(cls, done: LabelledScan, *, confidence: bool, probabilities: bool = False) -> "Finished":
+        labels = done.labels
+        return cls(
+            done.ref,
+            done.scan,
+            labels.classes.cpu().numpy(),
+            labels.confidence().cpu().numpy() if confidence else None,
+            labels.probabilities().cpu().numpy() if probabilities else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -45,15 +52,17 @@ class Predictor:
     true_keys: Collection[str] = ()
 
     @classmethod
-    def of(cls, labeller: Labeller, *, with_confidence: bool) -> Self:
+    def of(cls, labeller: Labeller, *, confidence: bool, probabilities: bool = False) -> Self:
         """Return the predictor that labels each scan alone."""
-        if with_confidence:
+        if confidence:
             labeller.require_confidence()
+        if probabilities:
+            labeller.require_probabilities()
         reader, model = Reader(labeller.config), labeller.model
 
         def label(refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
             for done in labeller.label_all(refs, reader, failures=failures):
-                yield Finished.of(done, with_confidence=with_confidence)
+                yield Finished.of(done, confidence=confidence, probabilities=probabilities)
 
         return cls(
             name=str(labeller),

@@ -9,13 +9,9 @@ import torch
 from torch import nn
 
 from rangeseg.common.cpu import adapt_spinning
-from rangeseg.common.device import (
-    Compute,
-    UnusableGpu,
-    choose_compute,
-    choose_device,
-    has_precision,
-)
+from rangeseg.common.device import Compute, UnusableGpu, choose_compute, has_precision
+from rangeseg.common.distributed.cluster import device_of
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
 from rangeseg.common.text import listed
 from rangeseg.config.load import Config, Overrides, sets
@@ -76,11 +72,12 @@ def labelling_compute(
     config: Config,
     overrides: Overrides,
     device: str | torch.device | None,
+    ranks: Ranks,
     warn: Callable[[str], None],
 ) -> Compute:
     """Choose the device and precision. Fall back only where the user did not name one."""
     try:
-        chosen = choose_device(device)
+        chosen = device_of(ranks, device)
     except UnusableGpu as error:
         if device:
             raise
@@ -125,13 +122,19 @@ class TorchLabeller(Labeller):
         if len(clouds) == 1 or len(clouds) * max(map(len, scans)) > MAX_POINTS:
             return super().predict_batch(scans, clouds)
         batch = self.predict(scans[0], stacked(clouds, self.classes.void))
-        # Each part comes from the device once for all scans, and the confidence only if asked for.
+        # Each part comes from the device once for all scans, and the last two only if asked for.
         classes, placed = batch.classes.cpu(), batch.placed.cpu()
         confidence = cache(lambda: batch.confidence().cpu())
+        probabilities = cache(lambda: batch.probabilities().cpu())
 
         def of_scan(row: int, scan: Scan) -> PointLabels:
-            own = row, slice(len(scan))
-            return PointLabels(classes[own], placed[own], lambda: confidence()[own])
+            part = row, slice(len(scan))
+            return PointLabels(
+                classes[part],
+                placed[part],
+                lambda: confidence()[part],
+                lambda: probabilities()[part],
+            )
 
         return list(starmap(of_scan, enumerate(scans)))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import onnx
@@ -215,6 +215,12 @@ class OnnxLabeller(Labeller):
             self.session = self.session.opened(self.exported.content, self.model.path)
             self._wants_confidence = True
 
+    def require_probabilities(self) -> NoReturn:
+        raise UserError(
+            f"{self.model.path} gives only each label's confidence. For probabilities, and for "
+            "averaging models, use its checkpoint."
+        )
+
     def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
         points = graph_input(scan, cloud, self.config.sensor, self.session.order)
         ids, pixels, *computed = self.session(points)
@@ -224,7 +230,8 @@ class OnnxLabeller(Labeller):
             return torch.from_numpy(computed[0] if computed else self.session(points)[2])
 
         classes = torch.from_numpy(self._class_of_id.take(ids))
-        return PointLabels(classes, torch.from_numpy(pixels < self._pixels), confidence)
+        placed = torch.from_numpy(pixels < self._pixels)
+        return PointLabels(classes, placed, confidence, self.require_probabilities)
 
     def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
         self._stages(graph_input(scan, cloud, self.config.sensor, self.session.order), timed=timed)

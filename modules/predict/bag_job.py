@@ -1,14 +1,12 @@
 """Labelling many scans into a ROS 2 bag, with the fields that the example node publishes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from rangeseg.common import outputs
-from rangeseg.common.errors import refuse
-from rangeseg.common.streams import in_threads, progress
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset import provenance
 from rangeseg.dataset.bags.clouds import frame_id_of, stamp_of
@@ -18,44 +16,45 @@ from rangeseg.dataset.formats.writing import as_points, plain_type
 from rangeseg.dataset.layouts.bag import BagScan
 from rangeseg.dataset.layouts.splitting import FRAME_SECONDS, nanoseconds_of
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.inference.predictor import Failures, Finished, Predictor
+from rangeseg.modules.inference.predictor import Finished, Predictor
 from rangeseg.modules.predict.editor_clouds import height_of, own_fields
 
 TOPIC = "/labelled"
 # For scans that come from files.
 FRAME_ID = "lidar"
+Message = tuple[np.ndarray, Header]
 
 
-def write_bag(path: Path, refs: Sequence[ScanRef], predictor: Predictor, failures: Failures) -> int:
-    """Label the scans into the bag `path`, and return their number."""
+def message_maker(refs: Sequence[ScanRef], predictor: Predictor) -> Callable[[Finished], Message]:
+    """Return the function that turns one of `refs`, once it is labelled, into its message."""
     classes, sensor = ClassMap(predictor.config.data), predictor.config.sensor
     positions = {ref: position for position, ref in enumerate(refs)}
 
-    def message(finished: Finished) -> tuple[np.ndarray, Header]:
+    def message(finished: Finished) -> Message:
         provenance.mark(finished.scan.xyz, classes.ids[finished.classes], predictor.true_keys)
         points, header = _as_recorded(finished, sensor, positions[finished.ref])
         return _with_labels(points, finished, classes), header
 
+    return message
+
+
+def write_bag(path: Path, messages: Iterable[Message], predictor: Predictor) -> None:
+    """Write the predictor's messages as the bag `path`."""
+    classes = ClassMap(predictor.config.data)
     about = {
         "labels": "predicted, and no ground truth",
         "weights": predictor.weights,
         "class_ids": json.dumps(classes.ids[:-1].tolist()),
         "class_names": json.dumps(classes.names),
     }
-    done = 0
     with outputs.delivering(path) as temporary, temporary.open("wb") as file:
         bag = BagWriter(file, TOPIC, about)
-        messages = in_threads(message, predictor.label(refs, failures))
-        for points, header in progress(messages, len(refs), "labelling"):
+        for points, header in messages:
             bag.add(points, header)
-            done += 1
-        if not done:
-            refuse([*(failures or {}).values()], most=10)
         bag.finish()
-    return done
 
 
-def _as_recorded(finished: Finished, sensor: Sensor, position: int) -> tuple[np.ndarray, Header]:
+def _as_recorded(finished: Finished, sensor: Sensor, position: int) -> Message:
     """Return a scan's points (height, width) with all their fields, and its message's header."""
     ref, scan = finished.ref, finished.scan
     if isinstance(ref, BagScan):

@@ -18,12 +18,11 @@ from rangeseg.modules.drive.poses.locating import has_saved_poses, open_drive
 from rangeseg.modules.drive.poses.odometry import has_kiss_icp
 from rangeseg.modules.inference.predictor import Predictor
 from rangeseg.modules.predict.destination import Delivery, Destination
-from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.predict.load_labeller import LabellerOptions, models_and_scans, open_model
 
 
 def predict(
-    model: Path,
-    inputs: Sequence[Path],
+    places: Sequence[Path],
     destination: Destination,
     *,
     root: Path | None,
@@ -36,15 +35,18 @@ def predict(
     fuse: bool,
     poses: Path | None,
 ) -> None:
-    """Label `inputs`, or else a split of the model's data set."""
+    """Label the scans that follow the models in `places`, or else a split of their data set."""
+    (models, inputs), wanted = models_and_scans(places), destination.wanted
+    if fuse and wanted.probabilities:
+        raise UserError("--fuse counts votes, and gives no --probabilities. Leave one of them out.")
     if inputs and (split or root):
         raise UserError("give either files and folders, or --root and --split.")
     if poses and not (fuse or destination.html):
         raise UserError("--poses serves --fuse and --html. Add one of them, or leave it out.")
     destination.check(inputs, submission)
-    saved = open_model(model)
-    method = method._replace(external_data=saved.pretrained)
-    config = saved.configured(options.overrides, root)
+    saved = list(map(open_model, models))
+    method = method._replace(external_data=any(model.pretrained for model in saved))
+    config = saved[0].configured(options.overrides, root)
     if inputs:
         everything, layout = loose_scans(inputs, topic), LAYOUTS["folder"]
     else:
@@ -56,7 +58,7 @@ def predict(
         warn(problem)
     if submission and not (split and layout.submission_extras(split, method)):
         warn(f"these scans are no benchmark's split, so {submission} is only an archive of labels")
-    reader.preflight(refs)
+    options.ranks.on_main(lambda: reader.preflight(refs))
 
     def pack() -> None:
         assert submission
@@ -66,14 +68,17 @@ def predict(
         say(f"wrote {submission}")
 
     with advising_on_memory(LESS_IN_LABELLING):
-        labeller = options.load(saved, config, warn)
-        predictor = Predictor.of(labeller, with_confidence=fuse or destination.needs_confidence)
+        labeller = options.load_together(saved, config, warn)
+        confidence = fuse or destination.needs_confidence
+        predictor = Predictor.of(
+            labeller, confidence=confidence, probabilities=wanted.probabilities
+        )
         drive = None
         if fuse or poses or _page_shows_drive(destination, everything, reader, every):
-            drive = open_drive(everything, reader, poses, every)
+            drive = options.ranks.on_main(lambda: open_drive(everything, reader, poses, every))
             refs = drive.refs
             predictor = fusing(labeller, drive) if fuse else predictor
-        delivery = Delivery(destination, predictor, refs, drive)
+        delivery = Delivery(destination, predictor, refs, drive, ranks=options.ranks)
         delivery.run(layout, split, pack if submission else None)
         delivery.finish()
     if submission and delivery.kept:

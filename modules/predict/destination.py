@@ -1,12 +1,16 @@
 """Where a job's labels go, a folder or a bag, and the page that shows them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from rangeseg.common import files, outputs
+from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.streams import progress
+from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say, warn
 from rangeseg.dataset.bags import bag_files
 from rangeseg.dataset.bags.writer import check_bag_libraries
@@ -16,17 +20,18 @@ from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.drive import Drive
-from rangeseg.modules.inference.predictor import Failures, Finished, Predictor
-from rangeseg.modules.predict.bag_job import write_bag
+from rangeseg.modules.inference.predictor import Finished, Predictor
+from rangeseg.modules.predict.bag_job import Message, message_maker, write_bag
 from rangeseg.modules.predict.gallery import Gallery
 from rangeseg.modules.predict.job import PredictJob, Wanted
 
 BAG_SUFFIX = ".mcap"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Destination:
-    """The flags -o, --format, --confidence, --ply, --html and --overwrite."""
+    """The flags -o, --format, --confidence, --probabilities, --ply, --html and --overwrite."""
 
     output: Path
     wanted: Wanted = field(default_factory=Wanted)
@@ -62,6 +67,7 @@ class Destination:
 
     def _check_bag(self, inputs: Sequence[Path], submission: Path | None) -> None:
         flags = {"--zip": submission, "--format": self.wanted.clouds, "--ply": self.wanted.ply}
+        flags["--probabilities"] = self.wanted.probabilities
         if flag := next((flag for flag, value in flags.items() if value), None):
             raise UserError(f"{flag} is for a folder, and {self.output} is a bag. Leave it out.")
         check_bag_libraries()
@@ -74,13 +80,17 @@ class Destination:
 
 @dataclass
 class Delivery:
-    """One job of labelling scans into a destination, and what has come of it."""
+    """One job of labelling scans into a destination, and what has come of it.
+
+    All ranks call its methods. Each writes its own scans' files, and rank 0 all that they share.
+    """
 
     destination: Destination
     predictor: Predictor
     refs: Sequence[ScanRef]
     drive: Drive | None = None
     labelled: Collection[ScanRef] = ()  # have true labels, of which a folder gets no copy
+    ranks: Ranks = field(default_factory=Ranks)
     failures: dict[ScanRef, str] = field(default_factory=dict)  # the scans that cannot be read
     kept: list[Path] = field(default_factory=list)  # changed files that stand in a new one's way
 
@@ -97,22 +107,25 @@ class Delivery:
         when_whole: Callable[[], None] | None = None,
     ) -> None:
         """Label the scans. `when_whole` runs, with the folder still locked, if none has failed."""
-        output, refs, earlier = self.destination.output, self.refs, 0
-        watched = replace(self.predictor, label=self._label)
+        output, ranks = self.destination.output, self.ranks
+        refs = [ref for ref in self.refs if self.destination.is_bag or ref not in self.labelled]
         if self.destination.is_bag:
-            done = write_bag(output, refs, watched, self.failures)
+            self._write_bag()
         else:
-            refs = [ref for ref in refs if ref not in self.labelled]
-            job = PredictJob(
-                watched, output, layout, self.destination.wanted, self.failures, self.kept
-            )
-            with files.locked(output):
-                done = job.run(refs, split, self.destination.overwrite)
-                if self.drive:
+            wanted = self.destination.wanted
+            job = PredictJob(self.predictor, output, layout, wanted, self.kept, ranks.rank)
+            # The lock is held until every rank has stopped writing, also after a failure.
+            with files.locked(output) if ranks.is_main else nullcontext(), ranks.failing_together():
+                todo = ranks.on_main(lambda: job.claim(refs, split, self.destination.overwrite))
+                to_label = [ref for ref in refs if ref.prediction in todo]
+                list(self._label(to_label, "labelling", partial(job.write, todo)))
+                ranks.on_main(job.close)
+                if self.drive and ranks.is_main:
                     self.drive.write_estimates(output)
-                if when_whole and not (self.failures or self.kept):
+                if when_whole and ranks.is_main and not (self.failures or self.kept):
                     when_whole()
-            earlier = sum(ref not in self.failures for ref in refs) - done - len(self.kept)
+        done = len(self._watched - self.failures.keys())
+        earlier = sum(ref not in self.failures for ref in refs) - done - len(self.kept)
         if done or earlier or self.kept:
             on_earlier = f"; {earlier:,} were done already" if earlier else ""
             how = self.predictor.name
@@ -120,27 +133,56 @@ class Delivery:
         for path in self.kept:
             warn(f"{path} has been changed since it was predicted, so it is kept as it is")
 
-    def _label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
-        """Label scans as the predictor does, and show each to the gallery on its way."""
-        for finished in self.predictor.label(refs, failures):
-            self._watched.add(finished.ref)
-            if self._gallery:
-                self._gallery.note(finished)
-            yield finished
+    def _write_bag(self) -> None:
+        def messages() -> Iterator[Message]:
+            yield from self._label(self.refs, "labelling", message_maker(self.refs, self.predictor))
+            if len(self.failures) == len(self.refs):  # an empty bag is not kept
+                self._refuse_failed()
+
+        if self.ranks.is_main:
+            write_bag(self.destination.output, messages(), self.predictor)
+        else:
+            list(messages())
+
+    def _label(
+        self, refs: Sequence[ScanRef], title: str, deliver: Callable[[Finished], T]
+    ) -> Iterator[T]:
+        """Share the scans among the ranks, which label and `deliver` them.
+
+        Rank 0 yields all results in order, shows the scans to the gallery, and gets the failures.
+        """
+
+        def delivered(finished: Finished) -> tuple[T, Finished | None]:
+            return deliver(finished), finished if self._gallery else None
+
+        def label(share: Sequence[ScanRef]) -> Iterator[tuple[T, Finished | None]]:
+            return in_threads(delivered, self.predictor.label(share, self.failures))
+
+        self._watched.update(refs)
+        # Another rank's reference to a bag's cloud is not equal to this rank's.
+        by_id = {ref.id: ref for ref in refs}
+        for result, finished in progress(self.ranks.share_out(label, refs), len(refs), title):
+            if self._gallery and finished:
+                self._gallery.note(finished._replace(ref=by_id[finished.ref.id]))
+            yield result
+        failed = self.ranks.gather(self.failures.items)
+        self.failures |= {by_id[ref.id]: cause for ref, cause in failed if ref.id in by_id}
 
     def look_at_the_rest(self) -> None:
         """Label the scans that an earlier job has written, for figures and pictures of all."""
-        rest = [ref for ref in self.refs if ref not in self._watched and ref not in self.failures]
+        rest = [ref for ref in self.refs if ref not in self._watched]
         if not self._gallery:
             rest = [ref for ref in rest if ref not in self.labelled]
-        for _ in progress(self._label(rest, self.failures), len(rest), "looking"):
-            pass
+        list(self._label(rest, "looking", lambda _: None))
 
     def finish(self, notes: Sequence[str] = (), proposed: Sequence[int] = ()) -> None:
         """Write the page with `notes` and the `proposed` frames, and name the failed scans."""
         if self._gallery and (html := self.destination.html):
             self.look_at_the_rest()
-            if self._watched:
+            if self.ranks.is_main and self._watched - self.failures.keys():
                 outputs.deliver(html, self._gallery.page(notes, proposed))
                 say(f"wrote {html}")
+        self._refuse_failed()
+
+    def _refuse_failed(self) -> None:
         refuse([self.failures[ref] for ref in self.refs if ref in self.failures], most=10)

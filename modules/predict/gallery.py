@@ -30,7 +30,7 @@ class Gallery:
         self.least_sure: list[Finished] = []
 
     def note(self, finished: Finished) -> None:
-        ref, scan, classes, confidence = finished
+        ref, scan, classes, confidence, _ = finished
         assert confidence is not None
         cloud = cache(lambda: to_cloud(scan, self.reader.sensor, ref.source))
         if self.overview:
@@ -64,7 +64,7 @@ class Gallery:
         )
 
     def _pictures(self, finished: Finished) -> dict[str, tuple[str, str]]:
-        ref, scan, classes, confidence = finished
+        ref, scan, classes, confidence, _ = finished
         colourings = {
             "classes": self._colours(classes, np.asarray(confidence)),
             "confidence": views.doubt_colours(np.asarray(confidence)),

@@ -11,7 +11,7 @@ import numpy as np
 
 from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
-from rangeseg.common.streams import in_threads, progress
+from rangeseg.common.streams import in_threads
 from rangeseg.config.migrate import BY_TIME
 from rangeseg.dataset import provenance
 from rangeseg.dataset.formats.file_scan import FileScan
@@ -24,6 +24,9 @@ from rangeseg.modules.inference.predictor import Finished, Predictor
 from rangeseg.modules.predict.editor_clouds import for_editing
 from rangeseg.modules.predict.record import LABEL_FILES, Entry, Record
 
+# The predictions to make. One that stays, and only gets further files, has its recorded source.
+Todo = dict[str, str | None]
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -32,6 +35,7 @@ class Wanted:
     format: str = LABEL_FILES  # or the suffix of a cloud, which then takes their place
     confidence: bool = False
     ply: bool = False
+    probabilities: bool = False
 
     @property
     def clouds(self) -> bool:
@@ -46,13 +50,12 @@ class PredictJob:
     folder: Path
     layout: Layout
     wanted: Wanted = field(default_factory=Wanted)
-    failures: dict[ScanRef, str] = field(default_factory=dict)  # the scans that cannot be read
     kept: list[Path] = field(default_factory=list)  # changed files that stand in a new one's way
+    rank: int = 0
 
     def __post_init__(self) -> None:
         self.reader = Reader(self.predictor.config)
         self._trained = KnownScans(self.predictor.trained_on)
-        self._done: dict[str, str] = {}  # the sources of the predictions that stay
 
     def outputs(self, ref: ScanRef) -> dict[str, Path]:
         """Return the paths of the files that this job writes for a scan, by their kind."""
@@ -69,23 +72,14 @@ class PredictJob:
             **cloud,
             "labels": labels,
             "confidence": labels.with_suffix(".confidence.npy"),
+            "probabilities": labels.with_suffix(".probabilities.npy"),
             "ply": labels.with_suffix(".labelled.ply"),
         }
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def run(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> int:
-        """Label the scans that are not done yet, write their files, and return their number."""
-        todo = self._claim(refs, split, overwrite)
-        scans = self.predictor.label(todo, self.failures)
-        done = sum(1 for _ in progress(in_threads(self._write, scans), len(todo), "labelling"))
-        record = Record.read(self.folder)
-        assert record
-        record.write(self.folder)
-        return done
-
-    def _claim(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> list[ScanRef]:
+    def claim(self, refs: Sequence[ScanRef], split: str | None, overwrite: bool) -> Todo:
         """Record this job in the folder, and return the scans that it has yet to label."""
         settings = self.predictor.settings | {"format": self.wanted.format}
         record = Record(self.predictor.weights, self.predictor.config.plain(), settings, split)
@@ -104,17 +98,15 @@ class PredictJob:
             source = record.sources.get(ref.prediction)
             return not overwrite and source is not None and self._is_source(ref, source)
 
-        todo, obsolete = [], []
+        todo: Todo = {}
+        obsolete = []
         for ref, done in zip(refs, in_threads(is_done, refs, 8), strict=True):
-            if done:
-                self._done[ref.prediction] = record.sources[ref.prediction]
-            elif (own := self._to_remove(ref, before, overwrite)) is not None:
-                obsolete += own
+            if done and not all(path.exists() for path in self.outputs(ref).values()):
+                todo[ref.prediction] = record.sources[ref.prediction]
+            elif not done and (earlier := self._to_remove(ref, before, overwrite)) is not None:
+                obsolete += earlier
                 record.sources.pop(ref.prediction, None)
-            else:
-                continue
-            if not (done and all(path.exists() for path in self.outputs(ref).values())):
-                todo.append(ref)
+                todo[ref.prediction] = None
         # Only now that nothing more can be refused is anything touched.
         for path in obsolete:
             if self._name(path) in record.digests:
@@ -180,33 +172,39 @@ class PredictJob:
                         "its labels too. Choose another -o."
                     )
 
-    def _write(self, finished: Finished) -> None:
+    def write(self, todo: Todo, finished: Finished) -> None:
         """Enter one labelled scan into the record, and write its files."""
-        ref, scan, labels, _ = finished
+        ref, scan, labels, *_ = finished
         # A file that this job has kept may have been corrected.
         paths = {kind: path for kind, path in self.outputs(ref).items() if not path.exists()}
         contents = {path: self._content(kind, finished) for kind, path in paths.items()}
         entry = Entry(
             prediction=ref.prediction,
-            source=self._done.get(ref.prediction) or ref.content_key(scan),
+            source=todo[ref.prediction] or ref.content_key(scan),
             seen=self._trained.has_copy_of(ref, lambda: scan.xyz),
             digests={self._name(path): outputs.digest(own) for path, own in contents.items()},
             marks=provenance.mark(
                 scan.xyz, self.reader.classes.ids[labels], self.predictor.true_keys
             ),
         )
-        Record.enter(self.folder, entry)
+        Record.enter(self.folder, entry, self.rank)
         for path, content in contents.items():
             files.write(path, content)
 
+    def close(self) -> None:
+        """Move the journals' entries into the record, once all ranks have written their files."""
+        record = Record.read(self.folder)
+        assert record
+        record.write(self.folder)
+
     def _content(self, kind: str, finished: Finished) -> bytes:
         """Return the bytes of one kind of output file for a labelled scan."""
-        ref, scan, labels, confidence = finished
+        ref, scan, labels, confidence, _ = finished
         classes = self.reader.classes
         if kind == "labels":
             return self.layout.encode(labels, classes)
-        if kind == "confidence":
-            np.save(buffer := io.BytesIO(), np.asarray(confidence))
+        if kind in ("confidence", "probabilities"):
+            np.save(buffer := io.BytesIO(), getattr(finished, kind))
             return buffer.getvalue()
         file_format = "ply" if kind == "ply" else self.wanted.format
         extras = {"confidence": confidence}

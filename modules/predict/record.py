@@ -15,7 +15,8 @@ from rangeseg.config.load import restore_config
 from rangeseg.config.migrate import FORMAT, lift_prediction_record
 from rangeseg.dataset.provenance import RECORD
 
-# The entries of a running job, one on each line. They survive if it is killed.
+# The entries of a running job, one on each line. They survive if it is killed. Each rank has its
+# own file, since a network's file system would mix up what several machines append.
 JOURNAL = ".rangeseg.journal"
 LABEL_FILES = "label"  # the value of --format that gives no clouds
 # These keys cannot change a label. Any other key might. The settings have the actual precision.
@@ -40,7 +41,7 @@ class Entry(NamedTuple):
 class Record:
     """The content of rangeseg.json, by which `predict` knows its files and `evaluate` the data."""
 
-    weights: str  # the checkpoint's SHA-256
+    weights: str  # the checkpoint's SHA-256, or that of an ensemble's
     config: dict[str, Any]
     settings: dict[str, Any]
     split: str | None
@@ -57,29 +58,32 @@ class Record:
         with reading(folder / RECORD):
             stored = json.loads((folder / RECORD).read_bytes())
             record = cls(**lift_prediction_record(stored, folder / RECORD))
-            lines = (
-                (folder / JOURNAL).read_text().split("\n") if (folder / JOURNAL).exists() else []
-            )
+            journals = [path.read_text() for path in folder.glob(f"{JOURNAL}*")]
         seen = dict.fromkeys(record.seen, True)
-        for line in lines:
+        for line in "\n".join(journals).split("\n"):
             with suppress(ValueError):  # a job that was killed may have left half a line
                 entry = Entry(*json.loads(line))
                 record.sources[entry.prediction] = entry.source
                 record.marks[entry.prediction] = entry.marks
                 record.digests |= entry.digests
                 seen[entry.prediction] = entry.seen
-        record.seen = [name for name in seen if seen[name]]
+        record.seen = sorted(name for name in seen if seen[name])
         return record
 
     def write(self, folder: Path) -> None:
-        """Save the record, and delete the journal, whose entries it now holds."""
-        files.write(folder / RECORD, json.dumps(asdict(self), indent=1))
-        (folder / JOURNAL).unlink(missing_ok=True)
+        """Save the record, and delete the journals, whose entries it now holds."""
+        content = asdict(self)
+        for key in ("sources", "digests", "marks"):  # whichever thread or rank was first
+            content[key] = dict(sorted(content[key].items()))
+        files.write(folder / RECORD, json.dumps(content, indent=1))
+        for journal in folder.glob(f"{JOURNAL}*"):
+            journal.unlink()
 
     @staticmethod
-    def enter(folder: Path, entry: Entry) -> None:
-        """Add a scan to the journal, before its files are written. Threads may call this."""
-        with files.writing(folder / JOURNAL), (folder / JOURNAL).open("ab", buffering=0) as file:
+    def enter(folder: Path, entry: Entry, rank: int) -> None:
+        """Add a scan to a rank's journal, before its files are written. Threads may call this."""
+        journal = folder / f"{JOURNAL}.{rank}"
+        with files.writing(journal), journal.open("ab", buffering=0) as file:
             file.write(f"\n{json.dumps(entry)}".encode())
 
     @property
@@ -103,6 +107,7 @@ class Record:
             "weights": self.weights,
             "precision": self.settings["precision"],
             "--fuse, the poses, the drive or its labelled frames": self.settings.get("drive"),
+            "the models' sensors or post-processing": self.settings.get("members"),
             "--format": self.file_format,
             **{k: v for k, v in keys.items() if not any(fnmatch(k, name) for name in HARMLESS)},
         }

@@ -1,8 +1,10 @@
 """`Segmenter`: a trained model as a function from points to labels."""
 
 import warnings
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
-from typing import Literal, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.image.features import file_fields, input_columns
 from rangeseg.dataset.scan import scan_from
 from rangeseg.modules.inference.labeller import Labeller
-from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
 from rangeseg.modules.user_code import Given
 
 Points = np.ndarray | Tensor
@@ -37,17 +39,17 @@ class Segmenter:
     @classmethod
     def load(
         cls,
-        path: str | Path,
+        path: str | Path | Sequence[str | Path],
         *,
         device: str | torch.device | None = None,
         overrides: Overrides = (),
         network: Given | None = None,
         runtime: str | None = None,
     ) -> Self:
-        """Open a checkpoint, a run folder or an ONNX file. docs/python.md has the arguments."""
-        model = open_model(path)
+        """Open a model, or a list of models to average. docs/python.md has the arguments."""
+        models = list(map(open_model, as_paths(path)))
         options = LabellerOptions(overrides, network, device, runtime)
-        labeller = options.load(model, model.configured(overrides), _warn)
+        labeller = options.load_together(models, models[0].configured(overrides), _warn)
         return cls(labeller, own_columns=sets(overrides, "dataset.sensor.columns"))
 
     @property
@@ -56,18 +58,26 @@ class Segmenter:
         classes = self._labeller.classes
         return dict(zip(classes.ids.tolist(), [*classes.names, "no label"], strict=True))
 
+    @property
+    def class_ids(self) -> np.ndarray:
+        """The id (C,) of each column of the probabilities."""
+        return self._labeller.classes.ids[:-1].copy()
+
     @overload
-    def __call__(self, points: Points, *, confidence: Literal[False] = False) -> np.ndarray: ...
+    def __call__(self, points: Points) -> np.ndarray: ...
 
     @overload
     def __call__(
-        self, points: Points, *, confidence: Literal[True]
-    ) -> tuple[np.ndarray, np.ndarray]: ...
+        self, points: Points, *, confidence: bool = ..., probabilities: bool = ...
+    ) -> Any: ...
 
     def __call__(
-        self, points: Points, *, confidence: bool = False
-    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """Return the ids (N,) of points (N, columns), and with `confidence` those (N,) too."""
+        self, points: Points, *, confidence: bool = False, probabilities: bool = False
+    ) -> Any:
+        """Return the ids (N,) of points (N, columns).
+
+        With `confidence` (N,) or `probabilities` (N, C), return a tuple in that order.
+        """
         if confidence:
             self._labeller.require_confidence()
         sensor = self._labeller.config.sensor
@@ -77,7 +87,9 @@ class Segmenter:
         scan = scan_from(fields_of(points, self._columns(points), source), sensor, source)
         result = self._labeller.label(scan, to_cloud(scan, sensor, source), source)
         labels = self._labeller.classes.ids[result.classes.cpu().numpy()]
-        return (labels, result.confidence().cpu().numpy()) if confidence else labels
+        asked = compress((result.confidence, result.probabilities), (confidence, probabilities))
+        extras = [compute().cpu().numpy() for compute in asked]
+        return (labels, *extras) if extras else labels
 
     def _columns(self, points: np.ndarray) -> list[str]:
         """Name the array's columns: x, y, z, intensity and so on, or as in the training files."""

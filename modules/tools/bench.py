@@ -8,32 +8,38 @@ from datetime import timedelta
 from itertools import chain, count, cycle, islice
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from rangeseg.common.device import (
     LESS_IN_LABELLING,
     LESS_IN_TRAINING,
     Compute,
     advising_on_memory,
+    choose_compute,
     peak_memory,
 )
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress, spread
 from rangeseg.common.text import counted, say, table, warn
 from rangeseg.config.load import Config
-from rangeseg.dataset.image.cloud import to_cloud
+from rangeseg.dataset.image.cloud import Cloud, to_cloud
+from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.samples import Loaded
 from rangeseg.dataset.scan import Scan
 from rangeseg.modules.inference.pipeline import PointPipeline
+from rangeseg.modules.networks import CUSTOM, build_network
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
 from rangeseg.modules.training.build import trial_trainer
 from rangeseg.modules.training.rehearsal import time_validation
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.trainer import Trainer
+from rangeseg.modules.user_code import Given, UserCode
 
 MAX_SCANS, WARM_UP = 10, 2
 WHOLE = "points to labels"
@@ -46,8 +52,8 @@ def bench_labelling(
     topic: str | None,
     options: LabellerOptions,
     count: int,
-) -> None:
-    """Label `count` scans with a model, and print the median and worst time of each stage."""
+) -> dict[str, Any]:
+    """Label `count` scans. Print and return the median and the worst time of each stage."""
     saved = open_model(model)
     config = saved.configured(options.overrides, root)
     scans = _scans(config, inputs, topic)
@@ -73,10 +79,32 @@ def bench_labelling(
     rows = [(stage, f"{usual:.1f}", f"{worst:.1f}") for stage, (usual, worst) in quantiles.items()]
     say(table(("ms", "median", "99th percentile"), rows))
     points = round(np.mean([len(scan) for scan in scans.values()]))
+    size = _network_size(config, options.network, cloud)
+    threads, rate = torch.get_num_threads(), 1000 / quantiles[WHOLE][0]
     say(
         f"{counted(count, 'scan')} of {points:,} points; {labeller}, "
-        f"{counted(torch.get_num_threads(), 'thread')}; {1000 / quantiles[WHOLE][0]:.1f} scans/s"
+        f"{counted(threads, 'thread')}; {rate:.1f} scans/s"
     )
+    stages = {stage: {"median": usual, "p99": worst} for stage, (usual, worst) in quantiles.items()}
+    setting = {"device": str(labeller), "threads": threads, "scans": count, "points": points}
+    return setting | size | {"scans_per_second": rate, "milliseconds": stages}
+
+
+@torch.no_grad()
+def _network_size(config: Config, network: Given | None, cloud: Cloud) -> dict[str, int | None]:
+    """Print and return the parameters without auxiliary heads, and the FLOPs to label `cloud`."""
+    if config.arch.network.name == CUSTOM and network is None:  # an ONNX file hides its code
+        return {"parameters": None, "flops": None}
+    # The plain layers on a CPU are counted, so that the figure is the same on every machine.
+    plain = config.changed({"network.aux_heads": False, "train.cpu_speedups": False})
+    module = build_network(plain, None if network is None else UserCode.load("--network", network))
+    pipeline = PointPipeline(module, plain, choose_compute("fp32", "cpu"))
+    image = project(cloud, pipeline.sensor)
+    with FlopCounterMode(display=False) as counter:
+        pipeline.run_network(image, pipeline.network_input(image))
+    parameters, flops = sum(map(torch.numel, module.parameters())), counter.get_total_flops()
+    say(f"{parameters:,} parameters; {flops / 1e9:.2f} GFLOPs a scan, at 2 for each multiply-add")
+    return {"parameters": parameters, "flops": flops}
 
 
 def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[str, Scan]:
@@ -92,8 +120,8 @@ def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[st
     return {ref.source: reader.scan(ref) for ref in spread(refs, MAX_SCANS)}
 
 
-def bench_training(request: Request, steps: int) -> None:
-    """Time the loader and the device each by itself, and print which of them limits training."""
+def bench_training(request: Request, steps: int) -> dict[str, Any]:
+    """Time the loader and the device each by itself. Print and return the figures."""
     with advising_on_memory(LESS_IN_TRAINING):
         trainer, notes = trial_trainer(request)
         for note in notes:
@@ -107,8 +135,10 @@ def bench_training(request: Request, steps: int) -> None:
         scans = sum(batch.micro_batch.real for batch in loaded)
         training = scans / _median_seconds(train, compute, steps)
         memory = peak_memory(compute.device)
-        labelling = _time_labelling(trainer, steps)
+        cloud = Reader(trainer.validator.config).cloud(trainer.validator.refs[0])
+        labelling = _time_labelling(trainer, cloud, steps)
         _, validation = time_validation(trainer, 2 * steps * labelling)
+        size = _network_size(trainer.validator.config, request.network, cloud)
 
     limit = "the device limits training"
     if loading < training:
@@ -124,6 +154,14 @@ def bench_training(request: Request, steps: int) -> None:
         f"{limit}; an epoch takes about {timedelta(seconds=round(seconds))}, with its share of "
         "validation"
     )
+    return {
+        "device": str(compute),
+        **size,
+        "scans_per_second": {"loader": loading, "training": training},
+        "milliseconds": {"labelling": 1000 * labelling, "validation": 1000 * validation},
+        "peak_memory_bytes": memory,
+        "epoch_seconds": seconds,
+    }
 
 
 def _time_loader(trainer: Trainer, steps: int) -> tuple[list[Loaded], float]:
@@ -139,11 +177,10 @@ def _time_loader(trainer: Trainer, steps: int) -> tuple[list[Loaded], float]:
 
 
 @torch.no_grad()
-def _time_labelling(trainer: Trainer, repeats: int) -> float:
+def _time_labelling(trainer: Trainer, cloud: Cloud, repeats: int) -> float:
     """Return the seconds that it takes to label one validation scan."""
     config, compute = trainer.validator.config, trainer.validator.compute
     pipeline = PointPipeline(trainer.train_step.eval_network, config, compute)
-    cloud = Reader(config).cloud(trainer.validator.refs[0])
     return _median_seconds(lambda: pipeline(cloud.to(compute.device)), compute, repeats)
 
 

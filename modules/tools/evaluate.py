@@ -19,7 +19,7 @@ from rangeseg.config.data import SPLITS, Split
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.schema import choose
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.identity import copies_among
+from rangeseg.dataset.identity import copies_among, scan_key
 from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.layouts import find_scans, layout_of
 from rangeseg.dataset.provenance import RECORD
@@ -32,8 +32,9 @@ from rangeseg.modules.drive.poses.locating import open_drive
 from rangeseg.modules.evaluation.class_matching import LeftOut, match_classes
 from rangeseg.modules.evaluation.report import render
 from rangeseg.modules.evaluation.scoring import Facts, LabelSource, score
-from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
 from rangeseg.modules.predict.record import LABEL_FILES, Record
+from rangeseg.modules.tools.compare.runs import digest_of_scans, run_behind
 from rangeseg.modules.user_code import Given
 
 # Scoring files needs only the points' places, so nothing else is asked of the scans.
@@ -50,7 +51,7 @@ ONLY_XYZ = {
 class Query:
     """The arguments of `evaluate`. docs/python.md describes them."""
 
-    source: Path
+    sources: Sequence[Path]  # models to average, or one folder of predictions
     scans: Path | None = None
     data: str | Path | None = None
     root: Path | None = None
@@ -64,10 +65,11 @@ def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
     """Return the scans that the query names, with the model or the files that label them."""
     if query.poses and not query.fuse:
         raise UserError("--poses serves --fuse. Add that, or leave it out.")
-    if query.source.is_dir() and not find_checkpoint(query.source):
+    folder, *others = query.sources
+    if not others and folder.is_dir() and not find_checkpoint(folder):
         if query.fuse:
-            raise UserError(f"--fuse needs a model, and {query.source} holds no checkpoint.")
-        return _of_folder(query)
+            raise UserError(f"--fuse needs a model, and {folder} holds no checkpoint.")
+        return _of_folder(folder, query)
     return _of_model(query, warn)
 
 
@@ -93,18 +95,18 @@ def _with_data(config: Config, query: Query) -> Config:
 
 
 def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
-    model = open_model(query.source)
-    own = model.configured()
+    models, ranks = list(map(open_model, query.sources)), query.options.ranks
+    own = models[0].configured()
     config = of_network = _with_data(own, query)
     match = None
     if query.data and ClassMap(config.data).names != ClassMap(own.data).names:
         match = match_classes(own.data, config.data, query.data)
         config, of_network = replace(config, data=match.data), replace(config, data=own.data)
     split = query.split or "valid"
-    refs = labelled_scans(Reader(config), split)
-    labeller = query.options.load(model, of_network, warn)
-
-    reader, settings = Reader(config), labeller.settings()
+    reader = Reader(config)
+    refs = ranks.on_main(lambda: labelled_scans(reader, split))
+    labeller = query.options.load_together(models, of_network, warn)
+    settings = labeller.settings()
 
     def label_alone(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
         for done in labeller.label_all(wanted, reader, labelled=True):
@@ -121,17 +123,32 @@ def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
     if query.fuse:
         labeller.require_confidence()
         # The frames without labels have a vote too.
-        drive = open_drive(find_scans(config.data, split), reader, query.poses)
+        frames, with_labels = find_scans(config.data, split), {ref.id for ref in refs}
+        drive = ranks.on_main(lambda: open_drive(frames, reader, query.poses))
         predictor = fusing(labeller, drive)
-        refs = sorted(refs, key=drive.index_of.__getitem__)
-        settings["post_processing"] = predictor.settings["post_processing"]
-    seen = bool(copies_among(refs, model.trained_on, reader))
-    facts = Facts(str(query.source), config.data.name, split, len(refs), seen, **settings)
+        refs, settings = [ref for ref in drive.refs if ref.id in with_labels], predictor.settings
+    seen = ranks.on_main(lambda: bool(copies_among(refs, labeller.model.trained_on, reader)))
+    facts = _facts(query, config, split, refs, seen, settings)
+    if len(models) == 1:
+        facts = replace(facts, run=run_behind(models[0], config))
     return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
 
 
-def _of_folder(query: Query) -> LabelSource:
-    folder = query.source
+def _facts(
+    query: Query,
+    config: Config,
+    split: str,
+    refs: list[ScanRef],
+    seen: bool,
+    settings: dict[str, Any],
+) -> Facts:
+    scans_digest = query.options.ranks.on_main(lambda: digest_of_scans(map(scan_key, refs)))
+    how = (settings.get(key) for key in ("width", "precision", "post_processing"))
+    source = ", ".join(map(str, query.sources))
+    return Facts(source, config.data.name, split, len(refs), scans_digest, seen, *how)
+
+
+def _of_folder(folder: Path, query: Query) -> LabelSource:
     if query.scans:
         raise UserError(f"{folder} holds no checkpoint. For predictions, pass -d and --root.")
     record = Record.read(folder)
@@ -148,7 +165,7 @@ def _of_folder(query: Query) -> LabelSource:
     else:
         raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
     split = query.split or (record.split if record else None) or "valid"
-    refs = labelled_scans(Reader(config), split)
+    refs = query.options.ranks.on_main(lambda: labelled_scans(Reader(config), split))
     if record and (given := set(record.settings.get("labelled", ()))):
         refs = [ref for ref in refs if ref.prediction not in given]
         if not refs:
@@ -163,11 +180,8 @@ def _of_folder(query: Query) -> LabelSource:
             predicted = layout.decode(folder / ref.prediction, len(cloud.valid), classes)
             yield cloud, torch.from_numpy(predicted).long()
 
-    facts = Facts(str(folder), config.data.name, split, len(refs), seen_data=False)
-    if record:
-        seen = not set(record.seen).isdisjoint(ref.prediction for ref in refs)
-        known = {key: record.settings[key] for key in ("width", "precision", "post_processing")}
-        facts = replace(facts, seen_data=seen, **known)
+    seen = bool(record and set(record.seen) & {ref.prediction for ref in refs})
+    facts = _facts(query, config, split, refs, seen, record.settings if record else {})
     return LabelSource(config, refs, label, facts)
 
 
@@ -191,7 +205,7 @@ class Scores(dict[str, Any]):
 
 
 def evaluate(
-    source: str | Path,
+    source: str | Path | Sequence[str | Path],
     scans: str | Path | None = None,
     *,
     data: str | Path | None = None,
@@ -204,9 +218,9 @@ def evaluate(
     fuse: bool = False,
     poses: str | Path | None = None,
 ) -> Scores:
-    """Score a model or a folder of predictions. See docs/python.md."""
+    """Score a model, a list of models to average, or a folder of predictions."""
     query = Query(
-        source=files.expand(source),
+        sources=as_paths(source),
         scans=files.expand(scans) if scans else None,
         data=data,
         root=files.expand(root) if root else None,
@@ -216,7 +230,7 @@ def evaluate(
         poses=files.expand(poses) if poses else None,
     )
     with advising_on_memory(LESS_IN_LABELLING):
-        evaluation = score(open_source(query, warnings.warn))
+        evaluation = score(open_source(query, warnings.warn), query.options.ranks)
     scores = Scores(evaluation.summary())
     scores.text = str(evaluation)
     return scores
@@ -229,7 +243,9 @@ def print_scores(
     files.check_outputs(json_file, html_file, overwrite=overwrite)
     with advising_on_memory(LESS_IN_LABELLING):
         source = open_source(query, warn)
-        evaluation = score(source)
+        evaluation = score(source, query.options.ranks)
+        if not query.options.ranks.is_main:
+            return
         say(evaluation)
         if json_file:
             outputs.deliver(json_file, json.dumps(evaluation.summary(), indent=1) + "\n")

@@ -45,6 +45,11 @@ SHARED_FLAGS: dict[str, dict[str, Any]] = {
         "help": "add your own augmentation; may be repeated",
     },
     "--device": {"help": "cpu, cuda or cuda:N (default: a GPU if there is one)"},
+    "--devices": {
+        "type": COUNT,
+        "metavar": "N",
+        "help": "share the scans among N GPUs, or CPU ranks (default: 1)",
+    },
     "--runtime": {
         "type": str.lower,
         "choices": ("openvino", "onnxruntime"),

@@ -1,5 +1,6 @@
 """Time a model's labelling stage by stage, or with -c and -d, training and its memory."""
 
+import json
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,22 +14,30 @@ def declare(parser: Parser) -> None:
     parser.config_files(required=False)
     parser.shared("--network", "--loss", "--device", "--runtime", "--topic")
     parser.flag("--steps", type=COUNT, help="timed steps (default: 5) or scans (default: 100)")
+    parser.flag("--json", type=Path, metavar="FILE", help="write the figures")
+    parser.shared("--overwrite")
 
 
 def run(flags: Namespace) -> None:
+    from rangeseg.common import files, outputs
     from rangeseg.modules.predict.load_labeller import LabellerOptions
     from rangeseg.modules.tools.bench import bench_labelling, bench_training
     from rangeseg.modules.training.request import Request
 
+    files.check_outputs(flags.json, overwrite=flags.overwrite)
     if flags.model:
         if flags.arch or flags.data or flags.loss:
             raise UserError("a model carries its configuration. Leave out -c, -d and --loss.")
         options = LabellerOptions(flags.set, flags.network, flags.device, flags.runtime)
         count = flags.steps or 100
-        bench_labelling(flags.model, flags.inputs, flags.root, flags.topic, options, count)
-        return
-    if not (flags.arch and flags.data) or flags.runtime or flags.topic:
+        figures = bench_labelling(
+            flags.model, flags.inputs, flags.root, flags.topic, options, count
+        )
+    elif flags.arch and flags.data and not (flags.runtime or flags.topic):
+        named = {"network": flags.network, "loss": flags.loss, "device": flags.device}
+        request = Request(flags.arch, flags.data, flags.root, overrides=flags.set, **named)
+        figures = bench_training(request, flags.steps or 5)
+    else:
         raise UserError("give -c and -d to time training, or a model to time its labelling.")
-    own = {"network": flags.network, "loss": flags.loss, "device": flags.device}
-    request = Request(flags.arch, flags.data, flags.root, overrides=flags.set, **own)
-    bench_training(request, flags.steps or 5)
+    if flags.json:
+        outputs.deliver(flags.json, json.dumps(figures, indent=1) + "\n")

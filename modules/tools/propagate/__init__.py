@@ -81,7 +81,7 @@ def _predictor(
 ) -> Predictor:
     """Describe the propagation for its record, which then refuses other labelled frames."""
     drive, frames = propagation.drive, counted(len(sources.scans), "labelled frame")
-    alone = Predictor.of(labeller, with_confidence=True) if labeller else None
+    alone = Predictor.of(labeller, confidence=True) if labeller else None
     settings = (alone.settings if alone else {"width": None, "precision": None}) | {
         "post_processing": "propagated",
         "drive": outputs.digest(f"{drive.digest}{sources.digest()}".encode())[:16],

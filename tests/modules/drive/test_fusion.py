@@ -34,7 +34,9 @@ class Erring(Labeller):
             wrong = (turn * 5).long() == 2 * int(ref.scan.stem) % 5
             classes = torch.where(wrong, self.classes.names.index("building"), cloud.truth.long())
             sure = torch.full(classes.shape, 0.8)
-            yield LabelledScan(ref, scan, cloud, PointLabels(classes, cloud.valid, sure.clone))
+            yield LabelledScan(
+                ref, scan, cloud, PointLabels(classes, cloud.valid, sure.clone, None)
+            )
 
 
 @pytest.fixture(scope="module")

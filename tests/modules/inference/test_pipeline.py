@@ -70,10 +70,11 @@ def test_each_view_is_the_image_of_the_moved_cloud(left, right, rotations):
         torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("views", [[], ["post.mirror=true"], ["post={mirror: true, rotations: 3}"]])
 @pytest.mark.parametrize("width", [16, 19])
-def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width, monkeypatch):
+def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width, views, monkeypatch):
     size = f"dataset.sensor={{rows: angle, img_prop: {{width: {width}, height: 6}}}}"
-    config = load_config("small", "semantic-kitti", [size, "network.column_stride=4"])
+    config = load_config("small", "semantic-kitti", [size, "network.column_stride=4", *views])
     config = config.with_statistics([1] * 14, [1] * 14)
     torch.manual_seed(0)
     network = build_network(config)
@@ -87,6 +88,9 @@ def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width, monkeyp
     placed, by_pixel = plain.image.placed, plain.probabilities.flatten(0, 1)
     wanted = by_pixel[plain.image.pixel[placed], plain.classes[placed]]
     torch.testing.assert_close(quick.confidence()[placed], wanted)
+    shown = plain.image.winner[plain.image.occupied]  # the points that no other hides
+    wanted = plain.probabilities[plain.image.occupied].sort().values
+    torch.testing.assert_close(quick.probabilities()[shown].sort().values, wanted)
 
 
 @pytest.mark.parametrize("fixed_shapes", [False, True])
@@ -119,3 +123,6 @@ def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shape
         assert torch.equal(batch.classes[row, :count], wanted.classes)
         assert not batch.placed[row, count:].any()
         torch.testing.assert_close(batch.confidence()[row, :count], wanted.confidence())
+        torch.testing.assert_close(batch.probabilities()[row, :count], wanted.probabilities())
+        most_probable = wanted.probabilities().argmax(1)
+        assert torch.equal(most_probable[wanted.placed], wanted.classes[wanted.placed])

@@ -154,7 +154,7 @@ def test_the_stages_together_are_the_graph(exported):
 
 def test_bench_times_each_stage(small, exported, scan, cli):
     for flags in ([small], [exported], [exported, scan, "--runtime", "onnxruntime"]):
-        header, *rows, _ = cli("bench", *flags, "--steps", 3).splitlines()
+        header, *rows, _, _ = cli("bench", *flags, "--steps", 3).splitlines()
         times = {name: (float(a), float(b)) for name, a, b in (row.rsplit(None, 2) for row in rows)}
         assert "99th percentile" in header and all(a <= b for a, b in times.values())
         assert list(times)[1:] == ["projection", "network", "back-projection", "points to labels"]

@@ -35,14 +35,14 @@ def test_no_confidence_outlives_its_labels(trained, cli, tmp_path):
 
 def test_a_second_job_cannot_write_meanwhile(trained, cli, monkeypatch):
     monkeypatch.setattr(files, "LOCK_WAIT_SECONDS", 0.1)
-    run, refusals = PredictJob.run, []
+    claim, refusals = PredictJob.claim, []
 
     def with_a_rival(*arguments):
-        monkeypatch.setattr(PredictJob, "run", run)
+        monkeypatch.setattr(PredictJob, "claim", claim)
         refusals.append(cli("predict", trained, "-o", "out", *OTHER, code=2))
-        return run(*arguments)
+        return claim(*arguments)
 
-    monkeypatch.setattr(PredictJob, "run", with_a_rival)
+    monkeypatch.setattr(PredictJob, "claim", with_a_rival)
     cli("predict", trained, "-o", "out")
     assert "another job is writing" in refusals[0]
 

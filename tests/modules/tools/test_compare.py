@@ -4,14 +4,17 @@ import csv
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import cv2
 import numpy as np
 import pytest
+import torch
 
 from rangeseg import train
 from rangeseg.modules.training.trainer import Trainer
-from tests.helpers import TINY, history, signal_at
+from tests.helpers import CHECKOUT, TINY, history, read_points, signal_at, stored
 from tests.test_stored import STORED
 
 BASE = [*TINY, "train.max_epochs=2", "logging.draw_validation=false", "labels.10==1+1"]
@@ -115,3 +118,68 @@ def test_a_run_of_format_1(cli, tmp_path):
     cli("train", "--resume", old)
     assert f"{before['parameters']:,} parameters" in (old / "log.txt").read_text()
     assert before["miou"]["mean"] == history(old)[-1]["valid_iou"]
+
+
+def test_the_best_miou_is_shown_only_where_it_is_not_the_last(logs, cli, tmp_path):
+    run = shutil.copytree(logs / "base-seed0", tmp_path / "run")
+    content = stored(run)
+    for first, is_shown in ((0.0, False), (0.987, True)):
+        content["state"]["history"][0]["valid_iou"] = first
+        torch.save(content, run / "last.pt")
+        text = cli("compare", run)
+        assert ("best mIoU" in text) == ("0.9870" in text) == is_shown
+
+
+def test_evaluations_are_averaged_over_seeds_and_over_nothing_else(
+    logs, own_streets, cli, tmp_path
+):
+    for scan in own_streets.parent.glob("sequences/01/velodyne/*"):
+        (read_points(scan) * np.float32([1, 1, 1, 0.5])).tofile(scan)
+    ways = {
+        "plain": [],
+        "tta": ["--set", "post.mirror=true"],
+        "dim": ["--root", own_streets.parent],
+    }
+    for name, flags in ways.items():
+        for seed in range(2):
+            cli("evaluate", logs / f"base-seed{seed}", "--json", f"{name}-seed{seed}.json", *flags)
+    cli("evaluate", logs / "base-seed2/last.pt", "--json", "last.json")
+    cli("evaluate", logs / "=wide-seed3", "--json", "wide.json")
+    files = sorted(tmp_path.glob("*.json"))
+    groups, text = groups_of(cli, tmp_path, *files, logs / "base-seed2")
+    seeds = {"dim": [0, 1], "last": [2], "plain": [0, 1], "tta": [0, 1], "wide": [3], "base": [2]}
+    assert {group["name"]: group["seeds"] for group in groups} == seeds
+    scores = [json.loads((tmp_path / f"tta-seed{seed}.json").read_text()) for seed in range(2)]
+    for key in ("miou", "mean_class_accuracy"):
+        assert groups[3][key]["values"] == [each[key] for each in scores]
+    assert groups[3]["differences"]["--set post.mirror"] and "not scored on the same scans" in text
+    assert "warning" not in cli(
+        "compare", "plain-seed0.json", "tta-seed0.json", logs / "base-seed0"
+    )
+    cli("compare", *files, "--csv", "c.csv", "--plot", "c.png")
+    assert cv2.imread(str(tmp_path / "c.png")).std() > 10
+
+    for seed, content in enumerate(scores):  # as of a release that named no run
+        del content["run"], content["scans_digest"], content["mean_class_accuracy"]
+        (tmp_path / f"old-seed{seed}.json").write_text(json.dumps(content))
+    assert len(groups_of(cli, tmp_path, "old-seed0.json", "old-seed1.json")[0]) == 2
+    assert "nor a file of evaluate --json" in cli("compare", "c.json", code=2)
+
+    script = "import sys, rangeseg.cli; sys.exit(rangeseg.cli.main() or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, "compare", *files], cwd=CHECKOUT, check=True)
+
+
+def test_latex_has_methods_as_rows_and_keeps_names_as_text(logs, cli, tmp_path):
+    odd = shutil.copytree(logs / "base-seed0", tmp_path / r"[a]_50%&\input{x}")
+    wide = sorted(logs.glob("=wide*"))
+    groups, _ = groups_of(cli, tmp_path, odd, *wide)
+    cli("compare", odd, *wide, "--latex", "t.tex")
+    lines = (tmp_path / "t.tex").read_text().splitlines()
+    header, first, second = (line[:-3].split(" & ") for line in lines if line.endswith(r" \\"))
+    assert first[0] == r"{[}a]\_50\%\&\textbackslash{}input\{x\}"
+    miou, ious = groups[1]["miou"], groups[1]["iou"]
+    assert header[2:] == [rf"\rotatebox{{90}}{{{name}}}" for name in ious]
+    assert second[1] == rf"{100 * miou['mean']:.1f} $\pm$ {100 * miou['std']:.1f}"
+    wanted = [100 * iou["mean"] for iou in ious.values()]
+    assert list(map(float, second[2:])) == pytest.approx(wanted, abs=0.051)
+    assert len(re.search(r"tabular}{(\w+)}", lines[1])[1]) == len(header) == len(first)
