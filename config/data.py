@@ -20,6 +20,7 @@ LabelType = Literal[
     "uint32", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64", "text"
 ]
 SPLITS = ("train", "valid", "test")
+ROOTS = ("root", "label_root", "train_label_root")
 # An entry of a split that ends in one of these may be a list of scans.
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
 # No benchmark has these layouts, so no benchmark's score applies to them.

@@ -15,7 +15,7 @@ from rangeseg.common.errors import UserError, did_you_mean, refuse
 from rangeseg.common.files import expand
 from rangeseg.config import cenet, migrate, yaml_io
 from rangeseg.config.arch import DEFAULT_TERMS, Arch, Network
-from rangeseg.config.data import LIST_SUFFIXES, SPLITS, ClassEntry, Data
+from rangeseg.config.data import LIST_SUFFIXES, ROOTS, SPLITS, ClassEntry, Data
 from rangeseg.config.presets import PRESETS, preset_names
 from rangeseg.config.schema import (
     Section,
@@ -35,7 +35,6 @@ Choices = Mapping[str, Collection[str]]
 S = TypeVar("S", bound=Section)
 # The key by which a file names the preset that its keys are laid over.
 PRESET = "preset"
-ROOTS = ("root", "label_root", "train_label_root")
 # The default sensor fires 2,048 times in a turn, and the U-Nets want a column for each.
 FULL_WIDTH = {"dataset": {"sensor": {"img_prop": {"width": 2048}}}}
 

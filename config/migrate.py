@@ -181,7 +181,7 @@ def lift_checkpoint(content: Tree, source: object) -> Tree:
         return content
     lifted = _ADDED_IN_FORMAT_2 | (_checkpoint_of_format_1(content) if version == 1 else content)
     lifted |= {"rangeseg_format": FORMAT, "config": _lift_config(content["config"], version)}
-    lifted |= {"files_digest": "", "changes": []}
+    lifted |= {"files_digest": "", "overlaps_training": False, "chances": [], "changes": []}
     lifted["user_code"] = [record | {"modules": {}} for record in lifted["user_code"]]
     return _without_wrapper(lifted) if _has_users_network(content["config"]) else lifted
 

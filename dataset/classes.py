@@ -32,6 +32,19 @@ def matched_names(own: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
     return {i: places[name.lower()] for i, name in enumerate(own) if name.lower() in places}
 
 
+def matched_classes(these: Data, those: Data) -> dict[int, int]:
+    """Map each class of `these` to one of `those`: by its name, and else by either's aliases."""
+    places = {
+        alias.lower(): place for place, entry in enumerate(those.classes) for alias in entry.aliases
+    }
+    places |= {name.lower(): place for place, name in enumerate(ClassMap(those).names)}
+    matches = {}
+    for index, (name, entry) in enumerate(zip(ClassMap(these).names, these.classes, strict=True)):
+        if shared := [n.lower() for n in (name, *entry.aliases) if n.lower() in places]:
+            matches[index] = places[shared[0]]
+    return matches
+
+
 class ClassMap:
     """The classes as arrays. They are numbered 0 to count - 1, and `count` means no class."""
 
@@ -46,6 +59,12 @@ class ClassMap:
         ]
         self.ignored = np.array([entry.ignore for entry in entries])
         self.scored = np.flatnonzero(~self.ignored)
+        wanted = {name.lower() for name in data.scored_classes}
+        # The mask (S,) of those among the `scored` classes that the mIoU may count.
+        self.in_miou = np.array(
+            [not wanted or entries[c].name.lower() in wanted for c in self.scored]
+        )
+        self._factors = np.array([entry.weight for entry in entries])
         self.ignored_ids = {raw_id for entry in entries if entry.ignore for raw_id in entry.ids}
         self.ids = np.array([*ids, NO_LABEL], np.uint32)
         colours = [
@@ -96,4 +115,4 @@ class ClassMap:
         return {raw_id: share for raw_id, share in shares if raw_id != NO_LABEL}
 
     def weights(self, epsilon: float) -> np.ndarray:
-        return np.where(self.ignored, 0, 1 / (self.shares + epsilon))
+        return np.where(self.ignored, 0, self._factors / (self.shares + epsilon))

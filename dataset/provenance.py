@@ -32,8 +32,10 @@ RECORD_DEPTH = 4
 
 def id_counts(ids: np.ndarray) -> dict[int, int]:
     """Return how often each of the ids (N,) occurs, without the one for no label."""
-    if ids.dtype == np.uint16:
-        counts = np.bincount(ids)
+    if ids.dtype == np.uint16 and len(ids):
+        # Neighbouring points mostly share their id, so counting runs of one id is much quicker.
+        ends = np.append(np.flatnonzero(ids[1:] != ids[:-1]), len(ids) - 1)
+        counts = np.bincount(ids[ends], np.diff(ends, prepend=-1)).astype(int)
         distinct = np.flatnonzero(counts)
         counts = counts[distinct]
     else:

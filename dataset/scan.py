@@ -114,6 +114,10 @@ class ScanRef(ABC):
         """Return when the scan, or with `labels` its labels too, last changed; 0 if unknown."""
         return 0
 
+    def stamp(self) -> str:
+        """Return a text that changes when the scan or its labels do, without reading either."""
+        return f"{self.size()}:{self.modified(labels=True)}"
+
     def as_files(self) -> dict[str, bytes]:
         """Return the content of the scan's files by their names, for making a copy of it."""
         raise UserError(f"{self.source} is no file, and cannot be copied.")

@@ -146,11 +146,10 @@ class Truth:
         return true
 
 
-def truth_of(reader: Reader, split: str, *, resuming: bool = False) -> Truth:
-    """Read a split's labels. For a run that is `resuming`, some scans may have been removed."""
-    refs = find_scans(reader.data, split, missing_ok=resuming)
-    if not resuming:
-        refuse(pairing_problems(reader.data, split, refs), most=MAX_NAMED)
+def truth_of(reader: Reader, split: str) -> Truth:
+    """Find a split's scans, and read their labels."""
+    refs = find_scans(reader.data, split)
+    refuse(pairing_problems(reader.data, split, refs), most=MAX_NAMED)
     return Truth.of(reader, refs)
 
 

@@ -40,7 +40,7 @@ network_defaults:
         fov_down: -31.33
         img_prop: {width: 1088}
   voxel_unet: *full
-classes:
+classes:  # the aliases are SemanticKITTI's names
 - {name: ignored, ids: [0, 1, 5, 7, 8, 10, 11, 13, 19, 20, 29, 31], ignore: true}
 - {name: barrier, ids: [9]}
 - {name: bicycle, ids: [14]}
@@ -48,13 +48,13 @@ classes:
 - {name: car, ids: [17]}
 - {name: construction_vehicle, ids: [18]}
 - {name: motorcycle, ids: [21]}
-- {name: pedestrian, ids: [2, 3, 4, 6]}
+- {name: pedestrian, ids: [2, 3, 4, 6], aliases: [person]}
 - {name: traffic_cone, ids: [12]}
 - {name: trailer, ids: [22]}
 - {name: truck, ids: [23]}
-- {name: driveable_surface, ids: [24]}
-- {name: other_flat, ids: [25]}
+- {name: driveable_surface, ids: [24], aliases: [road, parking]}
+- {name: other_flat, ids: [25], aliases: [other-ground]}
 - {name: sidewalk, ids: [26]}
 - {name: terrain, ids: [27]}
-- {name: manmade, ids: [28]}
-- {name: vegetation, ids: [30]}
+- {name: manmade, ids: [28], aliases: [building, fence, pole, traffic-sign]}
+- {name: vegetation, ids: [30], aliases: [trunk]}

@@ -20,8 +20,8 @@ network_defaults:
   unet: &full {dataset: {sensor: {rows: unfold, img_prop: {width: 2048}}}}  # a pixel for every point
   voxel_unet: *full
 classes:
-# with 1 outlier, 52 other-structure, 99 other-object
-- {name: unlabeled, ids: [0, 1, 52, 99], color: [0, 0, 0], ignore: true}
+# with 1 outlier, 52 other-structure, 99 other-object, and Robo3D's 23 crosstalk
+- {name: unlabeled, ids: [0, 1, 52, 99, 23], color: [0, 0, 0], ignore: true}
 # with 252 moving-car
 - {name: car, ids: [10, 252], color: [100, 150, 245]}
 - {name: bicycle, ids: [11], color: [100, 230, 245]}

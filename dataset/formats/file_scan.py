@@ -1,5 +1,6 @@
 """A scan that is one file, with its labels in a field or in a second file."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -119,6 +120,14 @@ class FileScan(ScanRef):
     def modified(self, *, labels: bool = False) -> float:
         paths = [self.scan, *self.label_files()] if labels else [self.scan]
         return max(path.stat().st_mtime for path in paths)
+
+    def stamp(self) -> str:
+        stamps = []
+        for path in filter(None, (self.scan, self.label, *self.rivals)):
+            with suppress(OSError):  # the labels may be missing
+                status = path.stat()
+                stamps.append(f"{status.st_size}:{status.st_mtime_ns}")
+        return ",".join(stamps)
 
     def as_files(self) -> dict[str, bytes]:
         with reading(self.scan):

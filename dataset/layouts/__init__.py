@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.data import Data
+from rangeseg.common.streams import spread
+from rangeseg.config.data import ROOTS, Data, Split
 from rangeseg.config.schema import choose
 from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts import bag, folder, kitti, nuscenes, pointcept, rellis
 from rangeseg.dataset.layouts.base import Layout
-from rangeseg.dataset.layouts.pairing import scan_files
+from rangeseg.dataset.layouts.list_files import is_list_file, listed_scans
+from rangeseg.dataset.layouts.pairing import in_label_folder, scan_files
 from rangeseg.dataset.scan import ScanRef
 
 # `init` tries them in this order, and `folder` takes any scans.
@@ -30,7 +32,7 @@ LAYOUTS: dict[str, Layout] = {
 def layout_of(data: Data, split: str | None = None) -> Layout:
     entries = getattr(data.split, split) if split else []
     for layout in LAYOUTS.values():
-        if entries and layout.claims(entries):
+        if entries and layout.claims(entries, Path(data.root or ".")):
             return layout
     return LAYOUTS[choose(data.layout, LAYOUTS, "layout")]
 
@@ -42,15 +44,14 @@ def find_scans(data: Data, split: str, *, missing_ok: bool = False) -> list[Scan
     """
     if data.root is None:
         raise UserError("where are the scans? Pass --root DIR, or set root: in the data file.")
-    for key in ("root", "label_root"):
+    for key in ROOTS if split == "train" else ("root", "label_root"):
         if (place := getattr(data, key)) and not Path(place).is_dir():
             raise UserError(f"the {key} {place} is not a folder. Correct it with --set {key}=DIR.")
     if not getattr(data.split, split):
         raise UserError(f"split.{split} is empty. List its sequences or folders in the data file.")
-    layout = layout_of(data, split)
-    if not missing_ok:
-        layout.check_entries(getattr(data.split, split), Path(data.root), split)
-    refs = list(layout.find(data, Path(data.root), Path(data.label_root or data.root), split))
+    refs = _named_scans(data, split, missing_ok)
+    if data.train_label_folder:
+        refs = in_label_folder(refs, data.train_label_folder, split == "train")
     if data.label_type != "uint32":
         refs = [
             replace(r, label_type=data.label_type) if isinstance(r, FileScan) else r for r in refs
@@ -62,6 +63,39 @@ def find_scans(data: Data, split: str, *, missing_ok: bool = False) -> list[Scan
     name, uses = Counter(ref.id for ref in refs).most_common(1)[0]
     if uses > 1:
         raise UserError(f"split.{split} holds the scan {name} {uses} times. List each part once.")
+    if split != "train" or data.split.train_share == 1:
+        return refs
+    if data.skip_unlabelled:
+        refs = [ref for ref in refs if ref.has_labels()] or refs
+    return spread(refs, max(1, round(data.split.train_share * len(refs))))
+
+
+def _roots(data: Data, split: str) -> tuple[Path, Path]:
+    """Return the root of a split's scans, and that of its labels."""
+    root, of_training = data.root or ".", data.train_label_root if split == "train" else None
+    return Path(root), Path(of_training or data.label_root or root)
+
+
+def _named_scans(data: Data, split: str, missing_ok: bool) -> list[ScanRef]:
+    """Return the scans that a split's entries name, and then those of its list files."""
+    layout, (root, label_root) = layout_of(data, split), _roots(data, split)
+    entries = getattr(data.split, split)
+    lists = [entry for entry in entries if is_list_file(root / entry)]
+    if isinstance(layout, rellis.Rellis):
+        lists = [entry for entry in lists if not rellis.pairs_paths(root / entry)]
+
+    def scans_of(splits: Split) -> Sequence[ScanRef]:
+        return layout.find(data.model_copy(update={"split": splits}), root, label_root, split)
+
+    others = [entry for entry in entries if entry not in lists]
+    if not missing_ok:
+        layout.check_entries(others, root, split)
+    refs = list(scans_of(data.split.model_copy(update={split: others})))
+    if lists:
+        every = scans_of(Split.model_validate({split: layout.all_entries(root)}))
+        distinct = list({ref.id: ref for ref in reversed(every)}.values())[::-1]
+        for entry in lists if distinct else ():
+            refs += listed_scans(root / entry, distinct, missing_ok=missing_ok)
     return refs
 
 
@@ -109,6 +143,8 @@ def _adopted(file: Path) -> ScanRef | None:
 
 def pairing_problems(data: Data, split: str, refs: Sequence[ScanRef]) -> list[str]:
     """Return a message on each of a split's label files that matches no scan, or several."""
-    root, label_root = Path(data.root or "."), Path(data.label_root or data.root or ".")
+    if split == "train" and data.train_label_folder:
+        return []  # the usual label files are not read
+    root, label_root = _roots(data, split)
     files, entries = [r for r in refs if isinstance(r, FileScan)], getattr(data.split, split)
     return list(layout_of(data, split).pairing_problems(files, root, label_root, entries))

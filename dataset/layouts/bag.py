@@ -92,6 +92,9 @@ class Bags(Layout):
         entries = getattr(data.split, split)
         return [ref for entry in entries for ref in bag_scans(root / entry, data.topic, entry)]
 
+    def all_entries(self, root: Path) -> list[str]:
+        return [place.name for place in sorted(root.iterdir()) if is_bag(place)]
+
     def check_entries(self, entries: list[str], root: Path, split: str) -> None:
         for entry in entries:
             if (

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rangeseg.common.errors import UserError
 from rangeseg.config.data import Data
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
@@ -43,7 +44,11 @@ class Layout(ABC):
         """Return the data file's `split` and other keys if `root` has this layout, else None."""
         return None
 
-    def claims(self, entries: list[str]) -> bool:
+    def all_entries(self, root: Path) -> list[str]:
+        """Return the entries of a split that has all scans, among which a list file chooses."""
+        raise UserError("this layout takes no list files. Name its folders in the split.")
+
+    def claims(self, entries: list[str], root: Path) -> bool:
         """Tell whether a split's entries mean this layout, whatever the key `layout` says."""
         return False
 

@@ -80,6 +80,9 @@ class Folder(Layout):
             if end.is_absolute() or ".." in end.parts or not (root / end).exists():
                 raise UserError(f"split.{split} names {end}, which is not below the root {root}.")
 
+    def all_entries(self, root: Path) -> list[str]:
+        return [EVERYTHING]
+
     def detect(self, root: Path) -> dict[str, Any] | None:
         """Put all scans below `root` into `train`. `init` splits them by their labels later."""
         return {"split": {"train": [EVERYTHING]}} if scan_files(root) else None

@@ -109,6 +109,10 @@ class SemanticKitti(Layout):
             )
         return refs
 
+    def all_entries(self, root: Path) -> list[str]:
+        folders = sorted(_pairing(root, root).root.glob("*/velodyne"))
+        return [folder.parent.name for folder in folders if any(folder.glob("[!.]*.bin"))]
+
     def detect(self, root: Path) -> dict[str, Any] | None:
         sequences = sequences_in(root)
         if sequences is None:

@@ -65,17 +65,22 @@ def _scene(entry: str) -> str:
     return f"scene-{int(entry):04d}" if entry.isdecimal() else entry
 
 
+def _table_folders(root: Path) -> list[Path]:
+    """Return the folders of tables, the whole release's before those of its samples."""
+    return sorted(filter(Path.is_dir, root.glob("v1.*")), reverse=True)
+
+
 def _scenes(data: Data, root: Path, split: str) -> list[tuple[Path, str]]:
     """Return the table folder and the name of each scene in a split."""
     entries = [entry for name in SPLITS for entry in getattr(data.split, name)]
     named = {_scene(entry) for entry in entries}
     folders = [root / e for e in entries if e.startswith("v1.") and (root / e).is_dir()]
-    scenes = []
+    homes, scenes = [*folders, *_table_folders(root)], []
     for entry in getattr(data.split, split):
         if root / entry in folders:
             rest = sorted(set(_key_frames(root / entry)) - named)
             scenes += [(root / entry, name) for name in rest]
-        elif home := next((f for f in folders if _scene(entry) in _key_frames(f)), None):
+        elif home := next((f for f in homes if _scene(entry) in _key_frames(f)), None):
             scenes.append((home, _scene(entry)))
         else:
             raise UserError(
@@ -113,6 +118,9 @@ class NuScenes(Layout):
                     FileScan(f"{scene}/{token}", prediction, root / file, label_root / label)
                 )
         return refs
+
+    def all_entries(self, root: Path) -> list[str]:
+        return [folder.name for folder in _table_folders(root)]
 
     def detect(self, root: Path) -> dict[str, Any] | None:
         whole, mini = (root / "v1.0-trainval").is_dir(), (root / "v1.0-mini").is_dir()

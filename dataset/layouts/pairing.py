@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from rangeseg.common.errors import reading
 from rangeseg.common.files import natural
 from rangeseg.dataset.formats import READERS, TEXT_SUFFIXES, text
 from rangeseg.dataset.formats.edited import NAME_READERS
+from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import LABEL_SUFFIXES
+from rangeseg.dataset.scan import ScanRef
 
 LABEL_FOLDERS = ("labels", "label", "annotations", "semantic_mask")
 NO_SCAN_FOLDERS = (*LABEL_FOLDERS, "lidarseg", "predictions", "instance_mask")
@@ -97,6 +100,32 @@ def shared_file(label: Path, scans: Sequence[Path]) -> str:
         f"{label} could be the labels of {scans[0]} and of {scans[1]}. Give each scan its own "
         "file, in a folder 'labels' beside it."
     )
+
+
+def in_label_folder(refs: Sequence[ScanRef], name: str, moved: bool) -> list[ScanRef]:
+    """Return `refs` without any files of the label folders `name`. If `moved`, those label them.
+
+    Such a folder takes the place of a folder `labels` or else of the one that holds the labels.
+    """
+
+    @cache
+    def files_beside(usual: Path, has_scans: bool) -> tuple[Path, dict[str, Path]]:
+        parts = list(usual.parts) + [name] * has_scans
+        named = [i for i, part in enumerate(parts) if part in (*SPELLINGS, "lidarseg")]
+        parts[named[-1] if named and named[-1] >= len(parts) - 3 else -1] = name
+        folder = Path(*parts)
+        return folder, {stem_of(file.name): file for file in sorted(folder.glob("[!.]*"))}
+
+    kept: list[ScanRef] = []
+    for ref in refs:
+        if isinstance(ref, FileScan) and name in ref.id.split("/")[:-1]:
+            continue
+        if moved and isinstance(ref, FileScan) and ref.label:
+            folder, files = files_beside(ref.label.parent, ref.label.parent == ref.scan.parent)
+            label = files.get(stem_of(ref.label.name), folder / ref.label.name)
+            ref = replace(ref, label=label, rivals=())
+        kept.append(ref)
+    return kept
 
 
 class Pairing:

@@ -3,11 +3,11 @@
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rangeseg.common.errors import UserError, reading
-from rangeseg.common.text import decoded
+from rangeseg.common.errors import UserError
 from rangeseg.config.data import Data
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.layouts.base import Layout, preset_keys
+from rangeseg.dataset.layouts.list_files import lines_of
 
 
 class Rellis(Layout):
@@ -16,12 +16,7 @@ class Rellis(Layout):
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         refs = []
         for entry in getattr(data.split, split):
-            with reading(root / entry):
-                lines = decoded((root / entry).read_bytes()).splitlines()
-            for number, line in enumerate(lines, 1):
-                paths = line.partition("#")[0].replace("\\", "/").replace(",", " ").split()
-                if not paths:
-                    continue
+            for number, paths in lines_of(root / entry):
                 scan = PurePosixPath(paths[0])
                 if len(paths) != 2 or len(scan.parts) < 3 or ".." in scan.parts[-3:]:
                     raise UserError(
@@ -42,6 +37,14 @@ class Rellis(Layout):
             return None
         return preset_keys("rellis-3d", {"classes", "split", "scoring", "score_no_returns"})
 
-    def claims(self, entries: list[str]) -> bool:
-        """Claim a split of .lst files, since RELLIS-3D's own data file has no `layout`."""
-        return entries[0].endswith(".lst")
+    def all_entries(self, root: Path) -> list[str]:
+        return [file.name for file in sorted(root.glob("*.lst")) if pairs_paths(file)]
+
+    def claims(self, entries: list[str], root: Path) -> bool:
+        """Claim a split of its own .lst files, since RELLIS-3D's data file has no `layout`."""
+        return entries[0].endswith(".lst") and pairs_paths(root / entries[0])
+
+
+def pairs_paths(file: Path) -> bool:
+    """Tell whether a list's lines each give two paths, or it is not there to tell."""
+    return not file.is_file() or any(len(w) == 2 and "/" in w[1] for _, w in lines_of(file))

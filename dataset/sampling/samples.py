@@ -56,6 +56,7 @@ class TrainingSamples:
         *,
         labelled: bool = True,
         augmentations: Mapping[str, Callable[..., Any]] | None = None,
+        known_objects: list[tuple[int, Cutout]] | None = None,
     ) -> None:
         self.arch, self.refs, self.device = config.arch, refs, device
         self.labelled = labelled  # false only to look at scans that have no labels yet
@@ -67,7 +68,9 @@ class TrainingSamples:
         self._keeps = device == CPU and train.crop < 1
         self._room_per_scan = KEPT_BYTES / max(1, workers) / len(refs)
         self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
-        self.bank = ObjectBank(self._objects() if labelled and train.augment.objects else [])
+        self.searched_scans = 0  # for objects
+        pastes = labelled and train.augment.objects
+        self.bank = ObjectBank((known_objects or self._objects()) if pastes else [])
         self.whole = self.bank.classes(self.reader.classes.count + 1)
         users = [
             OnArrays(function, where, stream, self.reader.classes)
@@ -81,6 +84,7 @@ class TrainingSamples:
         wanted = pasted_classes(self.arch.train.augment, self.reader.classes, objects.RARE)
         sensor = self._sensor(max(self.arch.train.widths, default=0))
         scans = spread(list(range(len(self.refs))), OBJECT_SCANS) if wanted.any() else []
+        self.searched_scans = len(scans)
         for scan in progress(scans, len(scans), "finding objects"):
             yield from cutouts(self._cloud(scan, sensor), wanted, sensor)
 

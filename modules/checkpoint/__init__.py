@@ -90,7 +90,11 @@ class RunFacts:
     parameters: int = 0  # the network's
     pretrained: str | None = None  # the SHA-256 of the checkpoint that the run began with
     minutes: float | None = None  # the time from which the run's length was chosen
-    files_digest: str = ""  # of the sizes and times of the scans' and the labels' files
+    # Of the data file's keys, and of the sizes and times of the scans' and the labels' files. While
+    # it stays the same, a resumed run takes the facts on its scans from here, and reads none.
+    files_digest: str = ""
+    overlaps_training: bool = False  # some validation scans are trained on, or were before -p
+    chances: list[float] = field(default_factory=list)  # of the training scans, unless all equal
     changes: list[str] = field(default_factory=list)  # of the learning rate, on resume
     preset_format: int = FORMAT  # the format whose presets the run's first command means
 

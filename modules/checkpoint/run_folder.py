@@ -19,6 +19,7 @@ class RunFolder:
             raise UserError(f"{path} is not UTF-8, which TensorBoard needs. Choose another name.")
         self.path = path
         self.last, self.previous = path / "last.pt", path / "previous.pt"
+        self.objects = path / "objects.npz"  # a cache, while a run on many scans is unfinished
 
     @property
     def resumable(self) -> bool:

@@ -1,4 +1,4 @@
-"""Scoring a model on a set with other classes, which are matched by their names."""
+"""Scoring a model on a set with other classes, which are matched by their names and aliases."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.data import Data
-from rangeseg.dataset.classes import ClassMap, matched_names
+from rangeseg.dataset.classes import ClassMap, matched_classes
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def match_classes(model: Data, data: Data, source: object) -> ClassMatch:
     own, theirs = ClassMap(model), ClassMap(data)
     pairs = {
         mine: other
-        for mine, other in matched_names(own.names, theirs.names).items()
+        for mine, other in matched_classes(model, data).items()
         if not (own.ignored[mine] or theirs.ignored[other])
     }
     only_in_data = [int(c) for c in theirs.scored if c not in pairs.values()]
@@ -50,7 +50,8 @@ def match_classes(model: Data, data: Data, source: object) -> ClassMatch:
     if not pairs:
         raise UserError(
             f"{source} has other classes than the model, and none is named like one of its own "
-            f"({', '.join(left_out.only_in_model[:30])}). Rename them, or fine-tune with train -p."
+            f"({', '.join(left_out.only_in_model[:30])}). Give them aliases, or fine-tune "
+            "with train -p."
         )
     classes = [
         entry.model_copy(update={"ignore": True}) if index in only_in_data else entry

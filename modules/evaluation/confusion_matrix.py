@@ -79,10 +79,15 @@ class ConfusionMatrix:
 
     @property
     def averaged(self) -> np.ndarray:
-        """The mask (S,) of the classes in the mIoU, which the data file's `scoring` chooses."""
+        """The mask (S,) of the classes in the mIoU, by `scoring` and `scored_classes`."""
         if self.classes.scoring == "present":
-            return self.support > 0
-        return (self.union > 0) | (self.classes.scoring == "all")
+            return self.present
+        return ((self.union > 0) | (self.classes.scoring == "all")) & self.classes.in_miou
+
+    @property
+    def present(self) -> np.ndarray:
+        """The mask (S,) of the classes that have true points, among the `scored_classes`."""
+        return (self.support > 0) & self.classes.in_miou
 
     @property
     def miou(self) -> float:
@@ -90,7 +95,7 @@ class ConfusionMatrix:
 
     @property
     def miou_present(self) -> float:
-        return _mean(self.iou[self.support > 0])
+        return _mean(self.iou[self.present])
 
     @property
     def accuracy(self) -> float:
@@ -101,7 +106,7 @@ class ConfusionMatrix:
     def mean_class_accuracy(self) -> float:
         """The mAcc: the share of a class's points that are found, averaged over those present."""
         recall = self.scored.diagonal() / np.maximum(self.support, 1)
-        return _mean(recall[self.averaged & (self.support > 0)])
+        return _mean(recall[self.present])
 
     @property
     def right_share(self) -> float:
@@ -123,19 +128,23 @@ class ConfusionMatrix:
         }
 
     def __str__(self) -> str:
-        columns = zip(self.names, self.iou, self.support, self.averaged, strict=True)
+        columns = zip(
+            self.names, self.iou, self.support, self.averaged | (self.support > 0), strict=True
+        )
         rows = [
             (name, f"{iou:.3f}" if counts else "-", f"{points:,}")
             for name, iou, points, counts in columns
         ]
         rows.append(("mIoU", f"{self.miou:.3f}", f"{self.support.sum():,}"))
-        if self.averaged.sum() > (self.support > 0).sum():
+        if self.averaged.sum() > self.present.sum():
             rows.append(
-                (f"mIoU of the {(self.support > 0).sum()} present", f"{self.miou_present:.3f}", "")
+                (f"mIoU of the {self.present.sum()} present", f"{self.miou_present:.3f}", "")
             )
         header, *lines = table(("class", "IoU", "points"), rows).splitlines()
         for index in np.flatnonzero(self.few_points):
             lines[index] += "  (few points)"
+        for index in np.flatnonzero(~self.classes.in_miou):
+            lines[index] += "  (not in the mIoU)"
         return "\n".join([header, *lines])
 
 

@@ -21,7 +21,7 @@ JOURNAL = ".rangeseg.journal"
 LABEL_FILES = "label"  # the value of --format that gives no clouds
 # These keys cannot change a label. Any other key might. The settings have the actual precision.
 HARMLESS = (
-    *("name", "layout", "root", "topic", "label_*", "split.*", "skip_unlabelled", "scor*"),
+    *("name", "layout", "root", "topic", "*label_*", "split.*", "skip_unlabelled", "scor*"),
     *("allow_overlap", "classes.names", "classes.colors", "classes.ids", "content", "logging.*"),
     *("dataset.sensor.name", "train.precision", "train.workers", "train.cpu_speedups"),
 )

@@ -113,9 +113,10 @@ def refuse_map_frame(xyz: np.ndarray, source: str) -> None:
     """Refuse returns (3, N) in map coordinates, which could not be seen from the origin."""
     if xyz.shape[1] < MIN_RETURNS:
         return
-    middle = np.median(xyz, axis=1)
-    away = float(np.hypot(*middle[:2]))
-    if away < 3 or away < np.median(np.hypot(*(xyz[:2] - middle[:2, None]))):
+    sample = xyz[:2, :: max(1, xyz.shape[1] // 4096) | 1]
+    middle = np.median(sample, axis=1)
+    away = float(np.hypot(*middle))
+    if away < 3 or away < np.median(np.hypot(*(sample - middle[:, None]))):
         return
     if occluded_share(xyz) > 0.3:
         raise UserError(

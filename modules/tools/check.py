@@ -4,12 +4,16 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.streams import cores, in_threads, progress
+from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.common.text import counted, say, table
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
@@ -32,6 +36,9 @@ from rangeseg.modules.tools.image_costs import (
     cut_off,
     perfect_labels,
 )
+
+# Every scan is checked for faults, and so many of each split give the table's figures.
+TALLIED_SCANS = 40
 
 
 @dataclass(frozen=True)
@@ -72,11 +79,11 @@ def check(config: Config, json_file: Path | None = None, overwrite: bool = False
     say(f"no errors, {counted(len(audit.warnings), 'warning')}")
 
 
-def _figures(scans: int, tally: Tally) -> dict[str, Any]:
+def _figures(scans: int, all_rays: int, tally: Tally) -> dict[str, Any]:
     rays = tally.rays
     return {
         "scans": scans,
-        "rays": rays.rays,
+        "rays": all_rays,
         "beyond_limits": rays.share(rays.beyond_limits),
         "beside_view": rays.share(rays.beside_view),
         "hidden": rays.share(rays.hidden),
@@ -106,7 +113,8 @@ class Audit:
     config: Config
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    tallies: dict[str, tuple[int, Tally]] = field(default_factory=dict)
+    # For each split: its scans, its rays, and the tally of its sample.
+    tallies: dict[str, tuple[int, int, Tally]] = field(default_factory=dict)
     labels_missing: bool = False
     wrong_rings: bool = False
 
@@ -154,16 +162,30 @@ class Audit:
             self.warnings.append(f"{split}: {counted(len(missing), 'scan')} without labels.")
         return true or [ref for ref in refs if ref not in truth.faults], bool(true)
 
-    def _tally(self, ref: ScanRef, labelled: bool) -> tuple[bytes, Tally] | str:
-        """Read one scan. Return a digest of its points and its tally, or else its error."""
-        config, classes = self.config, self.reader.classes
+    def _inspect(self, ref: ScanRef, labelled: bool) -> tuple[bytes, np.ndarray, int] | str:
+        """Read one scan. Return a digest of its points, its classes' and its valid returns' counts.
+
+        If it is faulty, return its error instead.
+        """
         try:
             cloud = self.reader.cloud(ref, labelled=labelled)
-            refuse_map_frame(cloud.points[:3, cloud.valid].numpy(), ref.source)
+            xyz, valid = cloud.points[:3].numpy(), cloud.valid.numpy()
+            refuse_map_frame(xyz.compress(valid, 1), ref.source)
         except UserError as error:
             return str(error)
-        if cloud.rows_were_wrong and config.sensor.rows == "ring":
+        if cloud.rows_were_wrong and self.config.sensor.rows == "ring":
             self.wrong_rings = True
+        labels = cloud.truth.numpy()[valid] if labelled else np.zeros(0, int)
+        return (
+            hashlib.sha256(xyz.data).digest(),
+            self.reader.classes.counts(labels),
+            int(valid.sum()),
+        )
+
+    def _tally(self, ref: ScanRef, labelled: bool) -> Tally:
+        """Measure what the image costs on one scan, which takes ten times as long as reading it."""
+        config, classes = self.config, self.reader.classes
+        cloud = self.reader.cloud(ref, labelled=labelled)
         image = project(cloud, config.whole_sensor)
         best = within_limits = within_view = ConfusionMatrix.empty(classes)
         if cloud.classes is not None:
@@ -171,7 +193,7 @@ class Audit:
             best = ConfusionMatrix.of(labels, cloud.classes, classes)
             within_limits = cut_off(cloud, cloud.valid, classes)
             within_view = cut_off(cloud, image.placed | ~cloud.valid, classes)
-        tally = Tally(
+        return Tally(
             statistics=Statistics.of(cloud, config.sensor, classes.count),
             rays=count_rays(cloud, config),
             outside=int(outside_view(cloud.points[:3, image.placed].numpy(), config.sensor).sum()),
@@ -179,33 +201,35 @@ class Audit:
             within_limits=within_limits,
             within_view=within_view,
         )
-        return hashlib.sha256(cloud.points[:3].numpy().tobytes()).digest(), tally
 
     def _read(self, split: str, refs: list[ScanRef], with_labels: bool) -> None:
-        """Tally the scans of one split, and note their errors and warnings."""
-        total = None
-        whole, labelled = [], []
-        results = in_threads(lambda ref: self._tally(ref, with_labels), refs, cores())
+        """Read all scans of one split, tally a sample of them, and note errors and warnings."""
+        class_counts = np.zeros(self.reader.classes.count, int)
+        returns: dict[ScanRef, int] = {}  # of the scans without a fault
+        labelled = []
+        results = in_threads(lambda ref: self._inspect(ref, with_labels), refs, cores())
         for ref, result in zip(refs, progress(results, len(refs), split), strict=True):
             if isinstance(result, str):
                 self.errors.append(result)
                 continue
-            digest, tally = result
-            total = total + tally if total else tally
-            whole.append(ref)
-            if tally.best.counts.any():
+            digest, counts, returns[ref] = result
+            class_counts += counts
+            if counts.any():
                 labelled.append(ref)
             home, twin = self._first_place.setdefault(digest, (split, ref.id))
-            if not tally.statistics.points:
+            if not returns[ref]:
                 self.warnings.append(f"{ref.source} has no returns.")
             elif home != split:
                 leak = home == "train" and not self.config.data.allow_overlap
                 text = f"{ref.id} in {split} is the same scan as {twin} in {home}."
                 (self.errors if leak else self.warnings).append(text)
-        if total is None:
+        if not (whole := list(returns)):
             return
-        self.tallies[split] = len(refs), total
-        found = [*self._on_limits(total), *self._on_statistics(total, bool(labelled))]
+        sample = spread(whole, TALLIED_SCANS)
+        total = reduce(add, in_threads(lambda ref: self._tally(ref, with_labels), sample, cores()))
+        scale = sum(returns.values()) / total.statistics.points if total.statistics.points else 1
+        self.tallies[split] = len(refs), round(total.rays.rays * scale), total
+        found = [*self._on_limits(total), *self._on_statistics(total, class_counts)]
         if split == "train" or total.rays.share(total.rays.hidden) > MAX_LOST_RAYS:
             found += self._on_image(total, FullSize.measure(self.config, whole, labelled))
         self.warnings += [f"{split}: {finding}" for finding in found]
@@ -245,10 +269,10 @@ class Audit:
                 "and mount."
             )
 
-    def _on_statistics(self, tally: Tally, labelled: bool) -> Iterator[str]:
+    def _on_statistics(self, tally: Tally, class_counts: np.ndarray) -> Iterator[str]:
         found, classes, sensor = tally.statistics, self.reader.classes, self.config.sensor
-        absent = [classes.names[c] for c in classes.scored if not found.classes[c]]
-        if labelled and absent:
+        absent = [classes.names[c] for c in classes.scored if not class_counts[c]]
+        if class_counts.any() and absent:
             yield f"it has no point of: {', '.join(absent)}."
         yield from found.useless_fields(sensor)
         for name, mean, std in zip(sensor.features, found.mean, found.std, strict=True):

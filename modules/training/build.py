@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 import torch
 
 from rangeseg.common.device import choose_compute, choose_device
@@ -15,6 +16,7 @@ from rangeseg.common.distributed.signals import StopRequest
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.dataset.sampling.loader import Loader
+from rangeseg.dataset.sampling.object_cache import load_objects
 from rangeseg.dataset.sampling.samples import TrainingSamples
 from rangeseg.modules.checkpoint import TrainState
 from rangeseg.modules.losses.user_terms import user_terms
@@ -60,9 +62,16 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
 
     workers = min(arch.train.workers, ranks.cores)
     samples = TrainingSamples(
-        config, start.train, compute.device, workers, augmentations=augmentations_in(code)
+        config,
+        start.train,
+        compute.device,
+        workers,
+        augmentations=augmentations_in(code),
+        known_objects=load_objects(start.folder.objects, start.facts.files_digest),
     )
-    plan = EpochPlan(len(start.train), arch.train, start.chances)
+    plan = EpochPlan(
+        len(start.train), arch.train, np.array(start.facts.chances) if start.facts.chances else None
+    )
     if code:
         first_batch = samples.batch(plan.remaining(0, 0)[0][0])
         for part in given_by("--network", code):
@@ -80,7 +89,7 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
         make_room(samples.batch(passes[0]).images for passes in first_steps)
     read = validation_reader(config, compute, workers)
     validator = Validator(
-        config, start.valid, read, train_step.criterion, compute, ranks, start.overlaps_training
+        config, start.valid, read, train_step.criterion, compute, ranks, facts.overlaps_training
     )
     observers: list[Observer] = []
     trainer = Trainer(

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rangeseg.common.errors import UserError
 from rangeseg.config.load import Config, Overrides, sets
 from rangeseg.config.migrate import UNETS
-from rangeseg.dataset.classes import ClassMap, matched_names
+from rangeseg.dataset.classes import ClassMap, matched_classes, matched_names
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.networks import CUSTOM, suited_to_network
 from rangeseg.modules.networks.layers import InputConv
@@ -72,7 +72,7 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
     own, theirs = network.state_dict(), model.weights
     classes, their_classes = ClassMap(config.data).names, _class_names_of(model)
     features, their_features = config.sensor.features, model.features
-    rows = matched_names(classes, their_classes or [])
+    rows = matched_classes(config.data, model.config.data) if model.config and their_classes else {}
     input_names = traits_of(network).input_names
     their_inputs = input_names(their_features)
     columns = matched_names(input_names(features), their_inputs)

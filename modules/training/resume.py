@@ -6,7 +6,9 @@ from pathlib import Path
 
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.text import listed
+from rangeseg.config.data import ROOTS
 from rangeseg.config.load import Config, Overrides, restore_config
+from rangeseg.config.unused_keys import why_unused
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.sampling.epoch_plan import check_accumulation
 from rangeseg.dataset.scan import ScanRef
@@ -14,9 +16,11 @@ from rangeseg.modules.checkpoint import CodeRecord, RunFacts
 from rangeseg.modules.checkpoint.run_folder import CODE_LISTING
 from rangeseg.modules.user_code import UserCode, given_by
 
+# A change to these is recorded, since it changes what the run learns.
+LEARNING_RATE = ("optimizer.schedule", "optimizer.cosine.*", "optimizer.decay.*", "*.one_cycle.*")
 CHANGEABLE = (
-    "root",
-    "label_root",
+    *LEARNING_RATE,
+    *ROOTS,
     "split.test",
     "skip_unlabelled",
     "allow_overlap",
@@ -61,6 +65,17 @@ def resumed_config(
     if config.arch.train.accumulate != stored.arch.train.accumulate:
         check_accumulation(config.arch.train)
     return config
+
+
+def changes_of_rate(facts: RunFacts, config: Config, step: int) -> list[str]:
+    """Return a line for each key of the learning rate that changes as a run resumes."""
+    changes = []
+    for key, old, new in restore_config(facts.config, "the run").differences(config):
+        if any(fnmatch(key, pattern) for pattern in LEARNING_RATE):
+            if why := why_unused(key, config.arch):
+                raise UserError(f"{key} has no effect {why}. Leave it as it was.")
+            changes.append(f"{key} from {old} to {new} after step {step}")
+    return changes
 
 
 def _with_measurements(config: Config, stored: Config) -> Config:

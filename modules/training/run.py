@@ -19,6 +19,7 @@ from rangeseg.common.text import counted, say
 from rangeseg.config import yaml_io
 from rangeseg.config.load import Overrides, sets
 from rangeseg.config.migrate import FORMAT
+from rangeseg.dataset.sampling.object_cache import save_objects
 from rangeseg.modules.checkpoint.run_folder import CODE_LISTING, RunFolder
 from rangeseg.modules.training.budget import check_minutes
 from rangeseg.modules.training.build import build_trainer
@@ -29,6 +30,9 @@ from rangeseg.modules.training.request import Place, Request
 from rangeseg.modules.training.start import Start, resolve
 from rangeseg.modules.training.trainer import Trainer
 from rangeseg.modules.user_code import Given, UserCode
+
+# So many scans are searched for objects within a second or two.
+QUICKLY_SEARCHED = 100
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ def run(request: Request, job: Job) -> TrainResult:
             trainer.saver.save(trainer.state)
         if job.ranks.is_main:
             _describe_run(trainer, code)
+            _keep_objects(trainer)
             folder, state = start.folder.path, trainer.state
             recorders = file_observers(folder, start.config, trainer.train_step.network, state)
             for observer in (Console(folder, state.step), *recorders):
@@ -89,6 +94,8 @@ def run(request: Request, job: Job) -> TrainResult:
             if request.device is None and (idle := idle_gpu_note()):
                 trainer.note(f"warning: no GPU is used. {idle}")
         finished = _train_or_salvage(trainer, request.resume_command(start.folder.path))
+        if finished and job.ranks.is_main:
+            start.folder.objects.unlink(missing_ok=True)
     return TrainResult(start.folder.path, finished, trainer.state.history)
 
 
@@ -108,6 +115,13 @@ def _describe_run(trainer: Trainer, code: Sequence[UserCode]) -> None:
     if facts.user_code:
         listing = json.dumps([asdict(record) for record in facts.user_code], indent=1)
         files.write(folder / CODE_LISTING, listing + "\n")
+
+
+def _keep_objects(trainer: Trainer) -> None:
+    """Save the objects to paste, if finding them again would hold up a resume for seconds."""
+    samples, saver = trainer.samples, trainer.saver
+    if samples.searched_scans > QUICKLY_SEARCHED and samples.bank.objects:
+        save_objects(saver.folder.objects, saver.facts.files_digest, samples.bank.objects)
 
 
 def _log_settings(trainer: Trainer, start: Start) -> None:
@@ -138,7 +152,7 @@ def _log_settings(trainer: Trainer, start: Start) -> None:
         trainer.note(f"batch_size {train.batch_size} is shared unevenly; each counts by its size")
     if not has_precision(step.compute.device, step.compute.precision):
         trainer.note(f"warning: this device emulates {step.compute.precision}, which is slow")
-    if start.overlaps_training:
+    if facts.overlaps_training:
         trainer.note("warning: validation scans have been trained on; scores are of SEEN DATA")
     for line in start.notes:
         trainer.note(line, shown=": measured on " not in line)

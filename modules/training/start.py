@@ -3,17 +3,16 @@
 Only rank 0 runs it, and it writes nothing into a new run's folder.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from rangeseg.common.errors import UserError
 from rangeseg.common.files import locked, relative_path
 from rangeseg.common.outputs import digest
-from rangeseg.common.streams import in_threads, spread
+from rangeseg.common.streams import in_batches, in_threads, spread
 from rangeseg.config.load import Config, restore_config
 from rangeseg.config.migrate import FORMAT
 from rangeseg.config.unused_keys import refuse_unused_keys
@@ -25,11 +24,12 @@ from rangeseg.dataset.identity import (
     scan_key,
     short_key,
 )
+from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import check_accumulation, check_last_batch
 from rangeseg.dataset.sampling.samples import sampling_chances
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.dataset.truth import truth_of
+from rangeseg.dataset.truth import Truth, truth_of
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
@@ -44,7 +44,12 @@ from rangeseg.modules.sensor.statistics import (
 from rangeseg.modules.training.budget import Budget
 from rangeseg.modules.training.pretrained import check_pretrained, in_form_of
 from rangeseg.modules.training.request import Request
-from rangeseg.modules.training.resume import compare_scans, refuse_other_code, resumed_config
+from rangeseg.modules.training.resume import (
+    changes_of_rate,
+    compare_scans,
+    refuse_other_code,
+    resumed_config,
+)
 from rangeseg.modules.user_code import given_by
 
 PROFILE_SCANS = 48
@@ -58,8 +63,6 @@ class Start:
     config: Config  # with all that has been measured on the scans
     train: list[ScanRef]
     valid: list[ScanRef]
-    chances: np.ndarray | None  # of each training scan to be drawn; None if all are equal
-    overlaps_training: bool  # some validation scans are trained on, or were before -p
     facts: RunFacts
     notes: list[str]  # for the top of the log
     pretrained: SavedModel | None = None
@@ -95,7 +98,8 @@ def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     if request.minutes and (other := request.as_long_as):
         budget = Budget.stored_in(other.newest_whole()[1].facts, other.path, request.minutes)
         config = budget.applied_to(config)
-    start = _with_scans(folder, config, pretrained.trained_on if pretrained else ())
+    truths = [truth_of(Reader(config), split) for split in ("train", "valid")]
+    start = _with_scans(folder, config, truths, pretrained.trained_on if pretrained else ())
     facts = replace(
         start.facts,
         pretrained=pretrained.digest if pretrained else None,
@@ -117,13 +121,19 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
         budget = Budget.stored_in(earlier, folder.path, request.minutes)
         given = given and budget.applied_to(given)
     config = resumed_config(earlier, folder.path, given, request.overrides, request.root_path)
-    start = _with_scans(folder, config, earlier.also_seen, resuming=True)
-    notes = compare_scans(earlier, start.facts, [*start.train, *start.valid], path)
+    changes = changes_of_rate(earlier, config, step)
+    splits = [find_scans(config.data, split, missing_ok=True) for split in ("train", "valid")]
+    start, notes = _with_known_scans(folder, config, splits, earlier), []
+    if start is None:
+        truths = [Truth.of(Reader(config), refs) for refs in splits]
+        start = _with_scans(folder, config, truths, earlier.also_seen, resuming=True)
+        notes = compare_scans(earlier, start.facts, [*start.train, *start.valid], path)
     if path != folder.last:
         notes.append(folder.set_last_aside())
     same_length = config.arch.train.max_epochs == earlier.config["arch"]["train"]["max_epochs"]
     if config.arch.optimizer.schedule == "one_cycle" and not same_length:
         notes.append("warning: one_cycle now spans the new max_epochs, so the learning rate jumps")
+    notes += [f"the learning rate changes: {change}" for change in changes]
     notes.append(f"resuming from {path} after step {step}")
     facts = replace(
         start.facts,
@@ -133,24 +143,55 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
         user_code=earlier.user_code,
         pretrained=earlier.pretrained,
         minutes=earlier.minutes,
+        changes=earlier.changes + changes,
         preset_format=earlier.preset_format,
     )
     return replace(start, facts=facts, notes=notes, resumed=checkpoint)
 
 
+def _files_digest(config: Config, splits: Iterable[list[ScanRef]]) -> str:
+    stamps = [[f"{ref.id}:{ref.stamp()}" for ref in refs] for refs in splits]
+    return digest(json.dumps([config.plain()["data"], stamps]).encode())
+
+
+def _fingerprint(train: list[ScanRef], valid: list[ScanRef]) -> str:
+    listing = "\n".join([*map(short_key, train), "", *map(short_key, valid)])
+    return digest(listing.encode(errors="backslashreplace"))
+
+
+def _with_known_scans(
+    folder: RunFolder, config: Config, splits: list[list[ScanRef]], earlier: RunFacts
+) -> Start | None:
+    """Return a resumed run's start without reading a file, or None if any file has changed."""
+    if _files_digest(config, splits) != earlier.files_digest:
+        return None
+    used = KnownScans(earlier.trained_on).ids, KnownScans(earlier.validated_on).ids
+    train, valid = (
+        [r for r in refs if r.id in ids] for refs, ids in zip(splits, used, strict=True)
+    )
+    if _fingerprint(train, valid) != earlier.fingerprint:
+        return None  # some scans have lost their labels before an earlier resume
+    facts = replace(earlier, config=config.plain(), relative_root=_relative_root(folder, config))
+    return Start(folder, config, train, valid, facts, [])
+
+
+def _relative_root(folder: RunFolder, config: Config) -> str:
+    return relative_path(Path(config.data.root or "."), folder.path.resolve())
+
+
 def _with_scans(
-    folder: RunFolder, config: Config, seen_before: Sequence[str], *, resuming: bool = False
+    folder: RunFolder,
+    config: Config,
+    truths: list[Truth],
+    seen_before: Sequence[str],
+    *,
+    resuming: bool = False,
 ) -> Start:
-    """Find, check and measure both splits. `seen_before` are the scans behind the first weights."""
+    """Check and measure both splits. `seen_before` are the scans behind the first weights."""
     reader = Reader(config)
-    splits, label_digests = [], {}
-    for split in ("train", "valid"):
-        truth = truth_of(reader, split, resuming=resuming)
-        splits.append(truth.usable(split))
-        label_digests[split] = truth.digest(splits[-1])
-    train, valid = splits
+    train, valid = truths[0].usable("train"), truths[1].usable("valid")
     check_last_batch(config.arch.train, len(train))
-    trained_on, points = list(in_threads(scan_key, train, 8)), point_keys(reader, train)
+    trained_on, points = list(in_batches(scan_key, train, 8)), point_keys(reader, train)
     overlaps_training = _check_splits(reader, train, valid, [*trained_on, *points])
 
     # A run that continues keeps the rows that it began with.
@@ -166,19 +207,21 @@ def _with_scans(
         overlaps_training = True
         notes.append(f"warning: the weights have been trained on {seen[0].id} of split.valid")
 
-    listing = "\n".join([*map(short_key, train), "", *map(short_key, valid)])
+    chances = sampling_chances(config, train)
     facts = RunFacts(
         config=config.plain(),
         profile=profile,
         trained_on=trained_on,
-        validated_on=list(in_threads(scan_key, valid, 8)),
+        validated_on=list(in_batches(scan_key, valid, 8)),
         also_seen=list(dict.fromkeys([*points, *seen_before])),
-        fingerprint=digest(listing.encode(errors="backslashreplace")),
-        label_digests=label_digests,
-        relative_root=relative_path(Path(config.data.root or "."), folder.path.resolve()),
+        fingerprint=_fingerprint(train, valid),
+        label_digests={"train": truths[0].digest(train), "valid": truths[1].digest(valid)},
+        relative_root=_relative_root(folder, config),
+        files_digest=_files_digest(config, (truth.refs for truth in truths)),
+        overlaps_training=overlaps_training,
+        chances=[] if chances is None else chances.tolist(),
     )
-    chances = sampling_chances(config, train)
-    return Start(folder, config, train, valid, chances, overlaps_training, facts, notes)
+    return Start(folder, config, train, valid, facts, notes)
 
 
 def _profile(reader: Reader, train: list[ScanRef], valid: list[ScanRef]) -> Profile:

@@ -94,6 +94,15 @@ SHARED_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second one, which would silently replace the first."""
+
+    def __call__(self, parser: Any, flags: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(flags, self.dest) not in (None, value):
+            parser.error(f"{flag} is given twice, and takes one file")
+        setattr(flags, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     """The flags of one command. A mistake in them is a `UserError` like any other."""
 
@@ -135,8 +144,7 @@ class Parser(argparse.ArgumentParser):
         """Add -c and -d, and the two flags that override those files."""
         arch, data = (f"file or preset: {', '.join(preset_names(k))}" for k in ("arch", "data"))
         # The spellings -ac, --arch_cfg and --dataset are those of CENet's command.
-        self.flag(
-            "-c", "-ac", "--arch", "--arch_cfg", required=required, help=f"architecture {arch}"
-        )
-        self.flag("-d", "--data", "--dataset", required=required, help=f"data {data}")
+        once: dict[str, Any] = {"required": required, "action": _Once}
+        self.flag("-c", "-ac", "--arch", "--arch_cfg", help=f"architecture {arch}", **once)
+        self.flag("-d", "--data", "--dataset", help=f"data {data}", **once)
         self.shared("--root", "--set")

@@ -12,7 +12,7 @@ def declare(parser: Parser) -> None:
     parser.flag("model", nargs="?", **SHARED_FLAGS["model"])
     parser.flag("inputs", nargs="*", type=Path, metavar="SCANS", help="default: the model's own")
     parser.config_files(required=False)
-    parser.shared("--network", "--loss", "--device", "--runtime", "--topic")
+    parser.shared("--network", "--loss", "--augment", "--device", "--runtime", "--topic")
     parser.flag("--steps", type=COUNT, help="timed steps (default: 5) or scans (default: 100)")
     parser.flag("--json", type=Path, metavar="FILE", help="write the figures")
     parser.shared("--overwrite")
@@ -26,15 +26,17 @@ def run(flags: Namespace) -> None:
 
     files.check_outputs(flags.json, overwrite=flags.overwrite)
     if flags.model:
-        if flags.arch or flags.data or flags.loss:
-            raise UserError("a model carries its configuration. Leave out -c, -d and --loss.")
+        if flags.arch or flags.data or flags.loss or flags.augment:
+            raise UserError(
+                "a model carries its configuration. Leave out -c, -d, --loss and --augment."
+            )
         options = LabellerOptions(flags.set, flags.network, flags.device, flags.runtime)
         count = flags.steps or 100
         figures = bench_labelling(
             flags.model, flags.inputs, flags.root, flags.topic, options, count
         )
     elif flags.arch and flags.data and not (flags.runtime or flags.topic):
-        named = {"network": flags.network, "loss": flags.loss, "device": flags.device}
+        named = {name: getattr(flags, name) for name in ("network", "loss", "augment", "device")}
         request = Request(flags.arch, flags.data, flags.root, overrides=flags.set, **named)
         figures = bench_training(request, flags.steps or 5)
     else:

@@ -134,6 +134,6 @@ def test_classes_that_share_a_name_or_lack_an_id_stay_apart(tmp_path):
 
 @pytest.mark.parametrize("preset", ["semantic-kitti", "semantic-poss", "rellis-3d", "nuscenes"])
 def test_a_preset_written_as_six_tables_means_the_same(tmp_path, preset):
-    classes = load_config(None, preset).data.classes
+    classes = [c.model_copy(update={"aliases": []}) for c in load_config(None, preset).data.classes]
     (tmp_path / "data.yaml").write_text(yaml_io.dump({"split": {}, **cenet.tables_of(classes)}))
     assert load_config(None, tmp_path / "data.yaml").data.classes == classes

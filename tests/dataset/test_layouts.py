@@ -82,6 +82,11 @@ def test_rellis_lists(tmp_path, round_trip, cli):
         "check", "-c", "res", "-d", "rellis-3d", "--root", "data", "--set", "layout=semantic-kitti"
     )
     assert "classes: 15" in cli("init", "data", "-o", "own")
+    (tmp_path / "few.lst").write_text("00002/000104\n00000/os1_cloud_node_kitti_bin/000104.bin")
+    data = load_config(
+        None, "rellis-3d", [f"split.train={tmp_path}/few.lst"], tmp_path / "data"
+    ).data
+    assert [ref.id for ref in find_scans(data, "train")] == ["00002/000104", "00000/000104"]
 
 
 def test_nuscenes_tables_scoring_and_submission(tmp_path, round_trip, cli):
@@ -121,6 +126,11 @@ def test_nuscenes_tables_scoring_and_submission(tmp_path, round_trip, cli):
         (root / version).mkdir()
         for name, rows in tables.items():
             (root / version / f"{name}.json").write_text(json.dumps(rows))
+    for lines in ("samples/LIDAR_TOP/2.pcd.bin", "t2", "scene-0002"):
+        (root / "few.txt").write_text(lines)
+        data = load_config(None, "nuscenes", ["split={train: few.txt, valid: 103}"], root).data
+        found = [ref.id for split in ("train", "valid") for ref in find_scans(data, split)]
+        assert found == ["scene-0002/t2", "scene-0103/t103"]
     score = round_trip("nuscenes", "split.valid=[103]")
     counts = np.array(score["confusion"]["counts"])
     seen = (counts.sum(0) + counts.sum(1)) > 0

@@ -18,7 +18,7 @@ from rangeseg.modules.tools.compare.results import Result, without_seed
 
 # Keys that change where a run's files lie, what it logs or how fast it is, but not what it learns.
 INCIDENTAL = (
-    *("name", "root", "label_root", "split.test", "classes.colors", "dataset.sensor.name"),
+    *("name", "*root", "split.test", "classes.colors", "dataset.sensor.name"),
     *("train.seed", "train.workers", "train.compile", "train.cpu_speedups", "train.max_skipped"),
     "logging.*",
 )
@@ -42,6 +42,7 @@ def settings_of(config: Config, facts: RunFacts) -> dict[str, Any]:
     for flag in sorted({record.flag for record in facts.user_code}):
         names = [str(record) for record in facts.user_code if record.flag == flag]
         settings[flag] = ", ".join(sorted(names) if flag == "--loss" else names)
+    settings["changed on resume"] = "; ".join(facts.changes) or None
     settings["scans"] = facts.fingerprint[:8]
     for split in ("train", "valid"):
         settings[f"{split} labels"] = facts.label_digests.get(split, "")[:8] or None

@@ -75,7 +75,7 @@ class DataFile:
                 self.add_to_table(key, entries)
 
     def add_to_split(self, split: str, before: list[str], entries: list[str]) -> None:
-        splits = self.tree[_spelling(self.tree, "split")]
+        splits = self.tree.get(_spelling(self.tree, "split")) or {}  # a preset may hold them
         key = _spelling(splits, split)
         if isinstance(splits.get(key), list):
             splits[key].extend(entries)
@@ -83,6 +83,8 @@ class DataFile:
             self.set_split(split, [*before, *entries])
 
     def set_split(self, split: str, entries: list[str]) -> None:
+        if not self.has("split"):
+            self.set("split", {})
         splits = self.tree[_spelling(self.tree, "split")]
         splits[_spelling(splits, split)] = _styled(entries)
 

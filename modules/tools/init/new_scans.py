@@ -80,7 +80,7 @@ def changed_splits(
     layout, root = layout_of(config.data), Path(config.data.root or ".")
     if isinstance(layout, Folder):
         return _Folders(config, memory, poses).splits()
-    splits = config.data.split.model_dump()
+    splits = config.data.split.model_dump(include=set(SPLITS))
     known = {*memory.scans, *(ref.id for ref in scans_of(config))}
     found = (layout.detect(root) or {}).get("split", {})
     notes = []
@@ -122,7 +122,7 @@ class _Folders:
         return [self._files[ref.origin()] for ref in refs if ref.origin() in self._files]
 
     def splits(self) -> tuple[dict[str, list[str]], list[str]]:
-        splits = self.config.data.split.model_dump()
+        splits = self.config.data.split.model_dump(include=set(SPLITS))
         valid = _validation_files(self.config).items()
         splits["valid"] = [own for entry, paths in valid for own in self._pinned(entry, paths)]
         config = self.config.changed({"split": splits})

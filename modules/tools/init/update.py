@@ -13,6 +13,7 @@ from rangeseg.config.data import MAX_CLASSES, Data
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.edited import field_names
+from rangeseg.dataset.layouts.list_files import is_list_file
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
@@ -34,7 +35,13 @@ def update(
             raise UserError(f"{path} does not exist. Leave out --update to have it written.")
     files.check_folder(folder)
     config, file = configure(arch, data), DataFile(data)
-    root = files.expand(root).resolve()
+    root, split = files.expand(root).resolve(), config.data.split
+    if split.train_share < 1 or any(
+        is_list_file(root / e) for e in split.train + split.valid if config.data.layout != "rellis"
+    ):
+        raise UserError(
+            f"{data} chooses its scans by a list or a share. Add new ones to it by hand."
+        )
 
     memory = Memory.read(folder)
     notes: list[str] = []

@@ -31,7 +31,9 @@ from rangeseg.modules.tools.init.new_scans import scans_of
 from rangeseg.modules.tools.init.propose import Draft, find_labels
 
 # Of a model's keys, these say where its own labels are. Those of --labelled are found anew.
-FOUND_ANEW = {"label_field": None, "label_type": "uint32", "label_root": None, "topic": None}
+FOUND_ANEW = {"label_type": "uint32"} | dict.fromkeys(
+    ("label_field", "label_root", "train_label_root", "train_label_folder", "topic")
+)
 
 
 def surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:

@@ -44,3 +44,13 @@ def test_one_cycle_rises_then_falls_to_nearly_nothing():
     found = rates(100, 10, schedule="one_cycle", epochs=10, one_cycle=one_cycle)
     assert found[:10] == pytest.approx(np.arange(1, 11) / 10)
     assert (np.diff(found[9:]) < 0).all() and 0 < found[-1] < 1e-3
+
+
+def test_restarts_give_the_rates_of_cenets_three_runs_one_after_the_other():
+    whole = Optimizer(cosine={"restarts": [51, 101, 131]})
+    wanted = [
+        learning_rate(Optimizer(cosine={"first_cycle": cycle}), step, 7, epochs)
+        for cycle, epochs in ((50, 100), (30, 30), (30, 30))
+        for step in range(7 * epochs)
+    ]
+    assert [learning_rate(whole, step, 7, 160) for step in range(7 * 160)] == pytest.approx(wanted)

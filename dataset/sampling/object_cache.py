@@ -1,0 +1,44 @@
+"""Keeps the objects that a run pastes in a file, so that it resumes without searching again."""
+
+import io
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common import files
+from rangeseg.dataset.sampling.cutouts import Cutout
+
+BY_POINT = ("points", "classes", "beside", "below")
+
+
+def save_objects(path: Path, key: str, objects: dict[int, list[Cutout]]) -> None:
+    """Write the standing `objects` of each class. `key` names the scans that they come from."""
+    every = [(index, cutout) for index, cutouts in objects.items() for cutout in cutouts]
+    arrays = {name: np.concatenate([getattr(c, name) for _, c in every], -1) for name in BY_POINT}
+    table = [(index, len(c), *c.pixel, c.noise, c.range, c.ground) for index, c in every]
+    content = io.BytesIO()
+    np.savez(content, key=key, table=np.array(table), **arrays)  # type: ignore[arg-type]
+    files.write(path, content.getvalue())
+
+
+def load_objects(path: Path, key: str) -> list[tuple[int, Cutout]] | None:
+    """Return the objects with their classes, or None if the file is missing, damaged or stale."""
+    with (
+        suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile),
+        np.load(path) as file,
+    ):
+        if file["key"] == key:
+            table = file["table"]
+            ends = table[:-1, 1].cumsum().astype(int)
+            parts = zip(*(np.split(file[name], ends, -1) for name in BY_POINT), strict=True)
+            objects = []
+            for row, (points, classes, beside, below) in zip(table, parts, strict=True):
+                pixel, (noise, distance, ground) = (row[2], row[3]), row[4:].tolist()
+                cutout = Cutout(
+                    points, classes, beside, below, pixel, noise, distance, ground, True
+                )
+                objects.append((int(row[0]), cutout))
+            return objects
+    return None
