@@ -19,7 +19,9 @@ _READING = threading.Lock()
 
 def path_of(name: str) -> Path:
     """Return the place of a ledger, or of a folder of kept files, in the user's state folder."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):  # XDG's specification says to ignore a relative path
+        state = os.path.expanduser("~/.local/state")
     return Path(state, "rangeseg", name)
 
 
