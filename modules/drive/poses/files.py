@@ -63,6 +63,17 @@ class PoseFile:
 
     def of_scans(self, refs: Sequence[ScanRef]) -> np.ndarray:
         """Return the poses (len(refs), 4, 4) of these scans, or refuse a file that lacks them."""
+        poses = self._picked_for(refs)
+        motion = np.abs(np.linalg.inv(self.poses[:-1]) @ self.poses[1:]).sum(0)[:3, 3]
+        # KITTI keeps a camera's poses apart from its calibration. Only a camera moves along its z.
+        if motion.argmax() == 2 and not self.path.with_name(CALIBRATION).exists():
+            for folder in refs[0].scan.parents[:2] if isinstance(refs[0], FileScan) else ():
+                if (folder / CALIBRATION).exists():
+                    to_camera = _calibration(folder / CALIBRATION)
+                    return np.linalg.inv(to_camera) @ poses @ to_camera
+        return poses
+
+    def _picked_for(self, refs: Sequence[ScanRef]) -> np.ndarray:
         moments = [moment_of(name_of(ref)) for ref in refs]
         seconds = np.array([moment.seconds for moment in moments])
         timelines = {moment.timeline for moment in moments}
