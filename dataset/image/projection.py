@@ -59,8 +59,9 @@ class RangeImage(Pixels):
         padded = F.pad(self.range, (0, groups * count - width), value=FAR)
         ranges, place = least(padded.unflatten(-1, (groups, count)), -1)
         columns = place + count * torch.arange(groups, device=place.device)
-        # In floats, which are exact here, and which a graph divides much faster.
-        pixel = self.pixel.float()
+        # In floats, which a graph divides much faster. The half keeps a rounded quotient from
+        # falling short of a whole number, as it can where CUDA multiplies by the reciprocal.
+        pixel = self.pixel.float() + 0.5
         if width % count:
             pixel = pixel + (pixel / width).floor() * (groups * count - width)
         narrow = replace(
@@ -75,6 +76,8 @@ class RangeImage(Pixels):
 
 def azimuth(x: Tensor, y: Tensor) -> Tensor:
     """Compute atan2(y, x) from simpler steps, since ONNX's is wrong on the axes. -0 counts as 0."""
+    if x.is_cuda:  # in 3 launches and not 16; adding 0 turns -0 into 0
+        return torch.atan2(y + 0.0, x + 0.0)
     angle = torch.atan(y.abs() / x.abs().clamp(min=1e-30))
     # sign(sign(v) + 0.5) is -1 below zero and 1 otherwise, several times faster than a `where`.
     side_x, side_y = ((v.sign() + 0.5).sign() for v in (x, y))
@@ -101,8 +104,8 @@ def pixels_of(cloud: Cloud, distance: Tensor, sensor: Sensor) -> Tensor:
         cloud = with_places(cloud, distance, sensor)
     assert cloud.rows is not None and cloud.columns is not None
     height, width = sensor.img_prop.height, sensor.img_prop.width
-    pixel = cloud.rows * width + cloud.columns
-    return torch.maximum(pixel, (~cloud.valid).float() * (height * width)).long()
+    pixel = cloud.columns.add(cloud.rows, alpha=width)
+    return torch.maximum(pixel, ~cloud.valid * float(height * width)).long()
 
 
 def nearest_in_pixels(pixel: Tensor, distance: Tensor, pixels: int) -> tuple[Tensor, Tensor]:
@@ -115,7 +118,7 @@ def nearest_in_pixels(pixel: Tensor, distance: Tensor, pixels: int) -> tuple[Ten
     nearest = distance.new_full(slots, FAR).scatter_reduce(-1, pixel, distance, "amin")
     # Indices as floats, which are exact here and much faster to work on than masks.
     hidden = (distance - look_up_by_scan(nearest, pixel)).sign()
-    claims = torch.arange(count, dtype=distance.dtype, device=pixel.device) + hidden * count
+    claims = torch.arange(count, dtype=distance.dtype, device=pixel.device).add(hidden, alpha=count)
     winner = distance.new_full(slots, count).scatter_reduce(-1, pixel, claims, "amin")
     nearest, winner = (values.split([pixels, 1], -1)[0] for values in (nearest, winner))
     return nearest, winner.long()

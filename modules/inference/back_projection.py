@@ -156,8 +156,8 @@ def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -
     offsets = constant([steps[search**2 // 2], *np.delete(steps, search**2 // 2)], labels)
 
     def closest(pixel: Tensor, distance: Tensor, _xyz: Tensor) -> Tensor:
-        # Floats are exact for one image, and a graph divides them much faster.
-        row = pixel // width if labels.dim() == 3 else (pixel.float() / width).long()
+        # A graph divides floats much faster. The half allows for CUDA's rounded reciprocal.
+        row = pixel // width if labels.dim() == 3 else ((pixel.float() + 0.5) / width).long()
         corner = pixel + row * (search - 1)
         if labels.dim() == 3:  # each earlier image has its own border above and below
             corner = corner + row // height * ((search - 1) * ranges.shape[-1])
