@@ -2,13 +2,19 @@
 // It registers a device guard, an allocator of host memory and CUDA's hooks, and one boxed kernel
 // that checks an operator's devices, runs the CPU's kernel on the same bytes, and counts the work.
 
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/core/Generator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/native/ForeachUtils.h>
+#include <ATen/ops/randperm.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/CPUAllocator.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 #include <unistd.h>
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
@@ -19,6 +25,7 @@ static int gpus = 1, sync_mode = 0, owner = 0;
 static bool recording = false;
 static string journal;
 static std::mutex mutex;
+static std::atomic<int64_t> live_bytes = 0, peak_bytes = 0;
 static thread_local c10::DeviceIndex current = 0;
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
@@ -30,13 +37,13 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     current = d.index();
   }
   Device exchangeDevice(Device d) const override { auto old = getDevice(); setDevice(d); return old; }
-  c10::Stream getStream(Device d) const override {
+  c10::Stream getStream(Device d) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, d.has_index() ? d : getDevice());
   }
   c10::Stream getDefaultStream(Device d) const override { return getStream(d); }
   c10::Stream getNewStream(Device d, int) const override { return getStream(d); }
   c10::Stream getStreamFromGlobalPool(Device d, bool) const override { return getStream(d); }
-  c10::Stream exchangeStream(c10::Stream s) const override { return s; }
+  c10::Stream exchangeStream(c10::Stream s) const noexcept override { return s; }
   c10::DeviceIndex deviceCount() const noexcept override { return gpus; }
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
@@ -46,11 +53,22 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex) const override {}
 };
 
+// Keeps a storage alive under another device's name. On a GPU, its bytes count as allocated.
+struct Loan {
+  c10::Storage storage;
+  int64_t counted;
+  static c10::DataPtr of(c10::Storage storage, Device device) {
+    auto* loan = new Loan{storage, device.is_cuda() ? int64_t(storage.nbytes()) : 0};
+    peak_bytes = std::max(peak_bytes.load(), live_bytes += loan->counted);
+    return {storage.mutable_data(), loan, [](void* p) { delete (Loan*)p; }, device};
+  }
+  ~Loan() { live_bytes -= counted; }
+};
+
 struct DeviceMemory : c10::Allocator {
   c10::DataPtr allocate(size_t n) override {
-    auto block = c10::GetDefaultCPUAllocator()->allocate(n);
-    block.unsafe_set_device({at::kCUDA, current});
-    return block;
+    c10::Storage block(c10::Storage::use_byte_size_t(), n, c10::GetDefaultCPUAllocator());
+    return Loan::of(block, {at::kCUDA, current});
   }
   void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
 } device_memory;
@@ -69,8 +87,8 @@ struct PinnedMemory : c10::Allocator {
 
 struct Hooks : at::CUDAHooksInterface {
   void init() const override {}
-  bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return true; }
+  bool isBuilt() const { return true; }  // no `override`, since torch 2.6 lacks these two
+  bool isAvailable() const { return true; }
   bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::DeviceIndex deviceCount() const override { return gpus; }
@@ -81,10 +99,9 @@ struct Hooks : at::CUDAHooksInterface {
 
 // The same bytes as a tensor of another device.
 static Tensor relabelled(const Tensor& t, Device device) {
-  auto* keep = new c10::Storage(t.storage());
-  c10::DataPtr data(keep->mutable_data(), keep, [](void* s) { delete (c10::Storage*)s; }, device);
   c10::Allocator* allocator = device.is_cuda() ? &device_memory : c10::GetDefaultCPUAllocator();
-  c10::Storage storage(c10::Storage::use_byte_size_t(), keep->nbytes(), std::move(data), allocator, true);
+  c10::Storage storage(c10::Storage::use_byte_size_t(), t.storage().nbytes(),
+                       Loan::of(t.storage(), device), allocator, true);
   c10::DispatchKeySet keys(device.is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU);
   auto result = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, t.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(t.sizes(), t.strides(), t.storage_offset());
@@ -105,6 +122,49 @@ static double bytes_of(const Tensor& t) {
   return n;
 }
 
+// The rows for each of which CUDA starts a block of threads. Since torch 2.8 it does so when one index
+// picks whole rows that are a multiple of 16 bytes long, however short they are.
+static int64_t blocks_for_rows(const string& name, const IValue* arguments) {
+  if (name != "index_select" && name != "gather" && name != "index") return 0;
+  const Tensor& table = arguments[0].toTensor();
+  if (table.dim() < 2 || !table.numel() || !table.is_contiguous()) return 0;
+  if (table.nbytes() / table.size(0) % 16) return 0;
+  if (name == "index") {
+    auto indices = arguments[1].toList();
+    return indices.size() == 1 ? indices.get(0).toTensor().numel() : 0;
+  }
+  const Tensor& index = arguments[2].toTensor();
+  bool whole_rows = name == "index_select" || index.stride(-1) == 0;
+  return arguments[1].toInt() == 0 && whole_rows ? index.size(0) : 0;
+}
+
+// A GPU's threads write in any order, and each of its 16-bit additions rounds the sum.
+static void scatter_as_cuda(const string& name, IValue* arguments) {
+  static auto generator = at::detail::createCPUGenerator(0);
+  constexpr int64_t most_16_bit_terms = 4;
+  const bool by_rows = name.starts_with("index_");
+  const Tensor &target = arguments[0].toTensor(), index = arguments[2].toTensor();
+  if (!arguments[3].isTensor() || !index.dim() || !index.numel()) return;
+  const int64_t dim = arguments[1].toInt(), along = by_rows ? 0 : dim;
+  if (name.find("_add") != string::npos && target.is_floating_point() && target.element_size() == 2) {
+    auto terms = at::zeros(by_rows ? target.sizes().slice((dim + target.dim()) % target.dim(), 1) : target.sizes());
+    int64_t most = terms.scatter_add_(along, index.to(at::kLong), terms.new_ones(index.sizes())).max().item().toLong();
+    TORCH_CHECK(most <= most_16_bit_terms, name, " adds ", most, " values of 16 bits into one slot");
+  }
+  Tensor order = at::randperm(index.size(along), generator);
+  arguments[2] = index.index_select(along, order);
+  arguments[3] = arguments[3].toTensor().index_select(dim, order);
+}
+
+// CUDA divides by a number of the host by multiplying with its reciprocal. Returns the operator to run.
+static c10::OperatorHandle dividing_as_cuda(const c10::OperatorHandle& op, const string& name, IValue* arguments) {
+  auto type = arguments[0].toTensor().scalar_type();
+  double divisor = arguments[1].toTensor().item().toDouble();
+  double reciprocal = type == at::kDouble ? 1 / divisor : 1.f / float(divisor);
+  arguments[1] = at::native::wrapped_scalar_tensor(reciprocal);
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name == "div" ? "aten::mul" : "aten::mul_", "Tensor");
+}
+
 static void metadata_only(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 }
@@ -116,6 +176,8 @@ static void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   static const Names takes_scalars{"fill_", "masked_fill_", "index_fill_", "_index_put_impl_", "where",
       "floor_divide", "floor_divide_"};
   static const Names products{"convolution", "convolution_backward", "mm", "bmm", "addmm", "baddbmm"};
+  static const Names scatters{"scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce",
+      "scatter_reduce_", "index_add", "index_add_", "index_copy", "index_copy_"};
   const auto& schema = op.schema();
   const string name = schema.name().substr(schema.name().find("::") + 2);
   TORCH_CHECK(getpid() == owner, "Cannot re-initialize CUDA in forked subprocess (", name, ")");
@@ -125,6 +187,8 @@ static void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto argument = [&](size_t i) -> IValue& { return (*stack)[first + i]; };
   const bool copies = name == "copy_", listed = name.starts_with("_foreach_");
   const bool scalars_pass = op.hasTag(at::Tag::pointwise) || listed || takes_scalars.count(name);
+  const bool divides_by_number = (name == "div" || name == "div_") && schema.overload_name() == "Tensor" &&
+                                 argument(1).toTensor().is_cpu();
   string kind = waits.count(name) ? "sync" : "kernel", types;
   double bytes = 0, flops = 0;
   size_t launches = 1;
@@ -203,7 +267,10 @@ static void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     flops = 2. * argument(name.find("add") != string::npos).toTensor().size(-1);
   }
 
-  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
+  const int64_t rows = blocks_for_rows(name, &argument(0));
+  if (scatters.count(name)) scatter_as_cuda(name, &argument(0));
+  auto on_host = divides_by_number ? dividing_as_cuda(op, name, &argument(0)) : op;
+  on_host.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 
   for (auto& [impl, twin] : twins) {  // an `out` may have been resized
     auto& [own, host] = twin;
@@ -222,7 +289,7 @@ static void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   if (recording && !name.starts_with("empty")) {
     std::lock_guard lock(mutex);
-    journal += c10::str(name, "\t", kind, "\t", launches, "\t", bytes, "\t", flops, "\t", types, "\n");
+    journal += c10::str(name, "\t", kind, "\t", launches, "\t", bytes, "\t", flops, "\t", rows, "\t", types, "\n");
   }
 }
 
@@ -232,7 +299,9 @@ void start(int count) {
   owner = getpid();
   c10::impl::DeviceGuardImplRegistrar(at::kCUDA, new Guard);
   c10::SetAllocator(at::kCUDA, &device_memory);
-  // torch has made its do-nothing hooks by now, and never asks again. Neither class has any field.
+  // In a build for CUDA, DDP would time itself with the driver's events.
+  c10d::TimerRegistry()->Register(at::kCUDA, [](Device) { return nullptr; }, c10::REGISTRY_PREFERRED);
+  // torch has made its own hooks by now, and never asks again. Neither class has any field.
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
 }
 void adopt(const char* space, const char* name, int only_metadata) {
@@ -242,5 +311,7 @@ void adopt(const char* space, const char* name, int only_metadata) {
 }
 void set_sync_mode(int mode) { sync_mode = mode; }
 void set_recording(int on) { recording = on; if (on) journal.clear(); }
+int64_t allocated_bytes(int at_most) { return at_most ? peak_bytes : live_bytes; }
+void reset_peak() { peak_bytes = live_bytes.load(); }
 const char* read_journal() { return journal.c_str(); }
 }

@@ -1,4 +1,4 @@
-"""A stand-in CUDA device for the CPU-only build of torch (tried with 2.13 on Linux, g++ 12).
+"""A stand-in CUDA device for a machine without a GPU (torch 2.6 or 2.13, Linux and g++).
 
     python tests/stand_in/stand_in_device.py -m pytest tests/test_gpu.py
     STAND_IN_GPUS=2 python tests/stand_in/stand_in_device.py train.py -c large ... --devices 2
@@ -7,10 +7,10 @@ It runs a script or a module as `python` would, but `torch.cuda.is_available()` 
 processes too. The first run compiles the C++ beside it into STAND_IN_CACHE (default: a folder under
 ~/.cache). STAND_IN_CAPABILITY below 8 gives a GPU without bf16, so that `auto` means fp16.
 
-The CPU build holds all of CUDA's dispatch but for the kernels. This file fills that gap: a tensor
-on `cuda:N` lies in host memory, and each operator checks the devices, runs the CPU's kernel on the
-same bytes and labels its result. docs/clusters.md lists what that shows and what it cannot. It
-measures no time. It leans on torch's internals, so CI pins torch.
+Every build of torch holds CUDA's dispatch, and this file gives it kernels: a tensor on `cuda:N`
+lies in host memory, and each operator checks the devices, runs the CPU's kernel on the same bytes
+and labels its result. docs/clusters.md lists what that shows and what it cannot. It measures no
+time. It leans on torch's internals, so CI pins torch.
 
 In Python, call `install()` first. Then `with recording() as launches:` lists the device's work.
 """
@@ -44,7 +44,8 @@ class Launch(NamedTuple):
     launches: int  # at least this many kernels
     bytes: float  # of its tensors on the device
     flops: float  # of convolutions and matrix products
-    types: str
+    rows: int  # that it looks up with a block of threads for each, which is slow for short ones
+    types: str  # of its first tensors
 
 
 def _compiled(torch) -> Path:
@@ -99,7 +100,7 @@ def _patch_python(torch, gpus: int) -> None:
         return before
 
     idle = ["_lazy_init", "synchronize", "empty_cache", "set_rng_state", "manual_seed"]
-    idle += ["manual_seed_all", "reset_peak_memory_stats"]
+    idle += ["manual_seed_all"]
     modes = {"default": 0, "warn": 1, "error": 2}
     for name, function in {
         "is_available": lambda: True,
@@ -114,19 +115,22 @@ def _patch_python(torch, gpus: int) -> None:
         "set_sync_debug_mode": lambda mode: _library.set_sync_mode(modes.get(mode, mode)),
         "is_current_stream_capturing": lambda: False,
         "current_stream": lambda device=None: accelerator.current_stream(index_of(device)),
-        "max_memory_allocated": lambda device=None: 0,
+        "max_memory_allocated": lambda device=None: _library.allocated_bytes(True),
+        "memory_allocated": lambda device=None: _library.allocated_bytes(False),
+        "reset_peak_memory_stats": lambda device=None: _library.reset_peak(),
         "get_rng_state": lambda device=None: torch.zeros(16, dtype=torch.uint8),
         **{name: lambda *_, **__: None for name in idle},  # dynamo wants each to be its own
     }.items():
         setattr(cuda, name, function)
 
-    # This build cannot make a bare CUDA storage, which `deepcopy` and `torch.load` do.
+    # The CPU's build cannot make a bare CUDA storage, which `deepcopy` and `torch.load` do.
     def copied(storage, *, device, non_blocking=False):
         fresh = torch.empty(storage.nbytes(), dtype=torch.uint8, device=device)
         return fresh.untyped_storage().copy_(storage)
 
     torch.UntypedStorage.to = copied
     torch.UntypedStorage.clone = lambda storage: copied(storage, device=storage.device)
+    torch.distributed.is_nccl_available = lambda: False
     torch.distributed.Logger.set_runtime_stats_and_log = lambda _: None  # DDP's, by CUDA events
 
 
@@ -138,11 +142,12 @@ def install() -> None:
 
     import torch
 
-    if torch.backends.cuda.is_built():
-        raise SystemExit("The stand-in device needs the CPU-only build of torch.")
+    if torch.cuda.is_available():
+        raise SystemExit("The stand-in cannot run beside a real GPU. Set CUDA_VISIBLE_DEVICES=''.")
     gpus = int(os.environ.get("STAND_IN_GPUS", 1))
     _library = ctypes.CDLL(str(_compiled(torch)))
     _library.read_journal.restype = ctypes.c_char_p
+    _library.allocated_bytes.restype = ctypes.c_int64
     _library.start(gpus)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -160,9 +165,9 @@ def recording():
     finally:
         _library.set_recording(0)
         for line in _library.read_journal().decode().splitlines():
-            name, kind, count, size, flops, types = line.split("\t")
+            name, kind, count, size, flops, rows, types = line.split("\t")
             launches.append(
-                Launch(name, kind, int(count), float(size), float(flops), types.strip())
+                Launch(name, kind, int(count), float(size), float(flops), int(rows), types.strip())
             )
 
 
