@@ -10,16 +10,22 @@ import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
+import torch
 
 from benchmarks.checkouts import CHECKOUT, KITTI_90_SPLIT, answer_of, with_trainer
 from rangeseg.common.text import table
+from rangeseg.modules.configure import configure
+from rangeseg.modules.networks import voxel_unet
+from rangeseg.modules.training import devices
 from rangeseg.modules.training.trainer import Trainer
 
 STAND_IN = CHECKOUT / "tests/stand_in/stand_in_device.py"
-PRESETS = ("large", "res", "small")
+PRESETS = ("large", "res", "small", "hardnet", "fid")
 LOADED_STEPS = 40
+VOXEL_EPOCHS = 8  # of those steps, since few steps drop any voxel
 QUARTER = 64 * 512  # the pixels in a quarter of a 64-beam scan
 
 
@@ -34,6 +40,7 @@ def totals(launches: list[Any]) -> dict[str, Any]:
         "pageable": sum(launch.kind == "h2d-pageable" for launch in launches),
         "gflop": sum(launch.flops for launch in launches) / 1e9,
         "traffic": sum(launch.bytes for launch in launches) / 1e9,
+        "rows": sum(launch.rows for launch in launches),
         "operators": dict(by_operator.most_common()),
     }
 
@@ -45,9 +52,36 @@ def count_step(trainer: Trainer) -> dict[str, Any]:
     steps = trainer.remaining_steps()
     trainer.step(next(steps))
     loaded = next(steps)
+    torch.cuda.reset_peak_memory_stats()
     with recording() as launches:
         trainer.step(loaded)
-    return totals(launches)
+    return totals(launches) | {"peak": torch.cuda.max_memory_allocated() / 1e9}
+
+
+def count_voxels(trainer: Trainer, epochs: int) -> dict[str, list[int]]:
+    """Count each level's `rows`, the voxels that are `kept` in them, and `all` that there are.
+
+    The batches are those of later epochs, so the room was not measured on them.
+    """
+    network, plain = trainer.train_step.network, voxel_unet.octree
+    counts = {name: torch.zeros(4, dtype=torch.long) for name in ("rows", "kept", "all")}
+
+    def counting(xyz: torch.Tensor, occupied: torch.Tensor, room: Any, **_: Any) -> None:
+        xyz, occupied = xyz.cpu(), occupied.cpu()
+        for name, wanted in (("all", None), ("kept", room)):
+            result = plain(xyz, occupied, wanted)
+            levels = result[0] if isinstance(result, tuple) else result  # in 0.2.0, just those
+            counts[name] += torch.stack([level.parents.max() for level in levels])
+        counts["rows"] += torch.tensor([len(level.neighbours) for level in levels])
+
+    for epoch in range(10, 10 + epochs):
+        for passes in trainer.plan.remaining(epoch, 0):
+            groups = voxel_unet.ColumnGroups(
+                trainer.samples.batch(passes[0]).images, network.stride
+            )
+            with patch.object(voxel_unet, "octree", counting):
+                network._octree(groups.nearest(), groups.any_occupied(), network.room)
+    return {name: by_level.tolist() for name, by_level in counts.items()}
 
 
 def count_validation(trainer: Trainer) -> dict[str, Any]:
@@ -84,11 +118,18 @@ def count_here(preset: str, flags: argparse.Namespace) -> dict[str, Any]:
     """Return all counts of a preset. This process must have the stand-in device."""
     settings = [KITTI_90_SPLIT, f"train.epoch_steps={LOADED_STEPS}", *flags.set]
     files = ["-c", preset, "-d", "semantic-kitti", "--root", flags.scans]
-    return with_trainer([*files, "--device", "cuda:0", "--set", *settings], count_all)
+    counts = with_trainer([*files, "--device", "cuda:0", "--set", *settings], count_all)
+    config = configure(preset, "semantic-kitti", settings)
+    counts["gpus"] = devices.useful_gpus(config)
+    if hasattr(devices, "StepCost"):
+        counts["estimate"] = devices.StepCost(config, config.arch.train.batch_size).memory / 1e9
+    return counts
 
 
 def count_all(trainer: Trainer) -> dict[str, Any]:
+    has_voxels = isinstance(trainer.train_step.network, voxel_unet.VoxelUNet)
     return {
+        "voxels": count_voxels(trainer, VOXEL_EPOCHS) if has_voxels else None,
         "loader": measure_loader(trainer),
         "step": count_step(trainer),
         "validation": count_validation(trainer),
@@ -100,14 +141,29 @@ def count_in(checkout: Path, preset: str, flags: argparse.Namespace) -> dict[str
     return answer_of(checkout, arguments + (["--set", *flags.set] if flags.set else []))
 
 
+def voxel_figures(voxels: dict[str, list[int]]) -> dict[str, str]:
+    by_level = (1 - kept / rows for kept, rows in zip(voxels["kept"], voxels["rows"], strict=True))
+    return {
+        "padding among its voxel rows": f"{1 - sum(voxels['kept']) / sum(voxels['rows']):.1%}",
+        "by level, finest first": ", ".join(f"{share:.0%}" for share in by_level),
+        "voxels dropped": f"{1 - sum(voxels['kept']) / sum(voxels['all']):.3%}",
+    }
+
+
 def figures(counts: dict[str, Any]) -> dict[str, str]:
     step, validation, loader = counts["step"], counts["validation"], counts["loader"]
+    estimate = counts.get("estimate")
     return {
         "launches of a step": f"{step['launches']:,}",
         "its GFLOP": f"{step['gflop']:,.0f}",
         "launches for each GFLOP": f"{step['launches'] / step['gflop']:.2f}",
         "its traffic in the device's memory, GB": f"{step['traffic']:.1f}",
         "its waits for the device": str(step["waits"]),
+        "its rows that take a block of threads each": f"{step['rows']:,}",
+        "its peak of tensors, GB": f"{step['peak']:.3f}",
+        "the memory check's estimate, GB": f"{estimate:.3f}" if estimate else "",
+        "GPUs taken by default": str(counts["gpus"]),
+        **(voxel_figures(counts["voxels"]) if counts["voxels"] else {}),
         "launches for each validated scan": f"{validation['launches'] / validation['scans']:.0f}",
         "loader, CPU ms for 64 x 512 pixels": f"{loader['seconds'] * QUARTER * 1e3:.2f}",
         "loader, MB read for 64 x 512 pixels": f"{loader['bytes'] * QUARTER / 1e6:.2f}",

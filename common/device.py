@@ -23,8 +23,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NO_CUDA = (
-    "This build of torch is for CPUs only. For an NVIDIA GPU, install its cu128 build "
-    "(cu126 for a V100, GTX 10xx or older), as pytorch.org describes."
+    "This build of torch is for CPUs only. For an NVIDIA GPU, install its cu130 build "
+    "(cu126 for a V100, a GTX 10xx or a driver before 580), as pytorch.org describes."
 )
 
 
@@ -89,7 +89,7 @@ def _unusable(index: int) -> str | None:
     )
     if any(runs) or not built_for:  # AMD's builds name their GPUs otherwise
         return None
-    build = "cu126 build" if major < 10 else "cu128 build or a later one"
+    build = "cu126 build" if major < 10 else "cu130 build or a later one"
     return (
         f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(index)} "
         f"(sm_{capability}). Install torch's {build}"

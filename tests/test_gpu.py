@@ -1,38 +1,51 @@
 """What only a GPU can show. CI runs these tests on the stand-in device of tests/stand_in."""
 
+import gc
+import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from benchmarks.counts import count_step, count_validation
 from benchmarks.kills import kill_tree
 from rangeseg import Segmenter, evaluate, train
-from rangeseg.common.device import choose_compute, map_tensors
+from rangeseg.common.device import choose_compute, map_tensors, to_device
+from rangeseg.common.distributed import launch
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import RunError
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans
-from rangeseg.dataset.sampling.batches import ScanBatch
+from rangeseg.dataset.sampling.batches import ScanBatch, network_inputs
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch
 from rangeseg.dataset.sampling.samples import TrainingSamples
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.inference.back_projection import nearest
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.losses import TERMS, Criterion
 from rangeseg.modules.networks import build_network, set_wrapping
-from rangeseg.modules.networks.layers import upsample_and_join
+from rangeseg.modules.networks.layers import ACTIVATIONS, upsample_and_join
+from rangeseg.modules.networks.octree import octree
 from rangeseg.modules.networks.unet import doubled
+from rangeseg.modules.networks.voxel_layers import VoxelStages
 from rangeseg.modules.optim.subnormals import flush_tiny
+from rangeseg.modules.training import build
 from rangeseg.modules.training.build import trial_trainer
+from rangeseg.modules.training.devices import StepCost
+from rangeseg.modules.training.observers import Observer
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.validation import Validator, validation_reader
 from tests.helpers import (
     TINY,
+    cloud_of,
     command,
     history,
     kitti,
@@ -42,8 +55,18 @@ from tests.helpers import (
     stored,
     wait_for,
 )
+from tests.stand_in.cuda_types import refused_types
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+counts_work = pytest.mark.skipif(
+    "stand_in_device" not in sys.modules, reason="the stand-in GPU counts the work"
+)
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@pytest.fixture(autouse=True)
+def _measuring_briefly(monkeypatch):
+    monkeypatch.setattr(build, "MEASURED_BATCHES", 8)
 
 
 @pytest.mark.slow
@@ -146,15 +169,115 @@ def test_a_step_does_not_wait_for_the_gpu(streets, preset, precision):
     assert trainer.state.step == 2 and np.isfinite(trainer.state.loss_sum)
 
 
-@pytest.mark.skipif("stand_in_device" not in sys.modules, reason="the stand-in GPU counts the work")
+@counts_work
 @pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 924), ("res", 1000)])
 def test_the_budget_of_launches(streets, preset, budget):
-    """A step of `large` at full size has 516 GFLOP, so its budget is under 2 launches for each."""
     trainer = trainer_of(preset, streets, "split.valid=[0, 1]", "allow_overlap=true")
     step, validation = count_step(trainer), count_validation(trainer)
     assert budget / 2 < step["launches"] <= budget, step["operators"]
     assert step["waits"] == step["pageable"] == 0
     assert validation["launches"] <= 120 * validation["scans"], validation["operators"]
+
+
+def trainer_on_kitti(preset, shared, *settings):
+    """The preset's own image on real scans, two in a step."""
+    settings = ["split={train: [0], valid: [8]}", "train.epoch_steps=2", *settings]
+    settings += ["train.batch_size=2", "train.workers=0"]
+    request = Request(
+        preset, "semantic-kitti", root=shared / "data/kitti", overrides=settings, device="cuda:0"
+    )
+    return trial_trainer(request)[0], request.given_config()
+
+
+@counts_work
+@pytest.mark.slow
+def test_the_budget_of_bytes_and_of_looked_up_rows(shared):
+    step = count_step(trainer_on_kitti("large", shared)[0])
+    pixels = 2 * 64 * 2048
+    assert 15_000 < step["traffic"] * 1e9 / pixels < 25_000
+    assert 0 < step["rows"] / pixels < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["small", "large", "res", "hardnet", "fid"])
+def test_the_memory_check_is_within_a_third_of_the_peak(shared, preset):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    narrower = [] if preset in ("small", "large") else ["network.channels=32"]
+    trainer, config = trainer_on_kitti(preset, shared, *narrower)
+    steps = trainer.remaining_steps()
+    trainer.step(next(steps))
+    torch.cuda.reset_peak_memory_stats()
+    trainer.step(next(steps))
+    peak = torch.cuda.max_memory_allocated() - before
+    estimate = StepCost(config, 2, trainer.train_step.compute.precision).memory
+    assert estimate == pytest.approx(peak, rel=1 / 3)
+
+
+@counts_work
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_cuda_has_a_kernel_for_each_type(streets, precision):
+    from stand_in_device import recording
+
+    for preset in ("small", "large", "res"):
+        with recording() as launches:
+            trainer = trainer_of(preset, streets, f"train.precision={precision}")
+            trainer.step(next(trainer.remaining_steps()))
+            trainer.validate()
+        assert len(launches) > 1000 and not refused_types(launches)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("room", [(1,) * 6, (1, 1, 0.1, 0.1, 0.2, 0.2)])
+def test_the_voxels_gradients_equal_the_cpus_also_with_too_little_room(activation, room):
+    torch.manual_seed(0)
+    xyz, occupied = torch.randn(3, 2, 400) * 5, (torch.rand(2, 400) > 0.2).float()
+    stages = VoxelStages(4, (8, 8, 6, 8), (1, 1, 1, 1), (0, 1, 1), ACTIVATIONS[activation])
+    pixels, weights, grads = torch.randn(800, 4), torch.randn(800, 8), []
+    for name, parameter in stages.named_parameters():
+        if name.endswith("gain"):
+            parameter.data.uniform_(0.5, 1.5)
+    for device in ("cpu", "cuda"):
+        levels, _ = octree(xyz.to(device), occupied.to(device), room, across_finest=True)
+        result = stages.to(device)(pixels.to(device), levels)
+        parts = torch.autograd.grad(result, list(stages.parameters()), weights.to(device))
+        grads.append([part.cpu() for part in parts])
+    torch.testing.assert_close(*grads, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_trains_with_too_little_room_and_the_log_says_so(streets, activation):
+    settings = [f"network.activation={activation}", "loss.pixels=0", "loss.terms.boundary=1"]
+    norms, notes = [], []
+    for share in (1, 0.5):
+        trainer = trainer_of("large", streets, *settings, "train.epoch_steps=1")
+        network, observer = trainer.train_step.network, Observer()
+        observer.note = lambda text, shown: notes.append((text, shown))
+        trainer.observers.append(observer)
+        network.room = (1,) * 6 if share == 1 else tuple(share * rows for rows in network.room)
+        trainer.train_epoch()
+        assert not trainer.state.skipped and len(notes) == (share < 1)
+        norms.append(torch.nn.utils.get_total_norm([p.grad for p in network.parameters()]).item())
+    assert norms[1] < 3 * norms[0] < 1000
+    assert re.fullmatch(r"step 1: no room for [\d,]+ of the latest [\d,]+ points", notes[0][0])
+    assert notes[0][1]
+
+
+@pytest.mark.parametrize("width", [656, 1312])
+def test_a_rounded_division_moves_no_point_to_another_row(width):
+    assert (np.float32(width) * (1 / np.float32(width))) < 1
+    config = kitti(f"dataset.sensor.img_prop={{width: {width}, height: 8}}")
+    generator = torch.Generator().manual_seed(0)
+    points = torch.randn(30_000, 4, generator=generator) * torch.tensor([20, 20, 2, 0])
+    labels = torch.randint(1, 20, (8, width), generator=generator)
+    image, results = project(cloud_of(points, config.sensor), config.sensor), []
+    for device in ("cpu", "cuda"):
+        tensors = {name: value for name, value in vars(image).items() if torch.is_tensor(value)}
+        there = replace(image, **to_device(tensors, torch.device(device)))
+        point_labels = nearest(labels.to(device), there, 3, kitti_classes())
+        results.append((there.narrowed(3)[0].pixel.cpu(), point_labels.cpu()))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("settings", [[], ["post.interleave=2"], ["loss.terms.dice=1"]])
@@ -247,7 +370,7 @@ def test_upsampled_activations_have_16_bits():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_gpus
 @pytest.mark.parametrize("batch", [3, 4])
 def test_two_gpus_with_and_without_synchronised_norms(streets, tmp_path, batch):
     flags = ["-c", "res", "-d", streets, "-l", tmp_path, "-n", "run", "--devices", 2]
@@ -257,7 +380,7 @@ def test_two_gpus_with_and_without_synchronised_norms(streets, tmp_path, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_gpus
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_large_on_two_gpus_is_stopped_resumes_and_predicts_on_a_cpu(streets, tmp_path, precision):
     run = tmp_path / "run"
@@ -283,3 +406,39 @@ def test_large_on_two_gpus_is_stopped_resumes_and_predicts_on_a_cpu(streets, tmp
     )
     best = max(row["valid_iou"] or 0 for row in rows)
     assert evaluate(run / "best.pt", device="cpu")["miou"] == pytest.approx(best, abs=0.02)
+
+
+@pytest.mark.slow
+@needs_two_gpus
+def test_by_default_large_takes_two_gpus(cli, monkeypatch):
+    launched = []
+    monkeypatch.setattr(launch, "launch", lambda _, count: launched.append(count))
+    cli("train", "-c", "large", "-d", "semantic-kitti")
+    assert launched == [2]
+
+
+@pytest.mark.slow
+@needs_two_gpus
+def test_ddp_splits_the_compiled_network_and_the_step_stays_the_same(streets, monkeypatch):
+    """DDP cuts a graph at its buckets of gradients, the first of which holds 1 MB."""
+    graphs, gradients = [], []
+    backend = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(
+        "rangeseg.dataset.sampling.samples._compiled_inputs", lambda: network_inputs
+    )
+    monkeypatch.setattr(build, "Ranks", partial(Ranks, size=2))  # of which this one is the group
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.compiler.reset()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for compiles in (False, True):
+            settings = ["network.channels=16", "train.precision=fp32", f"train.compile={compiles}"]
+            trainer = trainer_of("large", streets, *settings)
+            trainer.step(next(trainer.remaining_steps()))
+            parameters = trainer.train_step.parameters
+            gradients.append(torch.cat([weight.grad.flatten() for weight in parameters]))
+    finally:
+        dist.destroy_process_group()
+    assert sum("conv2d" in code or "layer_norm" in code for code in graphs) > 1
+    assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[0].norm()

@@ -54,7 +54,7 @@ def test_too_many_points_are_refused_unread(tmp_path, suffix):
     [
         (["train.accumulate=8"], "cannot be split into 8 passes"),
         (["train.batch_size=1000000", "train.last_batch=pad"], "pad would repeat 10 scans"),
-        (["dataset.sensor.img_prop={width: 16384, height: 1024}"], "needs at least 8.2 GB"),
+        (["dataset.sensor.img_prop={width: 16384, height: 1024}"], "2 scans needs about 6"),
     ],
 )
 def test_sizes_that_would_crawl_or_not_fit(streets, cli, tmp_path, monkeypatch, settings, cause):

@@ -28,7 +28,7 @@ class ColumnGroups:
         self.image, self.count = image, count
         first = image[:, 0].unflatten(2, (-1, count)).contiguous()  # (B, H, w, count)
         self.occupied = first.sign().abs()
-        self.ranges = first + (1 - self.occupied) * EMPTY
+        self.ranges = first.add(1 - self.occupied, alpha=EMPTY)
         self.least_range, self.nearest_place = least(self.ranges, 3)
 
     def nearest(self) -> Tensor:

@@ -1,8 +1,10 @@
 """Sorts the pixels' points into voxels of several sizes, and finds each voxel's neighbours.
 
-Only the voxels that hold a point get a row. The largest ones are found in a dense table, and each
-is then halved along every axis into eight slots, which are the table of the next level (as in
-O-CNN, Wang et al. 2017). So all is done by lookups, with no sort and no compiled extension.
+Only the voxels that hold a point get a row. The largest ones are found axis by axis: each image has
+a table of its horizontal planes, each plane that holds a point has one of its lines, and each such
+line one of its voxels. A voxel is then halved along every axis into eight slots, which are the
+table of the next level (as in O-CNN, Wang et al. 2017). So all is done by lookups, with no sort and
+no compiled extension.
 
 Row 0 of every level stands for empty space. Any rows after the last voxel are copies of it.
 """
@@ -21,12 +23,12 @@ from rangeseg.common.exportable import exporting, finite, look_up
 
 LEVELS = 4
 SLOTS, NEIGHBOURS = 8, 27
-# The dense table has 64 x 64 x 8 voxels, and wraps round. With `small` that is 230 x 230 x 19 m.
-TABLE_SIZE, TABLE_STRIDES = 64 * 64 * 8, (64 * 8, 8, 1)
+# The slots of a table along one axis. They reach 4,088 of the finest voxels to either side of the
+# sensor, which is 1.2 km with `large`. A point beyond that has no voxel.
+AXIS_SLOTS = 1024
 SLOT_STRIDES = (4, 2, 1)
 # From a voxel to its neighbours and itself. The reverse of this order gives the opposite steps.
 STEPS = np.array(list(product((-1, 0, 1), repeat=3)))
-STEPS_IN_TABLE = (STEPS @ TABLE_STRIDES).tolist()
 # Where those steps lead from each slot (8, 27), among the 27 x 8 slots round its parent.
 _REACHED = np.array(list(product((0, 1), repeat=3)))[:, None] + STEPS
 STEPS_IN_SLOTS = ((_REACHED // 2 + 1) @ (9, 3, 1) * SLOTS + _REACHED % 2 @ SLOT_STRIDES).tolist()
@@ -51,105 +53,121 @@ def octree(
     room: Sequence[float] | None = None,
     *,
     across_finest: bool = False,
-) -> list[Level]:
+) -> tuple[list[Level], list[int]]:
     """Return the levels, finest first, of points (3, B, n) in units of the finest voxel.
 
     `occupied` (B, n) is 1 for a point and else 0. Pixel i of all B * n is row i + 1 of the level
     below the finest, and of several pixels in one slot the last fills it.
 
-    `room` fixes each level's rows as a share of the pixels, so that a GPU need not report how many
-    it has found. Voxels beyond that count as empty space.
+    The second result is the number of rows of the planes, of the lines and of each level, largest
+    first. `room` fixes these as shares of the pixels, so that a GPU need not report how many it
+    has found. Voxels beyond that count as empty space.
     """
-    in_table, in_parent = _places(xyz)
-    pixels, filled = len(in_table), occupied.flatten().long()
-    most = [None if room is None else _in_blocks(room[i] * pixels + 1) for i in range(LEVELS)]
+    along_axes, in_parent, in_reach = _slots_of(xyz)
+    images = _counting(len(occupied) + 1, xyz.device, torch.int32)[:, None]
+    rows, neighbours = (images[1:] * (occupied * in_reach).int()).flatten(), images
+    levels: list[Level] = []
+    sizes: list[int] = []
 
-    places = in_table * filled
-    table, slots = _numbered(places, filled, 1 + xyz.shape[1] * TABLE_SIZE, most[-1])
-    neighbours = _neighbours_in_table(table, slots)
-    levels = []
-    for level in reversed(range(LEVELS)):
-        voxels = look_up(table, places).long()
-        places, filled = in_parent[level].add(voxels, alpha=SLOTS), voxels.sign()
-        if level == 0:
-            levels.append(_of_pixels(neighbours, voxels, places, filled))
-            break
-        table, slots = _numbered(places, filled, slots.shape[0] * SLOTS, most[level - 1])
+    def split(slot: Tensor, count: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Split each row into `count` slots, and number those that a pixel has as its `slot`."""
+        places = slot.add(rows, alpha=count)
+        limit = (int(room[len(sizes)] * len(places)) // block + 1) * block if room else None
+        table, slots = _numbered(places, rows, neighbours.shape[0] * count, limit)
+        sizes.append(slots.shape[0])
+        if slots.is_cpu and not room and not exporting():
+            slots = F.pad(slots, (0, -len(slots) % block))
+        return look_up(table, places), table, slots
+
+    for axis in (2, 1, 0):
+        rows, table, slots = split(along_axes[axis], AXIS_SLOTS, 1 if axis else ROW_BLOCK)
+        neighbours = _neighbours_along_axis(neighbours, table, slots)
+    for level in reversed(range(1, LEVELS)):
+        rows, table, slots = split(in_parent[level], SLOTS, ROW_BLOCK)
         levels.append(Level(_as_index(neighbours), _as_index(table), slots, slots // SLOTS))
         if level > 1 or across_finest:
-            neighbours = _neighbours_of_children(neighbours, table, levels[-1])
+            neighbours = _neighbours_of_children(table, levels[-1])
         else:
             neighbours = table.new_empty(slots.shape[0], 0)
-    return levels[::-1]
+    levels.append(_of_pixels(neighbours, rows.long(), in_parent[0]))
+    return levels[::-1], sizes
+
+
+def look_up_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """Return the `rows` (n,) of a `table` (M, C), as (n, C). A GPU passes no gradient back."""
+    if torch.compiler.is_compiling() or not table.is_cuda or table[0].nbytes % 16:
+        return table.index_select(0, rows)
+    # Given one index, CUDA starts a block of threads for each row, which is slow for short ones.
+    # Given two, it takes one thread for each element, and complex128 is the widest type.
+    wide = table.contiguous().view(torch.complex128)
+    return wide[rows[:, None], _counting(wide.shape[1], table.device)].view(table.dtype)
 
 
 def _as_index(rows: Tensor) -> Tensor:
     """Return the 32-bit `rows` in the type by which they are looked up fastest."""
-    return rows.long() if rows.is_cpu and not exporting() else rows
+    return rows if exporting() else rows.long()
 
 
 @kept_on_device
-def _counting(count: int, device: torch.device) -> Tensor:
-    return torch.arange(count, device=device)
+def _counting(count: int, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    return torch.arange(count, device=device, dtype=dtype)
 
 
-def _in_blocks(rows: float) -> int:
-    return -int(-rows // ROW_BLOCK) * ROW_BLOCK
+def _slots_of(xyz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the N points' slots (3, N) along the axes, and (LEVELS, N) in each level's voxel.
 
-
-def _places(xyz: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each point's place (N,) in the dense tables, and its slot (LEVELS, N) in each voxel.
-
-    Each image has a table of its own, and place 0 is in none.
+    The third result (B, n) tells which points the tables reach, with all their neighbours.
     """
     scales = constant([2.0 ** (1 - level) for level in range(LEVELS + 1)], xyz)[:, None]
-    x, y, z = ((finite(xyz).flatten(1) + OFF_THE_BORDERS)[:, None] * scales).floor().unbind()
-    # Both sums are linear, so the slot is what the finer cell has beyond twice the coarser one.
+    voxels = ((finite(xyz).contiguous().flatten(1) + OFF_THE_BORDERS)[:, None] * scales).floor()
+    x, y, z = voxels.unbind()
+    # Both sums are linear, so the slot is what the finer voxel has beyond twice the coarser one.
     sums = z.add(y, alpha=SLOT_STRIDES[1]).add(x, alpha=SLOT_STRIDES[0])
     in_parent = sums[:-1].sub(sums[1:], alpha=2).clamp(0, SLOTS - 1).long()
-    largest = z[-1].add(y[-1], alpha=TABLE_STRIDES[1]).add(x[-1], alpha=TABLE_STRIDES[0])
-    starts = torch.arange(1, 1 + xyz.shape[1] * TABLE_SIZE, TABLE_SIZE, device=xyz.device)
-    in_table = (largest.long() % TABLE_SIZE).view(xyz.shape[1:]) + starts[:, None]
-    return in_table.flatten(), in_parent
+    largest, middle = voxels[:, -1], AXIS_SLOTS // 2
+    along_axes = (largest + middle).clamp(0, AXIS_SLOTS - 1).long()
+    return along_axes, in_parent, (largest.abs().amax(0) < middle - 1).view(xyz.shape[1:])
 
 
-def _numbered(places: Tensor, filled: Tensor, size: int, most: int | None) -> tuple[Tensor, Tensor]:
-    """Give a row to each place of a table that a `filled` pixel has. Both are (N,).
+def _numbered(
+    places: Tensor, parents: Tensor, size: int, limit: int | None
+) -> tuple[Tensor, Tensor]:
+    """Give a row to each of the pixels' `places` (N,) in a table, unless their `parents` are 0.
 
-    Return the table (size,) of each place's row, and the place (M,) of each row.
+    Return the table (size,) of each place's row, and the place (M,) of each row. M is the `limit`.
     """
-    taken = places.new_zeros(size).scatter_(0, places, filled)
-    if most is not None:
-        table = taken.cumsum(0, dtype=torch.int32).mul_(taken)
-        table *= table < most
-        found = places.new_zeros(most).scatter_(0, table.long(), _counting(size, places.device))
-        found[:1].zero_()  # every place without a voxel has written there
-        return table, found
-    found = F.pad(taken.nonzero()[:, 0], (1, 0))
-    rows = torch.arange(found.shape[0], dtype=torch.int32, device=places.device)
-    table = rows.new_zeros(size).scatter_(0, found, rows)
-    return table, found if exporting() else F.pad(found, (0, -len(found) % ROW_BLOCK))
+    taken = parents.new_zeros(size).scatter_(0, places, parents)
+    if limit is not None:
+        rows = _counting(limit, places.device, torch.int32)
+        # A row's place is where the count reaches it. For padding, that is one beyond the table.
+        slots = torch.searchsorted((taken > 0).cumsum(0, dtype=torch.int32), rows)
+        return rows.new_zeros(size + 1).scatter_(0, slots, rows)[:size], slots % size
+    slots = taken.nonzero()[:, 0]
+    if exporting():  # this keeps all, but shows a runtime that the pixels bound their number
+        slots = look_up(slots, (torch.arange(len(places)) < slots.shape[0]).nonzero()[:, 0])
+    slots = F.pad(slots, (1, 0))
+    rows = torch.arange(slots.shape[0], dtype=torch.int32, device=places.device)
+    return taken.scatter_(0, slots, rows), slots
 
 
-def _neighbours_in_table(table: Tensor, places: Tensor) -> Tensor:
-    """Return the neighbours (M, 27) of the largest voxels, which have `places` (M,) in `table`."""
-    steps = constant(STEPS_IN_TABLE, places)
-    own = places[:, None]
-    in_own_table = (own + (TABLE_SIZE - 1)) % TABLE_SIZE
-    beside = own - in_own_table + (in_own_table + steps) % TABLE_SIZE
-    return look_up(table, beside * own.sign())
+def _neighbours_along_axis(neighbours: Tensor, table: Tensor, slots: Tensor) -> Tensor:
+    """Return the neighbours (m, 3 * k) of rows in `slots` (m,), given their parents' (M, k)."""
+    beside_parent = neighbours.index_select(0, slots // AXIS_SLOTS)[:, None]
+    along = (slots % AXIS_SLOTS)[:, None, None] + constant([[-1], [0], [1]], slots)
+    return look_up(table, along.add(beside_parent, alpha=AXIS_SLOTS).clamp(min=0)).flatten(1)
 
 
-def _neighbours_of_children(neighbours: Tensor, table: Tensor, level: Level) -> Tensor:
-    """Return the neighbours (m, 27) of the level below. They are children of the `neighbours`."""
-    around = table.view(-1, SLOTS).index_select(0, neighbours.flatten())
+def _neighbours_of_children(table: Tensor, level: Level) -> Tensor:
+    """Return the neighbours (m, 27) of the level below. They are children of this level's."""
+    around = look_up_rows(table.view(-1, SLOTS), level.neighbours.flatten())
     steps = constant(STEPS_IN_SLOTS, table).index_select(0, level.slots % SLOTS)
-    return look_up(around, steps + (level.parents * (NEIGHBOURS * SLOTS)).int()[:, None])
+    return look_up(around, steps.add(level.parents.int()[:, None], alpha=NEIGHBOURS * SLOTS))
 
 
-def _of_pixels(neighbours: Tensor, voxels: Tensor, places: Tensor, filled: Tensor) -> Level:
+def _of_pixels(neighbours: Tensor, voxels: Tensor, slot: Tensor) -> Level:
     """Return the finest level, given its `neighbours`, and each pixel's voxel and slot (N,)."""
-    rows = torch.arange(1, len(places) + 1, device=places.device) * filled
+    places = slot.add(voxels, alpha=SLOTS)
+    rows = _counting(len(places) + 1, places.device)[1:] * voxels.sign()
     children = places.new_zeros(neighbours.shape[0] * SLOTS)
     if exporting():  # the same in a runtime that writes in order, and it suits an older opset
         children = children.scatter(0, places, rows)
@@ -157,5 +175,7 @@ def _of_pixels(neighbours: Tensor, voxels: Tensor, places: Tensor, filled: Tenso
         children.scatter_reduce_(0, places, rows, "amax")
     slots = places[:0]
     if torch.is_grad_enabled():  # nothing but the gradient reads them
-        slots = F.pad(places * (look_up(children, places) == rows), (1, 0))
+        # Row 0 gets any empty slot, and its gradient is thrown away.
+        slots = rows.new_zeros(len(rows) + 1)
+        slots.scatter_(0, children, torch.arange(len(children), device=rows.device))
     return Level(_as_index(neighbours), children, slots, voxels)

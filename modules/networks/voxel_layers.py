@@ -5,17 +5,17 @@ A layer looks up the rows that each voxel reads, and multiplies them by one matr
 space stays 0, and no voxel's result depends on the others of its batch.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rangeseg.common.device import kept_on_device
+from rangeseg.common.device import constant
 from rangeseg.common.exportable import exporting
 from rangeseg.modules.networks.layers import Activation
-from rangeseg.modules.networks.octree import LEVELS, NEIGHBOURS, ROW_BLOCK, SLOTS, Level
+from rangeseg.modules.networks.octree import NEIGHBOURS, ROW_BLOCK, SLOTS, Level, look_up_rows
 
 # A CPU takes twice as long if the neighbours' activations do not fit into its cache.
 CPU_BYTES = 2**21
@@ -23,7 +23,7 @@ CPU_BYTES = 2**21
 
 def _side_by_side(x: Tensor, rows: Tensor, count: int) -> Tensor:
     """Look up `rows` in x (m, C), and return each `count` of them as one row (M, count * C)."""
-    return x.index_select(0, rows.flatten()).view(-1, count * x.shape[1])
+    return look_up_rows(x, rows.flatten()).view(-1, count * x.shape[1])
 
 
 def _in_parts(values: Tensor, x: Tensor) -> Sequence[Tensor]:
@@ -36,16 +36,6 @@ def _in_parts(values: Tensor, x: Tensor) -> Sequence[Tensor]:
 
 def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-@kept_on_device
-def _from_the_other_side(width: int, device: torch.device) -> Tensor:
-    """Return the order (2, width * 27) that turns a kernel's rows about, and its inverse.
-
-    Those rows go by output and then by neighbour. Turned, they go by opposite neighbour first.
-    """
-    order = torch.arange(width * NEIGHBOURS, device=device).view(width, -1).flip(1).T.flatten()
-    return torch.stack([order, order.argsort()])
 
 
 class _OfNeighbours(torch.autograd.Function):
@@ -64,15 +54,17 @@ class _OfNeighbours(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, kernel, neighbours = ctx.saved_tensors
-        there, back = _from_the_other_side(grad.shape[1], grad.device)
-        opposite = kernel.T.reshape(-1, x.shape[1]).index_select(0, there)
+        turned = constant(range(NEIGHBOURS)[::-1], neighbours)  # each neighbour's opposite
+        by_neighbour = kernel.view(NEIGHBOURS, x.shape[1], -1).mT
+        opposite = by_neighbour.index_select(0, turned).flatten(0, 1)
         of_x, products = [], []
         for own, rows in zip(_in_parts(x, x), _in_parts(neighbours, x), strict=True):
             around = _side_by_side(grad, rows, NEIGHBOURS)
             of_x.append(around @ opposite)
             products.append((own.T @ around).T if x.is_cpu else around.T @ own)
         total = products[0] if len(products) == 1 else torch.stack(products).sum(0)
-        return _joined(of_x), total.index_select(0, back).view(grad.shape[1], -1).T, None
+        by_output = total.unflatten(0, (NEIGHBOURS, -1)).transpose(0, 1).index_select(1, turned)
+        return _joined(of_x), by_output.flatten(1).T, None
 
 
 class _OfChildren(torch.autograd.Function):
@@ -86,22 +78,46 @@ class _OfChildren(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         by_slot = grad.reshape(-1, grad.shape[1] // SLOTS)
-        return by_slot.index_select(0, ctx.saved_tensors[0]), None, None
+        return look_up_rows(by_slot, ctx.saved_tensors[0]), None, None
 
 
 class _OfParents(torch.autograd.Function):
-    """Each row's parent. The gradient is summed in 32 bits, since a voxel may hold many pixels."""
+    """Each row's parent. The gradient is summed in 32 bits, since a voxel may hold many pixels.
+
+    The row of empty space gets none: normalising its zeros would multiply it by 316 in each layer.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, parents: Tensor) -> Tensor:
-        ctx.save_for_backward(parents)
-        ctx.shape = x.shape
-        return x.index_select(0, parents)
+    def forward(ctx: Any, x: Tensor, level: Level, of_pixels: bool) -> Tensor:
+        ctx.save_for_backward(level.parents, level.children)
+        ctx.shape, ctx.of_pixels = x.shape, of_pixels
+        return look_up_rows(x, level.parents)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, ctx.saved_tensors[0], grad.float()).to(grad.dtype), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        parents, children = ctx.saved_tensors
+        if not ctx.of_pixels:  # unlike a pixel, each voxel fills a slot of its parent
+            return F.embedding_bag(children.view(-1, SLOTS), grad, mode="sum"), None, None
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, parents, grad.float())
+        total[0].zero_()
+        return total.to(grad.dtype), None, None
+
+
+class _WithGradientOfGain(torch.autograd.Function):
+    """Passes the layer norm of `x` on, and gives its gain a gradient by a matrix product.
+
+    CUDA's own kernel for that keeps just one multiprocessor busy for each 32 channels.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, normalised: Tensor, x: Tensor, gain: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return normalised
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
+        (x,) = ctx.saved_tensors
+        return grad, None, (grad.T @ F.layer_norm(x, x.shape[1:])).diagonal()
 
 
 class Weights(NamedTuple):
@@ -111,7 +127,10 @@ class Weights(NamedTuple):
     gain: Tensor  # (outputs,), of the normalisation
 
     def normalised(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.gain.shape, self.gain)
+        if not x.is_cuda or torch.compiler.is_compiling():
+            return F.layer_norm(x, self.gain.shape, self.gain)
+        normalised = F.layer_norm(x, self.gain.shape, self.gain.detach())
+        return _WithGradientOfGain.apply(normalised, x, self.gain)
 
 
 class VoxelLayer(nn.Module):
@@ -179,7 +198,7 @@ class Up(VoxelLayer):
         super().__init__(inputs, outputs, (1, 1))
 
     def forward(self, x: Tensor, level: Level, own: Weights) -> Tensor:
-        return _OfParents.apply(own.normalised(x @ own.kernel), level.parents)
+        return _OfParents.apply(own.normalised(x @ own.kernel), level, False)
 
 
 class VoxelStages(nn.Module):
@@ -216,17 +235,17 @@ class VoxelStages(nn.Module):
         layers = [module for module in self.modules() if isinstance(module, VoxelLayer)]
         weights: Mapping[Any, Weights] = weights_of(layers, pixels.dtype)
 
-        def through(layers: Iterable[nn.Module], x: Tensor, level: Level) -> Tensor:
+        def through(layers: list[nn.Module], x: Tensor, level: Level) -> Tensor:
             for layer in layers:
                 x = self.act(layer(x, level, weights[layer]))
             return x
 
-        x, skipped = F.pad(pixels, (0, 0, 1, 0)), []
+        x, skipped = torch.cat([torch.zeros_like(pixels[:1]), pixels]), []
         for down, across, level in zip(self.down, self.across, levels, strict=True):
             x = through([down, *across.children()], x, level)
             skipped.append(x)
-        for finer in reversed(range(LEVELS - 1)):
+        for finer in reversed(range(len(self.up))):
             up = self.up[finer]
             x = self.act(skipped[finer] + up(x, levels[finer + 1], weights[up]))
-            x = through(self.merge[finer].children(), x, levels[finer])
-        return _OfParents.apply(x, levels[0].parents)
+            x = through([*self.merge[finer].children()], x, levels[finer])
+        return _OfParents.apply(x, levels[0], True)

@@ -34,9 +34,10 @@ FLATNESS = 0.65
 FINE_INTENSITY = 0.1
 # The features whose mean in each group the stem gets too. Single points measure them with noise.
 AVERAGED = ("intensity", "roughness")
-# Each level's voxels for a pixel, finest first, as in a street, for counting the arithmetic.
-USUAL_ROOM = (0.35, 0.18, 0.08, 0.03)
-SPARE_ROOM = 1.3
+# The octree's room in a street, for counting the work of a step without any scan.
+USUAL_ROOM = (0.002, 0.015, 0.05, 0.12, 0.26, 0.46)
+# How many standard deviations its room lies above the mean need. The planes and lines cost little.
+SPARE_DEVIATIONS = (4, 4, 2, 2, 2, 2)
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -64,6 +65,7 @@ class VoxelUNet(GroupedNetwork):
         input_names=stem_inputs,
     )
     trains_on_groups = True
+    left_out: Tensor
 
     def __init__(
         self,
@@ -85,6 +87,8 @@ class VoxelUNet(GroupedNetwork):
         self.voxel = (voxel_size, voxel_size, voxel_size * FLATNESS)
         # For training on a GPU, which must not wait to learn how many voxels there are.
         self.room: tuple[float, ...] | None = None
+        # How many training points have got no voxel, and how many have. The trainer logs that.
+        self.register_buffer("left_out", torch.zeros(2, dtype=torch.long), persistent=False)
 
         self.averaged = _averaged(sensor.features)
         self.stem = nn.Sequential(
@@ -118,7 +122,9 @@ class VoxelUNet(GroupedNetwork):
         half = self.merge(self.act(half + doubled(self.side2(self.stage2(half)), half)))
         in_image = stem + doubled(self.narrow(half), stem)
 
-        levels = self._octree(nearest, occupied, USUAL_ROOM if stem.is_meta else self.room)
+        levels, _ = self._octree(nearest, occupied, USUAL_ROOM if stem.is_meta else self.room)
+        if self.training:
+            self.left_out.index_add_(0, levels[0].parents.sign(), occupied.flatten().long())
         with without_autocast(stem):
             in_voxels = self.voxels(_as_rows(stem), levels)
 
@@ -150,7 +156,7 @@ class VoxelUNet(GroupedNetwork):
 
     def _octree(
         self, nearest: Tensor, occupied: Tensor, room: tuple[float, ...] | None
-    ) -> list[Level]:
+    ) -> tuple[list[Level], list[int]]:
         per_metre = constant([1 / size for size in self.voxel], nearest)[:, None, None]
         metres = nearest[:, len(self.sensor.features) :]
         xyz = metres.flatten(2).transpose(0, 1) * per_metre
@@ -162,6 +168,9 @@ class VoxelUNet(GroupedNetwork):
         for images in batches:
             groups = ColumnGroups(images, self.stride)
             occupied = groups.any_occupied()
-            levels = self._octree(groups.nearest(), occupied, None)
-            shares.append([len(level.neighbours) / occupied.numel() for level in levels])
-        self.room = tuple(min(1, SPARE_ROOM * max(level)) for level in zip(*shares, strict=True))
+            _, sizes = self._octree(groups.nearest(), occupied, None)
+            shares.append([size / occupied.numel() for size in sizes])
+        # Logarithms give a small batch, whose need has a long tail, more room than a large one.
+        logs = torch.tensor(shares).log()
+        room = (logs.mean(0) + torch.tensor(SPARE_DEVIATIONS) * logs.std(0)).exp()
+        self.room = tuple(room.clamp(max=1).tolist())

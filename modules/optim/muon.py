@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rangeseg.common.device import constant
+
 # Of a polynomial that, applied again and again, drives every singular value to about 1.
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ITERATIONS = 4
@@ -83,7 +85,7 @@ class Muon(torch.optim.AdamW):
                 self.state[kernel].update(step=torch.zeros(()), momentum=torch.zeros_like(kernel))
         momenta = [self.state[kernel]["momentum"] for kernel in kernels]
         # As for a fused optimiser, `found_inf` says on the device that the step is to be skipped.
-        taken = 1 - getattr(self, "found_inf", kernels[0].new_zeros(())).clamp(max=1)
+        taken = 1 - getattr(self, "found_inf", constant(0, kernels[0])).clamp(max=1)
         decay, lr = group["betas"][0], group["lr"]
 
         # One vector holds the gradients, then the directions, and at last the steps.

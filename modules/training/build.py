@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import torch
@@ -35,8 +34,8 @@ from rangeseg.modules.training.trial import try_network
 from rangeseg.modules.training.validation import Validator, validation_reader
 from rangeseg.modules.user_code import UserCode, augmentations_in, given_by
 
-# The room for voxels is measured on so many steps.
-MEASURED_STEPS = 24
+# A network's room is measured on so many batches, which give their spread to within 7%.
+MEASURED_BATCHES = 96
 
 
 def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Trainer, list[str]]:
@@ -82,11 +81,14 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
     )
     parameters = sum(parameter.numel() for parameter in network.parameters())
     facts = replace(start.facts, config=config.plain(), parameters=parameters, user_code=records)
+    loader = Loader(samples.load, workers, pin=compute.on_gpu)
     make_room = getattr(network, "make_room", None)  # for shapes that would depend on the scans
     if make_room and (compute.on_gpu or arch.train.compile):
+        sample = arch.train.model_copy(update={"epoch_steps": MEASURED_BATCHES})
         # One rank's few scans vary more than a whole batch. All ranks measure those of rank 0.
-        first_steps = islice(plan.remaining(0, 0, 0, ranks.size), MEASURED_STEPS)
-        make_room(samples.batch(passes[0]).images for passes in first_steps)
+        steps = EpochPlan(len(start.train), sample, plan.chances).remaining(0, 0, 0, ranks.size)
+        loaded = loader([passes[0] for passes in steps])
+        make_room(samples.finish(scans).images for scans in loaded)
     read = validation_reader(config, compute, workers)
     validator = Validator(
         config, start.valid, read, train_step.criterion, compute, ranks, facts.overlaps_training
@@ -96,7 +98,7 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
         arch=arch,
         state=state,
         plan=plan,
-        loader=Loader(samples.load, workers, pin=compute.on_gpu),
+        loader=loader,
         samples=samples,
         train_step=train_step,
         validator=validator,

@@ -2,29 +2,68 @@
 
 import math
 import os
+from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from rangeseg.common.device import DTYPES, LESS_IN_TRAINING, Compute, choose_device, total_memory
 from rangeseg.common.distributed.cluster import launched_as
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
-from rangeseg.common.text import report, warn
+from rangeseg.common.text import counted, report, warn
 from rangeseg.config.load import Config
-from rangeseg.modules.networks import CUSTOM, build_network, configured_traits
+from rangeseg.modules.networks import CUSTOM, build_network
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import resumed_config
 from rangeseg.modules.training.step import MIN_SCANS_PER_GPU
 
-# A pass is about 1,000 launches, however few scans it has. With less arithmetic than this, a GPU
-# ends each before the host has sent the next, so sharing the batch out would shorten nothing.
-MIN_FLOPS_PER_GPU = 500e9
-# The least that a built-in network keeps for the backward pass, in tensors of the image's size:
-# this many activations of `channels` channels, and this many with a channel for each class.
-ACTIVATIONS, CLASS_TENSORS = 10, 3
-# A step takes up to this many times as much.
-MEMORY_MARGIN = 4
+# A pass is about 1,000 launches, however few scans it has. With less arithmetic and less traffic in
+# its memory than this, a GPU ends each before the host has sent the next, so sharing the batch out
+# would shorten nothing.
+MIN_FLOPS_PER_GPU, MIN_BYTES_PER_GPU = 500e9, 6e9
+# Beside the network's pass, a step holds so many bytes for each weight, with the optimiser's state,
+# and for each logit that the loss looks at.
+WEIGHT_BYTES, LOGIT_BYTES = 12, 48
+# A step takes between these multiples of its estimated memory. A CPU takes least.
+LEAST_MEMORY, MOST_MEMORY = 1 / 2, 4 / 3
+
+
+class StepCost(TorchDispatchMode):
+    """The `flops`, the `traffic` and the peak `memory` of a built-in network's pass over `scans`.
+
+    They are counted on tensors that hold no values, so they need neither a device nor a scan.
+    """
+
+    def __init__(self, config: Config, scans: int, precision: str = "bf16") -> None:
+        super().__init__()
+        arch, sensor = config.arch, config.sensor
+        width = arch.crop_width(max([sensor.img_prop.width, *arch.train.widths.values()]))
+        images, height = scans * arch.train.sectors_per_scan, sensor.img_prop.height
+        self.traffic = self.memory = 0.0
+        self._scale = DTYPES[precision].itemsize / 4  # such tensors know no autocast
+        self._alive: WeakSet[torch.UntypedStorage] = WeakSet()
+        with torch.device("meta"), FlopCounterMode(display=False) as counter, self:
+            network = build_network(config)
+            heads = network(torch.empty(images, sensor.channels, height, width))
+            torch.autograd.backward([head.sum() for head in heads])
+        self.flops = counter.get_total_flops()
+        logits = heads[0].flatten(2)[..., : arch.loss.pixels or None].numel() * len(heads)
+        weights = sum(weight.numel() for weight in network.parameters())
+        self.memory += LOGIT_BYTES * logits + WEIGHT_BYTES * weights
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
+        if not op.is_view:
+            self.traffic += self._scale * sum(tensor.nbytes for tensor in tensors)
+        self._alive.update(tensor.untyped_storage() for tensor in tensors)
+        self.memory = max(self.memory, self._scale * sum(held.nbytes() for held in self._alive))
+        return result
 
 
 def ranks_to_start(request: Request, devices: int | None) -> int:
@@ -60,22 +99,13 @@ def _rank_count(request: Request, devices: int | None) -> int:
 
 
 def useful_gpus(config: Config) -> int:
-    """Return the most GPUs that would each get enough scans and enough arithmetic in a pass."""
-    train = config.arch.train
-    scans = MIN_SCANS_PER_GPU
-    if config.arch.network.name != CUSTOM:  # which is not imported before the ranks start
-        scans = max(scans, math.ceil(MIN_FLOPS_PER_GPU / _flops_per_scan(config)))
-    return max(1, train.batch_size // (scans * train.accumulate))
-
-
-def _flops_per_scan(config: Config) -> float:
-    """Count the network's arithmetic for one training scan, on tensors that hold no values."""
-    arch, sensor = config.arch, config.sensor
-    width = arch.crop_width(arch.width_at(arch.train.max_epochs - 1))
-    shape = (arch.train.sectors_per_scan, sensor.channels, sensor.img_prop.height, width)
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        build_network(config).eval()(torch.empty(shape))
-    return 3 * counter.get_total_flops()  # the backward pass takes twice the forward pass's
+    """Return the most GPUs that would each get enough scans and enough work in a pass."""
+    arch, scans = config.arch, MIN_SCANS_PER_GPU
+    if arch.network.name != CUSTOM:  # which may not run on tensors without values
+        cost = StepCost(config, 1)
+        busy = max(cost.flops / MIN_FLOPS_PER_GPU, cost.traffic / MIN_BYTES_PER_GPU)
+        scans = max(scans, math.ceil(1 / busy))
+    return max(1, arch.train.batch_size // (scans * arch.train.accumulate))
 
 
 def _warn_of_unused_devices(request: Request, devices: int | None, place: Ranks) -> None:
@@ -89,28 +119,21 @@ def _warn_of_unused_devices(request: Request, devices: int | None, place: Ranks)
 
 
 def check_memory(config: Config, scans: int, compute: Compute, ranks: int = 1) -> list[str]:
-    """Refuse a step that cannot fit, and give a warning for one that may not."""
-    train = config.arch.train
-    size = config.sensor.img_prop
+    """Refuse a built-in network's step that cannot fit, and warn of one that may not."""
+    train, total = config.arch.train, total_memory(compute.device)
+    if total is None or config.arch.network.name == CUSTOM:
+        return []
     always_full = train.epoch_steps or train.last_batch == "pad"
     batch = train.batch_size if always_full else min(train.batch_size, scans)
-    images = math.ceil(batch / (ranks * train.accumulate)) * train.sectors_per_scan
-    width = round(max([size.width, *train.widths.values()]) * train.crop)
-    channels = (
-        config.arch.network.channels if configured_traits(config).full_size_activations else 0
-    )
-    pixel_bytes = ACTIVATIONS * channels * DTYPES[compute.precision].itemsize
-    class_tensors = 1 if config.arch.loss.pixels else CLASS_TENSORS
-    pixel_bytes += class_tensors * len(config.data.classes) * 4
-    least = images * size.height * width * pixel_bytes
-    total = total_memory(compute.device)
-    if total is None or least * MEMORY_MARGIN <= total:
+    in_pass = math.ceil(batch / (ranks * train.accumulate))
+    needed = StepCost(config, in_pass, compute.precision).memory
+    if needed * MOST_MEMORY <= total:
         return []
     text = (
-        f"a pass over {images} images of {size.height} x {width} needs at least "
-        f"{least / 1e9:.1f} GB, and the device has {total / 1e9:.1f} GB. {LESS_IN_TRAINING}"
+        f"a pass over {counted(in_pass, 'scan')} needs about {needed / 1e9:.1f} GB, and the device "
+        f"has {total / 1e9:.1f} GB. {LESS_IN_TRAINING}"
     )
-    if least > total:
+    if needed * LEAST_MEMORY > total:
         raise UserError(text)
     return [f"warning: memory may run out: {text}"]
 

@@ -76,6 +76,16 @@ class Scorekeeper:
             else:
                 self._enter_loss(state, index, loss, terms)
 
+    def note_left_out(self, state: TrainState) -> None:
+        """Log the points that a network with the counter `left_out` has had no room for."""
+        if (counter := getattr(self.step.network, "left_out", None)) is None:
+            return
+        missed, kept = self.ranks.sum(counter).tolist()
+        counter.zero_()
+        text = f"step {state.step}: no room for {missed:,} of the latest {missed + kept:,} points"
+        for observer in self.observers if missed else ():
+            observer.note(text, shown=missed > kept / 100)  # a few are normal
+
     def _enter_loss(self, state: TrainState, index: int, loss: float, terms: list[float]) -> None:
         """Add the loss of the epoch's step `index` to the state, weighted by its scans."""
         batch_size = self.arch.train.batch_size

@@ -33,6 +33,8 @@ from rangeseg.modules.optim.subnormals import flush_optimizer, flush_tiny
 
 # Fewer scans in a pass give batch norm poor statistics, and leave a GPU mostly waiting.
 MIN_SCANS_PER_GPU = 2
+# A GPU flushes tiny numbers only every so many steps, which are too few to make one subnormal.
+GPU_FLUSH_STEPS = 16
 
 
 class Outcome(NamedTuple):
@@ -148,6 +150,8 @@ class TrainStep:
 
         self.sound = False
         skipped = self._update_weights(lr)
+        if not self.compute.on_gpu or step % GPU_FLUSH_STEPS == 0:
+            flush_optimizer(self.optimizer)
         statistics = torch.where(skipped, statistics_before, self.statistics.read())
         flush_tiny([statistics])
         self.statistics.write(statistics)
@@ -209,9 +213,9 @@ class TrainStep:
         share = loss.total * weight
         # Zero times a non-finite number is NaN. So a bad loss or statistic spoils the gradient,
         # which all ranks share, and they all skip.
-        share = share * (1 + 0 * (share.detach() + self.statistics.read().sum()))
+        spoilt = 0 * (share.detach() + self.statistics.read().sum())
         # DDP takes the ranks' mean, and the weights are shares of a sum.
-        self.scaler.scale(share * self.ranks.size).backward()
+        self.scaler.scale(share).backward(spoilt + self.ranks.size)
 
         logits, size = heads[0].detach(), targets.shape[1:]
         predicted = self._classes_of(self.criterion.counted(logits, size))
@@ -219,7 +223,7 @@ class TrainStep:
         counts = count_pairs(predicted[:real], truth[:real], self.classes.count)
         if self.arch.logging.draw_training:
             predicted = self._classes_of((groups.widened(logits) if groups else logits)[:1])
-        return share.detach(), loss.terms * weight, counts, predicted[0]
+        return share.detach() + spoilt, loss.terms * weight, counts, predicted[0]
 
     def targets_at_logits(
         self, images: Tensor, targets: Tensor
@@ -276,7 +280,6 @@ class TrainStep:
             self.optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        flush_optimizer(self.optimizer)
         return skipped
 
     def _update_average(self, step: int) -> None:

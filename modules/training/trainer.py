@@ -68,6 +68,7 @@ class Trainer:
                 self.save()
             self.step(batches)
         self.scores.read_back(self.state)
+        self.scores.note_left_out(self.state)
 
     def remaining_steps(self) -> Iterator[list[Loaded]]:
         """Yield this rank's loaded micro-batches for each remaining step of the epoch."""
@@ -158,6 +159,7 @@ class Trainer:
 
     def save(self) -> None:
         self.scores.read_back(self.state)
+        self.scores.note_left_out(self.state)
         self.saver.save(self.state)
 
     def rescue(self, error: Exception) -> None:

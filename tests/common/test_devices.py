@@ -42,7 +42,7 @@ def test_a_gpu_that_torch_cannot_start(streets, trained, cli, monkeypatch):
 
 
 def test_a_gpu_that_torch_has_no_code_for(gpus):
-    for capability, build in (((7, 0), "cu126"), ((12, 0), "cu128")):
+    for capability, build in (((7, 0), "cu126"), ((12, 0), "cu130")):
         gpus(1, capability)
         with pytest.raises(UserError, match=f"no code for the Card.*{build}"):
             choose_device()
@@ -65,15 +65,15 @@ def test_by_default_every_gpu_gets_two_scans_and_plain_norms(gpus, cli, monkeypa
 @pytest.mark.parametrize(
     ("settings", "ranks"),
     [
-        ([], 1),
-        (["train.batch_size=32"], 5),
-        (["train.batch_size=32", "train.accumulate=2"], 2),
-        (["train.batch_size=32", "train.sectors=1"], 1),
+        ([], 2),
+        (["train.batch_size=32"], 10),
+        (["train.batch_size=32", "train.accumulate=2"], 5),
+        (["train.batch_size=32", "train.sectors=1"], 3),
         (["network.name=custom"], 3),
     ],
 )
-def test_a_further_gpu_is_taken_only_for_enough_arithmetic(settings, ranks):
-    """One scan of `large` is 86 GFLOP, so a GPU needs six for its 500."""
+def test_a_further_gpu_is_taken_only_for_enough_work(settings, ranks):
+    """One scan of `large` moves 2.2 GB through the network, so a GPU needs three for its 6."""
     assert useful_gpus(load_config("large", "semantic-kitti", settings)) == ranks
 
 

@@ -5,8 +5,8 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
+from rangeseg import train
 from rangeseg.config.load import load_config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import calibrate, stacked, to_cloud
@@ -16,8 +16,13 @@ from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.configure import configure
 from rangeseg.modules.networks import build_network, deployed, voxel_layers
 from rangeseg.modules.networks.columns import ColumnGroups, GroupsOfPixels
+from rangeseg.modules.networks.layers import ACTIVATIONS
 from rangeseg.modules.networks.octree import OFF_THE_BORDERS, octree
 from rangeseg.modules.networks.voxel_layers import Across, VoxelStages, weights_of
+from tests.helpers import TINY
+
+# Rooms for the octree, as shares of the pixels.
+AMPLE, TIGHT = (1,) * 6, (1, 1, 0.1, 0.1, 0.2, 0.2)
 
 
 @pytest.fixture
@@ -40,11 +45,17 @@ def rows_and_cells(levels, xyz, occupied, level):
     return rows[kept], torch.cat([images, cells]).flatten(1).T[kept]
 
 
-@pytest.mark.parametrize("room", [None, (1, 1, 1, 1)])
+@pytest.mark.parametrize("room", [None, AMPLE])
 @pytest.mark.parametrize("level", [0, 1, 2, 3])
-def test_each_voxel_has_one_row_and_knows_its_neighbours(points, level, room):
-    levels = octree(*points, room, across_finest=level == 0)
-    rows, cells = rows_and_cells(levels, *points, level)
+@pytest.mark.parametrize("far_apart", [False, True])
+def test_each_voxel_has_one_row_and_knows_its_neighbours(points, level, room, far_apart):
+    xyz, occupied = points
+    if far_apart:  # clusters at whole multiples of any table's size, out to the tables' ends
+        generator = torch.Generator().manual_seed(1)
+        offsets = torch.tensor([-4032, -2048, -512, -64, 0, 64, 512, 2048, 4032])
+        xyz = xyz + offsets[torch.randint(9, (3, 2, 40), generator=generator)].repeat(1, 1, 10)
+    levels, _ = octree(xyz, occupied, room, across_finest=level == 0)
+    rows, cells = rows_and_cells(levels, xyz, occupied, level)
     row_of = dict(zip(map(tuple, cells.tolist()), rows.tolist(), strict=True))
     assert sorted(row_of.values()) == list(range(1, len(row_of) + 1)) == rows.unique().tolist()
     for (image, x, y, z), row in row_of.items():
@@ -54,9 +65,19 @@ def test_each_voxel_has_one_row_and_knows_its_neighbours(points, level, room):
     assert not levels[level].neighbours[0].any()
 
 
+@pytest.mark.parametrize("room", [None, AMPLE])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_point_beyond_the_tables_has_no_voxel_and_is_no_neighbour(axis, room):
+    xyz = torch.zeros(3, 1, 8)
+    xyz[axis, 0] = torch.tensor([-4078, 4086, -4090, 4090, -8192, 8192, 1e9, -1e15])
+    levels, _ = octree(xyz, torch.ones(1, 8), room)
+    assert levels[0].parents.tolist() == [1, 2, 0, 0, 0, 0, 0, 0]
+    assert levels[-1].neighbours.count_nonzero() == 2  # each of the two has only itself
+
+
 def test_a_convolution_equals_the_dense_one_in_value_and_gradient(points, monkeypatch):
     monkeypatch.setattr(voxel_layers, "CPU_BYTES", 1)  # in several parts
-    levels, layer = octree(*points), Across(5)
+    levels, layer = octree(*points)[0], Across(5)
     rows, cells = rows_and_cells(levels, *points, 1)
     image, x, y, z = (cells - cells.amin(0)).T
     count = int(rows.max())
@@ -79,10 +100,14 @@ def test_a_convolution_equals_the_dense_one_in_value_and_gradient(points, monkey
     torch.testing.assert_close(*grads, atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize("room", [None, (1, 1, 1, 1), (0.2, 0.2, 0.1, 0.1)])
-def test_the_gradients_are_autograds_also_where_the_room_runs_out(points, room, monkeypatch):
-    levels = octree(*points, room, across_finest=True)
-    stages = VoxelStages(4, (6, 6, 8, 8), (1, 1, 1, 1), (0, 1, 1), nn.ReLU)
+@pytest.mark.parametrize("room", [None, AMPLE, TIGHT])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_gradients_are_autograds_also_where_the_room_runs_out(
+    points, room, activation, monkeypatch
+):
+    torch.manual_seed(0)
+    levels, _ = octree(*points, room, across_finest=True)
+    stages = VoxelStages(4, (6, 6, 8, 8), (1, 1, 1, 1), (0, 1, 1), ACTIVATIONS[activation])
     pixels, weights = torch.randn(800, 4, requires_grad=True), torch.randn(800, 6)
     inputs = (pixels, *stages.parameters())
     result = stages(pixels, levels)
@@ -91,7 +116,7 @@ def test_the_gradients_are_autograds_also_where_the_room_runs_out(points, room, 
     plain = {
         "_OfNeighbours": lambda x, kernel, rows: x[rows].flatten(1) @ kernel,
         "_OfChildren": lambda x, rows, _: x[rows.view(-1, 8)].flatten(1),
-        "_OfParents": lambda x, rows: x[rows],
+        "_OfParents": lambda x, level, _: x[level.parents] * (level.parents > 0)[:, None],
     }
     for name, function in plain.items():
         monkeypatch.setattr(getattr(voxel_layers, name), "apply", function)
@@ -99,10 +124,11 @@ def test_the_gradients_are_autograds_also_where_the_room_runs_out(points, room, 
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
 
     without_voxel = (levels[0].parents == 0) & (points[1].flatten() > 0)
-    assert bool(without_voxel.any()) == (room is not None and room[0] < 1)
+    assert bool(without_voxel.any()) == (room == TIGHT)
     assert not result[levels[0].parents == 0].any()
     if not without_voxel.any():
-        torch.testing.assert_close(result, stages(pixels, octree(*points, across_finest=True)))
+        exact, _ = octree(*points, across_finest=True)
+        torch.testing.assert_close(result, stages(pixels, exact))
 
 
 def test_a_network_with_voxels_gets_levelled_coordinates_after_any_features():
@@ -142,6 +168,26 @@ def test_prediction_keeps_the_voxels_for_which_training_has_no_room():
     images = project(to_cloud(street_scan(0), config.sensor, ""), config.sensor).features[None]
     network = build_network(config).eval().requires_grad_(False)
     wanted = network(images)[0]
-    network.make_room([images * (torch.arange(images.shape[3]) < 100)])  # a sparse batch
+    network.make_room([images * (torch.arange(images.shape[3]) < 100)] * 2)  # sparse batches
     assert (network(images)[0] - wanted).abs().max() > 0.01
     torch.testing.assert_close(deployed(network, False)(images)[0], wanted, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_trains_with_voxels_and_the_boundary_term(streets, tmp_path, activation):
+    settings = [f"network.activation={activation}", "loss.pixels=0", "loss.terms.boundary=1"]
+    settings += ["train.max_epochs=2", "train.epoch_steps=8", "train.validate_epochs=2"]
+    first, last = train("small", streets, logs=tmp_path, overrides=[*TINY, *settings]).history
+    assert first["skipped_steps"] == last["skipped_steps"] == 0
+    assert last["train_loss"] < first["train_loss"]
+
+
+@pytest.mark.slow
+def test_the_log_counts_the_points_that_are_too_far_for_tiny_voxels(streets, tmp_path):
+    def log_of(voxel_size):
+        settings = [*TINY, "train.epoch_steps=2", f"network.voxel_size={voxel_size}"]
+        run = train("small", streets, logs=tmp_path, name=str(voxel_size), overrides=settings)
+        return (run.folder / "log.txt").read_text()
+
+    assert "step 2: no room for " in log_of(0.002) and "no room" not in log_of(0.05)
