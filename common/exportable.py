@@ -37,7 +37,10 @@ def finite(values: Tensor) -> Tensor:
 
 def look_up(table: Tensor, index: Tensor) -> Tensor:
     """Return `table.flatten()[index]`, in the shape of `index`."""
-    return table.flatten().index_select(0, index.flatten()).view_as(index)
+    table = table.flatten() if table.dim() > 1 else table  # an export is slower for every step
+    if index.dim() == 1:
+        return table.index_select(0, index)
+    return table.index_select(0, index.flatten()).view_as(index)
 
 
 def look_up_by_scan(table: Tensor, index: Tensor) -> Tensor:

@@ -1,11 +1,6 @@
 """The image form and the point form of an export: how each is traced, fed and compared."""
 
-import io
-import logging
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
 from copy import copy
 from typing import Any
 
@@ -14,8 +9,8 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
-from rangeseg.common.errors import RunError, describe
-from rangeseg.common.exportable import as_in_a_graph, finite, look_up
+from rangeseg.common.errors import RunError
+from rangeseg.common.exportable import finite, look_up
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import Cloud, calibrate, rotation
 from rangeseg.dataset.image.features import file_fields
@@ -38,6 +33,7 @@ from rangeseg.modules.onnx.exported_model import (
     read_exported,
 )
 from rangeseg.modules.onnx.runtimes import Session
+from rangeseg.modules.onnx.tracing import OPSET, trace
 
 # Where exported arc tangents and casts go wrong: the axes, and no-returns.
 AWKWARD = [
@@ -144,27 +140,8 @@ def simulated_scan(sensor: Sensor) -> Scan:
     return Scan(xyz, intensity, ring, fields=fields)
 
 
-OPSET = 18  # the first whose scatter can take a minimum, and the oldest that torch exports
 IR_VERSION = 8  # the oldest that has this opset. onnxruntime before 1.18 refuses the exporter's 10
 SAME_CONFIDENCE = 0.01
-
-
-@contextmanager
-def _exporter_in_one_line() -> Iterator[None]:
-    """Silence torch's ONNX exporter, and turn its failure into one line with the root cause."""
-    for name in ("torch.onnx", "torch.fx.experimental"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
-        warnings.simplefilter("ignore")
-        # torch 2.6 would go on, and write the branch that the sample takes for every scan.
-        warnings.simplefilter("error", torch.jit.TracerWarning)
-        try:
-            yield
-        except torch.onnx.OnnxExporterError as error:
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            raise RunError(f"torch cannot export this network: {describe(cause)}") from error
 
 
 class Form(ABC):
@@ -194,23 +171,15 @@ class Form(ABC):
     def run_in_torch(self, given: np.ndarray) -> list[np.ndarray]:
         return [tensor.numpy() for tensor in self.module(torch.from_numpy(given))]
 
-    @torch.no_grad()
     def traced(self, given: np.ndarray) -> ModelProto:
         """Trace the module on the input `given`, and return it as an ONNX graph."""
-        with as_in_a_graph(), _exporter_in_one_line():
-            program = torch.onnx.export(
-                self.module.eval(),
-                (torch.from_numpy(given),),
-                input_names=[self.name],
-                output_names=self.outputs,
-                dynamic_shapes=[self.dynamic_axes],
-                opset_version=OPSET,
-                dynamo=True,
-                optimize=True,  # not yet torch 2.6's default
-                verbose=False,
-            )
-        assert program
-        model = program.model_proto
+        model = trace(
+            self.module,
+            torch.from_numpy(given),
+            input_names=[self.name],
+            output_names=self.outputs,
+            dynamic_shapes=[self.dynamic_axes],
+        )
         model.ir_version = IR_VERSION
         # That version has no notes on a graph's parts, which hold this machine's paths.
         graph = model.graph
