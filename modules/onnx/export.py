@@ -1,6 +1,7 @@
 """`export`: write an ONNX file, after checking it against PyTorch."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from rangeseg.modules.onnx.forms import Form, ImageForm, PointForm, simulated_sc
 from rangeseg.modules.onnx.graph import set_metadata
 from rangeseg.modules.onnx.int8 import Int8Job, Int8Options
 from rangeseg.modules.onnx.runtimes import Onnxruntime, OpenVino, choose_runtime, import_onnxruntime
+from rangeseg.modules.onnx.single_trace import tracing_once
 
 AGREEMENT = 0.999
 # OpenVINO's arc tangent puts a few points into the next column, and in int8 it rounds otherwise.
@@ -66,16 +68,13 @@ def export(
     form: Form = PointForm(labeller) if points else ImageForm(labeller)
     given = form.input_of(sample_points)
     outputs = form.run_in_torch(given)
-    graph = form.traced(given)
+    graph = None
+    with suppress(Exception), tracing_once():  # whatever fails here, the long way mends or names
+        graph = _checked_graph(form, given, outputs)
+    graph = graph or _checked_graph(form, given, outputs)
     set_metadata(
         graph, metadata_of(config, form.name, saved.profile, saved.trained_on, saved.pretrained)
     )
-    agreement = form.agreement(Onnxruntime(graph.SerializeToString())(given), outputs)
-    if not agreement >= AGREEMENT:
-        raise RunError(
-            f"onnxruntime agrees with PyTorch on only {agreement:.2%}; {output} is not written."
-        )
-    say(f"onnxruntime agrees with PyTorch on {agreement:.3%} of the sample")
     if job:
         graph = job.quantised(graph, form)
         outputs = Onnxruntime(graph.SerializeToString())(given)
@@ -96,6 +95,18 @@ def export(
     say(f"wrote {output} and {sample_path(output)}")
     if points:
         say(f"its input has the columns {', '.join(graph_columns(config.sensor))}")
+
+
+def _checked_graph(form: Form, given: np.ndarray, outputs: list[np.ndarray]) -> ModelProto:
+    """Trace the form, and refuse a graph that does not give PyTorch's `outputs`."""
+    graph = form.traced(given)
+    agreement = form.agreement(Onnxruntime(graph.SerializeToString())(given), outputs)
+    if not agreement >= AGREEMENT:
+        raise RunError(
+            f"onnxruntime agrees with PyTorch on only {agreement:.2%}, so the file is not written."
+        )
+    say(f"onnxruntime agrees with PyTorch on {agreement:.3%} of the sample")
+    return graph
 
 
 def _openvino_agrees(

@@ -148,6 +148,11 @@ class Branching(nn.Conv2d):
     def __init__(self, inputs, classes): super().__init__(inputs, classes, 1)
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)
+class WritingIntoAView(Branching):
+    def forward(self, x):
+        x = x + 0
+        x[:, :1, :1, :1].mul_(1.01)  # too little for the check of the labels to notice
+        return nn.Conv2d.forward(self, x)
 class WithDeterminant(Branching):
     def forward(self, x):
         return nn.Conv2d.forward(self, x + torch.linalg.det(x[:, :1, :2, :2])[..., None, None])
@@ -167,6 +172,17 @@ def test_a_network_that_torch_cannot_export(streets, cli, tmp_path):
     for form in (["--image"], []):
         (line,) = cli("export", *run, "-o", "m.onnx", *form, code=1).splitlines()
         assert "cannot export this network" in line and "unusual_nets.py, line 7" in line
+
+
+def test_a_write_into_a_view_is_not_lost(streets, cli, tmp_path):
+    run = trained_with("WritingIntoAView", streets, cli, tmp_path)
+    cli("export", *run, "-o", "m.onnx", "--image")
+    session, weights = onnxruntime.InferenceSession("m.onnx"), open_checkpoint("logs/x").weights
+    logits = session.run(None, {"image": np.full((1, 5, 16, 64), 100, np.float32)})[0]
+    kernel = next(weight for weight in weights.values() if weight.dim() == 4)
+    np.testing.assert_allclose(
+        logits[0, :, 0, 0] - logits[0, :, 1, 1], kernel[:, 0, 0, 0], atol=1e-3
+    )
 
 
 def test_an_operator_that_openvino_lacks(streets, cli, tmp_path):
@@ -205,7 +221,9 @@ def test_beams_a_unit_and_a_filler_go_into_the_graph(trained_res, streets, cli, 
     assert (pixels[:-9] // 64 == nearest).mean() >= 0.999 and pixels[-1] == 16 * 64
 
 
-def test_both_forms_of_small(small, exported, cli, tmp_path):
+def test_both_forms_of_small(small, exported, cli, tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")  # the slow way's step
+    cli("export", small, "-o", "mirrored.onnx", "--set", "post.mirror=true")
     cli("export", small, "-o", "m.onnx", "--image")
     assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
     assert_tensorrt_lists(onnx.load(exported))
