@@ -20,9 +20,9 @@ Item = TypeVar("Item")
 BLOCK = 64
 
 
-def is_known_to_all(error: Exception) -> bool:
+def is_known_to_all(error: BaseException | None) -> bool:
     """Tell whether `failing_together` has told all ranks of this error, and who prints it."""
-    return "quiet" in vars(error)
+    return error is not None and "quiet" in vars(error)
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class Ranks:
         try:
             yield
         except Exception as error:
+            if is_known_to_all(error.__cause__):  # it has only been put into other words
+                vars(error)["quiet"] = vars(error.__cause__)["quiet"]
             if not is_known_to_all(error):
                 sent = error if isinstance(error, UserError) else RunError(describe(error))
                 vars(error)["quiet"] = any(failures(sent)[: self.rank])

@@ -153,7 +153,8 @@ class Delivery:
         """
 
         def delivered(finished: Finished) -> tuple[T, Finished | None]:
-            return deliver(finished), finished if self._gallery else None
+            to_show = finished._replace(probabilities=None) if self._gallery else None
+            return deliver(finished), to_show
 
         def label(share: Sequence[ScanRef]) -> Iterator[tuple[T, Finished | None]]:
             return in_threads(delivered, self.predictor.label(share, self.failures))

@@ -15,7 +15,7 @@ from rangeseg.common.text import as_cell, listed, say, table, warn
 from rangeseg.modules.tools.compare.groups import Group, Key, Spread, grouped, read_results
 
 # Scores are not comparable between groups that differ in one of these keys, or in a known digest.
-SCORING_KEYS = ("scoring", "classes.ids", "classes.ignored")
+SCORING_KEYS = ("scoring", "scored_classes", "classes.ids", "classes.ignored")
 SCORING_DIGESTS = ("scored scans", "scored labels", "valid labels")
 MAX_SHOWN_KEYS, MAX_SHOWN_CHARACTERS = 8, 48
 ON_BEST = " The best mIoU picks its epoch by the score, and so flatters."

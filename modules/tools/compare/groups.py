@@ -116,9 +116,7 @@ def grouped(results: Sequence[Result]) -> list[Group]:
         else:
             group.append(result)
 
-    settings = [group[0].settings for group in members]
-    keys = dict.fromkeys(chain(*settings))
-    differing = [key for key in keys if any(s.get(key) != settings[0].get(key) for s in settings)]
+    differing = _differing([group[0].settings for group in members])
     groups = []
     uses: Counter[str] = Counter()
     for group in members:
@@ -127,6 +125,16 @@ def grouped(results: Sequence[Result]) -> list[Group]:
         name += f" ({uses[name]})" if uses[name] > 1 else ""
         groups.append(Group(name, sorted(group, key=lambda r: r.seed or 0), differences))
     return groups
+
+
+def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """Return the settings that differ. An absent flag was not given; an absent key is unknown."""
+
+    def differs(key: str) -> bool:
+        values = [each.get(key) for each in settings if key in each or key.startswith("--")]
+        return any(value != values[0] for value in values)
+
+    return list(filter(differs, dict.fromkeys(chain(*settings))))
 
 
 def _alike(one: Result, other: Result) -> bool:

@@ -58,6 +58,7 @@ def run_behind(model: SavedModel, scored_with: Config) -> dict[str, Any] | None:
     settings = settings_of(config, facts)
     changes = {key: value for key, _, value in model.configured().differences(scored_with)}
     settings |= {f"--set {key}": value for key, value in _relevant(changes).items()}
+    settings["aliases"] = {c.name: list(c.aliases) for c in scored_with.data.classes if c.aliases}
     # The best epochs of some seeds are not to be averaged with the last epochs of others.
     is_in_run = RunFolder(model.path.parent).resumable
     settings["checkpoint"] = model.path.name if is_in_run else None

@@ -88,25 +88,35 @@ def test_a_fused_bag_and_its_page_are_the_same(trained, cli, start, tmp_path):
         assert Path(f"one.{kind}").read_bytes() == Path(f"two.{kind}").read_bytes()
 
 
-def test_tasks_of_srun_give_the_same_scores_and_one_prints(trained, cli, start):
-    alone = cli("evaluate", trained, "--json", "one.json")
+def as_srun(start, preparation, *arguments):
+    """Start a command as two tasks of srun, each after running the Python code `preparation`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     step = ON_CPUS | {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    small_blocks = (
-        "import sys, rangeseg.cli, rangeseg.common.distributed.ranks as ranks;"
-        "ranks.BLOCK = 3; sys.exit(rangeseg.cli.main())"  # the last turn has one scan for two ranks
-    )
-    tasks = [
-        start(
-            *("evaluate", trained, "--json", "two.json"),
-            env=step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
-            python=("-c", small_blocks),
-        )
-        for rank in "01"
-    ]
+    python = ("-c", f"{preparation}\nimport sys, rangeseg.cli; sys.exit(rangeseg.cli.main())")
+    tasks = (step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01")
+    return [start(*arguments, env=env, python=python) for env in tasks]
+
+
+def test_tasks_of_srun_give_the_same_scores_and_one_prints(trained, cli, start):
+    alone = cli("evaluate", trained, "--json", "one.json")
+    # Of seven scans, one is left for the two ranks' last turn.
+    small_blocks = "import rangeseg.common.distributed.ranks as ranks; ranks.BLOCK = 3"
+    tasks = as_srun(start, small_blocks, "evaluate", trained, "--json", "two.json")
     assert list(map(finish, tasks)) == [alone, ""]
     assert Path("one.json").read_text() == Path("two.json").read_text()
+
+
+def test_a_rank_without_memory_stops_the_other(trained, start):
+    too_much = (
+        "import os, torch, rangeseg.modules.inference.pipeline as pipeline\n"
+        "if os.environ['SLURM_PROCID'] == '1':\n"
+        "    pipeline.smooth = lambda *_: torch.empty(2**60, dtype=torch.uint8)"
+    )
+    first, second = (
+        finish(task, 1) for task in as_srun(start, too_much, "predict", trained, "-o", "out")
+    )
+    assert first == "" and second.startswith("error: out of memory") and second.count("\n") == 1
 
 
 def test_one_ranks_failure_is_one_line(trained, own_streets, start):

@@ -163,6 +163,8 @@ def test_evaluations_are_averaged_over_seeds_and_over_nothing_else(
         del content["run"], content["scans_digest"], content["mean_class_accuracy"]
         (tmp_path / f"old-seed{seed}.json").write_text(json.dumps(content))
     assert len(groups_of(cli, tmp_path, "old-seed0.json", "old-seed1.json")[0]) == 2
+    text = cli("compare", "old-seed0.json", "plain-seed0.json")
+    assert "post_processing" in text and "network" not in text and "warning" not in text
     assert "nor a file of evaluate --json" in cli("compare", "c.json", code=2)
 
     script = "import sys, rangeseg.cli; sys.exit(rangeseg.cli.main() or 'torch' in sys.modules)"
