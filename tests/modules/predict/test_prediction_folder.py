@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 
 from rangeseg.common import files
+from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import KnownScans, scan_key, short_key
 from rangeseg.modules.predict.job import PredictJob
@@ -49,7 +50,7 @@ def test_a_second_job_cannot_write_meanwhile(trained, cli, monkeypatch):
 
 def test_a_newer_record_asks_for_an_upgrade(trained, cli, tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/rangeseg.json").write_text(json.dumps({"format": 3, "more": 1}))
+    (tmp_path / "out/rangeseg.json").write_text(json.dumps({"format": FORMAT + 1, "more": 1}))
     assert "Upgrade rangeseg" in cli("predict", trained, "-o", "out", code=2)
 
 
