@@ -2,7 +2,7 @@
 format: 3                 # of this file's keys
 preset: small             # every key that is left out here has this preset's value
 network:
-  channels: 24            # the width: 16 to 32 suit a CPU
+  aux_heads: true         # a second head trains the early layers
 loss:
   terms: {cross_entropy: 1, lovasz: 1.5}
 optimizer:

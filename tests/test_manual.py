@@ -14,7 +14,7 @@ from rangeseg.config.arch import Arch
 from rangeseg.config.data import ClassEntry, Data
 from rangeseg.config.load import all_keys, load_config
 from rangeseg.dataset.classes import ClassMap
-from tests.helpers import CHECKOUT, TINY, history, stored
+from tests.helpers import CHECKOUT, TINY_IMAGE, history, stored
 
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 SOURCE = ("rangeseg", "common", "config", "dataset", "modules", "examples")
@@ -45,8 +45,10 @@ def test_the_example_files_are_those_on_the_page_and_merge_as_they_say(tmp_path)
     files = [CHECKOUT / "examples" / name for name in ("arch.yaml", "data.yaml")]
     shown = [content for kind, content in blocks(text_of("configuration.md")) if kind == "yaml"]
     assert shown[:2] == [file.read_text("utf-8") for file in files]
+    (tmp_path / "scribbles.yaml").write_text(shown[2])
+    assert load_config("small", tmp_path / "scribbles.yaml").data.split.train_share == 0.01
     classes = ClassMap(load_config(*files).data)
-    (tmp_path / "tables.yaml").write_text("split: {}\n" + shown[2])
+    (tmp_path / "tables.yaml").write_text("split: {}\n" + shown[3])
     as_tables = load_config(None, tmp_path / "tables.yaml").data
     assert as_tables.class_of_id == load_config(*files).data.class_of_id
     assert ClassMap(as_tables).names == classes.names
@@ -101,7 +103,7 @@ def follow(streets, tmp_path):
             path.write_text(apply_diff(path.read_text(), body) if kind == "diff" else body)
         assert {words[0] for words in commands} == {"rangeseg"}
         lines = [
-            [*w[1:], "--set", *TINY, "train.epoch_steps=3"] if w[1] == "train" else w[1:]
+            [*w[1:], "--set", *TINY_IMAGE, "train.epoch_steps=3"] if w[1] == "train" else w[1:]
             for w in commands
         ]
         script = f"from rangeseg.cli import main; raise SystemExit(any(map(main, {lines})))"
@@ -114,8 +116,22 @@ def follow(streets, tmp_path):
 @pytest.mark.slow
 def test_the_recipe_for_a_network(follow):
     logs = follow("Add a network")
-    assert stored(logs / "own-network")["state_dict"]["module.0.weight"].shape == (32, 14, 3, 3)
+    assert stored(logs / "own-network")["state_dict"]["0.weight"].shape == (32, 14, 3, 3)
     assert (logs / "shallow/model.txt").read_text().startswith("Shallow(")
+
+
+@pytest.mark.slow
+def test_the_recipe_for_an_augmentation(follow, tmp_path):
+    (record,) = stored(follow("Add an augmentation") / "own-augmentation")["user_code"]
+    assert record["name"] == "add_cars" and len(list(tmp_path.glob("preview/*.png"))) == 2
+
+
+def test_cenets_whole_recipe_has_its_three_stages():
+    (command,) = (code for _, code in blocks(text_of("training.md")) if "restarts" in code)
+    settings = shlex.split(command.replace("\\\n", "").splitlines()[0].partition("--set")[2])
+    arch = load_config("res", "semantic-kitti", settings).arch
+    widths = [arch.width_at(epoch) for epoch in range(arch.train.max_epochs)]
+    assert widths == [512] * 100 + [1024] * 30 + [2048] * 30
 
 
 @pytest.mark.slow
