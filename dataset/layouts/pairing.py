@@ -21,7 +21,7 @@ NO_SCAN_FOLDERS = (*LABEL_FOLDERS, "lidarseg", "predictions", "instance_mask")
 # Tables of numbers that lie beside scans, and are none.
 NO_SCANS = re.compile(r"pose|calib|^time|traj|odom|ground_?truth|^(gps|gnss|imu|oxts)", re.I)
 # What `predict` writes beside a prediction, for looking at.
-BY_PRODUCTS = (".confidence.npy", ".labelled.ply")
+BY_PRODUCTS = (".confidence.npy", ".probabilities.npy", ".labelled.ply")
 MAX_UNNAMED_COLUMNS = 11  # a pose has 12
 
 

@@ -20,9 +20,9 @@ from rangeseg.dataset.sampling.samples import TrainingSamples
 from rangeseg.modules.checkpoint import TrainState
 from rangeseg.modules.losses.user_terms import user_terms
 from rangeseg.modules.networks import build_network, set_wrapping
+from rangeseg.modules.networks.pretrained import load_pretrained
 from rangeseg.modules.training.devices import check_memory
 from rangeseg.modules.training.observers import Observer
-from rangeseg.modules.training.pretrained import load_pretrained
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import continued_records
 from rangeseg.modules.training.saver import Saver

@@ -35,6 +35,7 @@ from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
 from rangeseg.modules.losses.user_terms import with_user_terms
 from rangeseg.modules.networks import configured_traits
+from rangeseg.modules.networks.pretrained import check_pretrained, in_form_of
 from rangeseg.modules.sensor.drift import Profile, drift, profile_of, typical, with_own_differences
 from rangeseg.modules.sensor.statistics import (
     with_class_shares,
@@ -42,7 +43,6 @@ from rangeseg.modules.sensor.statistics import (
     with_measured_features,
 )
 from rangeseg.modules.training.budget import Budget
-from rangeseg.modules.training.pretrained import check_pretrained, in_form_of
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import (
     changes_of_rate,
