@@ -11,8 +11,8 @@ from rangeseg.common.text import table, warn
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.predict.load_labeller import LabellerOptions
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 
 METHODS = ("none", "nearest", "knn", "blend", "smooth")
 

@@ -19,6 +19,14 @@ from rangeseg.dataset.image.features import file_fields
 from rangeseg.dataset.scan import Scan, ScanRef
 
 PROBED_SCANS = 8
+# With these keys, a reader asks nothing of the scans but their points' places.
+ONLY_XYZ = {
+    "dataset.sensor.intensity_field": "none",
+    "dataset.sensor.rows": "angle",
+    "dataset.sensor.features": ["range"],
+    "dataset.sensor.img_means": [0],
+    "dataset.sensor.img_stds": [1],
+}
 ON_MISSING_LABELS = (
     "If the labels lie in another tree, set label_root=DIR. To pass over the scans that have none, "
     "set skip_unlabelled=true."

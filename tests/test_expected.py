@@ -10,14 +10,14 @@ from benchmarks import baseline
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.dataset.sensor.statistics import measure
 from rangeseg.modules.inference.back_projection import knn
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks import build_network, deployed
 from rangeseg.modules.networks.cpu import winograd
 from rangeseg.modules.networks.layers import upsample
 from rangeseg.modules.optim.schedule import learning_rate
-from rangeseg.modules.sensor.statistics import measure
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 from tests.helpers import kitti, kitti_classes, reference_weights
 
 ACTS = {"res": "Hardswish", "fid": "SiLU", "hardnet": "LeakyReLU"}

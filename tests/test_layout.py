@@ -18,5 +18,5 @@ def test_no_import_leads_back_to_its_own_file():
     """Imports inside functions count too, and so does a package's own __init__.py."""
     graph = grimp.build_graph("rangeseg", cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
-    assert "rangeseg.modules.tools.check" in imports["rangeseg.commands.check"]
+    assert "rangeseg.modules.setup.check" in imports["rangeseg.commands.check"]
     TopologicalSorter(imports).prepare()  # raises an error that names a cycle

@@ -14,7 +14,7 @@ from rangeseg.dataset.geometry import moved
 from rangeseg.dataset.image.cloud import Cloud, rotation, to_cloud
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
-from rangeseg.modules.sensor.ground import fit_ground, levelling
+from rangeseg.dataset.sensor.ground import fit_ground, levelling
 
 SAMPLE_SCANS, SAMPLE_POINTS = 5, 25_000
 # In degrees. A smaller tilt may be the road's own.

@@ -1,1 +1,1 @@
-"""Scoring labels against the truth: IoU, its confidence interval, and the report."""
+"""Judging models: evaluate, compare and bench."""

@@ -17,9 +17,9 @@ from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
+from rangeseg.dataset.sensor.drift import Finding, Profile, drift, profile_of
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.pipeline import PointLabels
-from rangeseg.modules.sensor.drift import Finding, Profile, drift, profile_of
 
 # A finding that an odd place could explain is warned of only if half of the last 15 scans show it.
 RECENT_SCANS = 15

@@ -19,11 +19,11 @@ from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.forms import Form
 from rangeseg.modules.onnx.graph import Graph, set_metadata
 from rangeseg.modules.onnx.runtimes import Onnxruntime, choose_runtime, import_onnxruntime
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 
 CALIBRATION_SCANS, SCORED_SCANS = 16, 200
 

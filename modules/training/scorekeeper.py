@@ -14,7 +14,7 @@ from rangeseg.common.errors import RunError
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.checkpoint import TrainState
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.training.observers import Observer, Progress
 from rangeseg.modules.training.step import Outcome, TrainStep
 from rangeseg.modules.training.validation import NOT_VALIDATED, ValidationResult

@@ -29,6 +29,12 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import check_accumulation, check_last_batch
 from rangeseg.dataset.sampling.samples import sampling_chances
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.sensor.drift import Profile, drift, profile_of, typical, with_own_differences
+from rangeseg.dataset.sensor.statistics import (
+    with_class_shares,
+    with_measured_beams,
+    with_measured_features,
+)
 from rangeseg.dataset.truth import Truth, truth_of
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
@@ -36,12 +42,6 @@ from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
 from rangeseg.modules.losses.user_terms import with_user_terms
 from rangeseg.modules.networks import configured_traits
 from rangeseg.modules.networks.pretrained import check_pretrained, in_form_of
-from rangeseg.modules.sensor.drift import Profile, drift, profile_of, typical, with_own_differences
-from rangeseg.modules.sensor.statistics import (
-    with_class_shares,
-    with_measured_beams,
-    with_measured_features,
-)
 from rangeseg.modules.training.budget import Budget
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import (

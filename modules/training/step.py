@@ -21,7 +21,6 @@ from rangeseg.config.arch import Arch, Train
 from rangeseg.dataset.classes import NO_CLASS, ClassMap
 from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.modules.checkpoint import OptimizerState, Weights
-from rangeseg.modules.evaluation.confusion_matrix import count_pairs
 from rangeseg.modules.losses import Criterion, Loss, Term
 from rangeseg.modules.networks.columns import ColumnGroups, GroupedNetwork
 from rangeseg.modules.networks.cpu import speed_up
@@ -30,6 +29,7 @@ from rangeseg.modules.networks.sync_norm import synchronise_norms
 from rangeseg.modules.networks.traits import traits_of
 from rangeseg.modules.optim.optimizer import build_optimizer, freeze
 from rangeseg.modules.optim.subnormals import flush_optimizer, flush_tiny
+from rangeseg.modules.scores.confusion_matrix import count_pairs
 
 # Fewer scans in a pass give batch norm poor statistics, and leave a GPU mostly waiting.
 MIN_SCANS_PER_GPU = 2

@@ -22,13 +22,13 @@ from rangeseg.dataset.image.projection import split_columns
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.loader import Loader
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.evaluation.confusion_matrix import (
+from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
+from rangeseg.modules.losses import Criterion
+from rangeseg.modules.scores.confusion_matrix import (
     ConfusionMatrix,
     count_pairs,
     count_pairs_by_scan,
 )
-from rangeseg.modules.inference.pipeline import PointPipeline, scans_per_batch
-from rangeseg.modules.losses import Criterion
 
 PICTURES = 4
 NOT_VALIDATED = {"valid_loss": None, "valid_acc": None, "valid_iou": None}

@@ -11,6 +11,6 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from rangeseg.modules.tools.accept import accept
+    from rangeseg.modules.labelling.accept import accept
 
     accept(flags.files)

@@ -20,8 +20,8 @@ def declare(parser: Parser) -> None:
 
 def run(flags: Namespace) -> None:
     from rangeseg.common import files, outputs
+    from rangeseg.modules.evaluation.bench import bench_labelling, bench_training
     from rangeseg.modules.predict.load_labeller import LabellerOptions
-    from rangeseg.modules.tools.bench import bench_labelling, bench_training
     from rangeseg.modules.training.request import Request
 
     files.check_outputs(flags.json, overwrite=flags.overwrite)

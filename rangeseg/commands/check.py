@@ -14,7 +14,7 @@ def declare(parser: Parser) -> None:
 
 def run(flags: Namespace) -> None:
     from rangeseg.modules.configure import configure
-    from rangeseg.modules.tools.check import check
+    from rangeseg.modules.setup.check import check
 
     config = configure(flags.arch, flags.data, flags.set, flags.root)
     check(config, flags.json, flags.overwrite)

@@ -17,6 +17,6 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from rangeseg.modules.tools.compare import compare
+    from rangeseg.modules.evaluation.compare import compare
 
     compare(flags.runs, flags.json, flags.csv, flags.latex, flags.plot, flags.overwrite)

@@ -22,8 +22,8 @@ def declare(parser: Parser) -> None:
 def run(flags: Namespace) -> int:
     from rangeseg.common.distributed.launch import on_ranks
     from rangeseg.common.distributed.ranks import Ranks
+    from rangeseg.modules.evaluation.evaluate import Query, print_scores
     from rangeseg.modules.predict.load_labeller import LabellerOptions, models_and_scans
-    from rangeseg.modules.tools.evaluate import Query, print_scores
 
     sources, folders = models_and_scans([flags.source, *flags.inputs])
     if len(folders) > 1:

@@ -14,7 +14,7 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from rangeseg.modules.tools.extract import extract
+    from rangeseg.modules.labelling.extract import extract
 
     tune_allocator(small_bytes=32 << 20)  # so that each cloud takes over the memory of the last
     extract(flags.bag, flags.output, flags.topic, flags.every, flags.format, flags.overwrite)

@@ -17,8 +17,8 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from rangeseg.modules.tools.init import init
-    from rangeseg.modules.tools.init.update import update
+    from rangeseg.modules.setup.init import init
+    from rangeseg.modules.setup.init.update import update
 
     root, output = flags.root, flags.output
     if not flags.update:

@@ -14,7 +14,7 @@ def declare(parser: Parser) -> None:
 
 def run(flags: Namespace) -> None:
     from rangeseg.modules.configure import configure
-    from rangeseg.modules.tools.preview import preview
+    from rangeseg.modules.setup.preview import preview
     from rangeseg.modules.user_code import load_user_code
 
     config = configure(flags.arch, flags.data, flags.set, flags.root)

@@ -21,10 +21,10 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    from rangeseg.modules.labelling.propagate import propagate
     from rangeseg.modules.predict.destination import Destination
     from rangeseg.modules.predict.job import Wanted
     from rangeseg.modules.predict.load_labeller import LabellerOptions
-    from rangeseg.modules.tools.propagate import propagate
 
     # A cloud has the confidence among its fields.
     wanted = Wanted(flags.format, confidence=flags.format == "label", ply=flags.ply)

@@ -12,7 +12,7 @@ def declare(parser: Parser) -> None:
 
 def run(flags: Namespace) -> None:
     from rangeseg.modules.configure import configure
-    from rangeseg.modules.tools.stats import stats
+    from rangeseg.modules.setup.stats import stats
 
     config = configure(flags.arch, flags.data, flags.set, flags.root)
     stats(config, flags.output, flags.overwrite)

@@ -16,8 +16,8 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    from rangeseg.modules.labelling.suggest import suggest
     from rangeseg.modules.predict.load_labeller import LabellerOptions
-    from rangeseg.modules.tools.suggest import suggest
 
     suggest(
         flags.inputs,

@@ -70,7 +70,7 @@ def run(flags: Namespace) -> int:
 
 
 def _run_demo(flags: Namespace) -> int:
-    from rangeseg.modules.tools.demo import demo
+    from rangeseg.modules.demo import demo
 
     others = ("arch", "data", "data_cfg", "root", "seeds", *OF_OWN_RUNS)
     if any(getattr(flags, name) for name in others) or (flags.devices or 1) > 1:

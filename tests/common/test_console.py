@@ -12,7 +12,7 @@ import pytest
 from rangeseg.common.text import table
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.drawing.views import drawn_names
-from rangeseg.modules.evaluation import scoring
+from rangeseg.modules.scores import scoring
 from tests.helpers import CHECKOUT, TINY, command, history, kitti
 
 

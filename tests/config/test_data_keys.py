@@ -7,8 +7,8 @@ import torch
 from rangeseg import UserError
 from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.modules.evaluation.class_matching import match_classes
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.scores.class_matching import match_classes
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 
 MOVING = """
 labels: {0: unlabeled, 9: static, 251: moving}

@@ -12,7 +12,7 @@ from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling import samples
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch
-from rangeseg.modules.sensor.statistics import with_measured_features
+from rangeseg.dataset.sensor.statistics import with_measured_features
 from tests.helpers import batch_of
 
 WIDTH = 64

@@ -7,7 +7,7 @@ import numpy as np
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.drive.poses.locating import open_drive
-from rangeseg.modules.tools.init.discover import plain_config
+from rangeseg.modules.setup.init.discover import plain_config
 
 FRAMES, STEP = 12, 1.5
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 from tests.helpers import kitti
 
 CLASSES = {scoring: ClassMap(kitti(f"scoring={scoring}").data) for scoring in ("all", "seen")}

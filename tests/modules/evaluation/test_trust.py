@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rangeseg import Segmenter, UserError, evaluate
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
-from rangeseg.modules.evaluation.scoring import interval
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.scores.scoring import interval
 from tests.helpers import kitti_classes, read_points
 
 OTHER_CLASSES = """

@@ -15,7 +15,7 @@ from rangeseg.modules.configure import configure
 from rangeseg.modules.losses.targets import scattered_pixels
 from rangeseg.modules.networks import build_network, deployed, set_wrapping
 from rangeseg.modules.networks.columns import ColumnGroups
-from rangeseg.modules.tools.image_costs import count_rays
+from rangeseg.modules.setup.image_costs import count_rays
 from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import read_points, same_weights, signal_at, stored
 

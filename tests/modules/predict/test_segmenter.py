@@ -14,9 +14,9 @@ from rangeseg import Segmenter, UserError
 from rangeseg.common import cpu as spinning
 from rangeseg.common import device
 from rangeseg.dataset.image.projection import project
+from rangeseg.dataset.sensor.statistics import Statistics
 from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.inference import labeller
-from rangeseg.modules.sensor.statistics import Statistics
 from tests.helpers import cloud_of, kitti, stored
 
 

@@ -16,13 +16,13 @@ from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.batches import Batch
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan, MicroBatch
+from rangeseg.dataset.sensor.statistics import measure
 from rangeseg.dataset.simulate.streets import write_streets
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
-from rangeseg.modules.evaluation.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.losses import Criterion
 from rangeseg.modules.networks import build_network, set_wrapping
-from rangeseg.modules.sensor.statistics import measure
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.training.step import TrainStep
 from tests.helpers import (
     TINY,

@@ -86,7 +86,7 @@ def test_it_learns(trained):
 
 
 def test_demo(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("rangeseg.modules.tools.demo.SCANS", (2, 1))
+    monkeypatch.setattr("rangeseg.modules.demo.SCANS", (2, 1))
     assert "simulated" in cli("train", "--demo", "-n", "d", "--set", *TINY)
     assert (tmp_path / "logs/d/predictions/epoch_0001_0.png").exists()
 

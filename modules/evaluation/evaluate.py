@@ -1,0 +1,244 @@
+"""`evaluate`, as a command and as a function: score a model or a folder of predictions."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rangeseg.common import files, outputs
+from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
+from rangeseg.common.errors import UserError, refuse
+from rangeseg.common.streams import in_threads
+from rangeseg.common.text import say, warn
+from rangeseg.config.data import SPLITS, Split
+from rangeseg.config.load import Config, Overrides, load_config, restore_config
+from rangeseg.config.schema import choose
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.identity import copies_among, scan_key
+from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.layouts import find_scans, layout_of
+from rangeseg.dataset.provenance import RECORD
+from rangeseg.dataset.reader import ONLY_XYZ, Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import labelled_scans
+from rangeseg.modules.checkpoint.saved_model import find_checkpoint
+from rangeseg.modules.drive.fusion import fusing
+from rangeseg.modules.drive.poses.locating import open_drive
+from rangeseg.modules.evaluation.compare.runs import digest_of_scans, run_behind
+from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
+from rangeseg.modules.predict.record import LABEL_FILES, Record
+from rangeseg.modules.scores.class_matching import LeftOut, match_classes
+from rangeseg.modules.scores.report import render
+from rangeseg.modules.scores.scoring import Facts, LabelSource, score
+from rangeseg.modules.user_code import Given
+
+
+@dataclass(frozen=True)
+class Query:
+    """The arguments of `evaluate`. docs/python.md describes them."""
+
+    sources: Sequence[Path]  # models to average, or one folder of predictions
+    scans: Path | None = None
+    data: str | Path | None = None
+    root: Path | None = None
+    split: str | None = None
+    options: LabellerOptions = field(default_factory=LabellerOptions)
+    fuse: bool = False
+    poses: Path | None = None
+
+
+def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
+    """Return the scans that the query names, with the model or the files that label them."""
+    if query.poses and not query.fuse:
+        raise UserError("--poses serves --fuse. Add that, or leave it out.")
+    folder, *others = query.sources
+    if not others and folder.is_dir() and not find_checkpoint(folder):
+        if query.fuse:
+            raise UserError(f"--fuse needs a model, and {folder} holds no checkpoint.")
+        return _of_folder(folder, query)
+    return _of_model(query, warn)
+
+
+def _with_data(config: Config, query: Query) -> Config:
+    """Return `config` with the data file, the scans and the overrides that the query gives."""
+    if query.data:
+        data = load_config(None, query.data).data
+        root = data.root or config.data.root
+        same_ids = data.class_of_id.keys() >= config.data.content.keys()
+        content = data.content or (config.data.content if same_ids else {})
+        config = replace(config, data=data).with_data(root=root, content=content)
+    if query.scans:
+        if query.root or query.split:
+            raise UserError("give either a folder of scans, or --root and --split.")
+        if not query.scans.is_dir():
+            raise UserError(f"{query.scans} is not a folder of labelled scans.")
+        # The folder `labels` may lie beside the scans' folder, so the root is above both.
+        folder = query.scans.resolve()
+        split = Split(valid=[folder.name])
+        config = config.with_data(layout="folder", split=split, label_root=None, name=folder.name)
+        config = config.with_data(root=str(folder.parent))
+    return config.changed(query.options.overrides, query.root)
+
+
+def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
+    models, ranks = list(map(open_model, query.sources)), query.options.ranks
+    own = models[0].configured()
+    config = of_network = _with_data(own, query)
+    match = None
+    if query.data and ClassMap(config.data).names != ClassMap(own.data).names:
+        match = match_classes(own.data, config.data, query.data)
+        config, of_network = replace(config, data=match.data), replace(config, data=own.data)
+    split = query.split or "valid"
+    reader = Reader(config)
+    refs = ranks.on_main(lambda: labelled_scans(reader, split))
+    labeller = query.options.load_together(models, of_network, warn)
+    settings = labeller.settings()
+
+    def label_alone(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for done in labeller.label_all(wanted, reader, labelled=True):
+            yield done.cloud, done.labels.classes.cpu()
+
+    def label_fused(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for finished in predictor.label(wanted, None):
+            yield reader.cloud(finished.ref), torch.from_numpy(finished.classes)
+
+    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for cloud, classes in (label_fused if query.fuse else label_alone)(wanted):
+            yield cloud, match.table[classes] if match else classes
+
+    if query.fuse:
+        labeller.require_confidence()
+        # The frames without labels have a vote too.
+        frames, with_labels = find_scans(config.data, split), {ref.id for ref in refs}
+        drive = ranks.on_main(lambda: open_drive(frames, reader, query.poses))
+        predictor = fusing(labeller, drive)
+        refs, settings = [ref for ref in drive.refs if ref.id in with_labels], predictor.settings
+    seen = ranks.on_main(lambda: bool(copies_among(refs, labeller.model.trained_on, reader)))
+    facts = _facts(query, config, split, refs, seen, settings)
+    if len(models) == 1:
+        facts = replace(facts, run=run_behind(models[0], config))
+    return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
+
+
+def _facts(
+    query: Query,
+    config: Config,
+    split: str,
+    refs: list[ScanRef],
+    seen: bool,
+    settings: dict[str, Any],
+) -> Facts:
+    scans_digest = query.options.ranks.on_main(lambda: digest_of_scans(map(scan_key, refs)))
+    how = (settings.get(key) for key in ("width", "precision", "post_processing"))
+    source = ", ".join(map(str, query.sources))
+    return Facts(source, config.data.name, split, len(refs), scans_digest, seen, *how)
+
+
+def _of_folder(folder: Path, query: Query) -> LabelSource:
+    if query.scans:
+        raise UserError(f"{folder} holds no checkpoint. For predictions, pass -d and --root.")
+    record = Record.read(folder)
+    if record and record.file_format != LABEL_FILES:
+        raise UserError(
+            f"{folder} holds clouds for an editor. Score the model, or predict without --format."
+        )
+    if record:
+        config = _with_data(restore_config(record.config, str(folder)), query)
+    elif query.data:
+        config = load_config(None, query.data, query.options.overrides, query.root).changed(
+            ONLY_XYZ
+        )
+    else:
+        raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
+    split = query.split or (record.split if record else None) or "valid"
+    refs = query.options.ranks.on_main(lambda: labelled_scans(Reader(config), split))
+    if record and (given := set(record.settings.get("labelled", ()))):
+        refs = [ref for ref in refs if ref.prediction not in given]
+        if not refs:
+            raise UserError(
+                f"only the frames that {folder} was made from have labels. Pass --root."
+            )
+    _check_complete(folder, refs, record)
+    layout, classes = layout_of(config.data, split), ClassMap(config.data)
+
+    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
+        for ref, cloud in zip(wanted, in_threads(Reader(config).cloud, wanted), strict=True):
+            predicted = layout.decode(folder / ref.prediction, len(cloud.valid), classes)
+            yield cloud, torch.from_numpy(predicted).long()
+
+    seen = bool(record and set(record.seen) & {ref.prediction for ref in refs})
+    facts = _facts(query, config, split, refs, seen, record.settings if record else {})
+    return LabelSource(config, refs, label, facts)
+
+
+def _check_complete(folder: Path, refs: list[ScanRef], record: Record | None) -> None:
+    paths = {ref.prediction: folder / ref.prediction for ref in refs}
+    missing = [f"{path} is missing." for path in paths.values() if not path.is_file()]
+    refuse(missing, "Predict the whole split.", most=3)
+    if record:
+        foreign = [path for name, path in paths.items() if name not in record.sources]
+        problems = [f"{path} is not by the model of {RECORD}." for path in foreign]
+        refuse(problems, "Predict the whole split again, with --overwrite.", most=3)
+
+
+class Scores(dict[str, Any]):
+    """The dict that `evaluate --json` writes. Printed, it gives the command's tables."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def evaluate(
+    source: str | Path | Sequence[str | Path],
+    scans: str | Path | None = None,
+    *,
+    data: str | Path | None = None,
+    root: str | Path | None = None,
+    split: str | None = None,
+    overrides: Overrides = (),
+    network: Given | None = None,
+    device: str | torch.device | None = None,
+    runtime: str | None = None,
+    fuse: bool = False,
+    poses: str | Path | None = None,
+) -> Scores:
+    """Score a model, a list of models to average, or a folder of predictions."""
+    query = Query(
+        sources=as_paths(source),
+        scans=files.expand(scans) if scans else None,
+        data=data,
+        root=files.expand(root) if root else None,
+        split=choose(split, SPLITS, "split") if split else None,
+        options=LabellerOptions(overrides, network, device, runtime),
+        fuse=fuse,
+        poses=files.expand(poses) if poses else None,
+    )
+    with advising_on_memory(LESS_IN_LABELLING):
+        evaluation = score(open_source(query, warnings.warn), query.options.ranks)
+    scores = Scores(evaluation.summary())
+    scores.text = str(evaluation)
+    return scores
+
+
+def print_scores(
+    query: Query, json_file: Path | None, html_file: Path | None, overwrite: bool
+) -> None:
+    """Score the query's source, print the tables, and write the JSON and HTML files if asked."""
+    files.check_outputs(json_file, html_file, overwrite=overwrite)
+    with advising_on_memory(LESS_IN_LABELLING):
+        source = open_source(query, warn)
+        evaluation = score(source, query.options.ranks)
+        if not query.options.ranks.is_main:
+            return
+        say(evaluation)
+        if json_file:
+            outputs.deliver(json_file, json.dumps(evaluation.summary(), indent=1) + "\n")
+        if html_file:
+            outputs.deliver(html_file, render(evaluation, source))

@@ -1,0 +1,1 @@
+"""Making labels: extract, suggest, propagate and accept."""

@@ -1,0 +1,99 @@
+"""`propagate`: labels for a whole drive, from a few of its frames."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rangeseg.common import outputs
+from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
+from rangeseg.common.errors import UserError
+from rangeseg.common.text import counted, listed, say, warn
+from rangeseg.dataset.identity import copies_among
+from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.reader import Reader
+from rangeseg.modules.drive.drive import recordings_of
+from rangeseg.modules.drive.poses.locating import open_drive
+from rangeseg.modules.drive.propagation import Propagation
+from rangeseg.modules.drive.quality import worth_labelling
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.predictor import Predictor
+from rangeseg.modules.labelling.propagate.labelled import Sources, labels_in, surveyed, with_classes
+from rangeseg.modules.predict.destination import Delivery, Destination
+from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+
+PROPOSED_FRAMES = 5
+
+
+def propagate(
+    place: Path,
+    labelled: Path,
+    destination: Destination,
+    *,
+    model: Path | None,
+    poses: Path | None,
+    data: str | None,
+    ignore: Sequence[int],
+    topic: str | None,
+    options: LabellerOptions,
+) -> None:
+    """Label the drive at `place` from the frames in the folder `labelled`, and from a `model`."""
+    destination.check([place])
+    if model and data:
+        raise UserError("-d names the classes where there is no model. Leave it out.")
+    saved = open_model(model) if model else None
+    refs = [ref for own in recordings_of(loose_scans([place], topic)) for ref in own]
+    own = saved.configured(options.overrides) if saved else surveyed(refs, options)
+    Reader(own).preflight(refs)
+    truth = labels_in(labelled, own, options)
+    config = with_classes(own, truth, ignore, data, of_model=bool(saved))
+    sources = Sources.find(truth, refs, config, labelled, place)
+    reader = sources.reader
+
+    with advising_on_memory(LESS_IN_LABELLING):
+        labeller = options.load(saved, own, warn) if saved else None
+        if labeller:
+            labeller.require_confidence()
+        drive = open_drive(refs, reader, poses)
+        true_refs = [drive.refs[number] for number in sorted(sources.scans)]
+        learnt = copies_among(true_refs, saved.trained_on, reader) if saved else []
+        propagation = Propagation(
+            drive,
+            reader.classes,
+            sources.scans,
+            sources.classes_of,
+            labeller,
+            [drive.index_of[ref] for ref in learnt],
+        )
+        predictor = _predictor(propagation, sources, labeller, labelled)
+        delivery = Delivery(destination, predictor, drive.refs, drive, set(true_refs))
+        delivery.run()
+        delivery.look_at_the_rest()
+
+        proposed = worth_labelling(drive, propagation.quality.doubt, PROPOSED_FRAMES)
+        notes = propagation.quality.lines()
+        if proposed:
+            notes.append(f"label next: {listed([drive.refs[number].id for number in proposed])}")
+        say("\n".join(notes))
+        delivery.finish(notes, proposed)
+
+
+def _predictor(
+    propagation: Propagation, sources: Sources, labeller: Labeller | None, folder: Path
+) -> Predictor:
+    """Describe the propagation for its record, which then refuses other labelled frames."""
+    drive, frames = propagation.drive, counted(len(sources.scans), "labelled frame")
+    alone = Predictor.of(labeller, confidence=True) if labeller else None
+    settings = (alone.settings if alone else {"width": None, "precision": None}) | {
+        "post_processing": "propagated",
+        "drive": outputs.digest(f"{drive.digest}{sources.digest()}".encode())[:16],
+        "labelled": [drive.refs[number].prediction for number in propagation.labelled],
+    }
+    return Predictor(
+        name=f"from {frames}" + (f", and the model with {alone.name}" if alone else ""),
+        source=f"the {frames} of {folder}" + (f", and by {alone.source}" if alone else ""),
+        config=sources.config,
+        label=propagation.label,
+        settings=settings,
+        weights=alone.weights if alone else "",
+        trained_on=alone.trained_on if alone else (),
+        true_keys=sources.true_keys(),
+    )

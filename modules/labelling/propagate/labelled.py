@@ -1,0 +1,143 @@
+"""What `propagate` makes of --labelled: the scans' labels, their classes, and their frames."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from rangeseg.common.errors import UserError
+from rangeseg.common.text import listed, warn
+from rangeseg.config.data import MAX_CLASSES, NO_LABEL
+from rangeseg.config.load import Config, load_config
+from rangeseg.dataset import provenance
+from rangeseg.dataset.layouts.bag import is_bag
+from rangeseg.dataset.reader import ONLY_XYZ, Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.sensor.survey import sample_scans, survey
+from rangeseg.dataset.truth import Truth
+from rangeseg.modules.drive.labelled_frames import find_frames, ids_for
+from rangeseg.modules.predict.load_labeller import LabellerOptions
+from rangeseg.modules.setup.init.discover import (
+    discover_classes,
+    discover_layout,
+    new_class,
+    plain_config,
+    scan_keys,
+)
+from rangeseg.modules.setup.init.new_scans import scans_of
+from rangeseg.modules.setup.init.propose import Draft, find_labels
+
+# Of a model's keys, these say where its own labels are. Those of --labelled are found anew.
+FOUND_ANEW = {"label_type": "uint32"} | dict.fromkeys(
+    ("label_field", "label_root", "train_label_root", "train_label_folder", "topic")
+)
+
+
+def surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:
+    """Return a configuration that knows these scans' empty slots, and a range view to draw."""
+    config = plain_config(refs, options.overrides)
+    found = survey(sample_scans(refs, config.sensor), config.sensor).keys
+    wanted = {key: found[key] for key in found.keys() - {"rows", "rings", "beams", "ring_field"}}
+    return config.changed({"dataset.sensor": wanted}).changed(options.overrides)
+
+
+def labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
+    """Find and read the labels in `folder` as `init` does. Only the scans' points are needed."""
+    if folder.exists() and is_bag(folder):
+        raise UserError(f"--labelled takes a folder of labelled scans, and {folder} is a bag.")
+    start = config.changed(ONLY_XYZ).plain()
+    sensor = start["arch"]["dataset"]["sensor"]
+    data = {key: value for key, value in start["data"].items() if key != "split"} | FOUND_ANEW
+    draft = Draft(folder, options.overrides, start["arch"], sensor, data | discover_layout(folder))
+    scans = scans_of(draft.config(), ("train", "valid"))
+    draft.sensor |= scan_keys(scans, draft.config().sensor)
+    return find_labels(draft)
+
+
+def with_classes(
+    config: Config, truth: Truth, ignore: Sequence[int], data: str | None, *, of_model: bool
+) -> Config:
+    """Return `config` with the model's or the data file's classes, and one for each further id."""
+    if data:
+        config = config.with_data(classes=load_config(None, data).data.classes, content={})
+    elif not of_model:
+        if not truth.ids() - set(ignore):
+            return config  # and there is no labelled frame, which is refused next
+        return config.changed({"content": {}} | discover_classes(truth, ignore))
+    classes, known = list(config.data.classes), config.data.class_of_id
+    if learnt := [i for i in ignore if i in known and not classes[known[i]].ignore]:
+        raise UserError(f"--ignore {learnt[0]}: that id means {classes[known[learnt[0]]].name}.")
+    new = sorted(truth.ids() - known.keys())
+    if len(classes) + len(new) > MAX_CLASSES:
+        raise UserError(f"the labels hold {len(new):,} new ids, and the limit is 1,024 classes.")
+    if carried := [str(i) for i in new if i not in ignore]:
+        warn(f"no class has the ids {listed(carried)}, so only the labelled frames can give them")
+    classes += [new_class(i, index, i in ignore) for index, i in enumerate(new, len(classes))]
+    return config.with_data(classes=classes)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The labelled scans that are frames of the drive, by those frames' numbers."""
+
+    scans: dict[int, ScanRef]
+    truth: Truth
+    frames: list[ScanRef]
+    config: Config
+
+    @cached_property
+    def reader(self) -> Reader:
+        """The reader of the drive's frames. `truth` has that of the labelled scans."""
+        return Reader(self.config)
+
+    @classmethod
+    def find(
+        cls, truth: Truth, frames: list[ScanRef], config: Config, folder: Path, drive: Path
+    ) -> "Sources":
+        """Match the labelled scans of `folder` with the `frames` of `drive`, or say why not."""
+        reader = Reader(config)
+        true = truth.true(reader.classes.ignored_ids)
+        if not true:
+            cause = truth.on_predictions() or next(iter(truth.missing()), "its ids are ignored.")
+            raise UserError(f"no scan in {folder} has labels: {cause}")
+        found = find_frames(true, truth.reader, frames, reader)
+        if not found:
+            raise UserError(
+                f"no labelled scan in {folder} is a frame of {drive}: {true[0].source} has other "
+                "points than all of them. Label frames that `suggest` or `extract` took from it."
+            )
+        if others := [ref.id for ref in true if ref not in found]:
+            warn(f"these labelled scans are no frames of {drive}: {listed(others)}")
+        sources = cls({number: ref for ref, number in found.items()}, truth, frames, config)
+        for ref, number in found.items():
+            if sources.scans[number] != ref and not np.array_equal(
+                sources.classes_of(number), replace(sources, scans={number: ref}).classes_of(number)
+            ):
+                raise UserError(
+                    f"{ref.source} and {sources.scans[number].source} are the same frame, with "
+                    "other labels. Keep the right one, and move the other away."
+                )
+        if len(sources.scans) == len(frames):
+            raise UserError(f"every frame of {drive} has labels, so there is none to propagate to.")
+        return sources
+
+    def classes_of(self, number: int) -> np.ndarray:
+        """Return the true classes (N,) of the slots of the drive's frame `number`."""
+        ref = self.scans[number]
+        labelled = self.truth.reader.scan(ref, labelled=True)
+        ids = ids_for(self.reader.scan(self.frames[number]), labelled, NO_LABEL)
+        return self.reader.classes.to_classes(ids, ref.label_source)
+
+    def digest(self) -> str:
+        """Return a text that changes with the labelled frames, and with any of their labels."""
+        return (
+            f"{sorted(self.scans)}{self.truth.digest([r for _, r in sorted(self.scans.items())])}"
+        )
+
+    def true_keys(self) -> set[str]:
+        """Return the keys under which predictions that equal these labels would be marked."""
+        return {
+            provenance.key_of(own.counts) for own in self.truth.labels.values() if not own.predicted
+        }

@@ -1,0 +1,1 @@
+"""Scoring labels against the truth: IoU, its confidence interval, and the report."""

@@ -1,0 +1,186 @@
+"""Scoring labels against the truth: in all, by distance, and with a confidence interval."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import compress, pairwise
+from typing import Any
+
+import numpy as np
+import scipy
+import torch
+from torch import Tensor
+
+from rangeseg.common.distributed.ranks import Ranks
+from rangeseg.common.streams import progress
+from rangeseg.common.text import counted, table
+from rangeseg.config.load import Config
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.image.cloud import Cloud, norm
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.scores.class_matching import LeftOut
+from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
+
+# Neighbouring frames show the same things, so blocks of them are left out, and not single scans.
+MAX_BLOCKS = 10
+
+Interval = tuple[float, float]
+
+
+def block_of(index: int, scans: int) -> int:
+    """Return the block of neighbouring scans to which scan `index` of `scans` belongs."""
+    return index * min(scans, MAX_BLOCKS) // scans
+
+
+def interval(blocks: list[ConfusionMatrix], averaged: np.ndarray) -> Interval | None:
+    """Return the jackknife's 95% interval of the mean IoU over the classes `averaged` (S,)."""
+    blocks = [block for block in blocks if block.support.any()]
+    if len(blocks) < 2 or not averaged.any():
+        return None
+    total = sum(blocks[1:], blocks[0])
+    scores = []
+    for block in blocks:
+        rest = ConfusionMatrix(total.counts - block.counts, total.classes)
+        # Of a class that only this block has, the others tell nothing.
+        scores.append(np.where(rest.support > 0, rest.iou, total.iou)[averaged].mean())
+    error = np.sqrt(len(blocks) - 1) * np.std(scores)
+    middle = total.iou[averaged].mean()
+    margin = scipy.special.stdtrit(len(blocks) - 1, 0.975) * error
+    return float(max(middle - margin, 0)), float(min(middle + margin, 1))
+
+
+# In metres. Up to the last edge, these are the bands of semantic-kitti-api.
+EDGES = (10, 20, 30, 40, 50)
+BANDS = [*(f"{near}-{far} m" for near, far in pairwise((0, *EDGES))), f"over {EDGES[-1]} m"]
+WORST = 6
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What was scored, and how. The last four may be unknown for a folder of predictions."""
+
+    source: str
+    data: str
+    split: str
+    scans: int
+    scans_digest: str
+    seen_data: bool
+    width: int | None = None
+    precision: str | None = None
+    post_processing: str | None = None
+    run: dict[str, Any] | None = None  # the seed and the settings, by which `compare` groups
+
+
+@dataclass(frozen=True)
+class LabelSource:
+    """The scans to score, and where their labels come from."""
+
+    config: Config
+    refs: list[ScanRef]
+    # For some of `refs`: each one's cloud with its true classes, and the predicted ones (N,).
+    label: Callable[[Sequence[ScanRef]], Iterator[tuple[Cloud, Tensor]]]
+    facts: Facts
+    left_out: LeftOut = field(default_factory=LeftOut)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The scores of one source on one split."""
+
+    by_distance: dict[str, ConfusionMatrix]
+    worst: list[tuple[float, ScanRef]]  # by the share of wrong points
+    facts: Facts
+    blocks: list[ConfusionMatrix]  # of neighbouring scans
+    left_out: LeftOut
+
+    @property
+    def total(self) -> ConfusionMatrix:
+        first, *rest = self.by_distance.values()
+        return sum(rest, first)
+
+    def accuracy(self, scores: ConfusionMatrix) -> float:
+        """Return the accuracy, counting a predicted class that the data lacks as wrong."""
+        return scores.right_share if self.left_out.only_in_model else scores.accuracy
+
+    def intervals(self) -> dict[str, Interval | None]:
+        return {
+            "miou_interval": interval(self.blocks, self.total.averaged),
+            "miou_present_interval": interval(self.blocks, self.total.support > 0),
+        }
+
+    def notes(self) -> list[str]:
+        """Return sentences on how to read the score, such as its confidence interval."""
+        mean_accuracy = f"Mean class accuracy (mAcc): {self.total.mean_class_accuracy:.4f}."
+        notes = [mean_accuracy, *self.left_out.notes()]
+        of_all, of_present = self.intervals().values()
+        if not (of_all and of_present):
+            return [*notes, "One scan gives no interval: the next may score very differently."]
+        text = "95% interval of the mIoU: {:.3f} to {:.3f}".format(*of_all)
+        if of_present != of_all:
+            text += ", and of the classes present {:.3f} to {:.3f}".format(*of_present)
+        return [*notes, f"{text}. It holds for more scans like these, and not for other places."]
+
+    def summary(self) -> dict[str, Any]:
+        def figures(scores: ConfusionMatrix) -> dict[str, Any]:
+            return scores.summary() | {"accuracy": self.accuracy(scores)}
+
+        return {
+            **figures(self.total),
+            **{key: list(ends) if ends else None for key, ends in self.intervals().items()},
+            "few_points": list(compress(self.total.names, self.total.few_points)),
+            "left_out": asdict(self.left_out),
+            **asdict(self.facts),
+            "by_distance": {band: figures(scores) for band, scores in self.by_distance.items()},
+            "confusion": {"classes": self.total.names, "counts": self.total.scored.tolist()},
+            "worst_scans": {ref.id: share for share, ref in self.worst},
+        }
+
+    def headline(self) -> str:
+        facts, total = self.facts, self.total
+        how = "width, precision and post-processing unknown"
+        if facts.width:
+            how = f"width {facts.width}, {facts.precision}, {facts.post_processing}"
+        seen = ", SEEN DATA" if facts.seen_data else ""
+        return (
+            f"mIoU {total.miou:.4f}, accuracy {self.accuracy(total):.4f} on "
+            f"{counted(facts.scans, 'scan')} ({facts.data}, {facts.split}){seen}; {how}"
+        )
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                band,
+                f"{scores.miou:.3f}",
+                f"{scores.miou_present:.3f}",
+                f"{self.accuracy(scores):.3f}",
+                f"{scores.support.sum():,}",
+            )
+            for band, scores in self.by_distance.items()
+            if scores.support.any()
+        ]
+        bands = table(("distance", "mIoU", "mIoU of present", "accuracy", "points"), rows)
+        return "\n".join([str(self.total), "", bands, "", *self.notes(), self.headline()])
+
+
+def score(source: LabelSource, ranks: Ranks) -> Evaluation:
+    """Label all scans of `source`, and score them. Of several ranks, only rank 0 gets scores."""
+    classes, refs = ClassMap(source.config.data), source.refs
+    totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
+    blocks = [ConfusionMatrix.empty(classes) for _ in range(MAX_BLOCKS)]
+    worst: list[tuple[float, int]] = []
+
+    def by_band(share: Sequence[ScanRef]) -> Iterator[list[ConfusionMatrix]]:
+        for cloud, predicted in source.label(share):
+            band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
+            masks = (band == i for i in range(len(BANDS)))
+            yield [ConfusionMatrix.of(predicted[m], cloud.truth[m], classes) for m in masks]
+
+    for index, bands in enumerate(progress(ranks.share_out(by_band, refs), len(refs), "scoring")):
+        totals = [total + band for total, band in zip(totals, bands, strict=True)]
+        whole = sum(bands[1:], bands[0])
+        blocks[block_of(index, len(refs))] += whole
+        wrong = (whole.support.sum() - whole.scored.trace()) / max(whole.support.sum(), 1)
+        worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
+    by_distance = dict(zip(BANDS, totals, strict=True))
+    worst_refs = [(share, refs[i]) for share, i in worst]
+    return Evaluation(by_distance, worst_refs, source.facts, blocks, source.left_out)

@@ -1,0 +1,140 @@
+"""`init`: from a folder of scans to a working pair of config files."""
+
+import shlex
+import textwrap
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from rangeseg.common import files, outputs
+from rangeseg.common.errors import UserError
+from rangeseg.common.files import relative_path
+from rangeseg.common.streams import spread
+from rangeseg.common.text import listed, say, warn
+from rangeseg.config import yaml_io
+from rangeseg.config.arch import Arch
+from rangeseg.config.load import PRESET, Config, load_arch, preset_of
+from rangeseg.config.migrate import FORMAT
+from rangeseg.config.schema import Section
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.setup.image_costs import RayCounts, count_rays
+from rangeseg.modules.setup.init.new_scans import Memory
+from rangeseg.modules.setup.init.propose import Draft, propose
+
+DEFAULT_RECIPE = "small"
+
+
+def init(
+    root: Path,
+    output: Path,
+    recipe: str | None,
+    ignore: Sequence[int],
+    overrides: Sequence[str],
+    topic: str | None,
+    poses: Path | None,
+    overwrite: bool,
+) -> None:
+    """Measure the scans at `root`, and write arch.yaml and data.yaml into `output`."""
+    arch, data = output / "arch.yaml", output / "data.yaml"
+    if data.is_file() and not overwrite:
+        raise UserError(
+            f"{data} exists already. Pass --update to add new scans and ids to it, or --overwrite "
+            "to start again."
+        )
+    files.check_outputs(arch, data, overwrite=overwrite)
+    recipe = recipe or DEFAULT_RECIPE
+    draft = propose(files.expand(root), recipe, ignore, overrides, topic, poses)
+    config = draft.config()
+    losses = _losses(config, draft.train)
+    for name, text in render(config, output, recipe).items():
+        outputs.deliver(output / name, text)
+    Memory().write(output, config, draft.labelled)
+
+    if not config.sensor.has_intensity:
+        warn("the scans have no intensity. If a field holds it, set dataset.sensor.intensity_field")
+    say("\n".join([f"Wrote {arch} and {data}.", *_summary(config, draft, losses), "Next:"]))
+    both = ["-c", str(arch), "-d", str(data)]
+    suggest = ["suggest", str(root), "--count", "10", "-o", "to-label"]
+    command = (
+        ["train", *both] if draft.labelled else suggest + (["--topic", topic] if topic else [])
+    )
+    say(f"  rangeseg {shlex.join(['check', *both])}\n  rangeseg {shlex.join(command)}")
+
+
+def _summary(config: Config, draft: Draft, losses: RayCounts) -> list[str]:
+    """Return a line each on the splits, the classes, the image, and the sensor."""
+    sensor, split, classes = config.sensor, config.data.split, ClassMap(config.data)
+    lines = [f"train: {listed(split.train)}", f"valid: {listed(split.valid)}"]
+    if draft.labelled:
+        ignored = ", ".join(map(str, sorted(classes.ignored_ids))) or "none (see --ignore)"
+        lines.append(f"classes: {classes.count}; ignored ids: {ignored}")
+    if merged := [f"{entry.name} {entry.ids}" for entry in config.data.classes if entry.ids[1:]]:
+        lines.append(f"as the benchmark has it, these merge several ids: {', '.join(merged)}")
+    lost = {"beside the view": losses.beside_view, "beyond the range limits": losses.beyond_limits}
+    shares = "".join(f", {losses.share(n):.1%} {cause}" for cause, n in lost.items() if n)
+    lines.append(
+        f"image: {sensor.img_prop.height} x {sensor.img_prop.width}, rows by {sensor.rows}; "
+        f"of the rays, {losses.share(losses.hidden):.1%} are hidden{shares}"
+    )
+    return [*lines, f"found: {'; '.join(draft.findings)}"]
+
+
+def _losses(config: Config, train: list[ScanRef]) -> RayCounts:
+    """Count the rays of a few training scans that the configured image loses."""
+    reader = Reader(config)
+    refs = spread(train, 8)
+    counts = [count_rays(reader.cloud(ref, labelled=False), config) for ref in refs]
+    return sum(counts[1:], counts[0])
+
+
+HEAD = f"# Written by `rangeseg init`. docs/keys.md lists all keys.\nformat: {FORMAT}"
+# What has been measured is written even where it has the default value.
+ALWAYS = {
+    *(f"dataset.sensor.{key}" for key in ("fov_up", "fov_down", "rows")),
+    *("dataset.sensor.img_prop.width", "dataset.sensor.img_prop.height", "layout", "scoring"),
+}
+ON_PRESET = "# The keys below are laid over this preset, which has the network and its training."
+ON_CLASSES = """\
+# Each class has a name, the ids that mean it, a colour as red, green and blue, and whether it is
+# left out of the loss and the score. Predictions give its first id. `rangeseg init --update` adds
+# the ids that are new."""
+
+
+def render(config: Config, folder: Path, recipe: str) -> dict[str, str]:
+    """Return the texts of arch.yaml and data.yaml for `folder`. `recipe` is the value of -c."""
+    root = relative_path(Path(config.data.root or "."), folder.resolve())
+    data = config.with_data(root=root).data
+    # Without `content`, training measures the shares, so they follow every edit of the table.
+    data_lines = _lines(data, None, left_out=("classes", "content"))
+    data_lines += [ON_CLASSES, "classes:"]
+    data_lines += [f"- {yaml_io.in_one_line(entry.plain())}" for entry in data.classes]
+
+    preset = preset_of(recipe)
+    arch_lines = [ON_PRESET, f"{PRESET}: {preset}"] if preset else []
+    arch_lines += _lines(config.arch, load_arch(preset) if preset else Arch())
+    texts = {"arch.yaml": arch_lines, "data.yaml": data_lines}
+    return {name: "\n".join([HEAD, *lines, ""]) for name, lines in texts.items()}
+
+
+def _lines(
+    section: Section, base: Section | None, where: str = "", left_out: Collection[str] = ()
+) -> list[str]:
+    """Return YAML lines, with comments, for the keys that differ from `base` or their defaults."""
+    lines, indent = [], "  " * where.count(".")
+    for key, value in section:
+        field = type(section).model_fields[key]
+        usual = getattr(base, key) if base else field.get_default(call_default_factory=True)
+        if key in left_out:
+            continue
+        if isinstance(value, Section):
+            if inner := _lines(value, usual if base else None, f"{where}{key}."):
+                lines += [f"{indent}{key}:", *inner]
+        elif where + key in ALWAYS or value != usual:
+            comment = f"{indent}# "
+            description = " ".join((field.description or "").split())
+            lines += textwrap.wrap(
+                description, 100, initial_indent=comment, subsequent_indent=comment
+            )
+            lines += [indent + line for line in yaml_io.dump({key: value}).splitlines()]
+    return lines

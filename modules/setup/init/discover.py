@@ -1,0 +1,124 @@
+"""Guesses a data set's layout, its files' formats and its classes, for `init` to write down."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rangeseg.common.errors import UserError, reading
+from rangeseg.common.streams import spread
+from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
+from rangeseg.config.load import Config, Overrides, load_config
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
+from rangeseg.dataset.formats import READERS, count_points
+from rangeseg.dataset.formats.arrays import guess_bin, usual_columns
+from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.formats.labels import type_that_fits
+from rangeseg.dataset.image.cloud import to_cloud
+from rangeseg.dataset.layouts import LAYOUTS
+from rangeseg.dataset.provenance import id_counts
+from rangeseg.dataset.reader import ONLY_XYZ, Reader
+from rangeseg.dataset.scan import INTENSITY_FIELDS, ScanRef, check_point_limit, class_field
+from rangeseg.dataset.sensor.statistics import SAMPLE_SCANS
+from rangeseg.dataset.truth import Truth
+
+
+def discover_layout(root: Path) -> dict[str, Any]:
+    """Return the `layout` and `split` of a folder, and for a known public data set its classes."""
+    if not root.is_dir():
+        raise UserError(f"{root} is not a folder.")
+    for name, layout in LAYOUTS.items():
+        if found := layout.detect(root):
+            return {"layout": name, **found}
+    raise UserError(f"{root} holds no {', '.join(READERS)} file.")
+
+
+def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:
+    """Return the id that marks slots without a return, if no real point in a sample has it."""
+    of_slots: set[int] = set()
+    of_points: set[int] = set()
+    sample = spread(list(refs), SAMPLE_SCANS)
+    for ref in sample:
+        scan = reader.scan(ref, labelled=True)
+        returned = np.asarray(to_cloud(scan, reader.sensor, ref.source).returned)
+        ids = np.asarray(scan.labels)
+        of_slots.update(id_counts(ids[~returned]))
+        of_points.update(id_counts(ids[returned]))
+        if ref is sample[0] and returned.all() and len(returned):
+            break  # such files hold only returns
+    return of_slots - of_points if len(of_slots) == 1 else set()
+
+
+def ids_to_ignore(truth: Truth, ignore: Sequence[int]) -> list[int]:
+    """Return the ids to ignore: those of --ignore, and the one that marks empty slots."""
+    ignore = [i for i in ignore if i != -1]  # that is no class to begin with
+    if not all(0 <= i < NO_LABEL for i in ignore):
+        raise UserError(f"--ignore takes ids from 0 to {NO_LABEL - 1}.")
+    return [*ignore, *_ids_of_no_returns(truth.reader, truth.true(ignore))]
+
+
+def new_class(raw_id: int, index: int, ignored: bool) -> ClassEntry:
+    """Return a class for one id, with a name and a colour that the user may improve."""
+    if ignored:
+        return ClassEntry(name="ignored", ids=[raw_id], color=IGNORED_COLOUR, ignore=True)
+    return ClassEntry(name=f"class_{raw_id}", ids=[raw_id], color=default_colour(index))
+
+
+def discover_classes(truth: Truth, ignore: Sequence[int]) -> dict[str, Any]:
+    """Return a class for each id that occurs, or SemanticKITTI's classes if the ids are its own."""
+    ids, ignore = truth.ids(), ids_to_ignore(truth, ignore)
+    kitti = load_config(None, "semantic-kitti").data
+    if ids <= kitti.class_of_id.keys() and ids >= {40, 48, 50, 70}:
+        classes = [entry.plain() for entry in kitti.classes]
+        for raw_id in ignore:
+            classes[kitti.class_of_id.get(raw_id, 0)]["ignore"] = True
+        return {"classes": classes}
+    order = sorted(ids | set(ignore))
+    if len(order) > MAX_CLASSES:
+        raise UserError(f"the labels hold {len(order):,} ids, and the limit is 1,024 classes.")
+    classes = [new_class(i, index, i in ignore).plain() for index, i in enumerate(order)]
+    return {"scoring": "present", "classes": classes}
+
+
+MAX_POINT_BYTES = 64
+
+
+def scan_keys(refs: list[ScanRef], given: Sensor) -> dict[str, Any]:
+    """Guess the keys of `dataset.sensor` that are needed to read these scans' files."""
+    ref = max(spread(refs, 8), key=lambda own: own.size())  # since one may be empty
+    keys: dict[str, Any] = {}
+    if isinstance(ref, FileScan) and ref.scan.suffix.lower() == ".bin":
+        check_point_limit(ref.size() // MAX_POINT_BYTES, f"{ref.scan}, by size,")
+        with reading(ref.scan):
+            kind, count = guess_bin(ref.scan, given)
+        keys["value_type"] = kind or given.value_type
+        if count and count != 4 and not given.columns:
+            keys["columns"] = usual_columns(count)
+    fields = ref.read_fields(given.model_copy(update=keys))
+    if given.intensity_field == "auto" and not any(name in fields for name in INTENSITY_FIELDS):
+        keys["intensity_field"] = "reflectivity" if "reflectivity" in fields else "none"
+    return keys
+
+
+def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:
+    """Guess the `label_type` or the `label_field` of these few scans."""
+    for ref in refs:
+        if isinstance(ref, FileScan) and ref.label and ref.label.is_file():
+            fitting = type_that_fits(ref.label, count_points(ref.scan, sensor))
+            return {"label_type": fitting or "uint32"}
+    for ref in refs:
+        fields = ref.read_fields(sensor)
+        name = class_field(fields, None, ref.source)
+        # A LAS file always has a classification, which is 0 until somebody sets it.
+        if name and (name != "classification" or fields[name].any()):
+            return {"label_field": name}
+    return {}
+
+
+def plain_config(refs: list[ScanRef], overrides: Overrides) -> Config:
+    """Return a configuration that reads only the coordinates of these scans."""
+    config = load_config(None, "semantic-kitti", overrides).changed(ONLY_XYZ)
+    found = scan_keys(refs, config.sensor)
+    return config.changed({"dataset.sensor": found})
