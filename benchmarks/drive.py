@@ -44,10 +44,11 @@ class Bench:
         self.data, self.folder = data, folder
         folder.mkdir(parents=True, exist_ok=True)
         self.scratch = tempfile.TemporaryDirectory(dir=folder)
-        # With a state folder of its own, no poses of an earlier call are found.
+        # With a cache folder of its own, no poses of an earlier call are found.
         self.environment = os.environ | {
             "OMP_NUM_THREADS": "1",
             "XDG_STATE_HOME": self.scratch.name,
+            "XDG_CACHE_HOME": self.scratch.name,
         }
 
     def fresh(self) -> Path:

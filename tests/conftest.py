@@ -59,8 +59,9 @@ def pytest_make_collect_report(collector):
 
 @pytest.fixture(scope="session", autouse=True)
 def _ledger_of_the_session(tmp_path_factory):
-    """No test reads or writes the ledger of the user who runs it."""
+    """No test reads or writes the ledger or the cache of the user who runs it."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ import scipy
 
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.geometry import connected, moved, sums_by
+from rangeseg.dataset.poses.alignment import Landmarks
 from rangeseg.modules.drive.frame import NO_OBJECT, OBJECT_VOXEL, Frame, Objects
-from rangeseg.modules.drive.poses.alignment import Landmarks
 from rangeseg.modules.drive.tracking import Followed, could_move
 
 NEAREST_WEIGHT, OBJECT_WEIGHT, TRACK_WEIGHT = 8, 3, 6

@@ -16,7 +16,7 @@ from rangeseg.dataset.geometry import (
     voxel_keys,
 )
 from rangeseg.dataset.image.cloud import Cloud
-from rangeseg.modules.drive.levelling import Levelling
+from rangeseg.dataset.poses.levelling import Levelling
 
 CELL = 0.2
 GROUND_THICKNESS = 0.15

@@ -15,8 +15,8 @@ import numpy as np
 from rangeseg.common.streams import in_threads
 from rangeseg.dataset.geometry import distinct, moved, voxel_keys
 from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.drive.frame import Frame
 from rangeseg.modules.drive.votes import CLASS_BITS, Tally, as_votes
 from rangeseg.modules.inference.labeller import Labeller

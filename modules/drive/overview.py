@@ -8,10 +8,10 @@ import numpy as np
 from rangeseg.common.streams import spread
 from rangeseg.dataset.geometry import heights_above_ground, moved
 from rangeseg.dataset.image.cloud import Cloud
+from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drawing.pages import embedded
 from rangeseg.modules.drawing.views import with_gaps_filled
-from rangeseg.modules.drive.drive import Drive
 
 # Nothing is known of how two stretches lie to each other, so each of the longest has a picture.
 MAX_PANELS = 12

@@ -9,6 +9,8 @@ import numpy as np
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import in_threads, progress
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.poses.alignment import Landmarks, fit_of
+from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.drive.carrying import (
     LabelledFrame,
@@ -18,10 +20,8 @@ from rangeseg.modules.drive.carrying import (
     likelihoods,
     true_shares,
 )
-from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.drive.frame import Frame
 from rangeseg.modules.drive.fusion import Fused, fuse
-from rangeseg.modules.drive.poses.alignment import Landmarks, fit_of
 from rangeseg.modules.drive.quality import DOUBT, NO_EVIDENCE, Decision, Quality, evidence_of
 from rangeseg.modules.drive.tracking import Followed, View, follow
 from rangeseg.modules.inference.labeller import Labeller
@@ -178,8 +178,12 @@ class Propagation:
                 chosen.append(i)
         return others[chosen].tolist()
 
+    def _frame(self, number: int) -> Frame:
+        cloud = self.drive.reader.cloud(self.drive.refs[number], labelled=False)
+        return Frame.of(cloud, self.drive.levelling)
+
     def _read_labelled(self, number: int) -> LabelledFrame:
-        return LabelledFrame(number, self.drive.frame(number), self.truth_of(number), self.classes)
+        return LabelledFrame(number, self._frame(number), self.truth_of(number), self.classes)
 
     def _follow(self, number: int, forwards: bool) -> Followed:
         """Follow a labelled frame's objects, at most as far as the next labelled frame."""
@@ -191,7 +195,7 @@ class Propagation:
                 too_late = abs(own - number) > MAX_FOLLOWED_FRAMES
                 if drive.stretch[own] != drive.stretch[number] or too_far or too_late:
                     return
-                yield View(own, drive.frame(own), drive.poses[own])
+                yield View(own, self._frame(own), drive.poses[own])
                 if own in self._by_height:
                     return
 

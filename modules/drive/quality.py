@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from rangeseg.common.streams import spread
-from rangeseg.modules.drive.drive import Drive
+from rangeseg.dataset.poses.drive import Drive
 from rangeseg.modules.drive.frame import Frame
 
 # A label counts as carried if the labelled frames give it more weight than the model could. The

@@ -22,13 +22,13 @@ from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.identity import copies_among, scan_key
 from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.layouts import find_scans, layout_of
+from rangeseg.dataset.poses.locating import open_drive
 from rangeseg.dataset.provenance import RECORD
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.checkpoint.saved_model import find_checkpoint
 from rangeseg.modules.drive.fusion import fusing
-from rangeseg.modules.drive.poses.locating import open_drive
 from rangeseg.modules.evaluation.compare.runs import digest_of_scans, run_behind
 from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
 from rangeseg.modules.predict.record import LABEL_FILES, Record

@@ -11,11 +11,11 @@ from rangeseg.common.text import printable, say, warn
 from rangeseg.config.data import Data
 from rangeseg.dataset.layouts import LAYOUTS, find_scans, layout_of, loose_scans
 from rangeseg.dataset.layouts.base import MethodDescription
+from rangeseg.dataset.poses.locating import has_saved_poses, open_drive
+from rangeseg.dataset.poses.odometry import has_kiss_icp
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.fusion import fusing
-from rangeseg.modules.drive.poses.locating import has_saved_poses, open_drive
-from rangeseg.modules.drive.poses.odometry import has_kiss_icp
 from rangeseg.modules.inference.predictor import Predictor
 from rangeseg.modules.predict.destination import Delivery, Destination
 from rangeseg.modules.predict.load_labeller import LabellerOptions, models_and_scans, open_model

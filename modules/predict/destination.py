@@ -18,8 +18,8 @@ from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.base import Layout
+from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.inference.predictor import Finished, Predictor
 from rangeseg.modules.predict.bag_job import Message, message_maker, write_bag
 from rangeseg.modules.predict.gallery import Gallery

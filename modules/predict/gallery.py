@@ -7,11 +7,11 @@ import numpy as np
 
 from rangeseg.dataset.classes import IGNORED_COLOUR
 from rangeseg.dataset.image.cloud import to_cloud
+from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drawing import views
 from rangeseg.modules.drawing.pages import both_views, page
-from rangeseg.modules.drive.drive import Drive
 from rangeseg.modules.drive.overview import Overview
 from rangeseg.modules.inference.predictor import Finished, Predictor
 

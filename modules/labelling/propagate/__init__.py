@@ -9,9 +9,9 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.text import counted, listed, say, warn
 from rangeseg.dataset.identity import copies_among
 from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.poses.drive import recordings_of
+from rangeseg.dataset.poses.locating import open_drive
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.drive.drive import recordings_of
-from rangeseg.modules.drive.poses.locating import open_drive
 from rangeseg.modules.drive.propagation import Propagation
 from rangeseg.modules.drive.quality import worth_labelling
 from rangeseg.modules.inference.labeller import Labeller

@@ -24,11 +24,11 @@ from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.layouts.pairing import Pairing, stem_of
 from rangeseg.dataset.layouts.splitting import moment_of, name_of, near_in_time
+from rangeseg.dataset.poses.locating import has_saved_poses, open_drive
+from rangeseg.dataset.poses.places import Places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.drive.places import Places
-from rangeseg.modules.drive.poses.locating import has_saved_poses, open_drive
 from rangeseg.modules.inference.labeller import LabelledScan, Labeller, mean_confidence
 from rangeseg.modules.labelling.suggest.choice import (
     Candidate,

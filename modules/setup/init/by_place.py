@@ -11,9 +11,9 @@ from rangeseg.common.files import natural
 from rangeseg.common.text import counted, warn
 from rangeseg.config.load import Config
 from rangeseg.dataset.layouts.splitting import as_entries, hold_out, near_in_time
+from rangeseg.dataset.poses.locating import CUT_LEAP
+from rangeseg.dataset.poses.places import Places
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.drive.places import Places
-from rangeseg.modules.drive.poses.locating import CUT_LEAP
 from rangeseg.modules.setup.init.new_scans import scans_named
 
 Split = dict[str, list[str]]

@@ -18,10 +18,10 @@ from rangeseg.dataset.identity import copies_among, point_keys, scan_key
 from rangeseg.dataset.layouts import find_scans, layout_of, pairing_problems
 from rangeseg.dataset.layouts.folder import EVERYTHING, Folder, files_by_entry
 from rangeseg.dataset.layouts.splitting import as_entries, near_in_time, split_folder
+from rangeseg.dataset.poses.places import Places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.drive.places import Places
 
 MEMORY = "rangeseg-splits.json"
 

@@ -17,6 +17,7 @@ from rangeseg.dataset.layouts import find_scans, pairing_problems
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.folder import EVERYTHING
 from rangeseg.dataset.layouts.splitting import split_folder, split_of_files
+from rangeseg.dataset.poses.places import Places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
 from rangeseg.dataset.sensor.image_size import MIN_WIDTH
@@ -24,7 +25,6 @@ from rangeseg.dataset.sensor.statistics import SAMPLE_SCANS, measure, with_measu
 from rangeseg.dataset.sensor.survey import sample_scans, survey
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
-from rangeseg.modules.drive.places import Places
 from rangeseg.modules.networks import suited_to_network
 from rangeseg.modules.setup.init.by_place import split_entries, split_files
 from rangeseg.modules.setup.init.discover import (

@@ -20,4 +20,4 @@ def own_drive(drive, tmp_path):
 
 @pytest.fixture
 def no_saved_poses(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

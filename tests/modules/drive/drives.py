@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 
 from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.poses.locating import open_drive
 from rangeseg.dataset.reader import Reader
-from rangeseg.modules.drive.poses.locating import open_drive
 from rangeseg.modules.setup.init.discover import plain_config
 
 FRAMES, STEP = 12, 1.5

@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from rangeseg.dataset.layouts import loose_scans
-from rangeseg.modules.drive.poses.files import PoseFile
+from rangeseg.dataset.poses.files import PoseFile
 from tests.modules.drive.drives import save_poses
 
 TO_CAMERA = np.array([[0, -1, 0, 0.1], [0, 0, -1, -0.2], [1, 0, 0, -0.3], [0, 0, 0, 1]])

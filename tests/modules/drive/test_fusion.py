@@ -11,10 +11,10 @@ import torch
 from rangeseg import evaluate
 from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import find_scans
+from rangeseg.dataset.poses.locating import open_drive
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.drive import fusion
-from rangeseg.modules.drive.poses.locating import open_drive
 from rangeseg.modules.inference.labeller import LabelledScan, Labeller
 from rangeseg.modules.inference.pipeline import PointLabels
 from tests.modules.drive.drives import FRAMES, labels_in

@@ -12,11 +12,11 @@ from scipy.spatial.transform import Rotation
 from rangeseg import UserError
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.layouts import loose_scans
+from rangeseg.dataset.poses import odometry
+from rangeseg.dataset.poses.files import PoseFile
 from rangeseg.dataset.simulate.drive import drive_scans, write_drive
-from rangeseg.modules.drive.poses import odometry
-from rangeseg.modules.drive.poses.files import PoseFile
 from tests.helpers import read_points
-from tests.modules.drive.drives import FRAMES, opened, poses_in, save_poses, steps_of
+from tests.modules.drive.drives import FRAMES, opened, picked, poses_in, save_poses, steps_of
 
 
 def tum_rows(times, poses):
@@ -140,6 +140,22 @@ def test_estimated_poses_survive_a_gap_are_cut_at_another_place_and_are_saved(
     (own_drive / "velodyne/000021.bin").unlink()
     with pytest.raises(UserError, match=r"pip install '\.\[poses\]'"):
         opened(own_drive)
+
+
+@pytest.mark.slow
+def test_saved_poses_count_as_missing_if_damaged_or_made_with_other_settings(
+    drive, tmp_path, no_saved_poses, capsys
+):
+    scans = picked(drive, range(3), tmp_path / "scans")
+    assert opened(scans, None, ["dataset.sensor.max_range=3"]).cuts == [1, 2]
+    (of_other_settings,) = (tmp_path / "cache").rglob("*.npz")
+    poses = opened(scans).poses
+    assert worst_step(poses, poses_in(drive)[:3]) < 0.25
+    (saved,) = set((tmp_path / "cache").rglob("*.npz")) - {of_other_settings}
+    saved.write_bytes(saved.read_bytes()[:200])
+    capsys.readouterr()
+    assert np.array_equal(opened(scans).poses, poses)
+    assert "estimated the poses" in capsys.readouterr().err
 
 
 @pytest.mark.slow

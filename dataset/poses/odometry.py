@@ -10,7 +10,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from rangeseg.common.errors import require
-from rangeseg.modules.drive.poses.alignment import (
+from rangeseg.dataset.poses.alignment import (
     NEAREST,
     Fit,
     Landmarks,

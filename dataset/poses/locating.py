@@ -1,34 +1,27 @@
 """From scans and the value of --poses to a `Drive`."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from rangeseg.common import ledger
-from rangeseg.common.errors import UserError, reading
+from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress, spread
 from rangeseg.common.text import counted, listed, report, warn
 from rangeseg.dataset.formats.file_scan import FileScan
+from rangeseg.dataset.poses.alignment import Landmarks, fit_of
+from rangeseg.dataset.poses.cache import cache_file, cache_folder, load_steps, save_steps
+from rangeseg.dataset.poses.drive import Drive, recordings_of
+from rangeseg.dataset.poses.files import PoseFile, as_tum
+from rangeseg.dataset.poses.levelling import Levelling
+from rangeseg.dataset.poses.odometry import Step, checked_steps, has_kiss_icp, require_kiss_icp
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.drive.drive import Drive, digest_of, recordings_of
-from rangeseg.modules.drive.levelling import Levelling
-from rangeseg.modules.drive.poses.alignment import Landmarks, fit_of
-from rangeseg.modules.drive.poses.files import PoseFile, as_tum
-from rangeseg.modules.drive.poses.odometry import (
-    Step,
-    checked_steps,
-    has_kiss_icp,
-    require_kiss_icp,
-)
 
 # The value of --poses that names no file.
 ESTIMATE = "estimate"
 POSE_FILE = "poses.tum"
-SAVED = "poses"
 # In metres. No reader of a pose file takes two frames so far apart for one place.
 CUT_LEAP = 1000
 # A pose file is tried on so many pairs of scans. Each is up to so many frames and metres apart,
@@ -120,13 +113,10 @@ def open_drive(
 
 def has_saved_poses(refs: Sequence[ScanRef], reader: Reader, every: int = 1) -> bool:
     """Tell whether an earlier command has estimated the poses of these scans."""
-    return ledger.path_of(SAVED).is_dir() and all(
-        _saved(own.refs, reader).is_file() for own in read_recordings(refs, None, every)
+    return cache_folder().is_dir() and all(
+        load_steps(cache_file(recording.refs, reader))
+        for recording in read_recordings(refs, None, every)
     )
-
-
-def _saved(refs: Sequence[ScanRef], reader: Reader) -> Path:
-    return ledger.path_of(SAVED) / f"{digest_of(refs, reader)}.npz"
 
 
 def _chained(steps: Sequence[Step | None]) -> np.ndarray:
@@ -202,18 +192,15 @@ class Locator:
         """Return the steps that are saved for these scans, or else estimate and save them."""
         if len(refs) < 2:
             return []
-        saved = _saved(refs, self.reader)
-        with reading(saved):
-            content = saved.read_bytes() if saved.is_file() else None
-        if content is None:
-            content = self._estimate(refs)
-            ledger.keep(saved, content)
-        # New steps take this way too, so that the next command has the very same ones.
-        with reading(saved), np.load(io.BytesIO(content)) as stored:
-            motions = self.levelling.levelled(stored["motions"])
-            return list(map(Step, motions, stored["holds"].tolist()))
+        path = cache_file(refs, self.reader)
+        if (steps := load_steps(path)) is None:
+            steps = self._estimate(refs)
+            save_steps(path, *steps)
+        motions, holds = steps
+        return list(map(Step, self.levelling.levelled(motions), holds.tolist()))
 
-    def _estimate(self, refs: list[ScanRef]) -> bytes:
+    def _estimate(self, refs: list[ScanRef]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the n steps' motions (n, 4, 4) in the files' frame, and whether each holds."""
         require_kiss_icp()
         steps = self._steps(refs, None)
         text = f"estimated the poses of {counted(len(refs), 'scan')}, and saved them"
@@ -221,8 +208,7 @@ class Locator:
             text += f"; {counted(recovered, 'step')} took a second try"
         report(text)
         motions = self.levelling.in_files(np.array([step.motion for step in steps]))
-        np.savez(content := io.BytesIO(), motions=motions, holds=[step.holds for step in steps])
-        return content.getvalue()
+        return motions, np.array([step.holds for step in steps])
 
     def _steps(self, refs: list[ScanRef], poses: np.ndarray | None) -> list[Step]:
         title = "estimating poses" if poses is None else "checking poses"

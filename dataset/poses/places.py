@@ -11,11 +11,11 @@ from typing_extensions import Self
 
 from rangeseg.common.streams import spread
 from rangeseg.dataset.layouts.splitting import GAP_SHARE, HELD_OUT
+from rangeseg.dataset.poses.drive import Drive
+from rangeseg.dataset.poses.levelling import Levelling
+from rangeseg.dataset.poses.locating import Locator, is_estimate, open_drive, read_recordings
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.drive.drive import Drive
-from rangeseg.modules.drive.levelling import Levelling
-from rangeseg.modules.drive.poses.locating import Locator, is_estimate, open_drive, read_recordings
 
 # Scans that are fewer metres apart see much the same. A short drive spares only a share of itself.
 MIN_DISTANCE = 30

@@ -8,16 +8,15 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from rangeseg.common import outputs
+from rangeseg.common import files, outputs
 from rangeseg.common.streams import spread
 from rangeseg.common.text import warn
 from rangeseg.dataset.identity import scan_key
 from rangeseg.dataset.layouts.bag import BagScan
 from rangeseg.dataset.layouts.splitting import moment_of, name_of
+from rangeseg.dataset.poses.levelling import Levelling
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.drive.frame import Frame
-from rangeseg.modules.drive.levelling import Levelling
 
 SAMPLE_CLOUDS = 16
 
@@ -55,9 +54,6 @@ class Drive:
         millimetres = np.round(self.poses * 1000).astype(np.int64).tobytes()
         return outputs.digest(digest_of(self.refs, self.reader).encode() + millimetres)[:16]
 
-    def frame(self, index: int) -> Frame:
-        return Frame.of(self.reader.cloud(self.refs[index], labelled=False), self.levelling)
-
     def is_alone(self, index: int) -> bool:
         """Tell whether a frame is all of its stretch."""
         return (self.stretch[max(index - 1, 0) : index + 2] == self.stretch[index]).sum() == 1
@@ -68,13 +64,13 @@ class Drive:
         return np.linalg.inv(self.poses[target]) @ self.poses[source]
 
     def write_estimates(self, folder: Path) -> None:
-        """Write the poses that were estimated into `folder`, as files that --poses takes."""
+        """Write the poses that were estimated into `folder`, for --poses. No file is replaced."""
         for name, text in self.estimated.items():
             path = folder / name
-            if not path.exists() or outputs.is_own(path):
-                outputs.deliver(path, text)
+            if not path.exists():
+                files.write(path, text)
             elif outputs.digest(path) != outputs.digest(text.encode()):
-                warn(f"{path} is not as rangeseg wrote it, so it stays, and has other poses")
+                warn(f"{path} has other poses than were used here, and stays as it is")
 
 
 def recordings_of(refs: Sequence[ScanRef]) -> list[list[ScanRef]]:
