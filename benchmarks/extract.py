@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
 
@@ -54,12 +53,12 @@ def write_bag(kind: str, folder: Path, sample: Path, size: float) -> Path:
 
 
 def timed(*arguments: object) -> tuple[float, float]:
-    """The seconds and the peak memory in MB of a Python command."""
+    """The CPU seconds and the peak memory in MB of a Python command."""
     os.sync()  # or it would wait for what the last one has written
-    began = time.perf_counter()
-    line = ["/usr/bin/time", "-f", "%M", sys.executable, *map(str, arguments)]
+    line = ["/usr/bin/time", "-f", "%U %S %M", sys.executable, *map(str, arguments)]
     done = subprocess.run(line, cwd=CHECKOUT, capture_output=True, text=True, check=True)
-    return time.perf_counter() - began, int(done.stderr.split()[-1]) * 1024 / 1e6
+    user, system, kilobytes = map(float, done.stderr.split()[-3:])
+    return user + system, kilobytes * 1024 / 1e6
 
 
 def main() -> None:
@@ -81,9 +80,9 @@ def main() -> None:
                 own.append(seconds)
                 memory = max(memory, peak)
                 shutil.rmtree(f"{name}/out")
-        figures = (median(bare), median(own), median(bare) / median(own))
+        figures = (median(bare), median(own), median(own) / median(bare))
         rows.append((kind, *(f"{value:.2f}" for value in figures), f"{memory:.0f}"))
-    print(table(("bag", "bare reading, s", "extract, s", "share of its speed", "peak MB"), rows))
+    print(table(("bag", "bare reading, s", "extract, s", "ratio", "peak MB"), rows))
 
 
 if __name__ == "__main__":

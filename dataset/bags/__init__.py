@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -15,10 +15,7 @@ from rangeseg.common.errors import UserError, reading, require
 from rangeseg.common.files import natural, writing
 from rangeseg.common.text import counted, listed, warn
 from rangeseg.dataset.bags.clouds import frame_id_of, holds_clouds, points_of, stamp_of, unpacked
-from rangeseg.dataset.bags.mcap import McapFile
-from rangeseg.dataset.bags.ros1 import Ros1File
-from rangeseg.dataset.bags.sqlite import SqliteFile
-from rangeseg.dataset.bags.storage import Storage, Topic
+from rangeseg.dataset.bags.storage import McapFile, Ros1File, SqliteFile, Storage, Topic
 
 STORAGES: dict[str, type[Storage]] = {
     ".bag": Ros1File,
@@ -51,12 +48,12 @@ class BagCloud:
     size: int
     recorded: int  # in nanoseconds
 
-    def data(self) -> memoryview:
+    def data(self) -> bytes:
         """Read the serialised message from the bag again."""
         with reading(self.storage.path):
             return unpacked(self.storage.fetch(self.place), self.topic)
 
-    def points(self, data: memoryview | None = None) -> np.ndarray:
+    def points(self, data: bytes | None = None) -> np.ndarray:
         """Return the cloud as a structured array (height, width). `data` spares a second read."""
         with reading(f"{self.storage.path}: the cloud {self.name}"):
             return points_of(self.data() if data is None else data, self.topic)
@@ -70,7 +67,12 @@ class Bag:
         self.place = place
         self.parts = _opened_parts(place)
         name, _, self.frame_id = (topic or "").partition("@")
-        self.topic = _chosen(self._topics(), name or None, place)
+        counts: Counter[Topic] = Counter()
+        for part in self.parts:
+            for channel, known in part.topics.items():
+                counts[known] += part.counts.get(channel, 0)
+        self.topic = _chosen(+counts, name or None, place)  # the + drops topics without messages
+        self.count = counts[self.topic]
         cut = [part.path for part in self.parts if part.cut_short]
         # ROS 2 writes this file when the recording ends.
         is_ros2 = place.is_dir() and isinstance(self.parts[0], SqliteFile)
@@ -79,31 +81,21 @@ class Bag:
         for path in cut:
             warn(f"{path} was cut short. Its whole messages are used")
 
-    def _topics(self) -> list[Topic]:
-        """Return the topics that have messages, each with its count over all the bag's files."""
-        counts: Counter[Topic] = Counter()
-        for part in self.parts:
-            for topic in part.channels.values():
-                counts[replace(topic, count=0)] += topic.count
-        return [replace(topic, count=count) for topic, count in counts.items() if count]
-
-    def frames(self) -> Iterator[tuple[BagCloud, memoryview]]:
+    def frames(self) -> Iterator[tuple[BagCloud, bytes]]:
         """Yield each cloud of the topic with its message. A bag may be larger than the memory."""
         uses: Counter[int] = Counter()
         frame_ids: list[str] = []
         for part in self.parts:
-            mine = {i: t for i, t in part.channels.items() if t.name == self.topic.name}
             with reading(part.path):
-                for message in part.messages():
-                    if (topic := mine.get(message.channel)) and holds_clouds(topic):
-                        data = unpacked(message.data, topic)
-                        if not self._is_wanted(frame_id_of(data, topic), frame_ids):
-                            continue
-                        time = stamp_of(data, topic) or message.recorded
+                for channel, recorded, packed, place in part.messages():
+                    if part.topics.get(channel) != self.topic:
+                        continue
+                    data = unpacked(packed, self.topic)
+                    if self._is_wanted(frame_id_of(data, self.topic), frame_ids):
+                        time = stamp_of(data, self.topic) or recorded
                         uses[time] += 1
                         name = _name(time, uses[time])
-                        place, recorded = message.place, message.recorded
-                        yield BagCloud(name, topic, part, place, len(data), recorded), data
+                        yield BagCloud(name, self.topic, part, place, len(data), recorded), data
         if len(frame_ids) > 1 and not self.frame_id:
             warn(f"the frame_id of {self.topic.name} changes: {', '.join(frame_ids[:8])}")
         if self.frame_id and not uses:
@@ -144,8 +136,6 @@ def _opened_parts(place: Path) -> list[Storage]:
             path = _unpacked_file(path.resolve(), path.stat().st_mtime_ns)
         kind = next(kind for end, kind in STORAGES.items() if path.name.lower().endswith(end))
         parts.append(kind(path))
-        with reading(path):
-            parts[-1].open()
     return parts
 
 
@@ -165,8 +155,9 @@ def _unpacked_file(path: Path, _time: int) -> Path:
     return plain
 
 
-def _chosen(topics: list[Topic], wanted: str | None, place: Path) -> Topic:
-    clouds = [topic for topic in topics if holds_clouds(topic)]
+def _chosen(topics: dict[Topic, int], wanted: str | None, place: Path) -> Topic:
+    """Return the `wanted` or the only cloud topic. `topics` has their numbers of messages."""
+    clouds = {topic: count for topic, count in topics.items() if holds_clouds(topic)}
     if not topics:
         raise UserError(f"{place} holds no whole message.")
     if not clouds and any("CompressedPointCloud2" in topic.type for topic in topics):
@@ -181,7 +172,7 @@ def _chosen(topics: list[Topic], wanted: str | None, place: Path) -> Topic:
             "ouster_ros, nebula or the like), and record the clouds that it publishes."
         )
     if wanted is None and len(clouds) == 1:
-        return clouds[0]
+        return next(iter(clouds))
     if wanted is None:
         raise UserError(
             f"{place} has several cloud topics: {_listed(clouds)}. Choose with --topic, or in a "
@@ -193,6 +184,6 @@ def _chosen(topics: list[Topic], wanted: str | None, place: Path) -> Topic:
     raise UserError(f"{place} has no clouds on {wanted}. Choose --topic from: {_listed(clouds)}.")
 
 
-def _listed(topics: list[Topic]) -> str:
-    described = [f"{t.name} ({t.type}, {counted(t.count, 'message')})" for t in topics]
+def _listed(topics: dict[Topic, int]) -> str:
+    described = [f"{t.name} ({t.type}, {counted(n, 'message')})" for t, n in topics.items()]
     return listed(sorted(described), MAX_LISTED_TOPICS)

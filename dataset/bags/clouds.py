@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rangeseg.common.errors import require
-from rangeseg.dataset.bags.storage import MAX_RECORD_BYTES, Topic, decompressed
+from rangeseg.dataset.bags.storage import MAX_RECORD_BYTES, Topic
 
 POINT_CLOUD = "sensor_msgs/msg/PointCloud2"
 # By the value of a PointField's datatype.
@@ -24,35 +24,38 @@ def _is_livox(topic: Topic) -> bool:
 
 
 def holds_clouds(topic: Topic) -> bool:
+    """Tell whether `points_of` can read the topic's messages."""
     known = topic.type in (POINT_CLOUD, "sensor_msgs/PointCloud2") or _is_livox(topic)
     return known and topic.encoding in ("ros1", "cdr")
 
 
-def unpacked(data: memoryview, topic: Topic) -> memoryview:
+def unpacked(data: bytes, topic: Topic) -> bytes:
     """Return a message's bytes, decompressed if ROS 2 has compressed it by itself."""
     if topic.encoding != "cdr" or data[:4] != ZSTD_MAGIC:
         return data
-    size = require("zstandard", "bags").frame_content_size(data)
-    return decompressed(data, "zstd", size if size > 0 else MAX_RECORD_BYTES)
+    zstandard = require("zstandard", "bags")
+    size = zstandard.frame_content_size(data)  # -1 if the writer has not stated it
+    stream = zstandard.ZstdDecompressor().stream_reader(data)
+    return stream.read(size if 0 < size < MAX_RECORD_BYTES else MAX_RECORD_BYTES)
 
 
-def _byte_order(data: memoryview, topic: Topic) -> str:
+def _byte_order(data: bytes, topic: Topic) -> str:
     return ">" if topic.encoding == "cdr" and data[1] % 2 == 0 else "<"
 
 
-def stamp_of(data: memoryview, topic: Topic) -> int:
+def stamp_of(data: bytes, topic: Topic) -> int:
     """Return the time in a message's header, in nanoseconds."""
     seconds, nanoseconds = struct.unpack_from(f"{_byte_order(data, topic)}II", data, 4)
     return seconds * 10**9 + nanoseconds
 
 
-def frame_id_of(data: memoryview, topic: Topic) -> str:
+def frame_id_of(data: bytes, topic: Topic) -> str:
     """Return the name of the header's frame, which follows its time."""
     (length,) = struct.unpack_from(f"{_byte_order(data, topic)}I", data, 12)
     return str(data[16 : 16 + min(length, 256)], "utf-8", "replace").strip("\0/")
 
 
-def points_of(data: memoryview, topic: Topic) -> np.ndarray:
+def points_of(data: bytes, topic: Topic) -> np.ndarray:
     """Return a message's points as a structured array (height, width) that is a view of `data`."""
     if _is_livox(topic):
         return _livox_points(data, topic)
@@ -105,7 +108,7 @@ def _cloud_points(cloud: Any) -> np.ndarray:
     return np.ndarray((cloud.height, cloud.width), point, cloud.data, 0, (row, cloud.point_step))
 
 
-def _livox_points(data: memoryview, topic: Topic) -> np.ndarray:
+def _livox_points(data: bytes, topic: Topic) -> np.ndarray:
     """Parse a Livox CustomMsg directly, since rosbags would make an object of each point."""
     order, cdr = _byte_order(data, topic), topic.encoding == "cdr"
     (frame_length,) = struct.unpack_from(f"{order}I", data, 12)

@@ -40,7 +40,7 @@ class BagScan(ScanRef):
 
     def excerpt(self, length: int) -> bytes:
         start = max(0, self.size() - length) // 2
-        return bytes(self.frame.data()[start : start + length])
+        return self.frame.data()[start : start + length]
 
     @property
     def source(self) -> str:
@@ -82,7 +82,7 @@ def bag_scans(place: Path, topic: str | None, folder: str = "") -> list[BagScan]
 def _frames(place: Path, topic: str | None, _state: object) -> list[BagCloud]:
     """List a bag's clouds. The list is cached while `_state`, its files' times, stays the same."""
     bag = Bag(place, topic)
-    return [frame for frame, _ in progress(bag.frames(), bag.topic.count, f"reading {place.name}")]
+    return [frame for frame, _ in progress(bag.frames(), bag.count, f"reading {place.name}")]
 
 
 class Bags(Layout):

@@ -24,7 +24,7 @@ def extract(
     bag = Bag(place, topic)
     next(islice(bag.frames(), 2, None), None)  # two sensors that take turns show by the third cloud
 
-    def write(item: tuple[BagCloud, memoryview]) -> None:
+    def write(item: tuple[BagCloud, bytes]) -> None:
         frame, data = item
         points = frame.points(data)
         if file_format:
@@ -34,7 +34,7 @@ def extract(
             output / f"{frame.name}.{suffix}", as_file(points, suffix), overwrite=overwrite
         )
 
-    frames = islice(progress(bag.frames(), bag.topic.count, "extracting"), 0, None, every)
+    frames = islice(progress(bag.frames(), bag.count, "extracting"), 0, None, every)
     with files.locked(output, tidy=True):
         count = sum(1 for _ in in_threads(write, frames))
     say(f"wrote {counted(count, 'scan')} of {bag.topic.name} into {output}")

@@ -1,8 +1,10 @@
 """Bags that other programs have written give exactly the points that went in."""
 
+import pickle
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -173,6 +175,16 @@ def test_a_bag_that_was_cut_short(cli, tmp_path, kind):
         assert whole - (3 if "," in kind else 2) <= len(found) <= whole
         for index in range(len(found)):
             assert_same(tmp_path / f"{percent}/{name_of(index)}.pcd", scans[index])
+
+
+@pytest.mark.parametrize("kind", ["mcap, zstd", "sqlite"])
+def test_single_clouds_are_read_again_from_threads_and_after_pickling(tmp_path, kind):
+    scans = [random_points(300, seed=i) for i in range(9)]
+    bag = WRITERS[kind](tmp_path, [cloud(points, i) for i, points in enumerate(scans)])
+    refs = pickle.loads(pickle.dumps(loose_scans([bag])))
+    with ThreadPoolExecutor(4) as pool:
+        fields = list(pool.map(lambda ref: ref.read_fields(Sensor()), refs[::-1]))
+    np.testing.assert_equal([f["x"] for f in fields], [points["x"] for points in scans[::-1]])
 
 
 def test_a_recorder_that_was_killed(cli, tmp_path):
