@@ -15,12 +15,12 @@ from benchmarks import runs, steps
 from benchmarks.runs import SETS
 from benchmarks.steps import Recipe
 from rangeseg.common.streams import cores
-from rangeseg.config.load import load_arch
+from rangeseg.config.load import load_config
 
 
 def schedule_in_one_epoch(recipe: Recipe) -> list[str]:
     """Return the values of `--set` that shrink CENet's schedule, which counts in epochs."""
-    arch = load_arch(recipe.preset)
+    arch = load_config(recipe.preset, "semantic-kitti").arch
     if arch.optimizer.schedule != "cosine":
         return []
     cosine, epochs = arch.optimizer.cosine, arch.train.max_epochs

@@ -15,7 +15,16 @@ from pydantic import (
 )
 from typing_extensions import Self
 
-from rangeseg.config.schema import Chance, Count, Name, Natural, NonNegative, Positive, Section
+from rangeseg.config.schema import (
+    Affects,
+    Chance,
+    Count,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+)
 from rangeseg.config.sensor import MAX_STRIDE, Sensor, Width
 from rangeseg.config.yaml_io import typed
 
@@ -145,11 +154,11 @@ class Optimizer(Section):
     """The gradient's norm is clipped to this. 0 turns clipping off."""
     ema: Fraction = 0
     """The decay of a moving average of the weights, which is then validated and saved. 0 is off."""
-    schedule: Literal["cosine", "decay", "one_cycle"] = "cosine"
+    schedule: Annotated[Literal["cosine", "decay", "one_cycle"], Affects.COURSE] = "cosine"
     """The schedule of the learning rate. Its settings are in the section of that name."""
-    cosine: Cosine = Cosine()
-    decay: Decay = Decay()
-    one_cycle: OneCycle = OneCycle()
+    cosine: Annotated[Cosine, Affects.COURSE] = Cosine()
+    decay: Annotated[Decay, Affects.COURSE] = Decay()
+    one_cycle: Annotated[OneCycle, Affects.COURSE] = OneCycle()
 
 
 class Augment(Section):
@@ -205,28 +214,28 @@ class Augment(Section):
 class Train(Section):
     """The length of a run, its batches, and how it computes."""
 
-    max_epochs: Count = 100
+    max_epochs: Annotated[Count, Affects.COURSE] = 100
     """The length of the run."""
     epoch_steps: Annotated[int, Field(ge=0, le=MAX_EPOCH_STEPS)] = 0
     """The number of steps in an epoch, however many scans there are. With 0, an epoch is one pass
     over the scans. `--minutes` sets this key and `max_epochs`."""
-    validate_epochs: Count = 1
+    validate_epochs: Annotated[Count, Affects.COURSE] = 1
     """Validation runs after this many epochs, and after the last one."""
     validation_scans: Natural = 0
     """The validations before the last one score only this many scans, which also choose `best.pt`.
     0 means all of them."""
-    patience: Natural = 0
+    patience: Annotated[Natural, Affects.COURSE] = 0
     """The run ends after this many validations at the last width without a better score.
     0 turns early stopping off."""
-    max_skipped: Count = 20
+    max_skipped: Annotated[Count, Affects.NOTHING] = 20
     """The run fails after this many steps in a row whose loss or gradient was not finite."""
     freeze: list[str] = Field(default_factory=list)
     """The parts that do not learn, by their names in the run's `model.txt`. `*` is a wildcard."""
     batch_size: Count = 6
     """The number of scans in one optimiser step, over all devices together."""
-    accumulate: Count = 1
+    accumulate: Annotated[Count, Affects.COURSE] = 1
     """Each device splits its share of a batch into this many passes, which saves memory."""
-    sync_bn: bool | Literal["auto"] = "auto"
+    sync_bn: Annotated[bool | Literal["auto"], Affects.COURSE] = "auto"
     """Whether batch norm pools the scans of all ranks. `auto` does so on GPUs that get fewer than
     two scans in a pass."""
     last_batch: Literal["keep", "pad", "drop"] = "keep"
@@ -244,14 +253,14 @@ class Train(Section):
     at the width of its epoch."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The seed decides the first weights, the order of the scans and their augmentation."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Affects.COURSE] = "auto"
     """The network's number format. `auto` takes the fastest that the hardware has."""
-    cpu_speedups: bool = True
+    cpu_speedups: Annotated[bool, Affects.NOTHING] = True
     """Whether a built-in network's wide layers use Winograd convolution and recompute their
     activations on a CPU. Only speed, memory and rounding change."""
-    compile: bool = False
+    compile: Annotated[bool, Affects.NOTHING] = False
     """Whether training uses `torch.compile`. This is meant for GPUs, where it is unmeasured."""
-    workers: Natural = 12
+    workers: Annotated[Natural, Affects.NOTHING] = 12
     """The number of loader processes of each rank, which gets at most its share of the cores."""
 
     @field_validator("sync_bn", mode="wrap")
@@ -343,10 +352,10 @@ class Arch(Section):
     """The architecture file: the network, its training, and how scans become images."""
 
     network: Network = Network()
-    loss: Loss = Loss()
-    optimizer: Optimizer = Optimizer()
-    train: Train = Train()
-    logging: Logging = Logging()
+    loss: Annotated[Loss, Affects.TRAINING] = Loss()
+    optimizer: Annotated[Optimizer, Affects.TRAINING] = Optimizer()
+    train: Annotated[Train, Affects.TRAINING] = Train()
+    logging: Annotated[Logging, Affects.NOTHING] = Logging()
     post: Post = Post()
     dataset: Dataset = Field(default=Dataset(), validate_default=True)
 

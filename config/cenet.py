@@ -1,7 +1,7 @@
 """Translates CENet's files into rangeseg's schema. No other module knows CENet's spelling.
 
 CENet keeps the network, the loss, the optimiser and logging under one heading `train`, and
-describes its classes in six tables. rangeseg 0.1.0 used that form too, with further keys.
+describes its classes in six tables.
 """
 
 from collections import Counter
@@ -19,33 +19,20 @@ from rangeseg.config.schema import Section, Tree, match
 KEYS = {
     "train.pipeline": "network.name",
     "train.act": "network.activation",
-    "train.channels": "network.channels",
-    "train.blocks": "network.blocks",
-    "train.column_stride": "network.column_stride",
-    "train.head_channels": "network.head_channels",
     "train.aux_loss": "network.aux_heads",
-    "train.losses": "loss.terms",
     "train.lamda": "loss.aux_weight",
     "train.lambda": "loss.aux_weight",
-    "train.loss_pixels": "loss.pixels",
     "train.epsilon_w": "loss.weight_epsilon",
-    "train.optimizer": "optimizer.name",
     "train.momentum": "optimizer.momentum",
     "train.w_decay": "optimizer.weight_decay",
-    "train.decay_norms": "optimizer.decay_norms",
-    "train.clip_norm": "optimizer.clip_norm",
-    "train.ema": "optimizer.ema",
     "train.scheduler": "optimizer.schedule",
     "train.consine": "optimizer.cosine",
     "train.cosine": "optimizer.cosine",
     "train.decay": "optimizer.decay",
-    "train.one_cycle": "optimizer.one_cycle",
     "optimizer.cosine.wup_epochs": "optimizer.cosine.warmup_epochs",
     "optimizer.decay.wup_epochs": "optimizer.decay.warmup_epochs",
     "train.report_epoch": "train.validate_epochs",
     "train.report_batch": "logging.report_steps",
-    "train.save_minutes": "logging.save_minutes",
-    "train.save_epochs": "logging.save_epochs",
     "train.save_summary": "logging.histograms",
     "train.save_scans": "logging.draw_validation",
     "train.show_scans": "logging.draw_training",
@@ -68,62 +55,69 @@ WITHOUT_EFFECT = {
 
 def our_key(key: str) -> str:
     """Return our name for a dotted key, which may be CENet's."""
-    for theirs, ours in KEYS.items():
-        if f"{key}.".lower().startswith(f"{theirs}."):
-            key = ours + key[len(theirs) :]
+    for cenets, ours in KEYS.items():
+        if f"{key}.".lower().startswith(f"{cenets}."):
+            key = ours + key[len(cenets) :]
     return key
 
 
 def translate_keys(keys: Tree, where: str, problems: list[str]) -> tuple[Tree, dict[str, str]]:
     """Return architecture keys in our spelling, and CENet's name for each key that was moved."""
-    keys, moved = deepcopy(keys), {}
+    keys = deepcopy(keys)
     for key, only in WITHOUT_EFFECT.items():
-        for value in _take(keys, key):
+        for value in take(keys, key):
             if only and not match(value, [only]):
                 problems.append(f"{where}{key}: should be '{only}'; got {value!r:.60}.")
-    for theirs, ours in KEYS.items():
-        for value in _take(keys, theirs):
-            moved[ours] = theirs
-            if not _put(keys, ours, value):
-                problems.append(f"{where}{theirs}: the same key as {ours}. Keep one of them.")
-    for key, (theirs, ours) in VALUES.items():
-        for value in _take(keys, key):
-            _put(keys, key, ours if match(value, [theirs]) else value)
+    moved = move_keys(keys, KEYS, where, problems)
+    for key, (cenets, ours) in VALUES.items():
+        for value in take(keys, key):
+            put(keys, key, ours if match(value, [cenets]) else value)
     return keys, moved
+
+
+def move_keys(keys: Tree, table: dict[str, str], where: str, problems: list[str]) -> dict[str, str]:
+    """Rename some dotted `keys` in place by `table`. Return the former name of each new one."""
+    moved = {}
+    for former, ours in table.items():
+        for value in take(keys, former):
+            moved[ours] = former
+            if not put(keys, ours, value):
+                problems.append(f"{where}{former}: the same key as {ours}. Keep one of them.")
+    return moved
 
 
 def describe_all_classes(tables: Tree) -> bool:
     """Tell whether some class tables begin with class 0, and so do not just amend other classes."""
-    inverses = _take(deepcopy(tables), "learning_map_inv")
+    inverses = take(deepcopy(tables), "learning_map_inv")
     return any(isinstance(table, dict) and "0" in map(str, table) for table in inverses)
 
 
 def was_trained_on_poss(keys: Tree) -> bool:
     """Tell whether an architecture file is that of CENet's own SemanticPOSS weights."""
-    return any(match(value, ["poss"]) for value in _take(deepcopy(keys), "dataset.scans"))
+    return any(match(value, ["poss"]) for value in take(deepcopy(keys), "dataset.scans"))
 
 
-def _take(tree: Any, key: str) -> list[Any]:
+def take(tree: Any, key: str) -> list[Any]:
     """Remove a dotted key from `tree`, and return its value for each spelling that it has there."""
     first, _, rest = key.partition(".")
-    own = [name for name in tree if match(name, [first])] if isinstance(tree, dict) else []
+    spellings = [name for name in tree if match(name, [first])] if isinstance(tree, dict) else []
     if rest:
-        return [value for name in own for value in _take(tree[name], rest)]
-    return [tree.pop(name) for name in own]
+        return [value for name in spellings for value in take(tree[name], rest)]
+    return [tree.pop(name) for name in spellings]
 
 
-def _put(tree: Tree, key: str, value: Any) -> bool:
+def put(tree: Tree, key: str, value: Any) -> bool:
     """Set a dotted key in `tree`. Return False if that would replace a value."""
     first, _, rest = key.partition(".")
     name = match(first, tree) or first
     if rest:
         tree[name] = tree.get(name) or {}
-        return isinstance(tree[name], dict) and _put(tree[name], rest, value)
+        return isinstance(tree[name], dict) and put(tree[name], rest, value)
     if tree.get(name) is None:
         tree[name] = value
         return True
     if isinstance(tree[name], dict) and isinstance(value, dict | None):
-        return all([_put(tree[name], inner, child) for inner, child in (value or {}).items()])
+        return all([put(tree[name], inner, child) for inner, child in (value or {}).items()])
     return False
 
 
@@ -137,14 +131,14 @@ class KnnSwitch(Section):
 
         The switch leaves a method such as `smooth` alone, whether `keys` or a layer below has it.
         """
-        given = _take(keys, "post.knn.use")
+        given = take(keys, "post.knn.use")
         switch = self.model_validate({"use": given[-1]}) if given else self
-        methods = _take(keys, "post.method")
+        methods = take(keys, "post.method")
         if not methods and given and method_below in (None, "knn", "none"):
             methods = ["auto"]
         chosen = "knn" if switch.use else "none"
         for method in methods:
-            _put(keys, "post.method", chosen if match(method, ["auto"]) else method)
+            put(keys, "post.method", chosen if match(method, ["auto"]) else method)
         return switch
 
 
@@ -212,7 +206,7 @@ class ClassTables(Section):
         entries = []
         for index, first in inverse.items():
             name = names[index] if uses[names[index].lower()] == 1 else f"{names[index]} ({first})"
-            ids = [raw_id for raw_id, own in self.learning_map.items() if own == index]
+            ids = [raw_id for raw_id, mapped in self.learning_map.items() if mapped == index]
             ids.sort(key=lambda raw_id: raw_id != first)
             entry = {"name": name, "ids": ids, "ignore": self.learning_ignore.get(index, False)}
             if first in self.color_map:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_serializer, 
 from typing_extensions import Self
 
 from rangeseg.common.errors import did_you_mean
-from rangeseg.config.schema import Name, NonNegative, Positive, Section, Tree
+from rangeseg.config.schema import Affects, Name, NonNegative, Positive, Section, Tree
 
 # A .label file keeps the class in 16 bits, and 65535 stands for "no label" there.
 NO_LABEL = 65535
@@ -27,6 +27,11 @@ LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
 OWN_LAYOUTS = ("folder", "pointcept", "bag")
 # The servers of these benchmarks refuse a prediction that holds an ignored class.
 LAYOUTS_WITHOUT_IGNORED_CLASS = ("nuscenes",)
+# What the keys of `Data.class_settings` affect, unless that is the labels.
+CLASS_EFFECTS = {
+    "classes.colors": Affects.NOTHING,
+    **dict.fromkeys(("classes.names", "classes.ids", "classes.weights"), Affects.TRAINING),
+}
 
 
 def _as_share(value: Any) -> Any:
@@ -43,7 +48,7 @@ class Split(Section):
     """The scans to train on."""
     valid: list[str] = Field(default_factory=list)
     """The scans to score on."""
-    test: list[str] = Field(default_factory=list)
+    test: Annotated[list[str], Affects.NOTHING] = Field(default_factory=list)
     """Further scans to predict, which need no labels."""
     train_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_share)] = 1
     """`train` is cut down to this share of its scans, evenly spaced. Write `0.01` or `1%`."""
@@ -96,45 +101,45 @@ class ClassEntry(Section):
 class Data(Section):
     """The data file. An id is a value in the label files, and a class an output of the network."""
 
-    name: str = "data"
+    name: Annotated[str, Affects.NOTHING] = "data"
     """The name that is shown beside scores."""
-    layout: Name = "semantic-kitti"
+    layout: Annotated[Name, Affects.TRAINING] = "semantic-kitti"
     """How the files lie below `root`, such as `semantic-kitti`, `rellis`, `nuscenes`,
     `pointcept`, `folder` or `bag`."""
-    root: str | None = None
+    root: Annotated[str | None, Affects.NOTHING] = None
     """The scans' folder, relative to this file. On the command line it is relative to the
     working folder."""
-    topic: str | None = None
+    topic: Annotated[str | None, Affects.TRAINING] = None
     """For `layout: bag`, the topic of the clouds, if a bag has several."""
-    label_root: str | None = None
+    label_root: Annotated[str | None, Affects.NOTHING] = None
     """The folder that takes the place of `root` for the labels, if they lie in another tree."""
-    train_label_root: str | None = None
+    train_label_root: Annotated[str | None, Affects.NOTHING] = None
     """The same for the labels of `split.train` alone."""
-    train_label_folder: str | None = None
+    train_label_folder: Annotated[str | None, Affects.TRAINING] = None
     """The name of the folders that take the place of `labels` for `split.train`, such as
     `scribbles`."""
-    label_field: str | None = None
+    label_field: Annotated[str | None, Affects.TRAINING] = None
     """The scans' field that holds the labels, if those have no file of their own."""
-    label_type: LabelType = "uint32"
+    label_type: Annotated[LabelType, Affects.TRAINING] = "uint32"
     """The type of the values in a `.label` file. Only `uint32` has an instance id in its upper
     half. In every format, -1 and NaN mean that a point has no label."""
-    skip_unlabelled: bool = False
+    skip_unlabelled: Annotated[bool, Affects.COURSE] = False
     """Whether training and scoring pass over a scan without labels, instead of refusing it."""
-    score_no_returns: bool = False
+    score_no_returns: Annotated[bool, Affects.COURSE] = False
     """Whether a labelled slot without a return counts as a miss, as on the public benchmarks."""
-    scoring: Literal["all", "seen", "present"] = "all"
+    scoring: Annotated[Literal["all", "seen", "present"], Affects.TRAINING] = "all"
     """The mIoU is the mean over all classes, over those seen in the truth or the prediction, or
     over those present in the truth. For `folder`, `pointcept` and `bag` it is `present` unless it
     is set."""
-    scored_classes: list[str] = Field(default_factory=list)
+    scored_classes: Annotated[list[str], Affects.TRAINING] = Field(default_factory=list)
     """The names of the classes that the mIoU counts. If empty, it counts all that are not ignored.
     The others are still learnt and predicted."""
-    allow_overlap: bool = False
+    allow_overlap: Annotated[bool, Affects.COURSE] = False
     """Whether validation scans may be trained on. Their scores are then marked as seen data."""
-    split: Split
+    split: Annotated[Split, Affects.TRAINING]
     classes: list[ClassEntry]
     """The classes, in the order of the network's outputs."""
-    content: dict[RawId, NonNegative] = Field(default_factory=dict)
+    content: Annotated[dict[RawId, NonNegative], Affects.TRAINING] = Field(default_factory=dict)
     """Each id's share or count of the points, by which rare classes weigh more in the loss. If it
     is absent, it is measured on up to 2,000 training scans."""
 

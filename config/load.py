@@ -15,9 +15,10 @@ from rangeseg.common.errors import UserError, did_you_mean, refuse
 from rangeseg.common.files import expand
 from rangeseg.config import cenet, migrate, yaml_io
 from rangeseg.config.arch import DEFAULT_TERMS, Arch, Network
-from rangeseg.config.data import LIST_SUFFIXES, ROOTS, SPLITS, ClassEntry, Data
+from rangeseg.config.data import CLASS_EFFECTS, LIST_SUFFIXES, ROOTS, SPLITS, ClassEntry, Data
 from rangeseg.config.presets import PRESETS, preset_names
 from rangeseg.config.schema import (
+    Affects,
     Section,
     Tree,
     choose,
@@ -61,11 +62,12 @@ class Config:
         """Return every key with its value, so that a later default cannot change a stored run."""
         return {"arch": _plain(self.arch.model_dump()), "data": _plain(self.data.model_dump())}
 
-    def flat(self) -> Tree:
-        """Return every value by its dotted key, for comparing two configurations."""
+    def flat(self, least: Affects = Affects.NOTHING) -> Tree:
+        """Return the values by their dotted keys, of those keys that affect at `least` so much."""
         keys = {key: attrgetter(key)(self.arch) for key in all_keys(Arch)}
         keys |= {key: attrgetter(key)(self.data) for key in all_keys(Data) if key != "classes"}
-        return _plain(keys) | self.data.class_settings()
+        keys = _plain(keys) | self.data.class_settings()
+        return {key: value for key, value in keys.items() if effect_of(key) >= least}
 
     def with_data(self, **values: Any) -> Self:
         """Return a copy with other values for some keys of the data file. They are not checked."""
@@ -81,12 +83,14 @@ class Config:
         config = restore_config(self.plain(), "the stored configuration", overrides, root)
         return replace(config, chosen=self.chosen)
 
-    def differences(self, other: "Config") -> Iterator[tuple[str, Any, Any]]:
-        """Yield (key, own value, other value) for each key in which two configurations differ."""
-        own, theirs = self.flat(), other.flat()
-        for key, value in own.items():
-            if value != theirs[key]:
-                yield key, value, theirs[key]
+    def differences(
+        self, other: "Config", least: Affects = Affects.NOTHING
+    ) -> Iterator[tuple[str, Any, Any]]:
+        """Yield (key, value here, value in `other`) for each such key in which the two differ."""
+        other_values = other.flat()
+        for key, value in self.flat(least).items():
+            if value != other_values[key]:
+                yield key, value, other_values[key]
 
 
 def _plain(value: Any) -> Any:
@@ -245,7 +249,7 @@ class _Assembly:
         """Lay the keys of `--set` and `--root` over those of the files."""
         for key, value in _pairs(overrides):
             first, *rest = key.split(".")
-            if cenet.our_key(key).lower().rpartition(".")[0] == "loss.terms":
+            if key.lower().rpartition(".")[0] == "loss.terms":
                 value = self.terms_with(rest.pop(), value)
             if match(first, ["classes"]) and len(rest) == 2:
                 self.change_class(rest[0], rest[1], value)
@@ -253,7 +257,7 @@ class _Assembly:
             for part in reversed(rest):
                 value = {part: value}
             if match(first, Arch.model_fields):
-                self.add(Arch, migrate.lift_arch_keys({first: value}), "--set", blank_clears=True)
+                self.add(Arch, {first: value}, "--set", blank_clears=True)
             elif match(first, Data.model_fields | cenet.ClassTables.model_fields):
                 self.add(Data, {first: value}, "--set", blank_clears=True)
             else:
@@ -372,6 +376,19 @@ def all_keys(kind: type[Section], where: str = "") -> Iterator[str]:
             yield where + name
 
 
+def effect_of(key: str) -> Affects:
+    """Return how far the effect of a key of `Config.flat` reaches."""
+    if key.startswith("classes."):
+        return CLASS_EFFECTS.get(key, Affects.LABELS)
+    path = key.split(".")
+    kind: Any = Arch if path[0] in Arch.model_fields else Data
+    marks = [Affects.LABELS]
+    for name in path:
+        marks += [mark for mark in kind.model_fields[name].metadata if isinstance(mark, Affects)]
+        kind = kind.model_fields[name].annotation
+    return marks[-1]
+
+
 def _pairs(overrides: Overrides) -> Iterator[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from ((k, str(v) if isinstance(v, Path) else v) for k, v in overrides.items())
@@ -429,13 +446,13 @@ def load_config(
     """
     data_path, data_layers = locate(data, "data"), _read(data, "data", preset_format)
     for_all, by_network = (
-        [value for layer in data_layers.values() for value in _popped(layer, key)]
+        [value for layer in data_layers.values() for value in cenet.take(layer, key)]
         for key in ("arch_defaults", "network_defaults")
     )
     if not (for_all or by_network) and preset_format >= migrate.FIRST_WITH_FULL_WIDTH:
         by_network = [dict.fromkeys(migrate.UNETS, FULL_WIDTH)]
     arch_layers = {} if arch is None else _read(arch, "arch", preset_format)
-    users_files = [name for name in arch_layers if locate(name, "arch").parent != PRESETS / "arch"]
+    users_files = [str(arch)] if arch and locate(arch, "arch").parent != PRESETS / "arch" else []
 
     def assemble(defaults: list[tuple[str, Any]]) -> Config:
         assembly = _Assembly()
@@ -462,43 +479,20 @@ def load_config(
     return assemble(defaults + further) if further else config
 
 
-def load_arch(name: str | Path) -> Arch:
-    """Return an architecture by itself, without the defaults that a data file may give it."""
-    assembly = _Assembly()
-    for source, layer in _read(name, "arch").items():
-        assembly.add(Arch, layer, source)
-    arch = assembly.validate(Arch)
-    refuse(assembly.problems)
-    assert arch
-    return arch
-
-
-def preset_of(name: str | Path) -> str | None:
-    """Return the architecture preset that `name` is, or that the file `name` is laid over."""
-    path = locate(next(iter(_read(name, "arch"))), "arch")
-    return path.stem if path.parent == PRESETS / "arch" else None
-
-
-def _read(name: str | Path, kind: str, preset_format: int = migrate.FORMAT) -> dict[str, Tree]:
+def _read(name: str | Path, kind: str, preset_format: int) -> dict[str, Tree]:
     """Return a file's keys by their source, after those of the preset that it names.
 
     `kind` is "arch" or "data".
     """
     path = locate(name, kind)
-    lift = migrate.lift_arch_file if kind == "arch" else migrate.lift_data_file
-    content = lift(yaml_io.read_mapping(path), name)
     if path.parent == PRESETS / kind:
-        return {str(name): migrate.former_preset(path.stem, content, preset_format)}
+        return {str(name): migrate.read_preset(path.stem, kind, preset_format)}
+    content, version = migrate.lift_file(yaml_io.read_mapping(path), kind, name, preset_format)
     layers: dict[str, Tree] = {}
-    for preset in filter(None, _popped(content, PRESET)):
+    for preset in filter(None, cenet.take(content, PRESET)):
         known = choose(str(preset), preset_names(kind), f"{name}: {PRESET}")
-        layers |= _read(PRESETS / kind / f"{known}.yaml", kind, preset_format)
+        layers[f"the preset {known}"] = migrate.read_preset(known, kind, version)
     return layers | {str(name): content}
-
-
-def _popped(raw: Tree, name: str) -> list[Any]:
-    """Remove the key `name` from `raw`, and return its value for each spelling that it had."""
-    return [raw.pop(key) for key in list(raw) if match(key, [name])]
 
 
 def restore_config(

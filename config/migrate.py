@@ -7,14 +7,19 @@ need not be today's default. So a default is free to change.
 Format 1 is that of version 0.1.0. Its first files lack keys that its last ones have. Its keys and
 class tables are in CENet's spelling, which cenet.py translates whenever a configuration is loaded.
 
-To change a stored form, raise `FORMAT`, add the step below, and store samples of the last release
-under tests/stored.
+To change a stored form or a preset, raise `FORMAT`, add the step below or copy the preset into
+config/former, and store samples of the last release under tests/stored.
 """
 
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
-from rangeseg.common.errors import UserError
+from rangeseg.common.errors import UserError, refuse
+from rangeseg.config.cenet import move_keys, put, take
+from rangeseg.config.presets import PRESETS
 from rangeseg.config.schema import Tree, match
+from rangeseg.config.yaml_io import read_mapping
 
 FORMAT = 3
 # The two U-Nets. Up to format 2 both were called `unet`, and `voxel_size` chose between them.
@@ -70,55 +75,76 @@ _KEYS_OF_FORMAT_3: Tree = {
         "scored_classes": [],
     },
 }
-_FORMER_SENSOR: Tree = {
-    "features": [
-        *("log_range", "intensity", "height_above_ground", "reach_step_up", "reach_step_down"),
-        *("reach_step_left", "reach_step_right", "z_step_up", "z_step_down", "slope_up"),
-        *("slope_down", "roughness"),
-    ]
+# The keys that 0.1.0 had added to CENet's section `train`, and their names today.
+_SPELLING_OF_FORMAT_1 = {
+    "train.channels": "network.channels",
+    "train.blocks": "network.blocks",
+    "train.column_stride": "network.column_stride",
+    "train.head_channels": "network.head_channels",
+    "train.losses": "loss.terms",
+    "train.loss_pixels": "loss.pixels",
+    "train.optimizer": "optimizer.name",
+    "train.decay_norms": "optimizer.decay_norms",
+    "train.clip_norm": "optimizer.clip_norm",
+    "train.ema": "optimizer.ema",
+    "train.one_cycle": "optimizer.one_cycle",
+    "train.save_minutes": "logging.save_minutes",
+    "train.save_epochs": "logging.save_epochs",
 }
-# For each format, the keys in which its presets differ from today's.
-_FORMER_PRESETS: dict[int, dict[str, Tree]] = {
-    1: {
-        "small": {
-            "network": {"voxel_size": 0},
-            "loss": {"pixels": 2048, "weight_epsilon": 0.1},
-            "optimizer": {"decay_norms": True},
-            "train": {"augment": {"objects": 0, "scale": 0.2}},
-            "dataset": {"sensor": _FORMER_SENSOR},
-        },
-        "large": {
-            "network": {"voxel_size": 0, "blocks": [2, 2, 2, 2]},
-            "train": {"max_epochs": 100, "batch_size": 8, "sectors": 1, "augment": {"objects": 0}},
-            "optimizer": {
-                "momentum": 0.9,
-                "weight_decay": 0.1,
-                "decay_norms": True,
-                "one_cycle": {"max_lr": 0.01},
-            },
-            "dataset": {"sensor": _FORMER_SENSOR},
-        },
-        "nuscenes": {"network_defaults": None},
-        "rellis-3d": {"network_defaults": None},
-    }
-}
+# The architecture presets of earlier formats are whole copies, NAME-FORMAT.yaml.
+_FORMER_PRESETS = PRESETS / "former"
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def lift_arch_file(content: Tree, source: object) -> Tree:
-    """Return an architecture file's keys in today's form, without its `format` line."""
-    version, content = _split_off_format(content, source)
-    if version < 3 and any(match(p, ["small", "large"]) for p in _values_of(content, "preset")):
-        # There, `unet` was the preset's own network, which has voxels.
-        for network in _values_of(content, "network"):
-            for key in network if isinstance(network, dict) else ():
-                if match(key, ["name"]) and match(network[key], ["unet"]):
-                    network[key] = "voxel_unet"
-    return lift_arch_keys(content) if version == 1 else content
+def lift_file(content: Tree, kind: str, source: object, preset_format: int) -> tuple[Tree, int]:
+    """Return a file's keys in today's form, and the format whose preset it means if it names one.
+
+    `kind` is "arch" or "data". A file that states no format, as CENet's do, is read as format 1,
+    and means the presets of `preset_format`.
+    """
+    stated = take(content, "format")
+    version = _readable(stated[0] if stated else 1, source)
+    if version < 3 and kind == "arch":
+        # Beside these presets, `unet` was their own network, which has voxels.
+        if any(match(name, ["small", "large"]) for name in take(dict(content), "preset")):
+            for name in take(content, "network.name"):
+                put(content, "network.name", "voxel_unet" if match(name, ["unet"]) else name)
+        _lift_arch_keys(content, version, source)
+    elif version < 3:
+        for keys in take(dict(content), "arch_defaults"):
+            _lift_arch_keys(keys, version, source)
+        for by_network in take(dict(content), "network_defaults"):
+            for keys in by_network.values() if isinstance(by_network, dict) else ():
+                _lift_arch_keys(keys, version, source)
+            for keys in take(deepcopy(by_network), "unet"):
+                by_network.setdefault("voxel_unet", keys)
+    return content, version if stated else preset_format
 
 
-def _values_of(tree: Tree, name: str) -> list[Any]:
-    return [value for key, value in tree.items() if match(key, [name])]
+def _lift_arch_keys(keys: Any, version: int, source: object) -> None:
+    """Give some architecture keys today's spelling, in place."""
+    problems: list[str] = []
+    move_keys(keys, _SPELLING_OF_FORMAT_1, f"{source}: ", problems)
+    refuse(problems)
+    # In format 1 this was a switch, and either setting took one sector of each scan.
+    for sectors in take(keys, "train.sectors"):
+        is_switch = str(sectors).lower() in ("true", "false", "yes", "no", "on", "off", "0")
+        put(keys, "train.sectors", 1 if is_switch and version == 1 else sectors)
+
+
+def read_preset(name: str, kind: str, version: int) -> Tree:
+    """Return the keys that a preset had in the format `version`, in today's form."""
+    copies = (_FORMER_PRESETS / f"{name}-{number}.yaml" for number in range(version, FORMAT))
+    path = next(filter(Path.is_file, copies), PRESETS / kind / f"{name}.yaml")
+    content = lift_file(read_mapping(path), kind, name, version)[0]
+    if version == 1 and name in ("nuscenes", "rellis-3d"):
+        content["network_defaults"] = None
+    return content
+
+
+def data_keys_of_run(stored: Tree, version: int) -> Tree:
+    """Return the keys that a run of that format keeps, as their defaults have changed since."""
+    return {"scoring": stored["scoring"]} if version == 1 and "scoring" in stored else {}
 
 
 def with_unet_named(below: Tree, keys: Tree) -> Tree:
@@ -132,46 +158,6 @@ def with_unet_named(below: Tree, keys: Tree) -> Tree:
         return keys | {"voxel_size": 0} if match(keys.get("name"), ["unet"]) else keys
     has_voxels = bool(str(keys["voxel_size"]).strip("0."))
     return keys | {"name": "voxel_unet" if has_voxels else "unet"}
-
-
-def lift_data_file(content: Tree, source: object) -> Tree:
-    """Return a data file's keys in today's form, without its `format` line."""
-    version, content = _split_off_format(content, source)
-    lifted = lift_arch_keys if version == 1 else lambda keys: keys
-    for key, value in content.items():
-        if match(key, ["arch_defaults"]):
-            content[key] = lifted(value)
-        elif match(key, ["network_defaults"]) and isinstance(value, dict) and version < 3:
-            content[key] = {name: lifted(keys) for name, keys in value.items()}
-            for keys in _values_of(content[key], "unet"):
-                content[key].setdefault("voxel_unet", keys)
-    return content
-
-
-def lift_arch_keys(keys: Any) -> Any:
-    """Return some architecture keys, in any spelling, in today's form. Others pass unchanged.
-
-    In format 1, `train.sectors` was a switch, and either setting took one sector of each scan.
-    """
-    if not isinstance(keys, dict):
-        return keys
-    lifted = dict(keys)
-    for section, train in keys.items():
-        if match(section, ["train"]) and isinstance(train, dict):
-            lifted[section] = {
-                key: 1 if match(key, ["sectors"]) and _is_switch(value) else value
-                for key, value in train.items()
-            }
-    return lifted
-
-
-def _is_switch(value: object) -> bool:
-    return str(value).lower() in ("true", "false", "yes", "no", "on", "off", "0")
-
-
-def former_preset(name: str, content: Tree, version: int) -> Tree:
-    """Return today's `content` of a preset as it was in the format `version`."""
-    return _with_missing(_FORMER_PRESETS.get(version, {}).get(name, {}), content)
 
 
 def lift_checkpoint(content: Tree, source: object) -> Tree:
@@ -239,13 +225,15 @@ def lift_prediction_record(content: Tree, source: object) -> Tree:
 
 def lift_export(metadata: Tree, source: object) -> Tree:
     """Return the metadata of an ONNX file in today's form."""
-    own: Tree = metadata["rangeseg"] if "rangeseg" in metadata else _from_public_metadata(metadata)
-    own = {"pretrained": False} | own
-    version = _readable(own["format"], source)
+    entry: Tree = (
+        metadata["rangeseg"] if "rangeseg" in metadata else _from_public_metadata(metadata)
+    )
+    entry = {"pretrained": False} | entry
+    version = _readable(entry["format"], source)
     if version == 1:
-        own["trained_on"] = _lift_scan_keys(own["trained_on"])
-    own |= {"format": FORMAT, "config": _lift_config(own["config"], version)}
-    return {"precision": "fp32"} | metadata | {"rangeseg": own}
+        entry["trained_on"] = _lift_scan_keys(entry["trained_on"])
+    entry |= {"format": FORMAT, "config": _lift_config(entry["config"], version)}
+    return {"precision": "fp32"} | metadata | {"rangeseg": entry}
 
 
 def _from_public_metadata(metadata: Tree) -> Tree:
@@ -268,6 +256,7 @@ def _lift_config(config: Tree, version: int) -> Tree:
     if version == 1:
         config = _with_missing(config, _ADDED_IN_FORMAT_1)
         config["arch"]["train"]["sectors"] = 1
+        _lift_arch_keys(config["arch"], version, "the stored configuration")
     if version < 3:
         config = _with_missing(
             _with_missing(config, {"arch": _KEYS_OF_FORMAT_2}), _KEYS_OF_FORMAT_3
@@ -282,8 +271,7 @@ def _with_missing(tree: Tree, added: Tree) -> Tree:
     """Return a copy of `tree` that has the keys of `added` which it lacked."""
     result = dict(tree)
     for key, value in added.items():
-        is_section = isinstance(value, dict) and key != "losses"  # that table is one value
-        if is_section and isinstance(tree.get(key, {}), dict):
+        if isinstance(value, dict) and key != "losses":  # that table is one value
             result[key] = _with_missing(tree.get(key, {}), value)
         else:
             result.setdefault(key, value)
@@ -293,13 +281,6 @@ def _with_missing(tree: Tree, added: Tree) -> Tree:
 def _lift_scan_keys(keys: list[str]) -> list[str]:
     """Turn ID:SIZE into ID:SIZE:#, a key whose digest is empty and so matches any content."""
     return [key if key.rpartition(":")[2].startswith("#") else f"{key}:#" for key in keys]
-
-
-def _split_off_format(content: Tree, source: object) -> tuple[int, Tree]:
-    """Return a YAML file's format and its other keys. CENet's files count as format 1."""
-    stated = next((value for key, value in content.items() if match(key, ["format"])), 1)
-    others = {key: value for key, value in content.items() if not match(key, ["format"])}
-    return _readable(stated, source), others
 
 
 def _readable(stated: object, source: object) -> int:

@@ -1,6 +1,7 @@
 """The value types that both schemas share, and the matching of keys as users spell them."""
 
 from collections.abc import Collection, Sequence
+from enum import IntEnum
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
@@ -20,6 +21,19 @@ Tree = dict[str, Any]
 
 # Other spellings that users give to keys.
 SYNONYMS = {"val": "valid", "id": "ids", "colour": "color", "ignored": "ignore"}
+
+
+class Affects(IntEnum):
+    """How far a key's effect reaches. A field says it in its annotation, or takes its section's.
+
+    Resuming, `compare`, a prediction folder and an exported file all go by this.
+    """
+
+    NOTHING = 0  # only names, paths, logging or speed
+    COURSE = 1  # what a run learns or scores, and yet it may change when the run resumes
+    TRAINING = 2  # what a run learns or scores, from its start on
+    READING = 3  # a model's labels, through the way in which a file is read
+    LABELS = 4  # a model's labels; this is the default
 
 
 class Section(BaseModel):

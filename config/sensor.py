@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator, model_validator
 from typing_extensions import Self
 
-from rangeseg.config.schema import NonNegative, Positive, Section
+from rangeseg.config.schema import Affects, NonNegative, Positive, Section
 
 Elevation = Annotated[float, Field(ge=-90, le=90)]
 Azimuth = Annotated[float, Field(ge=-360, le=360)]
@@ -39,7 +39,7 @@ class Mount(Section):
 class Sensor(Section):
     """How points are read, placed in the image and normalised. The defaults are KITTI's HDL-64."""
 
-    name: str = "HDL64"
+    name: Annotated[str, Affects.NOTHING] = "HDL64"
     """The sensor's name, for people who read the file. It has no effect."""
     fov_up: Elevation = 3
     """The top of the image, in degrees above the horizon. Higher points go into the first row."""
@@ -73,13 +73,15 @@ class Sensor(Section):
     wrap: bool = False
     """Whether the first and last column of a full circle are neighbours, in the convolutions and
     in post-processing. Training sectors do not wrap."""
-    columns: list[str] = Field(default_factory=list)
+    columns: Annotated[list[str], Affects.READING] = Field(default_factory=list)
     """The names of the values that each point has in `.bin` and `.npy` files."""
-    value_type: Literal["float32", "float64", "float16", "int16", "int32"] = "float32"
+    value_type: Annotated[
+        Literal["float32", "float64", "float16", "int16", "int32"], Affects.READING
+    ] = "float32"
     """The type of every value in a `.bin` file."""
-    ring_field: str = "ring"
+    ring_field: Annotated[str, Affects.READING] = "ring"
     """The field that holds the ring. An organised cloud has `grid_row` and `grid_column` too."""
-    intensity_field: str = "auto"
+    intensity_field: Annotated[str, Affects.READING] = "auto"
     """The field that holds the intensity, or `none`. `auto` tries the usual names."""
     intensity_scale: Positive = 1
     """The files' intensity is multiplied by this."""

@@ -1,6 +1,7 @@
 """Finds the keys that a user has set although they have no effect, as in a false ablation."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from fnmatch import fnmatch
 
 from rangeseg.common.errors import refuse
@@ -41,6 +42,16 @@ def why_unused(key: str, arch: Arch, network_keys: Collection[str] = NETWORK_KEY
     ]
     reasons = (why for keys, holds, why in rules if holds and any(fnmatch(key, k) for k in keys))
     return next(reasons, None)
+
+
+def without_unread_keys(config: Config, network_keys: Collection[str]) -> Config:
+    """Return `config` with the defaults of the keys that its network does not read.
+
+    A preset or a whole file may have set them, and they must not tell two runs apart.
+    """
+    unread = {key: getattr(Network(), key) for key in NETWORK_KEYS if key not in network_keys}
+    network = config.arch.network.model_copy(update=unread)
+    return replace(config, arch=config.arch.model_copy(update={"network": network}))
 
 
 def refuse_unused_keys(config: Config, network_keys: Collection[str]) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -12,8 +11,8 @@ from pydantic.fields import FieldInfo
 from rangeseg.config import cenet
 from rangeseg.config.arch import Arch
 from rangeseg.config.data import ClassEntry, Data
-from rangeseg.config.schema import Section, is_section
-from rangeseg.modules.training.resume import CHANGEABLE
+from rangeseg.config.load import all_keys, effect_of
+from rangeseg.config.schema import Affects, Section, is_section
 
 PAGE = Path(__file__).with_name("keys.md")
 HEAD = """# All keys
@@ -75,7 +74,7 @@ def _row(key: str, field: FieldInfo) -> str:
             meaning += f" It is at most {most:,}."
         if most := getattr(rule, "max_length", 0):
             meaning += f" It has at most {most} entries."
-    if any(fnmatch(key, pattern) for pattern in CHANGEABLE):
+    if key in (*all_keys(Arch), *all_keys(Data)) and effect_of(key) < Affects.TRAINING:
         meaning += " It may change on resume."
     return f"| `{key}` | {_default(field)} | {meaning} |"
 

@@ -455,7 +455,8 @@ def test_the_headline_of_own_data_is_of_the_classes_present(project, cli):
         "-n",
         "run",
         "--set",
-        "train={optimizer: adamw, max_epochs: 20, validate_epochs: 20}",
+        "optimizer.name=adamw",
+        "train={max_epochs: 20, validate_epochs: 20}",
     )
     scores = evaluate("logs/run")
     assert scores["miou"] == pytest.approx(

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from rangeseg import Segmenter, UserError, evaluate, train
-from rangeseg.config import cenet
+from rangeseg.config import cenet, migrate
 from rangeseg.config.load import load_config
 from rangeseg.config.migrate import FORMAT, lift_checkpoint
 from tests.helpers import history, read_points, stored
@@ -103,7 +103,10 @@ def test_a_stopped_run_of_c332879_resumes_with_its_own_preset(releases, cli, com
     if command == "its first command":
         flags = ["-c", "large", "-d", "format1/scans/data.yaml", "-l", "c332879", "-n", "stopped"]
         flags += ["--resume", "auto", "--set", "dataset.sensor.img_prop={width: 64, height: 16}"]
-        flags += ["train={channels: 2, blocks: [1, 1, 1, 1], batch_size: 1, workers: 0}"]
+        flags += [
+            "network={channels: 2, blocks: [1, 1, 1, 1]}",
+            "train={batch_size: 1, workers: 0}",
+        ]
         flags += ["train={precision: fp32, save_scans: false, report_epoch: 50}"]
     assert "after step 191" in cli("train", *flags)
     run = releases / "c332879/stopped"
@@ -152,9 +155,8 @@ def test_the_former_switch_for_sectors_means_one_sector(tmp_path, switch):
     configs = [
         load_config(tmp_path / "arch.yaml", "nuscenes"),
         load_config(None, tmp_path / "data.yaml"),
-        load_config("large", "nuscenes", [f"train.sectors={switch}"]),
     ]
-    assert [config.arch.train.sectors for config in configs] == [1, 1, 1]
+    assert [config.arch.train.sectors for config in configs] == [1, 1]
 
 
 @pytest.mark.parametrize(("stated", "advice"), [(FORMAT + 1, "Upgrade"), ("new", "from 1 to")])
@@ -226,3 +228,15 @@ def test_the_predictions_bag_and_export_of_88a7099_keep_their_meaning(releases, 
 
     monkeypatch.setenv("XDG_STATE_HOME", str(releases / "88a7099/state"))  # which has its split
     assert "mIoU 0.2776" in cli("evaluate", "88a7099/model.onnx", "--root", "format1/scans")
+
+
+def test_no_stored_file_depends_on_an_installed_preset(releases, cli, monkeypatch):
+    cli("init", "format1/scans", "-o", "today")
+    files = [(f"{folder}/arch.yaml", f"{folder}/data.yaml") for folder in ("88a7099/own", "today")]
+    before = [load_config(*pair) for pair in files]
+    presets = shutil.copytree(migrate.PRESETS, releases / "presets")
+    small = presets / "arch/small.yaml"
+    small.write_text(small.read_text().replace("[log_range,", "[log_range, elevation,"))
+    monkeypatch.setattr(migrate, "PRESETS", presets)
+    assert "elevation" in load_config("small", "nuscenes").sensor.features
+    assert [load_config(*pair) for pair in files] == before

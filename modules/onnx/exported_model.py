@@ -17,8 +17,9 @@ from rangeseg.common.errors import UserError, reading
 from rangeseg.common.outputs import digest
 from rangeseg.config.arch import Arch
 from rangeseg.config.data import NO_LABEL
-from rangeseg.config.load import Config, restore_config
+from rangeseg.config.load import Config, effect_of, restore_config
 from rangeseg.config.migrate import FORMAT, lift_export
+from rangeseg.config.schema import Affects
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.identity import without_names
@@ -167,13 +168,6 @@ def read_exported(path: Path, content: bytes) -> ExportedModel:
         )
 
 
-# These say only how a file is read. The architecture's other keys are part of the graph.
-READING_KEYS = {
-    f"dataset.sensor.{key}"
-    for key in ("name", "columns", "value_type", "intensity_field", "ring_field")
-}
-
-
 class OnnxLabeller(Labeller):
     """A labeller whose graph takes the scan's own values, and does all the work."""
 
@@ -196,8 +190,9 @@ class OnnxLabeller(Labeller):
     def _refuse_changes(self) -> None:
         """Refuse an override of a key that is fixed in the graph, as it could have no effect."""
         exported, asked = self.exported.config, self.config
-        keys = [key for key, _, _ in exported.differences(asked) if key not in READING_KEYS]
+        keys = [key for key, _, _ in exported.differences(asked, Affects.COURSE)]
         fixed = [key for key in keys if key.partition(".")[0] in Arch.model_fields]
+        fixed = [key for key in fixed if effect_of(key) != Affects.READING]
         if exported.sensor.has_intensity != asked.sensor.has_intensity:
             fixed.append("dataset.sensor.intensity_field")
         if not np.array_equal(ClassMap(exported.data).ignored, self.classes.ignored):

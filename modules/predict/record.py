@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +12,13 @@ from rangeseg.common import files
 from rangeseg.common.errors import reading
 from rangeseg.config.load import restore_config
 from rangeseg.config.migrate import FORMAT, lift_prediction_record
+from rangeseg.config.schema import Affects
 from rangeseg.dataset.provenance import RECORD
 
 # The entries of a running job, one on each line. They survive if it is killed. Each rank has its
 # own file, since a network's file system would mix up what several machines append.
 JOURNAL = ".rangeseg.journal"
 LABEL_FILES = "label"  # the value of --format that gives no clouds
-# These keys cannot change a label. Any other key might. The settings have the actual precision.
-HARMLESS = (
-    *("name", "layout", "root", "topic", "*label_*", "split.*", "skip_unlabelled", "scor*"),
-    *("allow_overlap", "classes.names", "classes.colors", "classes.ids", "content", "logging.*"),
-    *("dataset.sensor.name", "train.precision", "train.workers", "train.cpu_speedups"),
-)
 
 
 class Entry(NamedTuple):
@@ -102,12 +96,11 @@ class Record:
         return [name for name in own if own[name] != theirs[name]]
 
     def _labelling(self) -> dict[str, Any]:
-        keys = restore_config(self.config, RECORD).flat()
         return {
             "weights": self.weights,
             "precision": self.settings["precision"],
             "--fuse, the poses, the drive or its labelled frames": self.settings.get("drive"),
             "the models' sensors or post-processing": self.settings.get("members"),
             "--format": self.file_format,
-            **{k: v for k, v in keys.items() if not any(fnmatch(k, name) for name in HARMLESS)},
+            **restore_config(self.config, RECORD).flat(Affects.READING),
         }

@@ -147,4 +147,4 @@ def _planned_config(request: Request) -> Config:
     facts = folder.newest_whole()[1].facts
     if given := request.given_config(facts.preset_format):
         return given
-    return resumed_config(facts, folder.path, None, request.overrides, request.root_path)
+    return resumed_config(facts, folder.path, None, request)

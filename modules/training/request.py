@@ -15,6 +15,7 @@ from rangeseg.config.load import Config, Overrides
 from rangeseg.config.migrate import FORMAT
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.configure import configure
+from rangeseg.modules.networks import configured_traits
 from rangeseg.modules.user_code import Given, UserCode, given_by, load_user_code
 
 Place = str | Path
@@ -72,6 +73,10 @@ class Request:
             preset_format,
         )
         return config if self.seed is None else config.changed({"train.seed": self.seed})
+
+    def network_keys(self, config: Config) -> tuple[str, ...]:
+        """Return the keys of the section `network` that the run's network reads."""
+        return configured_traits(config, *given_by("--network", self.code)).keys
 
     def run_name(self) -> str:
         if self.resume == "auto" and not self.name:

@@ -1,65 +1,38 @@
 """Checks that a resumed run is still the same run: in its keys, its scans and its user code."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatch
 from pathlib import Path
 
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.text import listed
-from rangeseg.config.data import ROOTS
-from rangeseg.config.load import Config, Overrides, restore_config
-from rangeseg.config.unused_keys import why_unused
+from rangeseg.config import migrate
+from rangeseg.config.load import Config, restore_config
+from rangeseg.config.schema import Affects
+from rangeseg.config.unused_keys import why_unused, without_unread_keys
 from rangeseg.dataset.identity import KnownScans
 from rangeseg.dataset.sampling.epoch_plan import check_accumulation
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.checkpoint import CodeRecord, RunFacts
 from rangeseg.modules.checkpoint.run_folder import CODE_LISTING
+from rangeseg.modules.training.request import Request
 from rangeseg.modules.user_code import UserCode, given_by
 
-# A change to these is recorded, since it changes what the run learns.
-LEARNING_RATE = ("optimizer.schedule", "optimizer.cosine.*", "optimizer.decay.*", "*.one_cycle.*")
-CHANGEABLE = (
-    *LEARNING_RATE,
-    *ROOTS,
-    "split.test",
-    "skip_unlabelled",
-    "allow_overlap",
-    "score_no_returns",
-    "train.max_epochs",
-    "train.patience",
-    "train.max_skipped",
-    "train.accumulate",
-    "train.sync_bn",
-    "train.precision",
-    "train.compile",
-    "train.cpu_speedups",
-    "train.workers",
-    "train.validate_epochs",
-    "logging.*",
-)
-# These may gain entries, as when a scan turns out to hold an id that they lack.
-EXTENSIBLE = ("classes.ids", "classes.colors")
 
-
-def resumed_config(
-    facts: RunFacts,
-    run: Path,
-    given: Config | None,
-    overrides: Overrides,
-    root: Path | None,
-) -> Config:
+def resumed_config(facts: RunFacts, run: Path, given: Config | None, request: Request) -> Config:
     """Return a run's configuration with the user's changes, and refuse those that alter the run."""
     stored = restore_config(facts.config, str(run))
     moved = (run / facts.relative_root).resolve()
     if not Path(stored.data.root or ".").is_dir() and moved.is_dir():
         stored = stored.with_data(root=str(moved))  # the scans have moved along with the run
-    config = given or stored.changed(overrides, root)
-    config = _with_measurements(config, stored)
+    config = given or stored.changed(request.overrides, request.root_path)
+    stored, config = (without_unread_keys(c, request.network_keys(c)) for c in (stored, config))
+    kept = migrate.data_keys_of_run(facts.config["data"], facts.preset_format)
+    config = _with_measurements(config.with_data(**kept), stored)
     problems = [
         f"{key} is {old} in {run}, and cannot become {new} on resume."
-        for key, old, new in stored.differences(config)
-        if not any(fnmatch(key, pattern) for pattern in CHANGEABLE)
-        and not (key in EXTENSIBLE and old.items() <= new.items())
+        for key, old, new in stored.differences(config, Affects.TRAINING)
+        # The classes may gain ids, as when a scan turns out to hold one that they lack.
+        if not (key == "classes.ids" and old.items() <= new.items())
     ]
     refuse(problems, f"Start a new run from its weights instead: -p {run}")
     if config.arch.train.accumulate != stored.arch.train.accumulate:
@@ -71,7 +44,7 @@ def changes_of_rate(facts: RunFacts, config: Config, step: int) -> list[str]:
     """Return a line for each key of the learning rate that changes as a run resumes."""
     changes = []
     for key, old, new in restore_config(facts.config, "the run").differences(config):
-        if any(fnmatch(key, pattern) for pattern in LEARNING_RATE):
+        if key.startswith("optimizer."):
             if why := why_unused(key, config.arch):
                 raise UserError(f"{key} has no effect {why}. Leave it as it was.")
             changes.append(f"{key} from {old} to {new} after step {step}")
@@ -80,8 +53,6 @@ def changes_of_rate(facts: RunFacts, config: Config, step: int) -> list[str]:
 
 def _with_measurements(config: Config, stored: Config) -> Config:
     """Fill what `config` leaves open with the values that were measured when the run began."""
-    if config.data.scoring == "present":  # the default of own data, and not yet in every run
-        config = config.with_data(scoring=stored.data.scoring)
     if not config.data.content:
         config = config.with_data(content=stored.data.content)
     if config.sensor.rows_are_given and not config.sensor.knows_beams:

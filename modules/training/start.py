@@ -15,7 +15,7 @@ from rangeseg.common.outputs import digest
 from rangeseg.common.streams import in_batches, in_threads, spread
 from rangeseg.config.load import Config, restore_config
 from rangeseg.config.migrate import FORMAT
-from rangeseg.config.unused_keys import refuse_unused_keys
+from rangeseg.config.unused_keys import refuse_unused_keys, without_unread_keys
 from rangeseg.dataset.identity import (
     KnownScans,
     copies_among,
@@ -40,7 +40,6 @@ from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
 from rangeseg.modules.losses.user_terms import with_user_terms
-from rangeseg.modules.networks import configured_traits
 from rangeseg.modules.networks.pretrained import check_pretrained, in_form_of
 from rangeseg.modules.training.budget import Budget
 from rangeseg.modules.training.request import Request
@@ -90,10 +89,11 @@ def _given_config(request: Request, preset_format: int = FORMAT) -> Config | Non
 def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     folder.refuse_if_used()
     check_accumulation(config.arch.train)
-    refuse_unused_keys(config, configured_traits(config, *given_by("--network", request.code)).keys)
+    refuse_unused_keys(config, request.network_keys(config))
     pretrained = open_checkpoint(request.pretrained) if request.pretrained else None
     if pretrained and pretrained.config:
         config = in_form_of(pretrained.config, config, request.overrides)
+    config = without_unread_keys(config, request.network_keys(config))
     warnings = check_pretrained(pretrained, config) if pretrained else []
     if request.minutes and (other := request.as_long_as):
         budget = Budget.stored_in(other.newest_whole()[1].facts, other.path, request.minutes)
@@ -120,7 +120,7 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
     if request.minutes:
         budget = Budget.stored_in(earlier, folder.path, request.minutes)
         given = given and budget.applied_to(given)
-    config = resumed_config(earlier, folder.path, given, request.overrides, request.root_path)
+    config = resumed_config(earlier, folder.path, given, request)
     changes = changes_of_rate(earlier, config, step)
     splits = [find_scans(config.data, split, missing_ok=True) for split in ("train", "valid")]
     start, notes = _with_known_scans(folder, config, splits, earlier), []

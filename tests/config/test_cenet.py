@@ -5,8 +5,7 @@ import yaml
 
 from rangeseg import UserError
 from rangeseg.config import cenet, yaml_io
-from rangeseg.config.arch import Arch
-from rangeseg.config.load import all_keys, load_config
+from rangeseg.config.load import load_config
 from rangeseg.dataset.classes import ClassMap
 
 # Every key of 0.1.0's manual that has moved, with a value that is not its default.
@@ -70,11 +69,13 @@ def test_every_former_key_sets_its_successor(tmp_path, route):
     arch, data = tmp_path / "arch.yaml", tmp_path / "data.yaml"
     arch.write_text(yaml.dump(tree))
     data.write_text(TABLES + (yaml.dump({route: tree}) if route == "arch_defaults" else ""))
-    settings = [f"{key}={value}" for key, (_, value) in MOVED.items()] if route == "--set" else []
+    # A command takes CENet's spelling, and only a stored file that of 0.1.0 too.
+    moved = {k: v for k, v in MOVED.items() if route != "--set" or cenet.our_key(k) != k}
+    assert len(moved) > 20
+    settings = [f"{key}={value}" for key, (_, value) in moved.items()] if route == "--set" else []
     config = load_config(arch if route == "file" else None, data, settings)
     changed = {key: new for key, _, new in load_config(None, "nuscenes").differences(config)}
-    assert {key: changed[key] for key, _ in MOVED.values()} == dict(MOVED.values())
-    assert {cenet.our_key(key) for key in MOVED} <= set(all_keys(Arch))
+    assert {key: changed[key] for key, _ in moved.values()} == dict(moved.values())
 
 
 @pytest.mark.parametrize(
@@ -107,10 +108,9 @@ def test_a_message_names_the_key_as_it_was_typed(setting, message):
         load_config("res", "semantic-kitti", [setting])
 
 
-def test_one_term_changes_in_either_spelling():
-    for key in ("train.losses.dice", "Loss.Terms.dice"):
-        terms = load_config("small", "nuscenes", [f"{key}=2"]).arch.loss.terms
-        assert terms == {"cross_entropy": 1, "lovasz": 1.5, "dice": 2}
+def test_one_term_changes():
+    terms = load_config("small", "nuscenes", ["Loss.Terms.dice=2"]).arch.loss.terms
+    assert terms == {"cross_entropy": 1, "lovasz": 1.5, "dice": 2}
 
 
 def test_the_six_tables_become_classes(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +10,16 @@ from rangeseg.common.files import natural
 from rangeseg.common.outputs import digest
 from rangeseg.common.text import warn
 from rangeseg.config.load import Config, restore_config
+from rangeseg.config.schema import Affects
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.evaluation.compare.results import Result, without_seed
 
-# Keys that change where a run's files lie, what it logs or how fast it is, but not what it learns.
-INCIDENTAL = (
-    *("name", "*root", "split.test", "classes.colors", "dataset.sensor.name"),
-    *("train.seed", "train.workers", "train.compile", "train.cpu_speedups", "train.max_skipped"),
-    "logging.*",
-)
 
-
-def _relevant(keys: dict[str, Any]) -> dict[str, Any]:
-    """Return the keys that are not incidental, with their values as a JSON file would hold them."""
-    kept = {key: keys[key] for key in keys if not any(fnmatch(key, p) for p in INCIDENTAL)}
-    return json.loads(json.dumps(kept))
+def _as_in_json(keys: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys but for the seed, with their values as a JSON file would hold them."""
+    return json.loads(json.dumps({key: keys[key] for key in keys if key != "train.seed"}))
 
 
 def digest_of_scans(keys: Iterable[str]) -> str:
@@ -37,7 +29,7 @@ def digest_of_scans(keys: Iterable[str]) -> str:
 
 def settings_of(config: Config, facts: RunFacts) -> dict[str, Any]:
     """Return a run's keys with their values, and digests of its code and its data."""
-    settings = _relevant(config.flat())
+    settings = _as_in_json(config.flat(Affects.COURSE))
     settings["-p"] = facts.pretrained[:8] if facts.pretrained else None
     for flag in sorted({record.flag for record in facts.user_code}):
         names = [str(record) for record in facts.user_code if record.flag == flag]
@@ -56,8 +48,9 @@ def run_behind(model: SavedModel, scored_with: Config) -> dict[str, Any] | None:
     facts = Checkpoint.read(model.path).facts
     config = restore_config(facts.config, str(model.path))
     settings = settings_of(config, facts)
-    changes = {key: value for key, _, value in model.configured().differences(scored_with)}
-    settings |= {f"--set {key}": value for key, value in _relevant(changes).items()}
+    differences = model.configured().differences(scored_with, Affects.COURSE)
+    changes = {key: value for key, _, value in differences}
+    settings |= {f"--set {key}": value for key, value in _as_in_json(changes).items()}
     settings["aliases"] = {c.name: list(c.aliases) for c in scored_with.data.classes if c.aliases}
     # The best epochs of some seeds are not to be averaged with the last epochs of others.
     is_in_run = RunFolder(model.path.parent).resumable

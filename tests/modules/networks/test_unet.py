@@ -78,8 +78,10 @@ def test_keys_that_do_not_go_together_are_refused(setting, message):
 
 @pytest.mark.slow
 def test_a_checkpoint_from_before_the_last_width_keeps_the_stride_of_its_run(streets, tmp_path):
-    widths = "train={column_stride: 0, max_epochs: 1, epoch_steps: 1, widths: {1: 128, 2: 1024}}"
-    run = train("small", streets, logs=tmp_path, overrides=[*QUICK, widths])
+    widths = "train={max_epochs: 1, epoch_steps: 1, widths: {1: 128, 2: 1024}}"
+    run = train(
+        "small", streets, logs=tmp_path, overrides=[*QUICK, widths, "network.column_stride=0"]
+    )
     config = open_checkpoint(run.folder).configured()
     assert config.sensor.img_prop.width == 128
     assert build_network(config).stride == 2  # 0.7 degrees of 1,024 columns
@@ -170,11 +172,9 @@ def test_small_takes_the_form_of_a_pretrained_model_without_voxels(streets, tmp_
     assert train("small", streets, overrides=settings, **again).finished
 
 
-def test_init_names_small_and_writes_only_what_it_has_measured_or_was_told(cli, streets, tmp_path):
+def test_init_writes_the_keys_of_small_with_what_it_was_told(cli, streets, tmp_path):
     cli("init", streets.parent, "-o", "own", "--set", "train.seed=7")
-    written = yaml.safe_load((tmp_path / "own/arch.yaml").read_text())
-    assert written["preset"] == "small" and written["train"] == {"seed": 7}
-    assert "post" not in written and "features" not in written["dataset"]["sensor"]
+    assert "preset" not in yaml.safe_load((tmp_path / "own/arch.yaml").read_text())
     config = load_config(tmp_path / "own/arch.yaml", tmp_path / "own/data.yaml")
     assert config.arch.train == load_config("small", "nuscenes", ["train.seed=7"]).arch.train
     other = configure(tmp_path / "own/arch.yaml", "nuscenes", ["network.name=res"])

@@ -10,7 +10,8 @@ pytest.importorskip("onnxscript")
 def small(streets, tmp_path_factory):
     """A run of `small` that unfolds its rows, and takes its columns in groups."""
     settings = [
-        "train={channels: 8, max_epochs: 1, epoch_steps: 80, workers: 0, precision: fp32}",
+        "network.channels=8",
+        "train={max_epochs: 1, epoch_steps: 80, workers: 0, precision: fp32}",
         "network.column_stride=2",
         "dataset.sensor={rows: unfold, img_prop: {width: 128, height: 64}}",
     ]

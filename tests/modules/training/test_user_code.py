@@ -204,3 +204,13 @@ def test_an_earlier_experiment_of_the_process_is_no_part_of_a_run(start, tmp_pat
     start("--network", "own_model.py:Net", name="c")
     listings = [(tmp_path / "logs" / name / "user_code.json").read_text() for name in "ac"]
     assert listings[0] == listings[1] and "own_terms" not in listings[0]
+
+
+def test_keys_of_a_whole_file_that_the_network_does_not_read_part_no_runs(start, cli, tmp_path):
+    start(name="built-in")
+    files = ["-c", "logs/built-in/arch.yaml", "-d", "logs/built-in/data.yaml"]
+    cli("train", *files, "--network", "own_model.py:Net", "-n", "a", "--set", "train.seed=1")
+    start("--network", "own_model.py:Net", name="b")
+    cli("compare", "logs/a", "logs/b", "--json", "table.json")
+    (group,) = json.loads((tmp_path / "table.json").read_text())["groups"]
+    assert group["seeds"] == [0, 1]

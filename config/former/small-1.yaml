@@ -1,0 +1,47 @@
+# The preset as format 1 had it, for the runs that name it. Never edit this file.
+format: 2
+network:
+  name: unet
+  channels: 16
+  blocks: [1, 1, 1, 1]
+  voxel_size: 0
+  activation: ReLU
+loss:
+  terms:
+    cross_entropy: 1
+    lovasz: 1.5
+  aux_weight: 0.4
+  pixels: 2048
+  weight_epsilon: 0.1
+optimizer:
+  name: muon
+  weight_decay: 0.3
+  decay_norms: true
+  schedule: one_cycle
+  one_cycle:
+    max_lr: 0.01
+    warmup: 0.1
+train:
+  max_epochs: 10
+  epoch_steps: 400
+  batch_size: 2
+  workers: 1
+  crop: 0.25
+  augment:
+    probability: 1
+    drop: 0.1
+    shift: 0
+    rotate: 0
+    scale: 0.2
+    intensity_scale: 0.3
+    intensity_drop: 0.1
+    objects: 0
+    polar_swap: 0.5
+    laser_mix: 0.5
+post:
+  method: smooth
+dataset:
+  sensor:
+    wrap: true
+    features: [log_range, intensity, height_above_ground, reach_step_up, reach_step_down, reach_step_left,
+      reach_step_right, z_step_up, z_step_down, slope_up, slope_down, roughness]
