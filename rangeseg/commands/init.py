@@ -11,7 +11,6 @@ def declare(parser: Parser) -> None:
     parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder, or a bag")
     parser.output("DIR", "where to write")
     parser.flag("-c", "--arch", help="preset or file to start from, such as large (default: small)")
-    parser.switch("--class-table", "with --update: turn six tables of classes into one")
     parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
     parser.shared("--ignore", "--poses", "--topic", "--set")
 
@@ -37,4 +36,4 @@ def run(flags: Namespace) -> None:
         if getattr(flags, name):
             flag = "-c" if name == "arch" else f"--{name}"
             raise UserError(f"--update keeps what the files say. Leave out {flag}, and edit them.")
-    update(root, output, flags.ignore, flags.poses, one_table=flags.class_table)
+    update(root, output, flags.ignore, flags.poses)

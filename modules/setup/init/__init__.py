@@ -18,7 +18,7 @@ from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.setup.image_costs import RayCounts, count_rays
-from rangeseg.modules.setup.init.new_scans import Memory
+from rangeseg.modules.setup.init.new_scans import MEMORY, remember_scans
 from rangeseg.modules.setup.init.propose import Draft, propose
 
 DEFAULT_RECIPE = "small"
@@ -48,7 +48,8 @@ def init(
     losses = _losses(config, draft.train)
     for name, text in render(config, output).items():
         outputs.deliver(output / name, text)
-    Memory().write(output, config, draft.labelled)
+    (output / MEMORY).unlink(missing_ok=True)  # that of the files which were replaced
+    remember_scans(output, config, draft.labelled)
 
     if not config.sensor.has_intensity:
         warn("the scans have no intensity. If a field holds it, set dataset.sensor.intensity_field")

@@ -60,8 +60,8 @@ class DataFile:
         if not self.has(key):
             self.set(key, {})
         table = self.tree[_spelling(self.tree, key)]
-        present = {int(str(own)) for own in table}
-        table.update({own: _styled(value) for own, value in entries.items() if own not in present})
+        present = {int(str(number)) for number in table}
+        table.update({n: _styled(value) for n, value in entries.items() if n not in present})
 
     def add_class(self, entry: ClassEntry, index: int) -> None:
         """Append a class, in the form in which the file has its others."""
@@ -74,19 +74,16 @@ class DataFile:
             for key, entries in cenet.tables_of([entry], index).items():
                 self.add_to_table(key, entries)
 
-    def add_to_split(self, split: str, before: list[str], entries: list[str]) -> None:
-        splits = self.tree.get(_spelling(self.tree, "split")) or {}  # a preset may hold them
-        key = _spelling(splits, split)
-        if isinstance(splits.get(key), list):
-            splits[key].extend(entries)
-        else:
-            self.set_split(split, [*before, *entries])
-
-    def set_split(self, split: str, entries: list[str]) -> None:
-        if not self.has("split"):
+    def set_split(self, split: str, before: list[str], entries: list[str]) -> None:
+        """Give a split new `entries`. If those only extend its list, that keeps its comments."""
+        if not self.has("split"):  # a preset may hold them
             self.set("split", {})
         splits = self.tree[_spelling(self.tree, "split")]
-        splits[_spelling(splits, split)] = _styled(entries)
+        key = _spelling(splits, split)
+        if isinstance(splits.get(key), list) and entries[: len(before)] == before:
+            splits[key].extend(entries[len(before) :])
+        else:
+            splits[key] = _styled(entries)
 
     def save(self) -> None:
         """Write the edited file in the place of the old one, but only if it still loads."""

@@ -1,33 +1,32 @@
 """`init --update`: new scans and ids go into a data file, and all else in it stays."""
 
-import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from rangeseg.common import files
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.streams import spread
 from rangeseg.common.text import counted, listed, say
 from rangeseg.config import cenet
-from rangeseg.config.data import MAX_CLASSES, Data
+from rangeseg.config.data import MAX_CLASSES
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.edited import field_names
 from rangeseg.dataset.layouts.list_files import is_list_file
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef
-from rangeseg.dataset.sensor.statistics import CONTENT_SCANS
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.setup.init.data_file import DataFile
 from rangeseg.modules.setup.init.discover import discover_layout, ids_to_ignore, new_class
-from rangeseg.modules.setup.init.new_scans import Memory, changed_splits, scans_of
+from rangeseg.modules.setup.init.new_scans import (
+    changed_splits,
+    known_scans,
+    remember_scans,
+    scans_of,
+)
 from rangeseg.modules.setup.init.propose import NO_CLASSES, Draft, find_labels, share_out
 
 
-def update(
-    root: Path, folder: Path, ignore: Sequence[int], poses: Path | None, *, one_table: bool
-) -> None:
+def update(root: Path, folder: Path, ignore: Sequence[int], poses: Path | None) -> None:
     """Add the new scans and ids below `root` to the data file in `folder`."""
     arch, data = folder / "arch.yaml", folder / "data.yaml"
     for path in (arch, data):
@@ -43,12 +42,11 @@ def update(
             f"{data} chooses its scans by a list or a share. Add new ones to it by hand."
         )
 
-    memory = Memory.read(folder)
     notes: list[str] = []
     if config.plain()["data"]["classes"] == NO_CLASSES:
         config, changes = _first_labels(config, root, file, ignore, poses)
     else:
-        config, changes, notes = _add_scans(config, root, file, memory, poses)
+        config, changes, notes = _add_scans(config, root, file, known_scans(folder), poses)
     truth = Truth.of(Reader(config), scans_of(config, ("train", "valid")))
     refuse(list(truth.faults.values()))
     config, of_classes = _add_ids(config, file, truth, ignore)
@@ -57,27 +55,12 @@ def update(
     if len(labelled) < len(truth.refs) and not config.data.skip_unlabelled:
         file.set("skip_unlabelled", True)
         changes.append("some scans have no labels; skip_unlabelled: true passes over them")
-    if one_table and not file.has("classes"):
-        _write_classes(config.data, file, one_table=True)
-        # The table has no place for the names of merged ids, or for the comments among them.
-        before = shutil.copy2(data, files.unused(data.with_name(f"{data.name}.bak")))
-        changes.append(f"the classes are now one table; {before} has the six")
     if changes:
         file.save()
-    memory.write(folder, config, labelled)
+    remember_scans(folder, config, labelled)
     say(
         "\n".join([*changes, *notes, f"Updated {data}." if changes else f"{data} needs no change."])
     )
-
-
-def _write_classes(data: Data, file: DataFile, *, one_table: bool) -> None:
-    if one_table:
-        for key in (*cenet.ClassTables.model_fields, "content"):
-            file.remove(key)
-        file.set("classes", [entry.plain() for entry in data.classes])
-        return
-    for key, table in cenet.tables_of(data.classes).items():
-        file.set(key, table)
 
 
 def _set_root(file: DataFile, root: Path) -> None:
@@ -101,13 +84,15 @@ def _first_labels(
         if value != before["data"][key] and key != "classes":
             file.set(key, value)
     _set_root(file, root)
-    _write_classes(config.data, file, one_table=file.has("classes"))
+    for key in (*cenet.ClassTables.model_fields, "content"):
+        file.remove(key)
+    file.set("classes", [entry.plain() for entry in config.data.classes])
     names = ", ".join(ClassMap(config.data).names)
     return config, [f"{counted(len(labelled), 'scan')} with labels", f"classes: {names}"]
 
 
 def _add_scans(
-    config: Config, root: Path, file: DataFile, memory: Memory, poses: Path | None
+    config: Config, root: Path, file: DataFile, known: set[str], poses: Path | None
 ) -> tuple[Config, list[str], list[str]]:
     """Return the new configuration, and lines on its changes and on the scans left out."""
     changes = []
@@ -120,15 +105,13 @@ def _add_scans(
         _set_root(file, root)
         config = config.changed({}, root)
         changes.append(f"the root is now {root}")
-    splits, notes = changed_splits(config, memory, poses)
+    splits, notes = changed_splits(config, known, poses)
     for split, entries in splits.items():
-        before = getattr(config.data.split, split)
-        if entries[: len(before)] != before:
-            file.set_split(split, entries)
-            changes.append(f"{split} keeps the scans that it had: {listed(entries)}")
-        elif new := entries[len(before) :]:
-            file.add_to_split(split, before, new)
-            changes.append(f"new in {split}: {listed(new)}")
+        if entries != (before := getattr(config.data.split, split)):
+            file.set_split(split, before, entries)
+            added = listed([entry for entry in entries if entry not in before])
+            is_extended = entries[: len(before)] == before
+            changes.append(f"new in {split}: {added}" if is_extended else f"{split} keeps {added}")
     return config.changed({"split": splits}), changes, notes
 
 
@@ -150,7 +133,7 @@ def _add_ids(
     config: Config, file: DataFile, truth: Truth, ignore: Sequence[int]
 ) -> tuple[Config, list[str]]:
     """Add a class for each new id. They come last, so that the others keep their numbers."""
-    reader, refs = truth.reader, truth.true()
+    reader = truth.reader
     ids, ignored = truth.ids(), ids_to_ignore(truth, ignore)
     _refuse_positions(truth, config.data.class_of_id)
     known = config.data.class_of_id
@@ -160,25 +143,15 @@ def _add_ids(
     if reader.classes.count + len(new) > MAX_CLASSES:
         raise UserError(f"the labels hold {len(new):,} new ids, and the limit is 1,024 classes.")
 
-    for index, raw_id in enumerate(new, reader.classes.count):
-        config = _with_class(config, file, raw_id, index, raw_id in ignored)
+    classes, changes = list(config.data.classes), []
+    for raw_id in new:
+        entry = new_class(raw_id, len(classes), raw_id in ignored)
+        if any(other.name == entry.name for other in classes):
+            entry = entry.model_copy(update={"name": f"{entry.name}_{raw_id}"})
+        file.add_class(entry, len(classes))
+        classes.append(entry)
+        changes.append(f"new id {raw_id}, named {entry.name}")
     if new and config.data.content:
-        file.add_to_table("content", _shares(config, refs, new))
-    added = config.data.classes[reader.classes.count :]
-    return config, [f"new id {entry.ids[0]}, named {entry.name}" for entry in added]
-
-
-def _with_class(config: Config, file: DataFile, raw_id: int, index: int, ignored: bool) -> Config:
-    """Add a class for one id to the file and to the configuration."""
-    entry = new_class(raw_id, index, ignored)
-    if any(other.name == entry.name for other in config.data.classes):
-        entry = entry.model_copy(update={"name": f"{entry.name}_{raw_id}"})
-    file.add_class(entry, index)
-    return config.with_data(classes=[*config.data.classes, entry])
-
-
-def _shares(config: Config, refs: list[ScanRef], ids: list[int]) -> dict[int, float]:
-    """Measure the `content` of these ids, in the file's own unit, which may be counts."""
-    counts = Reader(config).class_counts(spread(refs, CONTENT_SCANS)).sum(0)
-    scale = sum(config.data.content.values()) / max(counts.sum(), 1)
-    return {i: float(f"{counts[config.data.class_of_id[i]] * scale:.6g}") for i in ids}
+        file.set("content", {})
+        changes.append("content lacked those ids, and is now left for training to measure")
+    return config.with_data(classes=classes), changes

@@ -94,15 +94,16 @@ def test_the_first_labels_after_a_start_without_any(cli, tmp_path, form):
     assert "2 to train, 1 to validate" in cli("train", *BOTH)
 
 
-def test_six_tables_become_one(cli, tmp_path):
-    for number in range(2):
-        add_scan(tmp_path, str(number))
-    init(cli, tmp_path, one_table=False)
-    before, text = data_of(tmp_path), (tmp_path / "own/data.yaml").read_text()
-    cli(*UPDATE, "--class-table")
-    assert (tmp_path / "own/data.yaml.bak").read_text() == text
-    assert "learning_map" not in (tmp_path / "own/data.yaml").read_text()
-    assert data_of(tmp_path).classes == before.classes
+def test_a_removed_scan_stays_out_and_a_validation_folder_gains_no_scan(cli, tmp_path):
+    for name in ("a/100", "a/300", "b/500"):
+        add_scan(tmp_path, name)
+    cli(*INIT)
+    file = tmp_path / "own/data.yaml"
+    file.write_text(file.read_text().replace("train: [a]", "train: [a/100.bin]"))
+    add_scan(tmp_path, "b/900")
+    assert "as you have removed them: a/300.bin" in cli(*UPDATE)
+    assert names_in(tmp_path, "train") == ["a/100", "b/900"]
+    assert names_in(tmp_path, "valid") == ["b/500"]
 
 
 def test_a_new_sequence(own_streets, cli, tmp_path):
