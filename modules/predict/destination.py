@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Destination:
-    """The flags -o, --format, --confidence, --probabilities, --ply, --html and --overwrite."""
+    """The flags -o, --format, --confidence, --probabilities, --html and --overwrite."""
 
     output: Path
     wanted: Wanted = field(default_factory=Wanted)
@@ -66,7 +66,7 @@ class Destination:
                 )
 
     def _check_bag(self, inputs: Sequence[Path], submission: Path | None) -> None:
-        flags = {"--zip": submission, "--format": self.wanted.clouds, "--ply": self.wanted.ply}
+        flags = {"--zip": submission, "--format": self.wanted.clouds}
         flags["--probabilities"] = self.wanted.probabilities
         if flag := next((flag for flag, value in flags.items() if value), None):
             raise UserError(f"{flag} is for a folder, and {self.output} is a bag. Leave it out.")

@@ -34,7 +34,6 @@ class Wanted:
 
     format: str = LABEL_FILES  # or the suffix of a cloud, which then takes their place
     confidence: bool = False
-    ply: bool = False
     probabilities: bool = False
 
     @property
@@ -73,7 +72,6 @@ class PredictJob:
             "labels": labels,
             "confidence": labels.with_suffix(".confidence.npy"),
             "probabilities": labels.with_suffix(".probabilities.npy"),
-            "ply": labels.with_suffix(".labelled.ply"),
         }
 
     def _name(self, path: Path) -> str:
@@ -206,7 +204,7 @@ class PredictJob:
         if kind in ("confidence", "probabilities"):
             np.save(buffer := io.BytesIO(), getattr(finished, kind))
             return buffer.getvalue()
-        file_format = "ply" if kind == "ply" else self.wanted.format
+        file_format = self.wanted.format
         extras = {"confidence": confidence}
         if file_format == "ply":
             extras |= zip(("red", "green", "blue"), classes.colours[labels].T, strict=True)

@@ -12,8 +12,6 @@ def declare(parser: Parser) -> None:
     parser.flag("model", type=Path, help="checkpoint or run folder")
     parser.output("FILE", "the ONNX file")
     parser.switch("--image", "write the network alone, from a range image to its logits")
-    parser.switch("--points", "write the whole pipeline, from points to labels (the default)")
-    parser.switch("--confidence", "give each point's confidence (the default)")
     parser.flag("--sample", type=Path, metavar="SCAN", help="check the file on this scan")
     parser.switch("--int8", "quantise the network, and score it before and after")
     parser.flag(
@@ -46,8 +44,6 @@ def run(flags: Namespace) -> None:
     for name in ("calibrate", "max_loss", "runtime", "topic"):
         if getattr(flags, name) not in (None, []) and not flags.int8:
             raise UserError(f"--{name.replace('_', '-')} is for --int8. Add that, or leave it out.")
-    if flags.image and (flags.points or flags.confidence):
-        raise UserError("--points and --confidence are for the point form. Leave out --image.")
     max_loss = 1 if flags.max_loss is None else flags.max_loss
     int8 = Int8Options(flags.calibrate, flags.topic, max_loss, flags.runtime)
     export(

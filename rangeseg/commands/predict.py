@@ -17,7 +17,6 @@ def declare(parser: Parser) -> None:
     parser.flag("--html", type=Path, metavar="FILE", help="show the drive and the least sure scans")
     parser.switch("--confidence", "also write each point's confidence")
     parser.switch("--probabilities", "also write each point's probability of every class")
-    parser.switch("--ply", "also write the clouds of --format ply")
     parser.flag("--zip", type=Path, metavar="FILE", help="also write the benchmark's submission")
     parser.flag("--method-name", default="rangeseg", metavar="NAME", help="for the leaderboard")
     parser.flag("--pdf-url", default="", metavar="URL", help="the paper, for the leaderboard")
@@ -34,7 +33,7 @@ def run(flags: Namespace) -> int:
     from rangeseg.modules.predict.job import Wanted
     from rangeseg.modules.predict.load_labeller import LabellerOptions
 
-    wanted = Wanted(flags.format, flags.confidence, flags.ply, flags.probabilities)
+    wanted = Wanted(flags.format, flags.confidence, flags.probabilities)
     return on_ranks(
         lambda ranks: predict(
             [flags.model, *flags.inputs],

@@ -15,7 +15,6 @@ def declare(parser: Parser) -> None:
     parser.output("OUT", "folder for the labels, or NAME.mcap for a bag")
     parser.labels_format()
     parser.flag("--html", type=Path, metavar="FILE", help="show the drive and the least sure scans")
-    parser.switch("--ply", "also write the clouds of --format ply")
     parser.flag("-d", "--data", help="without a model: a data file or preset that has the classes")
     parser.shared("--poses", "--ignore", "--set", "--network", "--device", "--runtime", "--topic")
 
@@ -27,7 +26,7 @@ def run(flags: Namespace) -> None:
     from rangeseg.modules.predict.load_labeller import LabellerOptions
 
     # A cloud has the confidence among its fields.
-    wanted = Wanted(flags.format, confidence=flags.format == "label", ply=flags.ply)
+    wanted = Wanted(flags.format, confidence=flags.format == "label")
     propagate(
         flags.drive,
         flags.labelled,

@@ -118,7 +118,7 @@ def test_a_field_and_a_users_loss_train_resume_predict_and_export(
     assert np.mean(mirrored == scan["label"]) > 0.95
 
     runtime = pytest.importorskip("onnxruntime")
-    cli("export", run, "-o", "points.onnx", "--points")
+    cli("export", run, "-o", "points.onnx")
     session = runtime.InferenceSession(tmp_path / "points.onnx")
     assert np.mean(session.run(None, {"points": points.astype("f4")})[0] == labels) > 0.999
     assert json.loads(session.get_modelmeta().custom_metadata_map["columns"])[4] == "reflectivity"

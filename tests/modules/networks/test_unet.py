@@ -142,7 +142,7 @@ def test_small_learns_and_resumes_exactly(small, streets, tmp_path, monkeypatch)
 def test_small_exports_with_its_channels(small, streets, cli, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     tilted = "dataset.sensor.up=[0.1, 0, 1]"
-    cli("export", small.folder, "-o", "small.onnx", "--points", "--set", tilted)
+    cli("export", small.folder, "-o", "small.onnx", "--set", tilted)
     points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
     session = onnxruntime.InferenceSession(tmp_path / "small.onnx")
     wanted = Segmenter.load(small.folder, overrides=[tilted], device="cpu")(points)

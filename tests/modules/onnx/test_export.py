@@ -90,7 +90,7 @@ def test_rings_and_a_mount_go_into_the_graph(trained_res, cli, tmp_path):
         f"dataset.sensor.rings={list(range(16))[::-1]}",
         "dataset.sensor.mount.rotation=[0,5,0]",
     ]
-    cli("export", trained_res, "-o", "m.onnx", "--points", "--set", *settings)
+    cli("export", trained_res, "-o", "m.onnx", "--set", *settings)
     points = np.load(tmp_path / "m.sample.npz")["points"]
     points[::10, 4] = np.resize([-1, np.nan, 16, np.inf], len(points[::10]))  # unknown rings
     wanted = Segmenter.load(trained_res, overrides=settings)(points)
@@ -187,7 +187,7 @@ def test_a_write_into_a_view_is_not_lost(streets, cli, tmp_path):
 
 def test_an_operator_that_openvino_lacks(streets, cli, tmp_path):
     run = trained_with("WithDeterminant", streets, cli, tmp_path)
-    assert "--runtime onnxruntime" in cli("export", *run, "-o", "m.onnx", "--points")
+    assert "--runtime onnxruntime" in cli("export", *run, "-o", "m.onnx")
     assert "Try --runtime onnxruntime" in cli("evaluate", "m.onnx", code=2)
     cli("evaluate", "m.onnx", "--runtime", "onnxruntime")
 
@@ -195,9 +195,7 @@ def test_an_operator_that_openvino_lacks(streets, cli, tmp_path):
 def test_unfolded_rows_on_a_given_sample(trained_res, streets, cli, tmp_path):
     scan = streets.parent / "sequences/01/velodyne/000000.bin"
     settings = [*WHOLE, "dataset.sensor.rows=unfold"]
-    text = cli(
-        "export", trained_res, "-o", "m.onnx", "--points", "--sample", scan, "--set", *settings
-    )
+    text = cli("export", trained_res, "-o", "m.onnx", "--sample", scan, "--set", *settings)
     points = np.load(tmp_path / "m.sample.npz")["points"]
     assert "intensity, image row" in text and np.array_equal(points[:, :4], read_points(scan))
     labels = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"points": points})[0]
@@ -210,7 +208,7 @@ def test_beams_a_unit_and_a_filler_go_into_the_graph(trained_res, streets, cli, 
     beams = (2 - 26 * np.linspace(0, 1, 16) ** 2).round(2).tolist()
     keys = {"rows": "beams", "beams": beams, "xyz_scale": 0.01, "fillers": [[900, 0, 0]]}
     settings = [f"dataset.sensor={json.dumps(keys)}"]
-    cli("export", trained_res, "-o", "m.onnx", "--points", "--set", *settings)
+    cli("export", trained_res, "-o", "m.onnx", "--set", *settings)
     points = np.vstack([scans(streets)[0] * [100, 100, 100, 1], [900, 0, 0, 0]]).astype("f4")
     labels, pixels, _ = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
         None, {"points": points}

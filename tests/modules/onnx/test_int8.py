@@ -19,7 +19,7 @@ def printed_scores(text):
 
 
 def test_the_point_form_in_int8(small, exported, cli, tmp_path):
-    text = cli("export", small, "-o", "m.onnx", "--points", "--int8", "--max-loss", 3)
+    text = cli("export", small, "-o", "m.onnx", "--int8", "--max-loss", 3)
     before, *_, after = printed_scores(text)
     assert before == pytest.approx(evaluate(exported)["miou_present"], abs=1e-4)
     assert after == pytest.approx(evaluate("m.onnx")["miou_present"], abs=1e-4)
@@ -101,7 +101,6 @@ def test_a_sensitive_layer_stays_in_fp32_and_a_lasting_loss_is_refused(
     ("flags", "message"),
     [
         (["--max-loss", 2], "is for --int8"),
-        (["--confidence", "--image"], "Leave out --image"),
         (["--int8", "--max-loss", "nan"], "expected a number"),
         (["--int8", "--calibrate", "nowhere"], "does not exist"),
         (["--int8", "--root", "nowhere"], "needs the model's scans"),

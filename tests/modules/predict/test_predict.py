@@ -74,15 +74,13 @@ def test_api_files_confidence_and_ply_agree(trained, scan, cli, tmp_path):
     points[[0, 7], :3], points[9, 1] = 0, np.nan
     np.save(tmp_path / "one.npy", points)
     (tmp_path / "empty.bin").touch()
-    cli("predict", trained, "one.npy", "empty.bin", "-o", "out", "--confidence", "--ply")
+    cli("predict", trained, "one.npy", "empty.bin", "-o", "out", "--confidence")
     segmenter = Segmenter.load(trained)
     labels, confidence = segmenter(points, confidence=True)
     np.testing.assert_array_equal(labels_in(tmp_path / "out/one.label"), labels)
     np.testing.assert_array_equal(np.load(tmp_path / "out/one.confidence.npy"), confidence)
     cli("predict", trained, "one.npy", "-o", "clouds", "--format", "ply")
-    ply = tmp_path / "out/one.labelled.ply"
-    assert ply.read_bytes() == (tmp_path / "clouds/one.ply").read_bytes()
-    fields = read_fields(ply, kitti().sensor)
+    fields = read_fields(tmp_path / "clouds/one.ply", kitti().sensor)
     np.testing.assert_array_equal(fields["label"], labels)
     colours = np.column_stack([fields[name] for name in ("red", "green", "blue")])
     assert np.unique(colours[labels == 40], axis=0).tolist() == [[255, 0, 255]]
