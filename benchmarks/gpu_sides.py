@@ -124,7 +124,7 @@ class Product:
         for points in self.scans:
             cloud = to_cloud(Scan(points[:, :3], points[:, 3]), self.pipeline.sensor, "scan")
             image = project(cloud.to(self.compute.device), self.pipeline.sensor)
-            self.pipeline.label(image).classes.cpu()
+            self.pipeline.label(image)["classes"].cpu()
         return len(self.scans)
 
 

@@ -25,7 +25,7 @@ def measure(path: Path, method: str) -> tuple[float, float]:
     scores, times = ConfusionMatrix.empty(loaded.classes), []
     for scan, cloud in map(Reader(config).scan_and_cloud, find_scans(config.data, "valid")):
         began = time.perf_counter()
-        classes = loaded.predict(scan, cloud).classes
+        classes = loaded.predict(scan, cloud)["classes"]
         times.append(1000 * (time.perf_counter() - began))
         scores += ConfusionMatrix.of(classes, cloud.classes, loaded.classes)
     return scores.miou_present, median(times)

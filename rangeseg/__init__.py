@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rangeseg.common.errors import UserError
     from rangeseg.modules.evaluation.evaluate import evaluate
+    from rangeseg.modules.inference.stored_network import load_network
     from rangeseg.modules.networks.traits import Traits
     from rangeseg.modules.predict.segmenter import Segmenter
-    from rangeseg.modules.predict.stored_network import load_network
     from rangeseg.modules.training.run import train
 
 __version__ = "0.3.0"
@@ -29,7 +29,7 @@ _HOMES = {
     "Traits": "rangeseg.modules.networks.traits",
     "UserError": "rangeseg.common.errors",
     "evaluate": "rangeseg.modules.evaluation.evaluate",
-    "load_network": "rangeseg.modules.predict.stored_network",
+    "load_network": "rangeseg.modules.inference.stored_network",
     "train": "rangeseg.modules.training.run",
 }
 

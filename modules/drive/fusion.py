@@ -14,13 +14,12 @@ import numpy as np
 
 from rangeseg.common.streams import in_threads
 from rangeseg.dataset.geometry import distinct, moved, voxel_keys
-from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.frame import Frame
 from rangeseg.modules.drive.votes import CLASS_BITS, Tally, as_votes
 from rangeseg.modules.inference.labeller import Labeller
-from rangeseg.modules.inference.predictor import Failures, Finished, Predictor
+from rangeseg.modules.inference.predictor import Failures, LabelledScan, Predictor
 
 # So many frames vote before a frame, and so many after it.
 WINDOW = 10
@@ -50,7 +49,7 @@ class Fused(NamedTuple):
     """A frame of the drive, with the model's own labels and the fused probabilities."""
 
     number: int
-    own: Finished
+    own: LabelledScan
     frame: Frame
     probabilities: np.ndarray  # (M, C). Their sum lacks the model's doubt.
 
@@ -62,10 +61,10 @@ def _sizes(frame: Frame) -> np.ndarray:
     return np.append(bands, 0)[objects.of_cell]
 
 
-def _voter(drive: Drive, own: Finished, cloud: Cloud, count: int) -> Voter:
+def _voter(drive: Drive, own: LabelledScan, count: int) -> Voter:
     """Let the points of a frame vote for their classes, of which there are `count`."""
     assert own.confidence is not None
-    number, frame = drive.index_of[own.ref], Frame.of(cloud, drive.levelling)
+    number, frame = drive.index_of[own.ref], Frame.of(own.cloud, drive.levelling)
     voting = np.flatnonzero(own.confidence[frame.valid])
     classes, confidence = (values[frame.valid][voting] for values in (own.classes, own.confidence))
     pairs, pair_of = distinct((frame.cell_of[voting].astype(np.int64) << CLASS_BITS) + classes)
@@ -136,9 +135,8 @@ class _Window:
             self.totals[grid] = total.plus([tallies[grid] for tallies in self.changes])
         self.changes = []
         ref = self.drive.refs[voter.number]
-        own = Finished(
-            ref, self.drive.reader.scan(ref), voter.classes.astype(int), voter.confidence
-        )
+        scan, cloud = self.drive.reader.scan_and_cloud(ref, labelled=False)
+        own = LabelledScan(ref, scan, cloud, voter.classes.astype(int), voter.confidence)
         return Fused(voter.number, own, voter.frame, _probabilities(voter, self.totals))
 
 
@@ -148,10 +146,10 @@ def fuse(
     """Yield the `wanted` frames in the drive's order, labelling only them and their neighbours."""
     window, wanted, count = _Window(drive), set(wanted), labeller.classes.count
     needed = sorted({other for number in wanted for other in window.around(number)})
-    scans = labeller.label_all([drive.refs[i] for i in needed], drive.reader, failures=failures)
-    predictions = ((Finished.of(done, confidence=True), done.cloud) for done in scans)
+    alone = labeller.predictor(["confidence"], drive.reader)
+    predictions = alone.label([drive.refs[i] for i in needed], failures)
     waiting: deque[Voter] = deque()
-    for voter in in_threads(lambda pair: _voter(drive, *pair, count), predictions, threads=1):
+    for voter in in_threads(lambda result: _voter(drive, result, count), predictions, threads=1):
         while waiting and not window.are_neighbours(waiting[0].number, voter.number):
             yield window.fused(waiting.popleft())
         window.enter(voter)
@@ -161,7 +159,7 @@ def fuse(
         yield window.fused(waiting.popleft())
 
 
-def _decided(fused: Fused) -> Finished:
+def _decided(fused: Fused) -> LabelledScan:
     """Give each point that the model has labelled the best class of its cell."""
     own, frame, probabilities = fused.own, fused.frame, fused.probabilities
     assert own.confidence is not None
@@ -175,10 +173,10 @@ def _decided(fused: Fused) -> Finished:
 def fusing(labeller: Labeller, drive: Drive) -> Predictor:
     """Return a predictor that gives the drive's frames the model's fused labels."""
 
-    def label(refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
+    def label(refs: Sequence[ScanRef], failures: Failures) -> Iterator[LabelledScan]:
         for fused in fuse(drive, labeller, [drive.index_of[ref] for ref in refs], failures):
             yield fused.own if drive.is_alone(fused.number) else _decided(fused)
 
-    alone = Predictor.of(labeller, confidence=True)
+    alone = labeller.predictor(["confidence"])
     how = {"post_processing": f"{alone.settings['post_processing']}, fused", "drive": drive.digest}
     return replace(alone, settings=alone.settings | how, label=label, name=f"{labeller}, fused")

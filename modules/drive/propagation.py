@@ -6,12 +6,11 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from rangeseg.common.errors import UserError
-from rangeseg.common.streams import in_threads, progress
+from rangeseg.common.streams import progress
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.poses.alignment import Landmarks, fit_of
 from rangeseg.dataset.poses.drive import Drive
-from rangeseg.dataset.scan import Scan, ScanRef
+from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.carrying import (
     LabelledFrame,
     Source,
@@ -25,7 +24,7 @@ from rangeseg.modules.drive.fusion import Fused, fuse
 from rangeseg.modules.drive.quality import DOUBT, NO_EVIDENCE, Decision, Quality, evidence_of
 from rangeseg.modules.drive.tracking import Followed, View, follow
 from rangeseg.modules.inference.labeller import Labeller
-from rangeseg.modules.inference.predictor import Failures, Finished
+from rangeseg.modules.inference.predictor import Failures, LabelledScan, read_ahead
 
 # Labels are carried along so many metres of the path. Beyond that, the poses may have drifted.
 MAX_PATH = 80
@@ -63,7 +62,7 @@ class Propagation:
         self._by_height = {number: self._labelled(number).by_height() for number in numbers}
         self._all_by_height = np.sum(list(self._by_height.values()), 0, float)
 
-    def label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
+    def label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[LabelledScan]:
         """Yield the labels of these frames. A labelled one gets its own, with a confidence of 1."""
         wanted = {self.drive.index_of[ref] for ref in refs}
         unchecked = set(self.labelled) - self._counted
@@ -93,23 +92,14 @@ class Propagation:
         if self.labeller:
             return fuse(drive, self.labeller, numbers, failures)
 
-        def read(number: int) -> Fused | None:
-            ref = drive.refs[number]
-            try:
-                scan, cloud = drive.reader.scan_and_cloud(ref, labelled=False)
-            except UserError as error:
-                if failures is None:
-                    raise
-                failures[ref] = str(error)
-                return None
+        def read(ref: ScanRef) -> Fused:
+            scan, cloud = drive.reader.scan_and_cloud(ref, labelled=False)
+            void = np.full(len(scan), self.classes.void)
+            unlabelled = LabelledScan(ref, scan, cloud, void, np.zeros(len(scan), np.float32))
             frame = Frame.of(cloud, drive.levelling)
-            return Fused(number, self._unlabelled(ref, scan), frame, np.zeros((len(frame), 0)))
+            return Fused(drive.index_of[ref], unlabelled, frame, np.zeros((len(frame), 0)))
 
-        return filter(None, in_threads(read, sorted(numbers)))
-
-    def _unlabelled(self, ref: ScanRef, scan: Scan) -> Finished:
-        void = np.full(len(scan), self.classes.void)
-        return Finished(ref, scan, void, np.zeros(len(scan), np.float32))
+        return read_ahead(read, [drive.refs[number] for number in sorted(numbers)], failures)
 
     def _decide(self, fused: Fused) -> Decision:
         """Weigh the other labelled frames' evidence against the model's, for each cell."""
@@ -141,7 +131,7 @@ class Propagation:
         best[unlabelled], confidence[unlabelled] = self.classes.void, 0
         return Decision(best, confidence, evidence)
 
-    def _on_points(self, fused: Fused, decision: Decision) -> Finished:
+    def _on_points(self, fused: Fused, decision: Decision) -> LabelledScan:
         own, frame = fused.own, fused.frame
         classes = frame.to_points(decision.classes, self.classes.void)
         confidence = frame.to_points(decision.confidence, 0)

@@ -31,7 +31,7 @@ from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.samples import Loaded
-from rangeseg.dataset.scan import Scan
+from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.networks import CUSTOM, build_network
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
@@ -68,14 +68,14 @@ def bench_labelling(
     with advising_on_memory(LESS_IN_LABELLING):
         labeller = options.load(saved, config, warn)
         turns = WARM_UP + count
-        for source, scan in progress(islice(cycle(scans.items()), turns), turns, "timing"):
+        for ref, scan in progress(islice(cycle(scans.items()), turns), turns, "timing"):
             with timed("checking the scan"):
-                cloud = to_cloud(scan, config.sensor, source)
+                cloud = to_cloud(scan, config.sensor, ref.source)
             labeller.time_stages(scan, cloud, timed)
             with timed(WHOLE):
-                labeller.label(scan, to_cloud(scan, config.sensor, source), source).classes.cpu()
+                next(labeller.label([(ref, scan, to_cloud(scan, config.sensor, ref.source))]))
 
-    quantiles = {stage: np.quantile(own[WARM_UP:], (0.5, 0.99)) for stage, own in times.items()}
+    quantiles = {stage: np.quantile(ms[WARM_UP:], (0.5, 0.99)) for stage, ms in times.items()}
     rows = [(stage, f"{usual:.1f}", f"{worst:.1f}") for stage, (usual, worst) in quantiles.items()]
     say(table(("ms", "median", "99th percentile"), rows))
     points = round(np.mean([len(scan) for scan in scans.values()]))
@@ -107,7 +107,7 @@ def _network_size(config: Config, network: Given | None, cloud: Cloud) -> dict[s
     return {"parameters": parameters, "flops": flops}
 
 
-def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[str, Scan]:
+def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[ScanRef, Scan]:
     """Read a few scans to time the model on into memory, so that the disk takes no part."""
     if inputs:
         refs = loose_scans(inputs, topic)
@@ -117,7 +117,7 @@ def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[st
         except UserError as error:
             raise UserError(f"name some scans to time the model on, or its own: {error}") from error
     reader = Reader(config)
-    return {ref.source: reader.scan(ref) for ref in spread(refs, MAX_SCANS)}
+    return {ref: reader.scan(ref) for ref in spread(refs, MAX_SCANS)}
 
 
 def bench_training(request: Request, steps: int) -> dict[str, Any]:

@@ -4,23 +4,21 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rangeseg.common import files, outputs
 from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.streams import in_threads
 from rangeseg.common.text import say, warn
 from rangeseg.config.data import SPLITS, Split
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.schema import choose
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.identity import copies_among, scan_key
-from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.layouts import find_scans, layout_of
 from rangeseg.dataset.poses.locating import open_drive
 from rangeseg.dataset.provenance import RECORD
@@ -30,11 +28,12 @@ from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.checkpoint.saved_model import find_checkpoint
 from rangeseg.modules.drive.fusion import fusing
 from rangeseg.modules.evaluation.compare.runs import digest_of_scans, run_behind
+from rangeseg.modules.inference.predictor import Failures, LabelledScan, Predictor, read_ahead
 from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
 from rangeseg.modules.predict.record import LABEL_FILES, Record
 from rangeseg.modules.scores.class_matching import LeftOut, match_classes
 from rangeseg.modules.scores.report import render
-from rangeseg.modules.scores.scoring import Facts, LabelSource, score
+from rangeseg.modules.scores.scoring import Evaluation, Facts, score
 from rangeseg.modules.user_code import Given
 
 
@@ -52,8 +51,8 @@ class Query:
     poses: Path | None = None
 
 
-def open_source(query: Query, warn: Callable[[str], None]) -> LabelSource:
-    """Return the scans that the query names, with the model or the files that label them."""
+def _evaluated(query: Query, warn: Callable[[str], None]) -> Evaluation:
+    """Score the models or the folder of predictions that the query names."""
     if query.poses and not query.fuse:
         raise UserError("--poses serves --fuse. Add that, or leave it out.")
     folder, *others = query.sources
@@ -85,61 +84,53 @@ def _with_data(config: Config, query: Query) -> Config:
     return config.changed(query.options.overrides, query.root)
 
 
-def _of_model(query: Query, warn: Callable[[str], None]) -> LabelSource:
+def _of_model(query: Query, warn: Callable[[str], None]) -> Evaluation:
+    """Score the mean of the query's models, with their classes matched to those of the data."""
     models, ranks = list(map(open_model, query.sources)), query.options.ranks
-    own = models[0].configured()
-    config = of_network = _with_data(own, query)
+    trained = models[0].configured()
+    config = of_network = _with_data(trained, query)
     match = None
-    if query.data and ClassMap(config.data).names != ClassMap(own.data).names:
-        match = match_classes(own.data, config.data, query.data)
-        config, of_network = replace(config, data=match.data), replace(config, data=own.data)
+    if query.data and ClassMap(config.data).names != ClassMap(trained.data).names:
+        match = match_classes(trained.data, config.data, query.data)
+        config, of_network = replace(config, data=match.data), replace(config, data=trained.data)
     split = query.split or "valid"
     reader = Reader(config)
     refs = ranks.on_main(lambda: labelled_scans(reader, split))
     labeller = query.options.load_together(models, of_network, warn)
-    settings = labeller.settings()
-
-    def label_alone(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
-        for done in labeller.label_all(wanted, reader, labelled=True):
-            yield done.cloud, done.labels.classes.cpu()
-
-    def label_fused(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
-        for finished in predictor.label(wanted, None):
-            yield reader.cloud(finished.ref), torch.from_numpy(finished.classes)
-
-    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
-        for cloud, classes in (label_fused if query.fuse else label_alone)(wanted):
-            yield cloud, match.table[classes] if match else classes
-
+    predictor = labeller.predictor(["confidence"] if query.fuse else [], reader, with_truth=True)
     if query.fuse:
-        labeller.require_confidence()
         # The frames without labels have a vote too.
         frames, with_labels = find_scans(config.data, split), {ref.id for ref in refs}
         drive = ranks.on_main(lambda: open_drive(frames, reader, query.poses))
         predictor = fusing(labeller, drive)
-        refs, settings = [ref for ref in drive.refs if ref.id in with_labels], predictor.settings
-    seen = ranks.on_main(lambda: bool(copies_among(refs, labeller.model.trained_on, reader)))
-    facts = _facts(query, config, split, refs, seen, settings)
+        refs = [ref for ref in drive.refs if ref.id in with_labels]
+
+    def label(scans: Sequence[ScanRef], failures: Failures) -> Iterator[LabelledScan]:
+        for result in predictor.label(scans, failures):
+            cloud = reader.cloud(result.ref) if query.fuse else result.cloud  # with its truth
+            classes = match.table[result.classes] if match else result.classes
+            yield result._replace(cloud=cloud, classes=classes)
+
+    matched = replace(predictor, label=label, config=config)
+    seen = ranks.on_main(lambda: bool(copies_among(refs, predictor.trained_on, reader)))
+    facts = _facts(query, matched, split, refs, seen)
     if len(models) == 1:
         facts = replace(facts, run=run_behind(models[0], config))
-    return LabelSource(config, refs, label, facts, match.left_out if match else LeftOut())
+    return score(matched, refs, facts, match.left_out if match else LeftOut(), ranks)
 
 
 def _facts(
-    query: Query,
-    config: Config,
-    split: str,
-    refs: list[ScanRef],
-    seen: bool,
-    settings: dict[str, Any],
+    query: Query, predictor: Predictor, split: str, refs: list[ScanRef], seen: bool
 ) -> Facts:
+    """Describe a score of these scans, which the model has or has not `seen` in training."""
     scans_digest = query.options.ranks.on_main(lambda: digest_of_scans(map(scan_key, refs)))
-    how = (settings.get(key) for key in ("width", "precision", "post_processing"))
+    how = (predictor.settings.get(key) for key in ("width", "precision", "post_processing"))
     source = ", ".join(map(str, query.sources))
-    return Facts(source, config.data.name, split, len(refs), scans_digest, seen, *how)
+    return Facts(source, predictor.config.data.name, split, len(refs), scans_digest, seen, *how)
 
 
-def _of_folder(folder: Path, query: Query) -> LabelSource:
+def _of_folder(folder: Path, query: Query) -> Evaluation:
+    """Score a folder of label files, by its record or else by the query's data file."""
     if query.scans:
         raise UserError(f"{folder} holds no checkpoint. For predictions, pass -d and --root.")
     record = Record.read(folder)
@@ -157,26 +148,29 @@ def _of_folder(folder: Path, query: Query) -> LabelSource:
         raise UserError(f"{folder} holds no checkpoint. To score it as predictions, pass -d DATA.")
     split = query.split or (record.split if record else None) or "valid"
     refs = query.options.ranks.on_main(lambda: labelled_scans(Reader(config), split))
-    if record and (given := set(record.settings.get("labelled", ()))):
-        refs = [ref for ref in refs if ref.prediction not in given]
+    if record and (sources := set(record.settings.get("labelled", ()))):
+        refs = [ref for ref in refs if ref.prediction not in sources]
         if not refs:
             raise UserError(
                 f"only the frames that {folder} was made from have labels. Pass --root."
             )
     _check_complete(folder, refs, record)
-    layout, classes = layout_of(config.data, split), ClassMap(config.data)
+    layout, reader = layout_of(config.data, split), Reader(config)
 
-    def label(wanted: Sequence[ScanRef]) -> Iterator[tuple[Cloud, Tensor]]:
-        for ref, cloud in zip(wanted, in_threads(Reader(config).cloud, wanted), strict=True):
-            predicted = layout.decode(folder / ref.prediction, len(cloud.valid), classes)
-            yield cloud, torch.from_numpy(predicted).long()
+    def read(ref: ScanRef) -> LabelledScan:
+        scan, cloud = reader.scan_and_cloud(ref)
+        classes = layout.decode(folder / ref.prediction, len(scan), reader.classes)
+        return LabelledScan(ref, scan, cloud, classes.astype(int))
 
+    settings = record.settings if record else {}
+    predictor = Predictor(partial(read_ahead, read), config, str(folder), settings=settings)
     seen = bool(record and set(record.seen) & {ref.prediction for ref in refs})
-    facts = _facts(query, config, split, refs, seen, record.settings if record else {})
-    return LabelSource(config, refs, label, facts)
+    facts = _facts(query, predictor, split, refs, seen)
+    return score(predictor, refs, facts, LeftOut(), query.options.ranks)
 
 
 def _check_complete(folder: Path, refs: list[ScanRef], record: Record | None) -> None:
+    """Refuse a folder that lacks a scan's prediction, or has one that its record does not list."""
     paths = {ref.prediction: folder / ref.prediction for ref in refs}
     missing = [f"{path} is missing." for path in paths.values() if not path.is_file()]
     refuse(missing, "Predict the whole split.", most=3)
@@ -221,7 +215,7 @@ def evaluate(
         poses=files.expand(poses) if poses else None,
     )
     with advising_on_memory(LESS_IN_LABELLING):
-        evaluation = score(open_source(query, warnings.warn), query.options.ranks)
+        evaluation = _evaluated(query, warnings.warn)
     scores = Scores(evaluation.summary())
     scores.text = str(evaluation)
     return scores
@@ -233,12 +227,11 @@ def print_scores(
     """Score the query's source, print the tables, and write the JSON and HTML files if asked."""
     files.check_outputs(json_file, html_file, overwrite=overwrite)
     with advising_on_memory(LESS_IN_LABELLING):
-        source = open_source(query, warn)
-        evaluation = score(source, query.options.ranks)
+        evaluation = _evaluated(query, warn)
         if not query.options.ranks.is_main:
             return
         say(evaluation)
         if json_file:
             outputs.deliver(json_file, json.dumps(evaluation.summary(), indent=1) + "\n")
         if html_file:
-            outputs.deliver(html_file, render(evaluation, source))
+            outputs.deliver(html_file, render(evaluation))

@@ -12,7 +12,7 @@ from rangeseg.dataset.image.cloud import Cloud, to_cloud
 from rangeseg.dataset.scan import Scan, scan_from
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.labeller import Labeller
-from rangeseg.modules.inference.pipeline import PointLabels
+from rangeseg.modules.inference.pipeline import Extras, Outputs
 
 
 def _classes_by_name(model: SavedModel) -> dict[str, int]:
@@ -22,7 +22,7 @@ def _classes_by_name(model: SavedModel) -> dict[str, int]:
 
 
 class EnsembleLabeller(Labeller):
-    """A labeller whose members each project and back-project a scan in their own way.
+    """A labeller whose members each project and back-project a scan by their settings.
 
     The first one says how the scans are read, and gives the classes their order and their ids.
     """
@@ -38,7 +38,7 @@ class EnsembleLabeller(Labeller):
 
         by_name = list(map(_classes_by_name, models))
         for member, classes in zip(members, by_name, strict=True):
-            member.require_probabilities()
+            member.prepare(["probabilities"])
             if odd := classes.keys() ^ by_name[0].keys():
                 raise UserError(
                     f"{first.model.path} and {member.model.path} cannot be averaged, since only "
@@ -48,19 +48,22 @@ class EnsembleLabeller(Labeller):
         # For each member, its columns of the first one's classes.
         self._columns = [[classes[name] for name in names] for classes in by_name]
 
-    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
-        total = self.members[0].predict(scan, cloud).probabilities()
+    def predict(self, scan: Scan, cloud: Cloud, extras: Extras = ()) -> Outputs:
+        total = self.members[0].predict(scan, cloud, ["probabilities"])["probabilities"]
         for member, columns in zip(self.members[1:], self._columns[1:], strict=True):
             sensor, source = member.config.sensor, f"the input of {member.model.path}"
             its_scan = scan_from(scan.fields, sensor, source)
-            labels = member.predict(its_scan, to_cloud(its_scan, sensor, source))
-            total[:, self._columns[0]] += labels.probabilities()[:, columns]
+            outputs = member.predict(
+                its_scan, to_cloud(its_scan, sensor, source), ["probabilities"]
+            )
+            total[:, self._columns[0]] += outputs["probabilities"][:, columns]
         # A model has no say on a point outside its image, and gives it zeros.
         voters = total.sum(1, keepdim=True)
-        mean, placed = total / voters.clamp(min=1e-30), voters[:, 0] > 0
+        mean = total / voters.clamp(min=1e-30)
         confidence, classes = mean.max(1)
-        classes = classes.where(placed, self.classes.void)
-        return PointLabels(classes, placed, lambda: confidence, lambda: mean)
+        classes = classes.where(voters[:, 0] > 0, self.classes.void)
+        outputs = {"classes": classes, "confidence": confidence, "probabilities": mean}
+        return {name: outputs[name] for name in ("classes", *extras)}
 
     def settings(self) -> dict[str, Any]:
         configs = [member.config for member in self.members]

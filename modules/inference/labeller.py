@@ -7,10 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from rangeseg.common.errors import UserError
-from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import Cloud
@@ -19,29 +17,15 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.dataset.sensor.drift import Finding, Profile, drift, profile_of
 from rangeseg.modules.checkpoint.saved_model import SavedModel
-from rangeseg.modules.inference.pipeline import PointLabels
+from rangeseg.modules.inference.pipeline import Extras, Outputs
+from rangeseg.modules.inference.predictor import Failures, LabelledScan, Predictor, read_ahead
 
 # A finding that an odd place could explain is warned of only if half of the last 15 scans show it.
 RECENT_SCANS = 15
-# If so many scans fail before the first one is read, the settings are at fault.
-HOPELESS_SCANS = 50
 PROJECTION, NETWORK, BACK_PROJECTION = STAGES = ("projection", "network", "back-projection")
 # For a stage's name, a context that is entered for as long as that stage runs.
 Timer = Callable[[str], AbstractContextManager[object]]
-
-
-class LabelledScan(NamedTuple):
-    """A scan that has been read and labelled."""
-
-    ref: ScanRef
-    scan: Scan
-    cloud: Cloud
-    labels: PointLabels
-
-
-def mean_confidence(labels: PointLabels) -> float:
-    """Return the mean confidence of the points that are in the image, or 1 if there are none."""
-    return float(labels.confidence()[labels.placed].mean()) if labels.placed.any() else 1.0
+ReadScan = tuple[ScanRef, Scan, Cloud]
 
 
 class Labeller(ABC):
@@ -60,69 +44,58 @@ class Labeller(ABC):
         self._warned: set[str] = set()
         self._latest: Profile = {}
         self._drift_lock = threading.Lock()
-        self._has_read_a_scan = False
 
-    def label(self, scan: Scan, cloud: Cloud, source: object) -> PointLabels:
-        """Label one scan, whose cloud is `cloud`, and warn if it is unlike the training data."""
-        self._warn_of_drift(cloud, source)
-        return self.predict(scan, cloud)
+    def label(self, scans: Iterable[ReadScan], extras: Extras = ()) -> Iterator[LabelledScan]:
+        """Label scans that have been read, and warn if they are unlike the training data."""
+        remaining = iter(scans)
+        while batch := list(islice(remaining, self.batch_size)):
+            for ref, _, cloud in batch:
+                if notes := self._new_drift(cloud):
+                    self.warn(f"{ref.source} is unlike the training data: {'; '.join(notes)}")
+            predictions = self.predict_batch(batch, extras)
+            for (ref, scan, cloud), outputs in zip(batch, predictions, strict=True):
+                arrays = {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+                yield LabelledScan(ref, scan, cloud, **arrays)
 
-    def label_all(
-        self,
-        refs: Iterable[ScanRef],
-        reader: Reader,
-        *,
-        labelled: bool = False,
-        failures: dict[ScanRef, str] | None = None,
-    ) -> Iterator[LabelledScan]:
-        """Read the scans ahead, with their true labels if `labelled`, and label them in batches.
+    def predictor(
+        self, extras: Extras = (), reader: Reader | None = None, *, with_truth: bool = False
+    ) -> Predictor:
+        """Return the predictor that reads scans with `reader`, and labels each by itself.
 
-        With `failures`, a scan that cannot be read is entered there, and the others go on.
+        `with_truth` also reads each scan's true classes into its cloud.
         """
+        self.prepare(extras)
+        scan_and_cloud = (reader or Reader(self.config)).scan_and_cloud
 
-        def read(ref: ScanRef) -> tuple[ScanRef, Scan, Cloud] | None:
-            try:
-                result = ref, *reader.scan_and_cloud(ref, labelled=labelled)
-            except UserError as error:
-                if failures is None or (
-                    len(failures) >= HOPELESS_SCANS and not self._has_read_a_scan
-                ):
-                    raise
-                failures[ref] = str(error)
-                return None
-            self._has_read_a_scan = True
-            return result
+        def read(ref: ScanRef) -> ReadScan:
+            return ref, *scan_and_cloud(ref, labelled=with_truth)
 
-        size = self.batch_size
-        ready = filter(None, in_threads(read, refs, threads=max(2, size // 2), ahead=2 * size))
-        while batch := list(islice(ready, size)):
-            own_refs, scans, clouds = zip(*batch, strict=True)
-            for ref, cloud in zip(own_refs, clouds, strict=True):
-                self._warn_of_drift(cloud, ref.source)
-            yield from map(LabelledScan, own_refs, scans, clouds, self.predict_batch(scans, clouds))
+        def label(refs: Sequence[ScanRef], failures: Failures) -> Iterator[LabelledScan]:
+            return self.label(read_ahead(read, refs, failures, 2 * self.batch_size), extras)
+
+        return Predictor(
+            label,
+            self.config,
+            source=str(self.model.path),
+            name=str(self),
+            settings=self.settings(),
+            weights=self.model.digest,
+            trained_on=self.model.trained_on,
+        )
+
+    def prepare(self, extras: Extras = ()) -> None:  # noqa: B027
+        """Get ready to give these `extras`, or raise a `UserError` if the model cannot."""
 
     @abstractmethod
-    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
-        """Label one scan without comparing it with the training data."""
+    def predict(self, scan: Scan, cloud: Cloud, extras: Extras = ()) -> Outputs:
+        """Return one scan's classes and `extras`, without comparing it with the training data."""
 
-    def predict_batch(
-        self, scans: Sequence[Scan], clouds: Sequence[Cloud]
-    ) -> Sequence[PointLabels]:
-        """Label several scans without comparing them with the training data."""
-        return list(map(self.predict, scans, clouds))
+    def predict_batch(self, batch: Sequence[ReadScan], extras: Extras) -> list[Outputs]:
+        """Return what `predict` gives for each of several scans."""
+        return [self.predict(scan, cloud, extras) for _, scan, cloud in batch]
 
     def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:  # noqa: B027
         """Label one scan with each of the `STAGES` that it has inside `timed`."""
-
-    def _warn_of_drift(self, cloud: Cloud, source: object) -> None:
-        if notes := self._new_drift(cloud):
-            self.warn(f"{source} is unlike the training data: {'; '.join(notes)}")
-
-    def require_confidence(self) -> None:  # noqa: B027
-        """Raise a `UserError` if the model cannot give each point's confidence."""
-
-    def require_probabilities(self) -> None:  # noqa: B027
-        """Raise a `UserError` if the model cannot give the probabilities of all classes."""
 
     def _new_drift(self, cloud: Cloud) -> list[str]:
         """Describe how this scan is unlike the training data, if some of that is new."""

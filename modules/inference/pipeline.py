@@ -3,7 +3,7 @@
 The shapes are given for one scan. For a batch of B scans, (N,) is (B, N) and (H, W) is (B, H, W).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from itertools import product
 from typing import NamedTuple, cast
@@ -37,6 +37,11 @@ BACK_PROJECTION_BYTES = 1024  # for each pixel
 # A CPU is fastest on no more pixels than its cache holds.
 CPU_PIXELS = 2**16
 
+# The points' "classes" (N,), and if asked for their "confidence" (N,) and "probabilities" (N, C).
+# The confidence is the probability of the point's class at its pixel. A no-return gets zeros.
+Outputs = dict[str, Tensor]
+Extras = Collection[str]  # the names of the outputs that are asked for beside the classes
+
 
 def scans_per_batch(config: Config, compute: Compute) -> int:
     """Return how many scans the pipeline should take at once on that device."""
@@ -51,8 +56,8 @@ def scans_per_batch(config: Config, compute: Compute) -> int:
     return max(1, min(pixels // (size.height * size.width), MAX_BATCH_SCANS))
 
 
-class Prediction(NamedTuple):
-    """The points' classes, with the image and the pixels' probabilities from which they come.
+class PixelResults(NamedTuple):
+    """The image and the network's outputs, which validation needs, and the points' classes.
 
     With K interleaved images, `image` and `probabilities` are K times as wide as the heads.
     """
@@ -62,17 +67,6 @@ class Prediction(NamedTuple):
     features: Tensor  # (channels, H, W * K), or (B, channels, H, W * K)
     probabilities: Tensor  # (H, W * K, C); 0 for ignored classes
     heads: list[Tensor]  # logits, (K, C, h, w) each, or (B * K, C, h, w)
-
-
-class PointLabels(NamedTuple):
-    """The prediction for a scan of N points."""
-
-    classes: Tensor  # (N,)
-    placed: Tensor  # (N,): the points that are in the image
-    # This computes the probability (N,) of each point's class at its pixel; 0 for a no-return.
-    confidence: Callable[[], Tensor]
-    # This computes (N, C), with each point's class as the most probable; 0 for a no-return.
-    probabilities: Callable[[], Tensor]
 
 
 class View(NamedTuple):
@@ -139,21 +133,21 @@ class PointPipeline(nn.Module):
         self.register_buffer("barred", torch.from_numpy(self.classes.ignored).float() * -1e30)
         self.to(compute.device).eval()
 
-    def forward(self, cloud: Cloud) -> Prediction:
+    def forward(self, cloud: Cloud) -> PixelResults:
         """Label one scan or a batch. Each scan's result is what it would be alone."""
         image = project(cloud, self.sensor)
         features = image.features
         probabilities, heads = self._augmented_probabilities(image, features)
-        classes = self._by_pixels(image, probabilities).classes
-        return Prediction(classes, image, features, probabilities, heads)
+        classes = to_points(probabilities, image, self.post, self.classes, self.stride)
+        return PixelResults(classes, image, features, probabilities, heads)
 
     def checked_network(self) -> CheckedNetwork:
         network = self.network
         return CheckedNetwork(network, traits_of(network), self.classes.count, self.aux_heads)
 
-    def label(self, image: RangeImage) -> PointLabels:
+    def label(self, image: RangeImage, extras: Extras = ()) -> Outputs:
         """Label a projected cloud as `forward` would, without the pixels' results if it can."""
-        return self.run_network(image, self.network_input(image))()
+        return self.run_network(image, self.network_input(image))(extras)
 
     def network_input(self, pixels: Pixels) -> Tensor | ColumnGroups:
         """Return the features of projected pixels, as groups if their logits will do.
@@ -176,7 +170,7 @@ class PointPipeline(nn.Module):
 
     def run_network(
         self, image: RangeImage, first: Tensor | ColumnGroups
-    ) -> Callable[[], PointLabels]:
+    ) -> Callable[[Extras], Outputs]:
         """Run the network on each view's `network_input`. Return a function that back-projects."""
         if isinstance(first, Tensor):
             return partial(self._by_pixels, image, self._augmented_probabilities(image, first)[0])
@@ -187,15 +181,19 @@ class PointPipeline(nn.Module):
         logits = [head.transpose(0, 1) if image.occupied.dim() == 3 else head[0] for head in heads]
         return partial(self._by_groups, image, logits, groups)
 
-    def _by_pixels(self, image: RangeImage, probabilities: Tensor) -> PointLabels:
+    def _by_pixels(self, image: RangeImage, probabilities: Tensor, extras: Extras) -> Outputs:
+        """Back-project the pixels' probabilities (H, W, C)."""
         classes = to_points(probabilities, image, self.post, self.classes, self.stride)
-        confidence = partial(_looked_up, probabilities, image.pixel, classes)
-        of_points = partial(self._of_points, probabilities, image, classes)
-        return PointLabels(classes, image.placed, confidence, of_points)
+        outputs = {"classes": classes}
+        if "confidence" in extras:
+            outputs["confidence"] = _looked_up(probabilities, image.pixel, classes)
+        if "probabilities" in extras:
+            outputs["probabilities"] = self._of_points(probabilities, image, classes)
+        return outputs
 
     def _by_groups(
-        self, image: RangeImage, logits: list[Tensor], groups: list[ColumnGroups]
-    ) -> PointLabels:
+        self, image: RangeImage, logits: list[Tensor], groups: list[ColumnGroups], extras: Extras
+    ) -> Outputs:
         """Back-project each view's logits (C, H, w) of a `GroupedNetwork`'s column groups."""
         barred = self.barred.view(-1, *[1] * image.occupied.dim())
         logits = [of_view.float().contiguous() + barred for of_view in logits]
@@ -213,17 +211,15 @@ class PointPipeline(nn.Module):
             mean = _mean([table[:, group.gather(-1, columns)] for table, group in by_view()])
             scores = mean.clamp(min=1e-30).log()
         classes = smooth(scores, narrow, self.classes)
-
-        def confidence() -> Tensor:
+        outputs = {"classes": classes}
+        if "confidence" in extras:
             starts = classes.clamp(max=len(barred) - 1) * columns.numel()
             by_point = [look_up(table, starts + image.read(group, 0)) for table, group in by_view()]
-            return _mean(by_point) * image.placed
-
-        def probabilities() -> Tensor:
+            outputs["confidence"] = _mean(by_point) * image.placed
+        if "probabilities" in extras:
             by_pixel = _mean([table.T[group] for table, group in by_view()])
-            return self._of_points(by_pixel, image, classes)
-
-        return PointLabels(classes, image.placed, confidence, probabilities)
+            outputs["probabilities"] = self._of_points(by_pixel, image, classes)
+        return outputs
 
     def _of_points(self, probabilities: Tensor, image: RangeImage, classes: Tensor) -> Tensor:
         """Give each point (N, C) the probabilities (H, W, C) of the pixel that is nearest in range.

@@ -1,75 +1,71 @@
-"""Whatever labels many scans for a job: a model alone, fused over a drive, or labelled frames."""
+"""The result for one scan, and the function from scans to results that every command runs."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from typing_extensions import Self
 
+from rangeseg.common.errors import UserError
+from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
-from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.scan import Scan, ScanRef
-from rangeseg.modules.inference.labeller import LabelledScan, Labeller
 
+# If the first so many scans all fail, the settings are at fault, and not the scans.
+HOPELESS_SCANS = 100
 # Where the scans that cannot be read are entered, with the causes. With None, the first one raises.
 Failures = dict[ScanRef, str] | None
+T = TypeVar("T")
 
 
-class Finished(NamedTuple):
-    """A scan with its classes (N,). It holds no tensor, which keeps a long job's memory flat."""
+class LabelledScan(NamedTuple):
+    """A scan of N slots with a class for each. The last two fields are computed only on request."""
 
     ref: ScanRef
     scan: Scan
-    classes: np.ndarray
-    confidence: np.ndarray | None  # (N,), and 0 for a slot that has got no label
-    probabilities: np.ndarray | None = None  # (N, C)
-
-    @classmethod
-    def of(cls, done: LabelledScan, *, confidence: bool, probabilities: bool = False) -> "Finished":
-        labels = done.labels
-        return cls(
-            done.ref,
-            done.scan,
-            labels.classes.cpu().numpy(),
-            labels.confidence().cpu().numpy() if confidence else None,
-            labels.probabilities().cpu().numpy() if probabilities else None,
-        )
+    cloud: Cloud
+    classes: np.ndarray  # (N,)
+    confidence: np.ndarray | None = None  # (N,), and 0 for a slot that has got no label
+    probabilities: np.ndarray | None = None  # (N, C), and all 0 for such a slot
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """A function that labels scans, with all that a record of its labels needs to know."""
+    """A function that labels scans, with all that a record or a score of its labels must say.
 
-    name: str  # says where and how it computes
-    source: str  # names the files from which its labels come
+    The labels may come from a model alone, from fusing, from labelled frames or from files.
+    """
+
+    label: Callable[[Sequence[ScanRef], Failures], Iterator[LabelledScan]]
     config: Config
-    label: Callable[[Sequence[ScanRef], Failures], Iterator[Finished]]
-    settings: dict[str, Any]  # on which the labels depend, apart from the weights and `config`
+    source: str  # names the files from which its labels come
+    name: str = ""  # says where and how it computes
+    # Those on which the labels depend, apart from the weights and `config`.
+    settings: dict[str, Any] = field(default_factory=dict)
     weights: str = ""  # the model's digest, if there is one
     trained_on: Sequence[str] = ()
     # The `provenance` keys of true labels, which a prediction could equal and must not discredit.
     true_keys: Collection[str] = ()
 
-    @classmethod
-    def of(cls, labeller: Labeller, *, confidence: bool, probabilities: bool = False) -> Self:
-        """Return the predictor that labels each scan alone."""
-        if confidence:
-            labeller.require_confidence()
-        if probabilities:
-            labeller.require_probabilities()
-        reader, model = Reader(labeller.config), labeller.model
 
-        def label(refs: Sequence[ScanRef], failures: Failures) -> Iterator[Finished]:
-            for done in labeller.label_all(refs, reader, failures=failures):
-                yield Finished.of(done, confidence=confidence, probabilities=probabilities)
+def read_ahead(
+    read: Callable[[ScanRef], T], refs: Sequence[ScanRef], failures: Failures, ahead: int = 4
+) -> Iterator[T]:
+    """Yield `read` of each readable scan in order, while threads read `ahead` further scans."""
 
-        return cls(
-            name=str(labeller),
-            source=str(model.path),
-            config=labeller.config,
-            label=label,
-            settings=labeller.settings(),
-            weights=model.digest,
-            trained_on=model.trained_on,
-        )
+    def attempt(ref: ScanRef) -> T | UserError:
+        try:
+            return read(ref)
+        except UserError as error:
+            return error
+
+    failed, threads = 0, max(2, ahead // 4)
+    for position, result in enumerate(in_threads(attempt, refs, threads, ahead)):
+        if not isinstance(result, UserError):
+            yield result
+            continue
+        if failures is None or failed == position == HOPELESS_SCANS:
+            raise result
+        failures[refs[position]] = str(result)
+        failed += 1

@@ -2,8 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import starmap
 
 import torch
 from torch import nn
@@ -24,14 +22,15 @@ from rangeseg.modules.inference.labeller import (
     NETWORK,
     PROJECTION,
     Labeller,
+    ReadScan,
     Timer,
 )
-from rangeseg.modules.inference.pipeline import PointLabels, PointPipeline, scans_per_batch
+from rangeseg.modules.inference.pipeline import Extras, Outputs, PointPipeline, scans_per_batch
 from rangeseg.modules.networks import build_network
 from rangeseg.modules.user_code import Given, UserCode
 
 
-def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> nn.Module:
+def restore_network(model: SavedModel, config: Config, code: UserCode | None) -> nn.Module:
     """Build the model's network, and load its weights but for those of heads that it lacks."""
     if config.sensor.unmeasured or (model.config and config.sensor.features != model.features):
         raise UserError(
@@ -39,31 +38,31 @@ def restore_network(model: SavedModel, config: Config, own: UserCode | None) -> 
             "std. To change them, fine-tune it with train -p."
         )
     with torch.random.fork_rng(devices=[]):
-        network = build_network(config, own)
+        network = build_network(config, code)
     built = network.state_dict()
     weights = {k: w for k, w in model.weights.items() if k in built or not k.startswith("aux_head")}
     wanted = {(key, w.shape) for key, w in built.items()}
-    found = {(key, w.shape) for key, w in weights.items()}
-    if wanted != found:
+    stored = {(key, w.shape) for key, w in weights.items()}
+    if wanted != stored:
         name, channels = config.arch.network.name, config.arch.network.channels
         raise UserError(
             f"{model.path} does not fit a {name} network of {channels} channels and "
-            f"{len(config.data.classes)} classes: {min(wanted ^ found)[0]} differs."
+            f"{len(config.data.classes)} classes: {min(wanted ^ stored)[0]} differs."
         )
     network.float().load_state_dict(weights)  # whatever the program's default dtype is
     return network
 
 
-def _edited_network(model: SavedModel, own: UserCode | None) -> str | None:
+def _edited_network(model: SavedModel, code: UserCode | None) -> str | None:
     """Return a warning if --network is not the code that trained the weights, and else None."""
     used = [record for record in model.user_code if record.flag == "--network"]
     # Code that Python has passed lies in some script, which differs between training and use.
-    if not (own and used and own.argument and used[-1].argument):
+    if not (code and used and code.argument and used[-1].argument):
         return None
-    if not (edited := own.edits_since(used[-1])):
+    if not (edited := code.edits_since(used[-1])):
         return None
     return (
-        f"{own} is not the code that trained {model.path}: it differs in {listed(edited)}. "
+        f"{code} is not the code that trained {model.path}: it differs in {listed(edited)}. "
         "The run folder's user_code/ has copies"
     )
 
@@ -104,51 +103,41 @@ class TorchLabeller(Labeller):
         self.compute, self.precision = compute, compute.precision
         if compute.on_gpu:
             self.batch_size = scans_per_batch(config, compute)
-        own = None if network is None else UserCode.load("--network", network)
+        code = None if network is None else UserCode.load("--network", network)
         one_head = config.changed({"network.aux_heads": False})
-        self.pipeline = PointPipeline(restore_network(model, one_head, own), one_head, compute)
-        if edited := _edited_network(model, own):
+        self.pipeline = PointPipeline(restore_network(model, one_head, code), one_head, compute)
+        if edited := _edited_network(model, code):
             warn(edited)
 
     @torch.no_grad()
-    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
+    def predict(self, scan: Scan, cloud: Cloud, extras: Extras = ()) -> Outputs:
         adapt_spinning()
-        return self.pipeline.label(project(cloud.to(self.compute.device), self.pipeline.sensor))
+        image = project(cloud.to(self.compute.device), self.pipeline.sensor)
+        return self.pipeline.label(image, extras)
 
-    @torch.no_grad()
-    def predict_batch(
-        self, scans: Sequence[Scan], clouds: Sequence[Cloud]
-    ) -> Sequence[PointLabels]:
-        if len(clouds) == 1 or len(clouds) * max(map(len, scans)) > MAX_POINTS:
-            return super().predict_batch(scans, clouds)
-        batch = self.predict(scans[0], stacked(clouds, self.classes.void))
-        # Each part comes from the device once for all scans, and the last two only if asked for.
-        classes, placed = batch.classes.cpu(), batch.placed.cpu()
-        confidence = cache(lambda: batch.confidence().cpu())
-        probabilities = cache(lambda: batch.probabilities().cpu())
-
-        def of_scan(row: int, scan: Scan) -> PointLabels:
-            part = row, slice(len(scan))
-            return PointLabels(
-                classes[part],
-                placed[part],
-                lambda: confidence()[part],
-                lambda: probabilities()[part],
-            )
-
-        return list(starmap(of_scan, enumerate(scans)))
+    def predict_batch(self, batch: Sequence[ReadScan], extras: Extras) -> list[Outputs]:
+        _, scans, clouds = zip(*batch, strict=True)
+        if len(batch) == 1 or len(batch) * max(map(len, scans)) > MAX_POINTS:
+            return super().predict_batch(batch, extras)
+        on_device = self.predict(scans[0], stacked(clouds, self.classes.void), extras)
+        # Each output leaves the device once for all scans.
+        padded = {name: tensor.cpu() for name, tensor in on_device.items()}
+        return [
+            {name: tensor[row, : len(scan)] for name, tensor in padded.items()}
+            for row, scan in enumerate(scans)
+        ]
 
     @torch.no_grad()
     def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
         with timed(PROJECTION):
             image = project(cloud.to(self.compute.device), self.pipeline.sensor)
-            given = self.pipeline.network_input(image)
+            features = self.pipeline.network_input(image)
             self.compute.synchronize()
         with timed(NETWORK):
-            back_project = self.pipeline.run_network(image, given)
+            back_project = self.pipeline.run_network(image, features)
             self.compute.synchronize()
         with timed(BACK_PROJECTION):
-            back_project().classes.cpu()
+            back_project(())["classes"].cpu()
 
     def __str__(self) -> str:
         return str(self.compute)

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor
 
 from rangeseg.common import ledger
 from rangeseg.common.errors import UserError, reading
@@ -29,9 +28,9 @@ from rangeseg.dataset.image.rows import ring_order
 from rangeseg.dataset.scan import INTENSITY_FIELDS, Scan
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.labeller import Labeller, Timer
-from rangeseg.modules.inference.pipeline import PointLabels
-from rangeseg.modules.onnx.graph import with_first_outputs
-from rangeseg.modules.onnx.runtimes import StagedGraph, choose_runtime
+from rangeseg.modules.inference.pipeline import Extras, Outputs
+from rangeseg.modules.onnx.graph import with_outputs
+from rangeseg.modules.onnx.runtimes import Session, StagedGraph, choose_runtime
 
 # The entries that rangeseg reads, which hold JSON. Other tools may have added their own.
 METADATA_KEYS = (
@@ -178,14 +177,11 @@ class OnnxLabeller(Labeller):
         assert isinstance(model, ExportedModel)
         self.exported, self.precision = model, model.precision
         self._refuse_changes()
-        # A runtime computes all outputs, and the confidence would add a tenth to its time.
-        self._labels_only, self._wants_confidence = with_first_outputs(model.content, 2), False
-        self.session = choose_runtime(runtime).opened(self._labels_only, model.path)
+        self.runtime = choose_runtime(runtime)
+        self._sessions: dict[tuple[str, ...], Session] = {}  # by the names of their outputs
         ids = ClassMap(model.config.data).ids
         self._class_of_id = np.zeros(NO_LABEL + 1, np.int64)
         self._class_of_id[ids] = np.arange(len(ids))
-        size = config.whole_sensor.img_prop
-        self._pixels = size.height * size.width
 
     def _refuse_changes(self) -> None:
         """Refuse an override of a key that is fixed in the graph, as it could have no effect."""
@@ -203,37 +199,37 @@ class OnnxLabeller(Labeller):
                 "value in --set."
             )
 
-    def require_confidence(self) -> None:
-        if not self.exported.has_confidence:
+    def prepare(self, extras: Extras = ()) -> None:
+        self._session(extras)
+
+    def _session(self, extras: Extras) -> Session:
+        """Return a session that computes the labels and `extras`, and compile it on first use."""
+        if "probabilities" in extras:
+            raise UserError(
+                f"{self.model.path} gives only each label's confidence. For probabilities, and for "
+                "averaging models, use its checkpoint."
+            )
+        if extras and not self.exported.has_confidence:
             raise UserError(f"{self.model.path} gives no confidence. Export the checkpoint again.")
-        if not self._wants_confidence:
-            self.session = self.session.opened(self.exported.content, self.model.path)
-            self._wants_confidence = True
+        # A runtime computes all outputs, and the confidence would add a tenth to its time.
+        names = ("labels", *extras)
+        if names not in self._sessions:
+            graph = with_outputs(self.exported.content, names)
+            self._sessions[names] = self.runtime.opened(graph, self.model.path)
+        return self._sessions[names]
 
-    def require_probabilities(self) -> NoReturn:
-        raise UserError(
-            f"{self.model.path} gives only each label's confidence. For probabilities, and for "
-            "averaging models, use its checkpoint."
-        )
-
-    def predict(self, scan: Scan, cloud: Cloud) -> PointLabels:
-        points = graph_input(scan, cloud, self.config.sensor, self.session.order)
-        ids, pixels, *computed = self.session(points)
-
-        def confidence() -> Tensor:
-            self.require_confidence()
-            return torch.from_numpy(computed[0] if computed else self.session(points)[2])
-
-        classes = torch.from_numpy(self._class_of_id.take(ids))
-        placed = torch.from_numpy(pixels < self._pixels)
-        return PointLabels(classes, placed, confidence, self.require_probabilities)
+    def predict(self, scan: Scan, cloud: Cloud, extras: Extras = ()) -> Outputs:
+        points = graph_input(scan, cloud, self.config.sensor, self.runtime.order)
+        ids, *others = self._session(extras)(points)
+        tensors = map(torch.from_numpy, (self._class_of_id.take(ids), *others))
+        return dict(zip(("classes", *extras), tensors, strict=True))
 
     def time_stages(self, scan: Scan, cloud: Cloud, timed: Timer) -> None:
-        self._stages(graph_input(scan, cloud, self.config.sensor, self.session.order), timed=timed)
+        self._stages(graph_input(scan, cloud, self.config.sensor, self.runtime.order), timed=timed)
 
     @cached_property
     def _stages(self) -> StagedGraph:
-        return StagedGraph(self._labels_only, self.session.of_stage)
+        return StagedGraph(with_outputs(self.exported.content, ["labels"]), self.runtime.of_stage)
 
     def __str__(self) -> str:
-        return f"{self.session.name}, {self.precision}"
+        return f"{self.runtime.name}, {self.precision}"

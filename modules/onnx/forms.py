@@ -117,8 +117,8 @@ class PointGraph(nn.Module):
     def forward(self, points: Tensor) -> list[Tensor]:
         """Return the ids, pixels and confidences, each (N,), of points (N, columns)."""
         image = project(self.cloud(points), self.sensor)
-        result = self.pipeline.label(image)
-        return [self.ids.index_select(0, result.classes), image.pixel, result.confidence()]
+        outputs = self.pipeline.label(image, ["confidence"])
+        return [self.ids.index_select(0, outputs["classes"]), image.pixel, outputs["confidence"]]
 
 
 def simulated_scan(sensor: Sensor) -> Scan:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,11 @@ def set_metadata(model: ModelProto, values: dict[str, Any]) -> None:
     onnx.helper.set_model_props(model, stored)
 
 
-def with_first_outputs(content: bytes, count: int) -> bytes:
-    """Return a graph that computes only the first `count` of its outputs."""
+def with_outputs(content: bytes, names: Collection[str]) -> bytes:
+    """Return the bytes of a graph that computes only the outputs of these names."""
     model = onnx.load_from_string(content)
-    del model.graph.output[count:]
+    for output in [output for output in model.graph.output if output.name not in names]:
+        model.graph.output.remove(output)
     graph = Graph(model)
     graph.replace_nodes(graph.nodes)
     return model.SerializeToString()

@@ -86,7 +86,9 @@ class Int8Job:
         total = ConfusionMatrix.empty(classes)
         scans = in_threads(self.reader.scan_and_cloud, self.valid)
         for scan, cloud in progress(scans, len(self.valid), "scoring"):
-            total += ConfusionMatrix.of(labeller.predict(scan, cloud).classes, cloud.truth, classes)
+            total += ConfusionMatrix.of(
+                labeller.predict(scan, cloud)["classes"], cloud.truth, classes
+            )
         say(f"{title}: mIoU {total.miou:.4f}, of the classes present {total.miou_present:.4f}")
         return total.miou_present
 

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from rangeseg.common import outputs
@@ -10,42 +11,38 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.text import printable, say, warn
 from rangeseg.config.data import Data
 from rangeseg.dataset.layouts import LAYOUTS, find_scans, layout_of, loose_scans
-from rangeseg.dataset.layouts.base import MethodDescription
 from rangeseg.dataset.poses.locating import has_saved_poses, open_drive
 from rangeseg.dataset.poses.odometry import has_kiss_icp
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.fusion import fusing
-from rangeseg.modules.inference.predictor import Predictor
-from rangeseg.modules.predict.destination import Delivery, Destination
+from rangeseg.modules.predict.destination import Destination
+from rangeseg.modules.predict.job import Job
 from rangeseg.modules.predict.load_labeller import LabellerOptions, models_and_scans, open_model
 
 
 def predict(
     places: Sequence[Path],
     destination: Destination,
+    options: LabellerOptions,
     *,
     root: Path | None,
     split: str | None,
-    options: LabellerOptions,
-    submission: Path | None,
-    method: MethodDescription,
     topic: str | None,
     every: int,
     fuse: bool,
     poses: Path | None,
 ) -> None:
     """Label the scans that follow the models in `places`, or else a split of their data set."""
-    (models, inputs), wanted = models_and_scans(places), destination.wanted
-    if fuse and wanted.probabilities:
+    (models, inputs), submission = models_and_scans(places), destination.submission
+    if fuse and "probabilities" in destination.extras:
         raise UserError("--fuse counts votes, and gives no --probabilities. Leave one of them out.")
     if inputs and (split or root):
         raise UserError("give either files and folders, or --root and --split.")
     if poses and not (fuse or destination.html):
         raise UserError("--poses serves --fuse and --html. Add one of them, or leave it out.")
-    destination.check(inputs, submission)
+    destination.check(inputs)
     saved = list(map(open_model, models))
-    method = method._replace(external_data=any(model.pretrained for model in saved))
     config = saved[0].configured(options.overrides, root)
     if inputs:
         everything, layout = loose_scans(inputs, topic), LAYOUTS["folder"]
@@ -54,34 +51,26 @@ def predict(
         config = config.with_data(topic=topic or config.data.topic)
         everything, layout = find_scans(config.data, split), layout_of(config.data, split)
     refs, reader = everything[::every], Reader(config)
+    method = destination.method._replace(external_data=any(model.pretrained for model in saved))
+    text_files = layout.submission_extras(split, method)
     if submission and (problem := incomplete(config.data, refs)):
         warn(problem)
-    if submission and not (split and layout.submission_extras(split, method)):
+    if submission and not (split and text_files):
         warn(f"these scans are no benchmark's split, so {submission} is only an archive of labels")
     options.ranks.on_main(lambda: reader.preflight(refs))
 
-    def pack() -> None:
-        assert submission
-        write_submission(
-            submission, destination.output, refs, layout.submission_extras(split, method)
-        )
-        say(f"wrote {submission}")
-
     with advising_on_memory(LESS_IN_LABELLING):
         labeller = options.load_together(saved, config, warn)
-        confidence = fuse or destination.needs_confidence
-        predictor = Predictor.of(
-            labeller, confidence=confidence, probabilities=wanted.probabilities
-        )
+        predictor = labeller.predictor(["confidence"] if fuse else destination.needs)
         drive = None
         if fuse or poses or _page_shows_drive(destination, everything, reader, every):
             drive = options.ranks.on_main(lambda: open_drive(everything, reader, poses, every))
             refs = drive.refs
             predictor = fusing(labeller, drive) if fuse else predictor
-        delivery = Delivery(destination, predictor, refs, drive, ranks=options.ranks)
-        delivery.run(layout, split, pack if submission else None)
-        delivery.finish()
-    if submission and delivery.kept:
+        job = Job(destination, predictor, refs, drive, ranks=options.ranks)
+        job.run(layout, split, partial(_pack, destination, refs, text_files))
+        job.finish()
+    if submission and job.kept:
         raise UserError(f"{submission} is not written. Move the changed files away first.")
 
 
@@ -104,19 +93,20 @@ def incomplete(data: Data, refs: Sequence[ScanRef]) -> str | None:
     return None
 
 
-def write_submission(
-    path: Path, folder: Path, refs: Sequence[ScanRef], extras: Mapping[str, str]
-) -> None:
-    """Zip the predictions of `refs`, together with the text files `extras` by their paths."""
+def _pack(destination: Destination, refs: Sequence[ScanRef], text_files: Mapping[str, str]) -> None:
+    """Write the submission, if one is asked for: the predictions, and `text_files` by path."""
+    if not destination.submission:
+        return
     names = [PurePosixPath(ref.prediction) for ref in refs]
     with (
-        outputs.delivering(path) as temporary,
+        outputs.delivering(destination.submission) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
         # SemanticKITTI's validator looks for the folders' own entries.
         for parent in sorted({parent for name in names for parent in name.parents[:-1]}):
             archive.writestr(printable(f"{parent}/"), b"")
         for name in names:
-            archive.write(folder / name, printable(str(name)))
-        for extra, text in extras.items():
-            archive.writestr(extra, text)
+            archive.write(destination.output / name, printable(str(name)))
+        for path, text in text_files.items():
+            archive.writestr(path, text)
+    say(f"wrote {destination.submission}")

@@ -1,73 +1,70 @@
-"""Where a job's labels go, a folder or a bag, and the page that shows them."""
+"""Where a job's labels go, a folder or a bag, and which further files it writes."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from rangeseg.common import files, outputs
-from rangeseg.common.distributed.ranks import Ranks
-from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.streams import in_threads, progress
-from rangeseg.common.text import counted, say, warn
+from rangeseg.common import files
+from rangeseg.common.errors import UserError
 from rangeseg.dataset.bags import bag_files
 from rangeseg.dataset.bags.writer import check_bag_libraries
 from rangeseg.dataset.formats.writing import check_format
-from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.layouts.bag import is_bag
-from rangeseg.dataset.layouts.base import Layout
-from rangeseg.dataset.poses.drive import Drive
-from rangeseg.dataset.scan import ScanRef
-from rangeseg.modules.inference.predictor import Finished, Predictor
-from rangeseg.modules.predict.bag_job import Message, message_maker, write_bag
-from rangeseg.modules.predict.gallery import Gallery
-from rangeseg.modules.predict.job import PredictJob, Wanted
+from rangeseg.dataset.layouts.base import MethodDescription
+from rangeseg.modules.predict.record import LABEL_FILES
 
 BAG_SUFFIX = ".mcap"
-T = TypeVar("T")
+UNNAMED_METHOD = MethodDescription("rangeseg")
 
 
 @dataclass(frozen=True)
 class Destination:
-    """The flags -o, --format, --confidence, --probabilities, --html and --overwrite."""
+    """The flags that say what `predict` or `propagate` writes."""
 
     output: Path
-    wanted: Wanted = field(default_factory=Wanted)
+    file_format: str = LABEL_FILES  # or the suffix of the clouds that take their place
+    extras: Sequence[str] = ()  # the arrays to save too: "confidence" and "probabilities"
     html: Path | None = None
     overwrite: bool = False
+    submission: Path | None = None  # the zip file for a benchmark's server
+    method: MethodDescription = UNNAMED_METHOD  # what the submission says of it
 
     @property
     def is_bag(self) -> bool:
         return self.output.suffix.lower() == BAG_SUFFIX
 
     @property
-    def needs_confidence(self) -> bool:
-        return bool(self.is_bag or self.html or self.wanted.confidence or self.wanted.clouds)
+    def has_clouds(self) -> bool:
+        return self.file_format != LABEL_FILES
 
-    def check(self, inputs: Sequence[Path], submission: Path | None = None) -> None:
+    @property
+    def needs(self) -> set[str]:
+        """The outputs that a model must give beside the classes."""
+        shows_confidence = self.is_bag or self.html or self.has_clouds
+        return {*self.extras, "confidence"} if shows_confidence else set(self.extras)
+
+    def check(self, inputs: Sequence[Path]) -> None:
         """Refuse, before the work, outputs that could not or must not be written after it."""
-        check_format(self.wanted.format)
+        check_format(self.file_format)
         if self.is_bag:
-            self._check_bag(inputs, submission)
+            self._check_bag(inputs)
             return
         if self.output.is_file():
             raise UserError(f"{self.output} is a file, and -o takes a folder or NAME{BAG_SUFFIX}.")
-        if submission and self.wanted.clouds:
+        if self.submission and self.has_clouds:
             raise UserError("--zip packs label files. Leave out --format.")
         files.check_folder(self.output)
-        files.check_outputs(submission, self.html, overwrite=self.overwrite)
+        files.check_outputs(self.submission, self.html, overwrite=self.overwrite)
         folder = self.output.resolve()
-        for flag, path in (("--zip", submission), ("--html", self.html)):
+        for flag, path in (("--zip", self.submission), ("--html", self.html)):
             if path and path.resolve() in (folder, *folder.parents):
                 raise UserError(
                     f"{flag} {path} is a folder of the predictions. Give a file's name."
                 )
 
-    def _check_bag(self, inputs: Sequence[Path], submission: Path | None) -> None:
-        flags = {"--zip": submission, "--format": self.wanted.clouds}
-        flags["--probabilities"] = self.wanted.probabilities
+    def _check_bag(self, inputs: Sequence[Path]) -> None:
+        flags = {"--zip": self.submission, "--format": self.has_clouds}
+        flags["--probabilities"] = "probabilities" in self.extras
         if flag := next((flag for flag, value in flags.items() if value), None):
             raise UserError(f"{flag} is for a folder, and {self.output} is a bag. Leave it out.")
         check_bag_libraries()
@@ -76,114 +73,3 @@ class Destination:
             if bag in map(Path.resolve, bag_files(place)) or bag.parent == place.resolve():
                 raise UserError(f"{self.output} would be a part of {place}. Choose another -o.")
         files.check_outputs(self.output, self.html, overwrite=self.overwrite)
-
-
-@dataclass
-class Delivery:
-    """One job of labelling scans into a destination, and what has come of it.
-
-    All ranks call its methods. Each writes its own scans' files, and rank 0 all that they share.
-    """
-
-    destination: Destination
-    predictor: Predictor
-    refs: Sequence[ScanRef]
-    drive: Drive | None = None
-    labelled: Collection[ScanRef] = ()  # have true labels, of which a folder gets no copy
-    ranks: Ranks = field(default_factory=Ranks)
-    failures: dict[ScanRef, str] = field(default_factory=dict)  # the scans that cannot be read
-    kept: list[Path] = field(default_factory=list)  # changed files that stand in a new one's way
-
-    def __post_init__(self) -> None:
-        self._watched: set[ScanRef] = set()
-        self._gallery = None
-        if self.destination.html:
-            self._gallery = Gallery(self.predictor, self.drive, self.labelled)
-
-    def run(
-        self,
-        layout: Layout = LAYOUTS["folder"],
-        split: str | None = None,
-        when_whole: Callable[[], None] | None = None,
-    ) -> None:
-        """Label the scans. `when_whole` runs, with the folder still locked, if none has failed."""
-        output, ranks = self.destination.output, self.ranks
-        refs = [ref for ref in self.refs if self.destination.is_bag or ref not in self.labelled]
-        if self.destination.is_bag:
-            self._write_bag()
-        else:
-            wanted = self.destination.wanted
-            job = PredictJob(self.predictor, output, layout, wanted, self.kept, ranks.rank)
-            # The lock is held until every rank has stopped writing, also after a failure.
-            with files.locked(output) if ranks.is_main else nullcontext(), ranks.failing_together():
-                todo = ranks.on_main(lambda: job.claim(refs, split, self.destination.overwrite))
-                to_label = [ref for ref in refs if ref.prediction in todo]
-                list(self._label(to_label, "labelling", partial(job.write, todo)))
-                ranks.on_main(job.close)
-                if self.drive and ranks.is_main:
-                    self.drive.write_estimates(output)
-                if when_whole and ranks.is_main and not (self.failures or self.kept):
-                    when_whole()
-        done = len(self._watched - self.failures.keys())
-        earlier = sum(ref not in self.failures for ref in refs) - done - len(self.kept)
-        if done or earlier or self.kept:
-            on_earlier = f"; {earlier:,} were done already" if earlier else ""
-            how = self.predictor.name
-            say(f"labelled {counted(done, 'scan')} into {output} ({how}){on_earlier}")
-        for path in self.kept:
-            warn(f"{path} has been changed since it was predicted, so it is kept as it is")
-
-    def _write_bag(self) -> None:
-        def messages() -> Iterator[Message]:
-            yield from self._label(self.refs, "labelling", message_maker(self.refs, self.predictor))
-            if len(self.failures) == len(self.refs):  # an empty bag is not kept
-                self._refuse_failed()
-
-        if self.ranks.is_main:
-            write_bag(self.destination.output, messages(), self.predictor)
-        else:
-            list(messages())
-
-    def _label(
-        self, refs: Sequence[ScanRef], title: str, deliver: Callable[[Finished], T]
-    ) -> Iterator[T]:
-        """Share the scans among the ranks, which label and `deliver` them.
-
-        Rank 0 yields all results in order, shows the scans to the gallery, and gets the failures.
-        """
-
-        def delivered(finished: Finished) -> tuple[T, Finished | None]:
-            to_show = finished._replace(probabilities=None) if self._gallery else None
-            return deliver(finished), to_show
-
-        def label(share: Sequence[ScanRef]) -> Iterator[tuple[T, Finished | None]]:
-            return in_threads(delivered, self.predictor.label(share, self.failures))
-
-        self._watched.update(refs)
-        # Another rank's reference to a bag's cloud is not equal to this rank's.
-        by_id = {ref.id: ref for ref in refs}
-        for result, finished in progress(self.ranks.share_out(label, refs), len(refs), title):
-            if self._gallery and finished:
-                self._gallery.note(finished._replace(ref=by_id[finished.ref.id]))
-            yield result
-        failed = self.ranks.gather(self.failures.items)
-        self.failures |= {by_id[ref.id]: cause for ref, cause in failed if ref.id in by_id}
-
-    def look_at_the_rest(self) -> None:
-        """Label the scans that an earlier job has written, for figures and pictures of all."""
-        rest = [ref for ref in self.refs if ref not in self._watched]
-        if not self._gallery:
-            rest = [ref for ref in rest if ref not in self.labelled]
-        list(self._label(rest, "looking", lambda _: None))
-
-    def finish(self, notes: Sequence[str] = (), proposed: Sequence[int] = ()) -> None:
-        """Write the page with `notes` and the `proposed` frames, and name the failed scans."""
-        if self._gallery and (html := self.destination.html):
-            self.look_at_the_rest()
-            if self.ranks.is_main and self._watched - self.failures.keys():
-                outputs.deliver(html, self._gallery.page(notes, proposed))
-                say(f"wrote {html}")
-        self._refuse_failed()
-
-    def _refuse_failed(self) -> None:
-        refuse([self.failures[ref] for ref in self.refs if ref in self.failures], most=10)

@@ -23,13 +23,15 @@ def for_editing(
     **extras: np.ndarray | None,
 ) -> bytes:
     """Return the bytes of a cloud with every field of `scan`, its labels `ids`, and `extras`."""
-    points = for_labelling(own_fields(scan, sensor), height_of(scan), file_format, ids, **extras)
+    points = for_labelling(
+        fields_to_keep(scan, sensor), height_of(scan), file_format, ids, **extras
+    )
     return as_file(
         points, file_format, viewpoint_of(ref.scan) if isinstance(ref, FileScan) else None
     )
 
 
-def own_fields(scan: Scan, sensor: Sensor) -> Fields:
+def fields_to_keep(scan: Scan, sensor: Sensor) -> Fields:
     """Return the fields of the scan's file, and those added in reading that the model needs."""
     needed = input_columns(sensor)
     fields: Fields = {}

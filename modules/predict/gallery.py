@@ -1,19 +1,17 @@
 """`--html`: the whole drive from above, and the scans whose labels are least sure, as one page."""
 
 from collections.abc import Collection, Sequence
-from functools import cache
 
 import numpy as np
 
 from rangeseg.dataset.classes import IGNORED_COLOUR
-from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drawing import views
 from rangeseg.modules.drawing.pages import both_views, page
 from rangeseg.modules.drive.overview import Overview
-from rangeseg.modules.inference.predictor import Finished, Predictor
+from rangeseg.modules.inference.predictor import LabelledScan, Predictor
 
 MAX_DRAWN, MAX_LISTED = 24, 2000
 
@@ -27,19 +25,18 @@ class Gallery:
         self.predictor, self.labelled, self.reader = predictor, labelled, Reader(predictor.config)
         self.overview = Overview(drive) if drive else None
         self.confidence: dict[str, float] = {}  # by the scan's id
-        self.least_sure: list[Finished] = []
+        self.least_sure: list[LabelledScan] = []
 
-    def note(self, finished: Finished) -> None:
-        ref, scan, classes, confidence, _ = finished
+    def note(self, result: LabelledScan) -> None:
+        ref, _, cloud, classes, confidence, _ = result
         assert confidence is not None
-        cloud = cache(lambda: to_cloud(scan, self.reader.sensor, ref.source))
         if self.overview:
-            self.overview.paint(ref, cloud(), self._colours(classes, confidence), confidence > 0)
+            self.overview.paint(ref, cloud, self._colours(classes, confidence), confidence > 0)
         if ref not in self.labelled:
             # A model answers for every point in its image, so there a 0 is a point outside it.
-            counted = confidence > 0 if self.predictor.weights else cloud().valid.numpy()
+            counted = confidence > 0 if self.predictor.weights else cloud.valid.numpy()
             self.confidence[ref.id] = float(confidence[counted].mean()) if counted.any() else 1.0
-            ranked = sorted([*self.least_sure, finished], key=lambda f: self.confidence[f.ref.id])
+            ranked = sorted([*self.least_sure, result], key=lambda r: self.confidence[r.ref.id])
             self.least_sure = ranked[:MAX_DRAWN]
 
     def _colours(self, classes: np.ndarray, confidence: np.ndarray) -> np.ndarray:
@@ -63,11 +60,10 @@ class Gallery:
             scale=[bytes(colour).hex() for colour in views.doubt_colours(np.linspace(0, 1, 9))],
         )
 
-    def _pictures(self, finished: Finished) -> dict[str, tuple[str, str]]:
-        ref, scan, classes, confidence, _ = finished
+    def _pictures(self, result: LabelledScan) -> dict[str, tuple[str, str]]:
+        confidence = np.asarray(result.confidence)
         colourings = {
-            "classes": self._colours(classes, np.asarray(confidence)),
-            "confidence": views.doubt_colours(np.asarray(confidence)),
+            "classes": self._colours(result.classes, confidence),
+            "confidence": views.doubt_colours(confidence),
         }
-        cloud = to_cloud(scan, self.reader.sensor, ref.source)
-        return both_views(cloud, self.reader.sensor, colourings, size=512)
+        return both_views(result.cloud, self.reader.sensor, colourings, size=512)

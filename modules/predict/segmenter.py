@@ -14,6 +14,7 @@ from typing_extensions import Self
 from rangeseg.common.errors import UserError
 from rangeseg.config.load import Overrides, sets
 from rangeseg.dataset.formats.arrays import fields_of
+from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.image.features import file_fields, input_columns
 from rangeseg.dataset.scan import scan_from
@@ -22,6 +23,8 @@ from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, op
 from rangeseg.modules.user_code import Given
 
 Points = np.ndarray | Tensor
+# This names the caller's points in messages. It is never read.
+INPUT = FileScan("the input", "", Path("the input"), None)
 
 
 def _warn(text: str) -> None:
@@ -31,9 +34,9 @@ def _warn(text: str) -> None:
 class Segmenter:
     """A trained model as a function: `labels = Segmenter.load(path)(points)`."""
 
-    def __init__(self, labeller: Labeller, *, own_columns: bool = False) -> None:
+    def __init__(self, labeller: Labeller, *, has_stated_columns: bool = False) -> None:
         self._labeller = labeller
-        self._own_columns = own_columns  # the caller has said which order its arrays have
+        self._has_stated_columns = has_stated_columns  # the order of the caller's arrays
         self._told_order = False
 
     @classmethod
@@ -50,7 +53,8 @@ class Segmenter:
         models = list(map(open_model, as_paths(path)))
         options = LabellerOptions(overrides, network, device, runtime)
         labeller = options.load_together(models, models[0].configured(overrides), _warn)
-        return cls(labeller, own_columns=sets(overrides, "dataset.sensor.columns"))
+        labeller.prepare()
+        return cls(labeller, has_stated_columns=sets(overrides, "dataset.sensor.columns"))
 
     @property
     def class_names(self) -> dict[int, str]:
@@ -78,23 +82,20 @@ class Segmenter:
 
         With `confidence` (N,) or `probabilities` (N, C), return a tuple in that order.
         """
-        if confidence:
-            self._labeller.require_confidence()
+        extras = list(compress(("confidence", "probabilities"), (confidence, probabilities)))
         sensor = self._labeller.config.sensor
-        source = "the input"
         # The checks of a scan run on the host, wherever a tensor lies.
         points = points.numpy(force=True) if isinstance(points, Tensor) else np.asarray(points)
+        source = INPUT.source
         scan = scan_from(fields_of(points, self._columns(points), source), sensor, source)
-        result = self._labeller.label(scan, to_cloud(scan, sensor, source), source)
-        labels = self._labeller.classes.ids[result.classes.cpu().numpy()]
-        asked = compress((result.confidence, result.probabilities), (confidence, probabilities))
-        extras = [compute().cpu().numpy() for compute in asked]
-        return (labels, *extras) if extras else labels
+        (result,) = self._labeller.label([(INPUT, scan, to_cloud(scan, sensor, source))], extras)
+        ids = self._labeller.classes.ids[result.classes]
+        return (ids, *(getattr(result, name) for name in extras)) if extras else ids
 
     def _columns(self, points: np.ndarray) -> list[str]:
         """Name the array's columns: x, y, z, intensity and so on, or as in the training files."""
         sensor = self._labeller.config.sensor
-        if self._own_columns or points.dtype.names or points.ndim < 2:
+        if self._has_stated_columns or points.dtype.names or points.ndim < 2:
             return sensor.columns
         width = points.shape[-1]
         order = input_columns(sensor)

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.data import Data
@@ -30,22 +29,22 @@ class ClassMatch:
     """The mapping from a model's classes to those of another data file."""
 
     data: Data  # in which the classes that the model lacks are ignored
-    table: Tensor  # for each of the model's classes and for "no class", that of the data
+    table: np.ndarray  # for each of the model's classes and for "no class", that of the data
     left_out: LeftOut
 
 
 def match_classes(model: Data, data: Data, source: object) -> ClassMatch:
     """Match a model's classes with those of `data` by name, and refuse if none is shared."""
-    own, theirs = ClassMap(model), ClassMap(data)
+    of_model, of_data = ClassMap(model), ClassMap(data)
     pairs = {
-        mine: other
-        for mine, other in matched_classes(model, data).items()
-        if not (own.ignored[mine] or theirs.ignored[other])
+        in_model: in_data
+        for in_model, in_data in matched_classes(model, data).items()
+        if not (of_model.ignored[in_model] or of_data.ignored[in_data])
     }
-    only_in_data = [int(c) for c in theirs.scored if c not in pairs.values()]
+    only_in_data = [int(c) for c in of_data.scored if c not in pairs.values()]
     left_out = LeftOut(
-        [theirs.names[c] for c in only_in_data],
-        [own.names[c] for c in own.scored if c not in pairs],
+        [of_data.names[c] for c in only_in_data],
+        [of_model.names[c] for c in of_model.scored if c not in pairs],
     )
     if not pairs:
         raise UserError(
@@ -57,5 +56,5 @@ def match_classes(model: Data, data: Data, source: object) -> ClassMatch:
         entry.model_copy(update={"ignore": True}) if index in only_in_data else entry
         for index, entry in enumerate(data.classes)
     ]
-    table = torch.tensor([pairs.get(c, theirs.count) for c in range(own.count + 1)])
+    table = np.array([pairs.get(c, of_data.count) for c in range(of_model.count + 1)])
     return ClassMatch(data.model_copy(update={"classes": classes}), table, left_out)

@@ -1,23 +1,22 @@
 """Scoring labels against the truth: in all, by distance, and with a confidence interval."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
 import scipy
 import torch
-from torch import Tensor
 
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.streams import progress
 from rangeseg.common.text import counted, table
-from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
-from rangeseg.dataset.image.cloud import Cloud, norm
+from rangeseg.dataset.image.cloud import norm
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.inference.predictor import Predictor
 from rangeseg.modules.scores.class_matching import LeftOut
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 
@@ -72,18 +71,6 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class LabelSource:
-    """The scans to score, and where their labels come from."""
-
-    config: Config
-    refs: list[ScanRef]
-    # For some of `refs`: each one's cloud with its true classes, and the predicted ones (N,).
-    label: Callable[[Sequence[ScanRef]], Iterator[tuple[Cloud, Tensor]]]
-    facts: Facts
-    left_out: LeftOut = field(default_factory=LeftOut)
-
-
-@dataclass(frozen=True)
 class Evaluation:
     """The scores of one source on one split."""
 
@@ -92,6 +79,7 @@ class Evaluation:
     facts: Facts
     blocks: list[ConfusionMatrix]  # of neighbouring scans
     left_out: LeftOut
+    predictor: Predictor  # by which a report labels the worst scans again
 
     @property
     def total(self) -> ConfusionMatrix:
@@ -162,15 +150,21 @@ class Evaluation:
         return "\n".join([str(self.total), "", bands, "", *self.notes(), self.headline()])
 
 
-def score(source: LabelSource, ranks: Ranks) -> Evaluation:
-    """Label all scans of `source`, and score them. Of several ranks, only rank 0 gets scores."""
-    classes, refs = ClassMap(source.config.data), source.refs
+def score(
+    predictor: Predictor, refs: Sequence[ScanRef], facts: Facts, left_out: LeftOut, ranks: Ranks
+) -> Evaluation:
+    """Score the predictor, whose results must have the true classes in their clouds.
+
+    Of several ranks, only rank 0 gets scores.
+    """
+    classes = ClassMap(predictor.config.data)
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
     blocks = [ConfusionMatrix.empty(classes) for _ in range(MAX_BLOCKS)]
     worst: list[tuple[float, int]] = []
 
     def by_band(share: Sequence[ScanRef]) -> Iterator[list[ConfusionMatrix]]:
-        for cloud, predicted in source.label(share):
+        for result in predictor.label(share, None):
+            cloud, predicted = result.cloud, torch.from_numpy(result.classes)
             band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
             masks = (band == i for i in range(len(BANDS)))
             yield [ConfusionMatrix.of(predicted[m], cloud.truth[m], classes) for m in masks]
@@ -183,4 +177,4 @@ def score(source: LabelSource, ranks: Ranks) -> Evaluation:
         worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
     by_distance = dict(zip(BANDS, totals, strict=True))
     worst_refs = [(share, refs[i]) for share, i in worst]
-    return Evaluation(by_distance, worst_refs, source.facts, blocks, source.left_out)
+    return Evaluation(by_distance, worst_refs, facts, blocks, left_out, predictor)

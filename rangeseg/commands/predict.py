@@ -30,19 +30,24 @@ def run(flags: Namespace) -> int:
     from rangeseg.dataset.layouts.base import MethodDescription
     from rangeseg.modules.predict.command import predict
     from rangeseg.modules.predict.destination import Destination
-    from rangeseg.modules.predict.job import Wanted
     from rangeseg.modules.predict.load_labeller import LabellerOptions
 
-    wanted = Wanted(flags.format, flags.confidence, flags.probabilities)
+    destination = Destination(
+        flags.output,
+        flags.format,
+        [name for name in ("confidence", "probabilities") if getattr(flags, name)],
+        flags.html,
+        flags.overwrite,
+        flags.zip,
+        MethodDescription(flags.method_name, flags.pdf_url, flags.code_url),
+    )
     return on_ranks(
         lambda ranks: predict(
             [flags.model, *flags.inputs],
-            Destination(flags.output, wanted, flags.html, flags.overwrite),
+            destination,
+            LabellerOptions(flags.set, flags.network, flags.device, flags.runtime, ranks),
             root=flags.root,
             split=flags.split,
-            options=LabellerOptions(flags.set, flags.network, flags.device, flags.runtime, ranks),
-            submission=flags.zip,
-            method=MethodDescription(flags.method_name, flags.pdf_url, flags.code_url),
             topic=flags.topic,
             every=flags.every,
             fuse=flags.fuse,

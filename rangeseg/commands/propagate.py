@@ -22,15 +22,14 @@ def declare(parser: Parser) -> None:
 def run(flags: Namespace) -> None:
     from rangeseg.modules.labelling.propagate import propagate
     from rangeseg.modules.predict.destination import Destination
-    from rangeseg.modules.predict.job import Wanted
     from rangeseg.modules.predict.load_labeller import LabellerOptions
 
     # A cloud has the confidence among its fields.
-    wanted = Wanted(flags.format, confidence=flags.format == "label")
+    extras = ["confidence"] if flags.format == "label" else []
     propagate(
         flags.drive,
         flags.labelled,
-        Destination(flags.output, wanted, flags.html, flags.overwrite),
+        Destination(flags.output, flags.format, extras, flags.html, flags.overwrite),
         model=flags.model,
         poses=flags.poses,
         data=flags.data,

@@ -17,7 +17,8 @@ from rangeseg.modules.drive.quality import worth_labelling
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.predictor import Predictor
 from rangeseg.modules.labelling.propagate.labelled import Sources, labels_in, surveyed, with_classes
-from rangeseg.modules.predict.destination import Delivery, Destination
+from rangeseg.modules.predict.destination import Destination
+from rangeseg.modules.predict.job import Job
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
 
 PROPOSED_FRAMES = 5
@@ -51,7 +52,7 @@ def propagate(
     with advising_on_memory(LESS_IN_LABELLING):
         labeller = options.load(saved, own, warn) if saved else None
         if labeller:
-            labeller.require_confidence()
+            labeller.prepare(["confidence"])
         drive = open_drive(refs, reader, poses)
         true_refs = [drive.refs[number] for number in sorted(sources.scans)]
         learnt = copies_among(true_refs, saved.trained_on, reader) if saved else []
@@ -64,16 +65,16 @@ def propagate(
             [drive.index_of[ref] for ref in learnt],
         )
         predictor = _predictor(propagation, sources, labeller, labelled)
-        delivery = Delivery(destination, predictor, drive.refs, drive, set(true_refs))
-        delivery.run()
-        delivery.look_at_the_rest()
+        job = Job(destination, predictor, drive.refs, drive, set(true_refs))
+        job.run()
+        job.look_at_the_rest()
 
         proposed = worth_labelling(drive, propagation.quality.doubt, PROPOSED_FRAMES)
         notes = propagation.quality.lines()
         if proposed:
             notes.append(f"label next: {listed([drive.refs[number].id for number in proposed])}")
         say("\n".join(notes))
-        delivery.finish(notes, proposed)
+        job.finish(notes, proposed)
 
 
 def _predictor(
@@ -81,7 +82,7 @@ def _predictor(
 ) -> Predictor:
     """Describe the propagation for its record, which then refuses other labelled frames."""
     drive, frames = propagation.drive, counted(len(sources.scans), "labelled frame")
-    alone = Predictor.of(labeller, confidence=True) if labeller else None
+    alone = labeller.predictor(["confidence"]) if labeller else None
     settings = (alone.settings if alone else {"width": None, "precision": None}) | {
         "post_processing": "propagated",
         "drive": outputs.digest(f"{drive.digest}{sources.digest()}".encode())[:16],

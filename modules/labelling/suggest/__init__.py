@@ -29,7 +29,8 @@ from rangeseg.dataset.poses.places import Places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.inference.labeller import LabelledScan, Labeller, mean_confidence
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.predictor import LabelledScan
 from rangeseg.modules.labelling.suggest.choice import (
     Candidate,
     Signature,
@@ -89,7 +90,6 @@ def suggest(
     else:
         with advising_on_memory(LESS_IN_LABELLING):
             labeller = options.load(saved, config, warn)
-            labeller.require_confidence()
             known = _Labelled.of(saved.configured())
             candidates = _judged(refs, reader, labeller, failures)
     if not candidates:
@@ -235,12 +235,14 @@ def _judged(
 
     def judge(done: LabelledScan) -> Candidate:
         copy = trained.has_copy_of(done.ref, lambda: done.scan.xyz)
-        signature, doubt = Signature.of(done.scan.xyz), 1 - mean_confidence(done.labels)
+        confidence = np.asarray(done.confidence)
+        signature = Signature.of(done.scan.xyz)
+        doubt = 1 - float(confidence[confidence > 0].mean()) if confidence.any() else 0
         return Candidate(
             indices[done.ref], signature, doubt, Status.LABELLED if copy else Status.NEXT
         )
 
-    scans = labeller.label_all(refs, reader, failures=failures)
+    scans = labeller.predictor(["confidence"], reader).label(refs, failures)
     return list(map(judge, progress(scans, len(refs), "labelling")))
 
 

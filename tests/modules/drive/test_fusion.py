@@ -15,8 +15,8 @@ from rangeseg.dataset.poses.locating import open_drive
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.drive import fusion
-from rangeseg.modules.inference.labeller import LabelledScan, Labeller
-from rangeseg.modules.inference.pipeline import PointLabels
+from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.predictor import LabelledScan
 from tests.modules.drive.drives import FRAMES, labels_in
 
 
@@ -26,17 +26,14 @@ class Erring(Labeller):
     precision = "fp32"
     predict = time_stages = None
 
-    def label_all(self, refs, reader, **_):
-        for ref in refs:
+    def label(self, scans, extras=()):
+        for ref, scan, cloud in scans:
             self.asked.append(ref)
-            scan, cloud = reader.scan_and_cloud(ref)
+            truth = Reader(self.config).cloud(ref).truth.long()
             turn = torch.atan2(cloud.points[1], cloud.points[0]) / (2 * np.pi) + 0.5
             wrong = (turn * 5).long() == 2 * int(ref.scan.stem) % 5
-            classes = torch.where(wrong, self.classes.names.index("building"), cloud.truth.long())
-            sure = torch.full(classes.shape, 0.8)
-            yield LabelledScan(
-                ref, scan, cloud, PointLabels(classes, cloud.valid, sure.clone, None)
-            )
+            classes = torch.where(wrong, self.classes.names.index("building"), truth).numpy()
+            yield LabelledScan(ref, scan, cloud, classes, np.full(len(scan), 0.8, np.float32))
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +49,9 @@ def erring(drive, streets):
 def test_other_frames_outvote_a_mistake_and_what_moves_keeps_its_class(erring):
     labeller, drive = erring
     truth = np.concatenate([drive.reader.cloud(ref).truth for ref in drive.refs])
-    alone = np.concatenate([s.labels.classes for s in labeller.label_all(drive.refs, drive.reader)])
+    alone = np.concatenate([s.classes for s in labeller.predictor().label(drive.refs, None)])
     done = list(fusion.fusing(labeller, drive).label(drive.refs, None))
-    fused, confidence = (np.concatenate([own[i] for own in done]) for i in (2, 3))
+    fused, confidence = (np.concatenate([own[i] for own in done]) for i in (3, 4))
     assert (alone == truth).mean() < 0.87 and (fused == truth).mean() > 0.95
     for name in ("car", "person"):
         own = labeller.classes.names.index(name)

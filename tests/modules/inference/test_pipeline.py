@@ -15,6 +15,8 @@ from rangeseg.modules.networks.columns import ColumnGroups
 from tests.dataset.image.test_projection import SENSORS, SMALL, scene
 from tests.helpers import cloud_of, kitti
 
+EXTRAS = ("confidence", "probabilities")
+
 
 class Radial(torch.nn.Module):
     """Looks at one pixel alone, and only at what turning and mirroring keep."""
@@ -83,14 +85,14 @@ def test_the_way_by_groups_gives_the_answers_of_the_way_by_pixels(width, views, 
     cloud = cloud_of(scene(0)[0], config.sensor)
     plain = pipeline(cloud)
     monkeypatch.delattr(ColumnGroups, "widened")  # the quick way must do without it
-    quick = pipeline.label(plain.image)
-    assert len(plain.classes.unique()) > 2 and torch.equal(quick.classes, plain.classes)
+    quick = pipeline.label(plain.image, EXTRAS)
+    assert len(plain.classes.unique()) > 2 and torch.equal(quick["classes"], plain.classes)
     placed, by_pixel = plain.image.placed, plain.probabilities.flatten(0, 1)
     wanted = by_pixel[plain.image.pixel[placed], plain.classes[placed]]
-    torch.testing.assert_close(quick.confidence()[placed], wanted)
+    torch.testing.assert_close(quick["confidence"][placed], wanted)
     shown = plain.image.winner[plain.image.occupied]  # the points that no other hides
     wanted = plain.probabilities[plain.image.occupied].sort().values
-    torch.testing.assert_close(quick.probabilities()[shown].sort().values, wanted)
+    torch.testing.assert_close(quick["probabilities"][shown].sort().values, wanted)
 
 
 @pytest.mark.parametrize("fixed_shapes", [False, True])
@@ -113,16 +115,13 @@ def test_a_scan_in_a_batch_gets_the_answers_that_it_gets_alone(post, fixed_shape
     pipeline = PointPipeline(network, config, choose_compute("fp32", "cpu"))
     scans = [scene(0)[0], scene(1)[0][:40], scene(2)[0][:0], scene(3)[0]]
     clouds = [cloud_of(points, config.sensor) for points in scans]
-    alone = [pipeline.label(project(cloud, pipeline.sensor)) for cloud in clouds]
-    assert len(alone[0].classes.unique()) > 2
+    alone = [pipeline.label(project(cloud, pipeline.sensor), EXTRAS) for cloud in clouds]
+    assert len(alone[0]["classes"].unique()) > 2
 
     monkeypatch.setattr(back_projection, "_eager_cpu", lambda _: not fixed_shapes)
-    batch = pipeline.label(project(stacked(clouds, 0), pipeline.sensor))
+    batch = pipeline.label(project(stacked(clouds, 0), pipeline.sensor), EXTRAS)
     for row, wanted in enumerate(alone):
-        count = len(wanted.classes)
-        assert torch.equal(batch.classes[row, :count], wanted.classes)
-        assert not batch.placed[row, count:].any()
-        torch.testing.assert_close(batch.confidence()[row, :count], wanted.confidence())
-        torch.testing.assert_close(batch.probabilities()[row, :count], wanted.probabilities())
-        most_probable = wanted.probabilities().argmax(1)
-        assert torch.equal(most_probable[wanted.placed], wanted.classes[wanted.placed])
+        count, placed = len(wanted["classes"]), wanted["confidence"] > 0
+        assert not batch["confidence"][row, count:].any()
+        torch.testing.assert_close({name: batch[name][row, :count] for name in batch}, wanted)
+        assert torch.equal(wanted["probabilities"].argmax(1)[placed], wanted["classes"][placed])

@@ -9,7 +9,7 @@ from rangeseg.common import files
 from rangeseg.config.migrate import FORMAT
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import KnownScans, scan_key, short_key
-from rangeseg.modules.predict.job import PredictJob
+from rangeseg.modules.predict.folder import PredictionFolder
 
 OTHER = ["--set", "post.method=none"]
 
@@ -36,14 +36,14 @@ def test_no_confidence_outlives_its_labels(trained, cli, tmp_path):
 
 def test_a_second_job_cannot_write_meanwhile(trained, cli, monkeypatch):
     monkeypatch.setattr(files, "LOCK_WAIT_SECONDS", 0.1)
-    claim, refusals = PredictJob.claim, []
+    claim, refusals = PredictionFolder.claim, []
 
     def with_a_rival(*arguments):
-        monkeypatch.setattr(PredictJob, "claim", claim)
+        monkeypatch.setattr(PredictionFolder, "claim", claim)
         refusals.append(cli("predict", trained, "-o", "out", *OTHER, code=2))
         return claim(*arguments)
 
-    monkeypatch.setattr(PredictJob, "claim", with_a_rival)
+    monkeypatch.setattr(PredictionFolder, "claim", with_a_rival)
     cli("predict", trained, "-o", "out")
     assert "another job is writing" in refusals[0]
 

@@ -128,7 +128,7 @@ def test_validation_scores_points_with_the_training_loss(trained):
                 network(image.features[None]), image.paint(cloud.classes, 0)[None]
             ).total.item()
         )
-        pairs.append(np.stack([loaded.predict(scan, cloud).classes, cloud.classes]))
+        pairs.append(np.stack([loaded.predict(scan, cloud)["classes"], cloud.classes]))
     found, truth = np.hstack(pairs)
     iou = [
         ((found == c) & (truth == c)).sum() / ((found == c) | (truth == c)).sum()
