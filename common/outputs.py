@@ -57,27 +57,22 @@ def deliver(path: Path, content: bytes | str) -> None:
         temporary.write_bytes(printable(content).encode() if isinstance(content, str) else content)
 
 
-def not_own(path: Path) -> UserError:
+def never_replaced(path: Path) -> UserError:
+    """Return the error for a file that stands in an output's way, and may be somebody's work."""
     return UserError(
-        f"{path} exists already, and is not as rangeseg wrote it, so it is never replaced. "
-        "Choose another -o, or move it away."
+        f"{path} exists already, and may be your work, so it is never replaced. Choose another -o, "
+        "or move it away."
     )
 
 
-def needs_writing(path: Path, content: bytes, *, overwrite: bool) -> bool:
-    """Tell whether `path` lacks that content yet. Refuse to replace a file that must stay."""
-    if not path.exists():
-        return True
-    if path.is_file() and digest(path) == digest(content):
-        return False
-    if not is_own(path):
-        raise not_own(path)
-    files.check_outputs(path, overwrite=overwrite)
-    return True
+def needs_writing(path: Path, content: bytes) -> bool:
+    """Tell whether a scan's file is yet to be written. Refuse one that has other content."""
+    if path.exists() and not (path.is_file() and digest(path) == digest(content)):
+        raise never_replaced(path)
+    return not path.exists()
 
 
-def put_scan(path: Path, content: bytes, *, overwrite: bool) -> None:
+def put_scan(path: Path, content: bytes) -> None:
     """Write a copy of a scan. An equal file counts as done, so a stopped job can be repeated."""
-    if needs_writing(path, content, overwrite=overwrite):
-        ledger.remember(WRITTEN, _key(path, content))
+    if needs_writing(path, content):
         files.write(path, content)

@@ -16,7 +16,6 @@ def extract(
     topic: str | None,
     every: int,
     file_format: str | None,
-    overwrite: bool,
 ) -> None:
     """Write each cloud of a bag as a file for an editor, or without a format as a plain PCD."""
     files.check_folder(output)
@@ -30,9 +29,7 @@ def extract(
         if file_format:
             points = for_labelling(fields_of_points(points), len(points), file_format)
         suffix = file_format or "pcd"
-        outputs.put_scan(
-            output / f"{frame.name}.{suffix}", as_file(points, suffix), overwrite=overwrite
-        )
+        outputs.put_scan(output / f"{frame.name}.{suffix}", as_file(points, suffix))
 
     frames = islice(progress(bag.frames(), bag.count, "extracting"), 0, None, every)
     with files.locked(output, tidy=True):

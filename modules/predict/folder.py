@@ -109,7 +109,7 @@ class PredictionFolder:
             digest = before.digests.get(self._name(path))
             if digest is None and not (without_digests and path.is_file()):
                 if path in wanted:
-                    raise outputs.not_own(path)
+                    raise outputs.never_replaced(path)
                 continue
             if not self.destination.overwrite:
                 raise UserError(

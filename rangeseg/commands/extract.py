@@ -17,4 +17,4 @@ def run(flags: Namespace) -> None:
     from rangeseg.modules.labelling.extract import extract
 
     tune_allocator(small_bytes=32 << 20)  # so that each cloud takes over the memory of the last
-    extract(flags.bag, flags.output, flags.topic, flags.every, flags.format, flags.overwrite)
+    extract(flags.bag, flags.output, flags.topic, flags.every, flags.format)

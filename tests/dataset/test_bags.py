@@ -138,7 +138,7 @@ def test_topics_and_every(cli, tmp_path):
 
     # The job may be repeated, but the other sensor's clouds do not take these files' place.
     cli("extract", bag, "-o", "out", "--topic", "/back")
-    assert "--overwrite" in cli("extract", bag, "-o", "out", "--topic", "/front", code=2)
+    assert "never replaced" in cli("extract", bag, "-o", "out", "--topic", "/front", code=2)
     assert_same(tmp_path / f"out/{name_of(0)}.pcd", back)
     assert stems(tmp_path / "out") == [name_of(i) for i in range(7)]
 

@@ -8,7 +8,7 @@ from benchmarks.suggest import renamed_scans
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.rays import cast
 from rangeseg.dataset.simulate.streets import PERSON, Street
-from rangeseg.modules.labelling.suggest.choice import Candidate, Signature, Status, Taken, ranked
+from rangeseg.modules.labelling.suggest.choice import Candidate, Status, ranked
 from tests.bags import cloud, name_of, write_mcap, xyzi
 from tests.editors import read_pcd, xyz_of
 from tests.helpers import read_points
@@ -47,7 +47,7 @@ def test_seven_real_places_among_seventy_frames(shared, cli, tmp_path):
 
 def test_frames_of_a_car_that_moves_are_no_copies(shared):
     paths = sorted(shared.glob("data/kitti/sequences/00/velodyne/*"))
-    first, second, _ = (Signature.of(read_points(path)[:, :3]) for path in paths)
+    first, second, _ = (Candidate.of(path, read_points(path)[:, :3]) for path in paths)
     assert not first.is_near_copy(second)
 
 
@@ -71,19 +71,33 @@ def test_a_robot_that_stood_still(cli, tmp_path):
 
 def test_turning_on_the_spot_is_less_new_than_another_place():
     here = frame(0)[:, :3]
-    views = [Signature.of(here @ rotation(0, 0, 90)), Signature.of(frame(0, 15)[:, :3])]
-    order = ranked(
-        [Candidate(i, view) for i, view in enumerate(views)], [Taken(Signature.of(here))], 1
-    )
-    assert order[0].index == 1 and order[1].novelty < order[0].novelty / 10
+    views = [Candidate.of(0, here @ rotation(0, 0, 90)), Candidate.of(1, frame(0, 15)[:, :3])]
+    order = ranked(views, [Candidate.of("here", here, Status.LABELLED)], 1)
+    assert order[0].ref == 1 and order[1].novelty < order[0].novelty / 10
 
 
 def test_uncertainty_decides_between_frames_that_are_about_as_new():
-    known, *views = (Signature.of(frame(street)[:, :3]) for street in range(4))
+    known, *others = (frame(street)[:, :3] for street in range(4))
     for unsure in range(3):
-        candidates = [Candidate(i, v, 0.9 if i == unsure else 0.05) for i, v in enumerate(views)]
-        first, second, _ = ranked(candidates, [Taken(known)], 1)
-        assert (first.index, first.status, second.status) == (unsure, Status.CHOSEN, Status.NEXT)
+        views = [Candidate.of(number, xyz) for number, xyz in enumerate(others)]
+        for view in views:
+            view.uncertainty = 0.9 if view.ref == unsure else 0.05
+        first, second, _ = ranked(views, [Candidate.of("known", known, Status.LABELLED)], 1)
+        assert (first.ref, first.status, second.status) == (unsure, Status.CHOSEN, Status.NEXT)
+
+
+def test_a_place_that_is_far_away_is_new_although_it_looks_familiar():
+    known = Candidate.of("known", frame(0)[:, :3], Status.LABELLED)
+    alike, unlike = Candidate.of("alike", frame(0, 3)[:, :3]), Candidate.of(1, frame(1)[:, :3])
+    assert ranked([alike, unlike], [known], 1)[0] is unlike
+    unlike.status = alike.status = Status.NEXT
+    known.place, unlike.place, alike.place = np.outer([0, 1, 100], [1, 0, 0, 0])
+    assert ranked([alike, unlike], [known], 1)[0] is alike
+
+
+def test_frames_that_are_all_empty_are_not_chosen():
+    (empty,) = ranked([Candidate.of(0, np.zeros((5, 3)))], [], 1)
+    assert empty.status is Status.FEW_POINTS
 
 
 def test_a_model_passes_over_its_own_scans(trained, streets, cli, tmp_path):
