@@ -10,13 +10,20 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rangeseg.common.errors import RunError, UserError
+from rangeseg.common.errors import RunError, UserError, reading
 from rangeseg.common.text import printable
 
 PARTIAL = ".partial"
 LOCK = ".lock"
 # The loader workers of a killed run keep its lock for up to five seconds.
 LOCK_WAIT_SECONDS = 12
+# Files with these suffixes may be checkpoints, scans, labels or bags, which no output replaces.
+DATA_SUFFIXES = (
+    *(".pt", ".pth", ".bin", ".label", ".npy", ".npz", ".pcd", ".ply", ".las", ".laz"),
+    *(".csv", ".txt", ".xyz", ".asc", ".pts", ".tsv", ".bag", ".db3", ".mcap"),
+)
+# Among those, the tables of `compare` and `suggest`, and a labelled bag, have this at their start.
+OUTPUT_SIGNATURES = (b"name,runs,seeds,", b"rank,scan,status,", b"predicted, and no ground truth")
 
 
 @contextmanager
@@ -102,9 +109,9 @@ def check_folder(folder: Path) -> None:
         raise UserError(f"{nearest} is not writable. Choose another place for the output.")
 
 
-def check_outputs(*given: Path | None, overwrite: bool) -> None:
+def check_outputs(*outputs: Path | None, overwrite: bool) -> None:
     """Refuse, before the work, output files that could not or must not be written after it."""
-    paths = [path for path in given if path]
+    paths = [path for path in outputs if path]
     for folder in dict.fromkeys(path.parent for path in paths):
         check_folder(folder)
     for name, uses in Counter(map(os.path.abspath, paths)).items():
@@ -113,8 +120,24 @@ def check_outputs(*given: Path | None, overwrite: bool) -> None:
     for path in paths:
         if path.is_dir():
             raise UserError(f"{path} is a folder. Give the name of a file.")
+        if path.is_file() and _may_be_data(path):
+            raise UserError(
+                f"{path} may be a checkpoint, a scan or labels, so it is never replaced. Choose "
+                "another name, or move it away."
+            )
         if path.exists() and not overwrite:
             raise UserError(f"{path} exists already. Choose another name, or pass --overwrite.")
+
+
+def _may_be_data(path: Path) -> bool:
+    """Tell whether a file may be a checkpoint, a scan or labels, and not an earlier output."""
+    if path.name.endswith((".sample.npz", ".zip")):  # of `export` and of `predict --zip`
+        return False
+    with reading(path), path.open("rb") as file:
+        start = file.read(256)
+    if path.suffix.lower() in DATA_SUFFIXES:
+        return not any(signature in start for signature in OUTPUT_SIGNATURES)
+    return start.startswith((b"PK", b"\x80"))  # torch's two formats, which may have any name
 
 
 def natural(name: object) -> list[str | int]:

@@ -1,16 +1,11 @@
-"""Writing the files that users ask for. Only rangeseg's own, unchanged files are ever replaced."""
+"""Writing the files that users ask for, without losing a file that may hold their work."""
 
 import hashlib
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from rangeseg.common import files, ledger
+from rangeseg.common import files
 from rangeseg.common.errors import UserError, reading
 from rangeseg.common.text import printable, warn
-
-WRITTEN = "written"
 
 
 def digest(content: bytes | Path) -> str:
@@ -24,37 +19,23 @@ def digest(content: bytes | Path) -> str:
     return total.hexdigest()
 
 
-def _key(path: Path, content: bytes | Path) -> str:
-    """Return a file's key in the ledger: a digest of both its path and its content."""
-    return digest(os.fsencode(path.parent.resolve() / path.name) + digest(content).encode())[:24]
-
-
-def is_own(path: Path) -> bool:
-    """Return whether the file is one that `deliver` or `put_scan` has written, and unchanged."""
-    return path.is_file() and bool(ledger.recall(WRITTEN, _key(path, path)))
-
-
 def set_aside(path: Path) -> None:
     """Rename a file that is in the way, and that may hold somebody's work."""
     backup = files.unused(path.with_name(f"{path.name}.bak"))
     path.rename(backup)
-    warn(f"{path} may not be as rangeseg wrote it, so it is kept as {backup.name}")
+    warn(f"{path} may hold your work, so it is kept as {backup.name}")
 
 
-@contextmanager
-def delivering(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that then becomes `path`. A user's file there is set aside."""
+def deliver(path: Path, content: bytes | str, *, keep_earlier: bool = False) -> None:
+    """Write a file that `files.check_outputs` has allowed.
+
+    With `keep_earlier`, a file there that has other content is kept as NAME.bak.
+    """
+    data = printable(content).encode() if isinstance(content, str) else content
     with files.atomic(path) as temporary:
-        yield temporary
-        if path.is_file() and not is_own(path) and digest(path) != digest(temporary):
+        temporary.write_bytes(data)
+        if keep_earlier and path.is_file() and digest(path) != digest(data):
             set_aside(path)
-        ledger.remember(WRITTEN, _key(path, temporary))
-
-
-def deliver(path: Path, content: bytes | str) -> None:
-    """Write a report or a model to `path`, and set aside a user's file that is in the way."""
-    with delivering(path) as temporary:
-        temporary.write_bytes(printable(content).encode() if isinstance(content, str) else content)
 
 
 def never_replaced(path: Path) -> UserError:

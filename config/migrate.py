@@ -11,10 +11,12 @@ To change a stored form or a preset, raise `FORMAT`, add the step below or copy 
 config/former, and store samples of the last release under tests/stored.
 """
 
+import json
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from rangeseg.common import ledger
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.config.cenet import move_keys, put, take
 from rangeseg.config.presets import PRESETS
@@ -234,6 +236,12 @@ def lift_export(metadata: Tree, source: object) -> Tree:
         entry["trained_on"] = _lift_scan_keys(entry["trained_on"])
     entry |= {"format": FORMAT, "config": _lift_config(entry["config"], version)}
     return {"precision": "fp32"} | metadata | {"rangeseg": entry}
+
+
+def data_of_earlier_export(digest: str) -> Tree:
+    """Return the keys that say where an exported model's scans are, if 0.2.0 has noted them."""
+    notes = ledger.recall(digest, "exports")
+    return json.loads(notes[-1]) if notes else {}
 
 
 def _from_public_metadata(metadata: Tree) -> Tree:

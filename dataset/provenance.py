@@ -23,7 +23,6 @@ from rangeseg.dataset.scan import ScanRef, class_field, is_as_proposed, is_blank
 
 RECORD = "rangeseg.json"
 ACCEPTED = "accepted.sha256"
-LEDGER = "predictions"
 # In the files' unit. Rounding a coordinate to two decimals moves it by less.
 ROUNDING = 0.01
 # A prediction lies at most this many folders below its record, as sequences/NN/predictions does.
@@ -68,7 +67,7 @@ def mark(xyz: np.ndarray, ids: np.ndarray, true_keys: Collection[str] = ()) -> d
     marks = {key_of(id_counts(own)): places for own in (ids, ids[returns_of(xyz)])}
     marks = {key: marks[key] for key in marks if key not in true_keys}
     for key in marks:
-        ledger.remember(LEDGER, key, places)
+        ledger.remember(key, places)
     return marks
 
 
@@ -83,7 +82,7 @@ def is_prediction(ref: ScanRef, reader: Reader, counts: dict[int, int]) -> bool:
 
 def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: list[Path]) -> bool:
     key = key_of(counts)
-    marked = ledger.recall(LEDGER, key)
+    marked = ledger.recall(key)
     for path in paths:
         if is_cloud(path) and ref.is_edited():
             fields = read_fields(path, reader.sensor)

@@ -275,15 +275,34 @@ def test_overwrite_spares_all_that_rangeseg_has_not_written(project, trained, cl
     save("other/001.label", b"true")
     assert "never replaced" in cli("predict", trained, "next", "-o", "other", "--overwrite", code=2)
 
-    cli("evaluate", trained, "--json", "s.json")
+    save("s.json", b"a report of any kind")
     cli("evaluate", trained, "--json", "s.json", "--overwrite", "--set", "post.method=none")
-    assert not Path("s.json.bak").exists()
+    assert "miou" in Path("s.json").read_text() and not Path("s.json.bak").exists()
     edited = Path("own/data.yaml").read_text().replace("class_10", "car")
     Path("own/data.yaml").write_text(edited)
     cli("init", "scans", "-o", "own", "--overwrite")
-    assert (
-        Path("own/data.yaml.bak").read_text() == edited and not Path("own/arch.yaml.bak").exists()
-    )
+    assert Path("own/data.yaml.bak").read_text() == edited
+
+
+def test_no_report_or_model_takes_the_place_of_data(trained, cli):
+    checkpoint, (points, labels) = (trained / "best.pt").read_bytes(), street(0)
+    data = {"best.pt": checkpoint, "SENet": checkpoint, "a.csv": b"x,y,z\n1,2,3\n"}
+    for name, content in (data | {"a.BIN": points.tobytes(), "a.label": labels.tobytes()}).items():
+        save(name, content)
+        for line in (["evaluate", trained, "--json"], ["compare", trained, "--csv"]):
+            assert "never replaced" in cli(*line, name, "--overwrite", code=2)
+        assert Path(name).read_bytes() == content
+    for _ in range(2):
+        cli("compare", trained, "--csv", "table.csv", "--overwrite")
+
+
+def test_a_labelled_bag_replaces_only_a_labelled_bag(trained, cli):
+    save("a.bin", street(0)[0])
+    write_mcap(Path("recorded.mcap"), [cloud(xyzi(street(1)[0]), 0)])
+    line = ["predict", trained, "a.bin", "--overwrite", "-o"]
+    assert "never replaced" in cli(*line, "recorded.mcap", code=2)
+    for _ in range(2):
+        cli(*line, "labelled.mcap")
 
 
 def test_done_already_means_the_same_content_topic_and_settings(project, trained, cli):

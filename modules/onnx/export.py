@@ -10,7 +10,6 @@ from onnx import ModelProto
 from rangeseg.common import files
 from rangeseg.common.device import choose_compute
 from rangeseg.common.errors import RunError, UserError, require
-from rangeseg.common.outputs import delivering
 from rangeseg.common.text import say, warn
 from rangeseg.config.load import Config
 from rangeseg.dataset.layouts import loose_scans
@@ -18,10 +17,11 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.onnx.exported_model import (
+    data_note,
+    data_path,
     graph_columns,
     graph_input,
     metadata_of,
-    remember_data,
 )
 from rangeseg.modules.onnx.forms import Form, ImageForm, PointForm, simulated_scan, spell_out_norms
 from rangeseg.modules.onnx.graph import set_metadata
@@ -49,9 +49,9 @@ def export(
     network: str | None,
     overwrite: bool,
 ) -> None:
-    """Write a checkpoint as an ONNX file, and beside it a sample input with its outputs."""
+    """Write a checkpoint as an ONNX file, with a sample and a note on its scans beside it."""
     files.check_outputs(output, overwrite=overwrite)  # first, since `.` has no sample's name
-    files.check_outputs(output, sample_path(output), overwrite=overwrite)
+    files.check_outputs(output, sample_path(output), data_path(output), overwrite=overwrite)
     import_onnxruntime()
     require("onnxscript", "onnx")
     saved = open_checkpoint(model)
@@ -87,12 +87,12 @@ def export(
     arrays = dict(zip((form.name, *form.outputs), (given, *outputs), strict=True))
     content = graph.SerializeToString()
     # Neither file appears until both are written.
-    with delivering(sample_path(output)) as for_sample, delivering(output) as for_model:
+    with files.atomic(sample_path(output)) as for_sample, files.atomic(output) as for_model:
         for_model.write_bytes(content)
         with for_sample.open("wb") as file:
             np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
-    remember_data(content, config)
-    say(f"wrote {output} and {sample_path(output)}")
+    files.write(data_path(output), data_note(content, config))
+    say(f"wrote {output}, {sample_path(output)} and {data_path(output)}")
     if points:
         say(f"its input has the columns {', '.join(graph_columns(config.sensor))}")
 

@@ -11,13 +11,12 @@ import numpy as np
 import onnx
 import torch
 
-from rangeseg.common import ledger
 from rangeseg.common.errors import UserError, reading
 from rangeseg.common.outputs import digest
 from rangeseg.config.arch import Arch
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import Config, effect_of, restore_config
-from rangeseg.config.migrate import FORMAT, lift_export
+from rangeseg.config.migrate import FORMAT, data_of_earlier_export, lift_export
 from rangeseg.config.schema import Affects
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
@@ -49,7 +48,6 @@ PRIVATE: dict[str, Any] = {
     "topic": None,
     "split": {},
 }
-LEDGER = "exports"
 
 
 def graph_columns(sensor: Sensor) -> list[str]:
@@ -120,10 +118,26 @@ def metadata_of(
     }
 
 
-def remember_data(content: bytes, config: Config) -> None:
-    """Note in the user's ledger the private keys that an exported file leaves out."""
+def data_path(path: Path) -> Path:
+    """Return the place of the file that tells the exported model at `path` where its scans are."""
+    return path.with_suffix(".data.json")
+
+
+def data_note(content: bytes, config: Config) -> str:
+    """Return that file's text: the `PRIVATE` keys, and the digest of the model that they are of."""
     data = config.plain()["data"]
-    ledger.remember(LEDGER, digest(content), json.dumps({key: data[key] for key in PRIVATE}))
+    note = {"model": digest(content), "data": {key: data[key] for key in PRIVATE}}
+    return json.dumps(note, indent=1) + "\n"
+
+
+def _private_keys(path: Path, model_digest: str) -> dict[str, Any]:
+    """Return the `PRIVATE` keys of the model at `path`, or none if nothing tells them."""
+    if data_path(path).is_file():
+        with reading(data_path(path)):
+            note = json.loads(data_path(path).read_bytes())
+            if note["model"] == model_digest:
+                return dict(note["data"])
+    return data_of_earlier_export(model_digest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,20 +164,19 @@ def read_exported(path: Path, content: bytes) -> ExportedModel:
         metadata = lift_export(known, path)
         if metadata["form"] != "points":
             raise UserError(f"{path} is the image form. Export the model without --image.")
-        own = metadata["rangeseg"]
-        for private in ledger.recall(LEDGER, file_digest)[-1:]:
-            own["config"]["data"] |= json.loads(private)
+        entry = metadata["rangeseg"]
+        entry["config"]["data"] |= _private_keys(path, file_digest)
         return ExportedModel(
             path=path,
             digest=file_digest,
             weights={},
             content=content,
-            config=restore_config(own["config"], str(path)),
+            config=restore_config(entry["config"], str(path)),
             precision=metadata["precision"],
             has_confidence=len(model.graph.output) > 2,
-            profile=own["profile"],
-            trained_on=own["trained_on"],
-            pretrained=own["pretrained"],
+            profile=entry["profile"],
+            trained_on=entry["trained_on"],
+            pretrained=entry["pretrained"],
         )
 
 

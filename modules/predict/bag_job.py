@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common import outputs
+from rangeseg.common import files
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset import provenance
 from rangeseg.dataset.bags.clouds import frame_id_of, stamp_of
@@ -49,7 +49,7 @@ def write_bag(path: Path, messages: Iterable[Message], predictor: Predictor) -> 
         "class_ids": json.dumps(classes.ids[:-1].tolist()),
         "class_names": json.dumps(classes.names),
     }
-    with outputs.delivering(path) as temporary, temporary.open("wb") as file:
+    with files.atomic(path) as temporary, temporary.open("wb") as file:
         bag = BagWriter(file, TOPIC, about)
         for points, header in messages:
             bag.add(points, header)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from rangeseg.common import outputs
+from rangeseg.common import files
 from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
 from rangeseg.common.text import printable, say, warn
@@ -99,7 +99,7 @@ def _pack(destination: Destination, refs: Sequence[ScanRef], text_files: Mapping
         return
     names = [PurePosixPath(ref.prediction) for ref in refs]
     with (
-        outputs.delivering(destination.submission) as temporary,
+        files.atomic(destination.submission) as temporary,
         zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
         # SemanticKITTI's validator looks for the folders' own entries.

@@ -83,7 +83,7 @@ SHARED_FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "ID",
         "help": "ids that are no class, such as one for unlabelled points",
     },
-    "--overwrite": {"action": "store_true", "help": "replace rangeseg's own earlier output"},
+    "--overwrite": {"action": "store_true", "help": "replace earlier output, but never your data"},
     "--set": {
         "nargs": "+",
         "action": "extend",

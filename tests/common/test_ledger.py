@@ -1,4 +1,4 @@
-"""Where the ledgers lie."""
+"""Where the ledger lies."""
 
 import pytest
 
@@ -9,6 +9,6 @@ from rangeseg.common import ledger
 def test_a_state_folder_counts_only_if_it_is_absolute(tmp_path, monkeypatch, value):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_STATE_HOME", value)
-    assert ledger.path_of("name") == tmp_path / ".local/state/rangeseg/name"
+    assert ledger.folder() == tmp_path / ".local/state/rangeseg"
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / value))
-    assert ledger.path_of("name") == tmp_path / value / "rangeseg/name"
+    assert ledger.folder() == tmp_path / value / "rangeseg"

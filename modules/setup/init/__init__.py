@@ -47,7 +47,7 @@ def init(
     config = draft.config()
     losses = _losses(config, draft.train)
     for name, text in render(config, output).items():
-        outputs.deliver(output / name, text)
+        outputs.deliver(output / name, text, keep_earlier=True)
     (output / MEMORY).unlink(missing_ok=True)  # that of the files which were replaced
     remember_scans(output, config, draft.labelled)
 

@@ -72,8 +72,17 @@ def test_the_wrong_kind_of_file(small, exported, streets, cli, tmp_path):
     for length in (0, 5, len(content) // 2):
         (tmp_path / "cut.onnx").write_bytes(content[:length])
         assert cli("evaluate", "cut.onnx", code=2).count("\n") == 1
-    (tmp_path / "no suffix").write_bytes(content)
-    cli("evaluate", "no suffix")
+
+
+def test_it_finds_its_scans_only_through_the_file_beside_it(exported, cli, tmp_path):
+    (tmp_path / "no suffix").write_bytes(exported.read_bytes())
+    line = ["evaluate", "no suffix", "--runtime", "onnxruntime"]
+    cli(*line, code=2)
+    note = json.loads(exported.with_suffix(".data.json").read_text())
+    (tmp_path / "no suffix.data.json").write_text(json.dumps(note | {"model": "another"}))
+    cli(*line, code=2)
+    (tmp_path / "no suffix.data.json").write_text(json.dumps(note))
+    assert "on 7 scans" in cli(*line)
 
 
 def test_a_file_of_the_first_release(exported, streets, scan, cli, tmp_path):

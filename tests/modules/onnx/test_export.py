@@ -59,7 +59,11 @@ def test_the_point_form_agrees_with_pytorch(trained_res, streets, cli, tmp_path,
 
 def test_the_image_form(trained_res, streets, cli, tmp_path):
     cli("export", trained_res, "-o", "m.onnx", "--image", "--set", *WHOLE)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.sample.npz"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "m.data.json",
+        "m.onnx",
+        "m.sample.npz",
+    ]
     model, session = (
         onnx.load(tmp_path / "m.onnx"),
         onnxruntime.InferenceSession(tmp_path / "m.onnx"),
