@@ -29,7 +29,12 @@ UNETS = ("unet", "voxel_unet")
 # Before this format, a U-Net got 512 columns if no file gave it any.
 FIRST_WITH_FULL_WIDTH = 3
 # In a prediction folder's record, this begins a source that is not known by its content.
-BY_TIME = "time:"
+_BY_TIME = "time:"
+# The entries of an ONNX file's metadata that rangeseg reads. Other tools may have added theirs.
+_EXPORT_KEYS = (
+    *("form", "precision", "sensor", "post", "rangeseg"),
+    *("class_names", "class_ids", "class_colors_rgb", "ignored_classes"),
+)
 
 # The keys that were added during format 1, with the values that describe the runs before them.
 _ADDED_IN_FORMAT_1: Tree = {
@@ -217,16 +222,29 @@ def lift_prediction_record(content: Tree, source: object) -> Tree:
     """Return the record of a prediction folder in today's form."""
     version = _readable(content.get("format", 1), source)
     content = content | {"format": FORMAT, "config": _lift_config(content["config"], version)}
-    if "digests" in content:
-        return content
-    settings = {"format": "label"} | content["settings"]
-    # A scan was known by its name, size and time, and the written files had no digests.
-    sources = {name: f"{BY_TIME}{source}" for name, source in content["sources"].items()}
-    return content | {"settings": settings, "sources": sources, "digests": {}, "marks": {}}
+    if "digests" not in content:
+        settings = {"format": "label"} | content["settings"]
+        # A scan was known by its name, size and time, and the written files had no digests.
+        sources = {name: f"{_BY_TIME}{source}" for name, source in content["sources"].items()}
+        content |= {"settings": settings, "sources": sources, "digests": {}, "marks": {}}
+    file_format = content["settings"]["format"]
+    for name, key in content["sources"].items():
+        if key.startswith(_BY_TIME):
+            stem = name.rpartition(".")[0]
+            labels = name if file_format == "label" else f"{stem}.{file_format}"
+            for file in (labels, f"{stem}.confidence.npy"):
+                content["digests"].setdefault(file, "")
+    return content
 
 
-def lift_export(metadata: Tree, source: object) -> Tree:
-    """Return the metadata of an ONNX file in today's form."""
+def is_earlier_source(source: str, short_key: str, modified: float) -> bool:
+    """Tell whether a record's `source` names a scan of that `short_key` and time of change."""
+    return source == f"{_BY_TIME}{short_key}:{int(modified)}"
+
+
+def lift_export(stored: dict[str, str], source: object) -> Tree:
+    """Return rangeseg's entries in an ONNX file's metadata, parsed and in today's form."""
+    metadata = {key: json.loads(stored[key]) for key in _EXPORT_KEYS if key in stored}
     entry: Tree = (
         metadata["rangeseg"] if "rangeseg" in metadata else _from_public_metadata(metadata)
     )

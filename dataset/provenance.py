@@ -15,7 +15,7 @@ from rangeseg.common import ledger
 from rangeseg.common.errors import reading
 from rangeseg.common.outputs import digest
 from rangeseg.config.data import NO_LABEL
-from rangeseg.config.migrate import BY_TIME, lift_prediction_record
+from rangeseg.config.migrate import lift_prediction_record
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.formats.edited import is_cloud
 from rangeseg.dataset.reader import Reader
@@ -64,7 +64,7 @@ def mark(xyz: np.ndarray, ids: np.ndarray, true_keys: Collection[str] = ()) -> d
     """
     places = " ".join(f"{value:.8g}" for value in _places(xyz, ids))
     # An editor may drop the slots without a return.
-    marks = {key_of(id_counts(own)): places for own in (ids, ids[returns_of(xyz)])}
+    marks = {key_of(id_counts(kept)): places for kept in (ids, ids[returns_of(xyz)])}
     marks = {key: marks[key] for key in marks if key not in true_keys}
     for key in marks:
         ledger.remember(key, places)
@@ -81,6 +81,7 @@ def is_prediction(ref: ScanRef, reader: Reader, counts: dict[int, int]) -> bool:
 
 
 def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: list[Path]) -> bool:
+    """Tell whether a cloud's field, a folder's record or the ledger knows these label files."""
     key = key_of(counts)
     marked = ledger.recall(key)
     for path in paths:
@@ -91,32 +92,33 @@ def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: 
                 return True
         for folder in list(path.absolute().parents)[:RECORD_DEPTH]:
             if (folder / RECORD).is_file():
-                marks, unmarked = _recorded(folder / RECORD, (folder / RECORD).stat().st_mtime_ns)
-                if path.absolute() in unmarked:
+                marks, unknown = _recorded(folder / RECORD, (folder / RECORD).stat().st_mtime_ns)
+                if path.absolute() in unknown:
                     return True
                 marked += marks.get(key, [])
     if not marked:
         return False
     scan = reader.scan(ref, labelled=True)
     places, tolerance = _places(scan.xyz, np.asarray(scan.labels)), ROUNDING * len(scan) ** 0.5
-    return any(np.allclose(np.array(own.split(), float), places, 1e-6, tolerance) for own in marked)
+    checksums = (np.array(text.split(), float) for text in marked)
+    return any(np.allclose(checksum, places, 1e-6, tolerance) for checksum in checksums)
 
 
 @lru_cache(16)
 def _recorded(path: Path, _time: int) -> tuple[dict[str, list[str]], set[Path]]:
-    """Return a record's marks by their keys, and the predictions that it lists without marks."""
+    """Return a record's marks by their keys, and its files whose content it does not know."""
     with reading(path):
         record = lift_prediction_record(json.loads(path.read_bytes()), path)
         marks: dict[str, list[str]] = {}
-        for own in record["marks"].values():
-            for key, places in own.items():
+        for of_scan in record["marks"].values():
+            for key, places in of_scan.items():
                 marks.setdefault(key, []).append(places)
-        suffix = f".{record['settings']['format']}"
-        unmarked = [name for name, own in record["sources"].items() if own.startswith(BY_TIME)]
-    return marks, {(path.parent / name).with_suffix(suffix) for name in unmarked}
+        unknown = {path.parent / name for name, digest in record["digests"].items() if not digest}
+    return marks, unknown
 
 
 def is_accepted(path: Path) -> bool:
+    """Tell whether `rangeseg accept` has been run on this label file, as it is now."""
     listing = path.with_name(ACCEPTED)
     with reading(listing):
         return listing.is_file() and digest(path).encode() in listing.read_bytes()

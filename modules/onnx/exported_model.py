@@ -31,11 +31,6 @@ from rangeseg.modules.inference.pipeline import Extras, Outputs
 from rangeseg.modules.onnx.graph import with_outputs
 from rangeseg.modules.onnx.runtimes import Session, StagedGraph, choose_runtime
 
-# The entries that rangeseg reads, which hold JSON. Other tools may have added their own.
-METADATA_KEYS = (
-    *("form", "precision", "sensor", "post", "rangeseg"),
-    *("class_names", "class_ids", "class_colors_rgb", "ignored_classes"),
-)
 # The column after x, y, z and the intensity, if rows do not follow from the angle.
 RING_COLUMN = 4
 IMAGE_ROW = "image row"
@@ -147,7 +142,7 @@ class ExportedModel(SavedModel):
     config: Config
     content: bytes
     precision: str
-    has_confidence: bool
+    outputs: list[str]
 
 
 def read_exported(path: Path, content: bytes) -> ExportedModel:
@@ -160,8 +155,7 @@ def read_exported(path: Path, content: bytes) -> ExportedModel:
             raise UserError(f"{path} is no whole file of `rangeseg export`.")
         if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
             raise UserError(f"{path} has its weights in other files. Export the model again.")
-        known = {key: json.loads(text) for key, text in stored.items() if key in METADATA_KEYS}
-        metadata = lift_export(known, path)
+        metadata = lift_export(stored, path)
         if metadata["form"] != "points":
             raise UserError(f"{path} is the image form. Export the model without --image.")
         entry = metadata["rangeseg"]
@@ -173,7 +167,7 @@ def read_exported(path: Path, content: bytes) -> ExportedModel:
             content=content,
             config=restore_config(entry["config"], str(path)),
             precision=metadata["precision"],
-            has_confidence=len(model.graph.output) > 2,
+            outputs=[output.name for output in model.graph.output],
             profile=entry["profile"],
             trained_on=entry["trained_on"],
             pretrained=entry["pretrained"],
@@ -222,8 +216,10 @@ class OnnxLabeller(Labeller):
                 f"{self.model.path} gives only each label's confidence. For probabilities, and for "
                 "averaging models, use its checkpoint."
             )
-        if extras and not self.exported.has_confidence:
-            raise UserError(f"{self.model.path} gives no confidence. Export the checkpoint again.")
+        if lacking := [name for name in extras if name not in self.exported.outputs]:
+            raise UserError(
+                f"{self.model.path} gives no {lacking[0]}. Export the checkpoint again."
+            )
         # A runtime computes all outputs, and the confidence would add a tenth to its time.
         names = ("labels", *extras)
         if names not in self._sessions:

@@ -11,7 +11,7 @@ import numpy as np
 from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import in_threads
-from rangeseg.config.migrate import BY_TIME
+from rangeseg.config.migrate import is_earlier_source
 from rangeseg.dataset import provenance
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import KnownScans, short_key
@@ -80,7 +80,7 @@ class PredictionFolder:
                 todo.add(ref.prediction)
         # Only now that nothing more can be refused is anything touched.
         for path in obsolete:
-            if self._name(path) in record.digests:
+            if record.digests[self._name(path)]:
                 path.unlink()
             else:
                 outputs.set_aside(path)
@@ -89,8 +89,8 @@ class PredictionFolder:
 
     def _is_source(self, ref: ScanRef, source: str) -> bool:
         """Tell whether `ref` still is the scan that the record's entry `source` stands for."""
-        if source.startswith(BY_TIME):
-            return source == f"{BY_TIME}{short_key(ref)}:{int(ref.modified())}"
+        if is_earlier_source(source, short_key(ref), ref.modified()):
+            return True
         try:
             return source == ref.content_key(self.reader.scan(ref))
         except UserError:
@@ -104,10 +104,9 @@ class PredictionFolder:
         wanted, unchanged = self._paths(ref).values(), []
         # A cloud that is not asked for is left alone, since an editor may be about to open it.
         kinds = (self.destination.file_format, LABEL_FILES, *EXTRAS)
-        without_digests = before.sources.get(ref.prediction, "").startswith(BY_TIME)
         for path in filter(os.path.lexists, self._paths(ref, kinds).values()):
             digest = before.digests.get(self._name(path))
-            if digest is None and not (without_digests and path.is_file()):
+            if digest is None:
                 if path in wanted:
                     raise outputs.never_replaced(path)
                 continue
@@ -116,7 +115,7 @@ class PredictionFolder:
                     f"{path} exists already, and is of another scan than {ref.source}. Choose "
                     "another -o, or pass --overwrite."
                 )
-            if digest in (None, outputs.digest(path)):
+            if digest in ("", outputs.digest(path)):
                 unchanged.append(path)
             elif path in wanted:
                 self.kept.append(path)
@@ -139,7 +138,7 @@ class PredictionFolder:
                 continue
             for label in filter(Path.is_file, pairing.labels_of(scan)):
                 name = os.path.relpath(label, folder).replace(os.sep, "/")
-                if name not in before.digests and name not in before.sources:
+                if name not in before.digests:
                     raise UserError(
                         f"{ref.source} has the labels {label}, and {path} would be taken for "
                         "its labels too. Choose another -o."

@@ -41,7 +41,8 @@ class Record:
     split: str | None
     sources: dict[str, str] = field(default_factory=dict)  # prediction -> its scan's `content_key`
     seen: list[str] = field(default_factory=list)  # the predictions of the model's training scans
-    digests: dict[str, str] = field(default_factory=dict)  # of each file as it was written
+    # Of each file as it was written. An empty one is not known, so that file is never deleted.
+    digests: dict[str, str] = field(default_factory=dict)
     marks: dict[str, dict[str, str]] = field(default_factory=dict)  # see `provenance.mark`
     format: int = FORMAT
 
@@ -92,8 +93,8 @@ class Record:
 
     def differences(self, other: Self) -> list[str]:
         """Return the names of the settings in which the records differ and that affect labels."""
-        own, theirs = self._labelling(), other._labelling()
-        return [name for name in own if own[name] != theirs[name]]
+        settings, others = self._labelling(), other._labelling()
+        return [name for name in settings if settings[name] != others[name]]
 
     def _labelling(self) -> dict[str, Any]:
         return {
