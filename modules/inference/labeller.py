@@ -1,9 +1,7 @@
 """The base class that labels scans with a checkpoint or an ONNX file, and warns of unlike data."""
 
-import math
 import threading
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
@@ -20,8 +18,6 @@ from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.pipeline import Extras, Outputs
 from rangeseg.modules.inference.predictor import Failures, LabelledScan, Predictor, read_ahead
 
-# A finding that an odd place could explain is warned of only if half of the last 15 scans show it.
-RECENT_SCANS = 15
 PROJECTION, NETWORK, BACK_PROJECTION = STAGES = ("projection", "network", "back-projection")
 # For a stage's name, a context that is entered for as long as that stage runs.
 Timer = Callable[[str], AbstractContextManager[object]]
@@ -40,7 +36,6 @@ class Labeller(ABC):
     def __init__(self, model: SavedModel, config: Config, warn: Callable[[str], None]) -> None:
         self.model, self.config, self.warn = model, config, warn
         self.classes = ClassMap(config.data)
-        self._recent: deque[set[str]] = deque(maxlen=RECENT_SCANS)
         self._warned: set[str] = set()
         self._latest: Profile = {}
         self._drift_lock = threading.Lock()
@@ -100,26 +95,18 @@ class Labeller(ABC):
     def _new_drift(self, cloud: Cloud) -> list[str]:
         """Describe how this scan is unlike the training data, if some of that is new."""
         sensor = self.config.sensor
-        # Against the view that the model has learnt, which no override changes.
-        learnt = (self.model.config or self.config).sensor
-        view = {"fov_up": learnt.fov_up, "fov_down": learnt.fov_down}
-        profile = profile_of(cloud, sensor.model_copy(update=view), self._latest)
-        self._latest = profile
-        findings = drift(profile, self.model.profile, sensor)
+        image, learnt = sensor.img_prop, (self.model.config or self.config).sensor.img_prop
+        pixel_ratio = image.width * image.height / (learnt.width * learnt.height)
+        self._latest = profile = profile_of(cloud, sensor, self._latest)
+        findings = drift(profile, self.model.profile, sensor, pixel_ratio)
         # A tilt or a rise explains why the rings do not fit, and its advice cures that too.
         if cloud.rows_were_wrong and sensor.rows == "ring" and not findings:
-            findings = [Finding("rings", ON_WRONG_RINGS.format(sensor.ring_field), math.inf)]
+            findings = [Finding("rings", ON_WRONG_RINGS.format(sensor.ring_field))]
         with self._drift_lock:
-            if profile:
-                self._recent.append({finding.kind for finding in findings})
-            due = [finding for finding in findings if finding.certain or self._is_usual(finding)]
-            if all(finding.kind in self._warned for finding in due):
+            if all(finding.kind in self._warned for finding in findings):
                 return []
             self._warned.update(finding.kind for finding in findings)
         return [finding.text for finding in findings]
-
-    def _is_usual(self, finding: Finding) -> bool:
-        return 2 * sum(finding.kind in kinds for kinds in self._recent) >= RECENT_SCANS
 
     def settings(self) -> dict[str, Any]:
         """Return the settings on which a score depends, apart from the weights."""

@@ -29,7 +29,7 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import check_accumulation, check_last_batch
 from rangeseg.dataset.sampling.samples import sampling_chances
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.dataset.sensor.drift import Profile, drift, profile_of, typical, with_own_differences
+from rangeseg.dataset.sensor.drift import drift, profile_of, typical
 from rangeseg.dataset.sensor.statistics import (
     with_class_shares,
     with_measured_beams,
@@ -200,9 +200,11 @@ def _with_scans(
     config, on_shares = with_class_shares(config, train)
     notes = [*on_features, *on_beams, *on_shares]
     reader = Reader(config)
-    profile = _profile(reader, train, valid)
-    for finding in drift(profile, None, config.sensor):
-        notes.append(f"warning: the scans do not suit dataset.sensor; {finding.text}")
+    sample = spread(train, PROFILE_SCANS)
+    profile = typical(in_threads(lambda ref: profile_of(reader.cloud(ref), config.sensor), sample))
+    for finding in drift(profile, {}, config.sensor):
+        if finding.kind != "intensity" or config.sensor.has_intensity:
+            notes.append(f"warning: the scans do not suit dataset.sensor; {finding.text}")
     if not overlaps_training and (seen := copies_among(valid, seen_before, reader)):
         overlaps_training = True
         notes.append(f"warning: the weights have been trained on {seen[0].id} of split.valid")
@@ -222,17 +224,6 @@ def _with_scans(
         chances=[] if chances is None else chances.tolist(),
     )
     return Start(folder, config, train, valid, facts, notes)
-
-
-def _profile(reader: Reader, train: list[ScanRef], valid: list[ScanRef]) -> Profile:
-    """Return the figures of a typical training scan, and how far the run's scans stray from it."""
-
-    def of(refs: list[ScanRef]) -> list[Profile]:
-        sample = spread(refs, PROFILE_SCANS)
-        return list(in_threads(lambda ref: profile_of(reader.cloud(ref), reader.sensor), sample))
-
-    trained = of(train)
-    return with_own_differences(typical(trained), [*trained, *of(valid)], reader.sensor)
 
 
 def _check_splits(

@@ -75,9 +75,9 @@ def changed_splits(
 
 def _near_in_place(
     config: Config,
-    scans: list[ScanRef],
-    valid: list[ScanRef],
-    others: list[ScanRef],
+    scans: Sequence[ScanRef],
+    valid: Sequence[ScanRef],
+    others: Sequence[ScanRef],
     poses: Path | None,
 ) -> np.ndarray:
     """Tell which `scans` (n,) lie near a `valid` one. `others` are the rest of their drives."""

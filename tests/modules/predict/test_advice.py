@@ -67,11 +67,11 @@ def test_each_file_is_judged_by_its_own_figures(trained, points, cli, tmp_path):
 
 def test_missing_intensity_and_another_beam_count_stay_warned_of(points, predict, tmp_path):
     np.save(tmp_path / "a.npy", points[:, :3])
-    assert "trained with intensity" in predict("dataset.sensor.intensity_field=none")[0]
+    assert "intensity_field" in predict("dataset.sensor.intensity_field=none")[0]
     elevation = np.degrees(np.arcsin(points[:, 2] / np.linalg.norm(points[:, :3], axis=1)))
     np.save(tmp_path / "a.npy", points[np.round((2.78 - elevation) / (27.56 / 63)) % 4 == 0])
     for settings in ([], ["dataset.sensor.fov_up=15"]):
-        assert "fewer beams" in predict(*settings)[0]
+        assert "returns, not about" in predict(*settings)[0]
 
 
 @pytest.mark.parametrize("form", ["millimetres", "float64", "five floats"])
@@ -105,34 +105,25 @@ def test_the_submission_has_a_description(trained, cli, tmp_path):
     assert lines == ["name: My Net", "pdf url: ", "code url: https://example.org/code"]
 
 
-def test_fewer_rays_get_a_width_that_ends_the_warning(cli, tmp_path):
+def test_a_narrower_image_ends_the_warning_of_fewer_rays(cli, tmp_path):
     data = write_streets(tmp_path / "streets", 2, 1, columns=512)
     settings = [*TINY, "dataset.sensor={rows: unfold, img_prop: {width: 512, height: 64}}"]
     run = train("res", data, overrides=settings).folder
     read_points(data.parent / "sequences/01/velodyne/000000.bin")[::4].tofile("a.bin")
-    advice = "dataset.sensor.img_prop.width=128"
-    assert "fewer rays" in (text := cli("predict", run, "a.bin", "-o", "one")) and advice in text
-    assert "warning" not in cli("predict", run, "a.bin", "-o", "two", "--set", advice)
+    assert "dataset.sensor.img_prop" in cli("predict", run, "a.bin", "-o", "one")
+    narrower = "dataset.sensor.img_prop.width=128"
+    assert "warning" not in cli("predict", run, "a.bin", "-o", "two", "--set", narrower)
 
 
-def test_a_models_own_slopes_give_no_warning(own_streets, cli, tmp_path):
+def test_a_streets_slopes_give_no_warning(own_streets, cli, tmp_path):
     for index, path in enumerate(sorted(own_streets.parent.rglob("*.bin"))):
-        moved(read_points(path), (0, 4 * (index % 5 - 2), 0)).tofile(path)
+        moved(read_points(path), (0, 3 * (index % 5 - 2), 0)).tofile(path)
     moved(read_points(path), (180, 0, 0)).tofile(path)  # one faulty scan silences nothing
     run = train("res", own_streets, overrides=TINY).folder
     for path in sorted(own_streets.parent.rglob("*.bin"))[:5]:
         assert "warning" not in cli("predict", run, path, "-o", "out")
     moved(read_points(path), (0, 20, 0)).tofile("a.bin")
     assert "tilted" in cli("predict", run, "a.bin", "-o", "out")
-
-
-def test_a_slight_difference_waits_for_many_scans(trained, points, cli, tmp_path):
-    for number in range(8):
-        moved(points, (0, 5.8, 0)).tofile(tmp_path / f"{number}.bin")
-    assert "warning" not in cli("predict", trained, "0.bin", "-o", "one")
-    assert "7.bin is unlike" in cli(
-        "predict", trained, *sorted(tmp_path.glob("*.bin")), "-o", "all"
-    )
 
 
 def test_rings_from_the_other_end_are_named_and_mended(streets, points, cli, tmp_path):
