@@ -1,5 +1,9 @@
-"""Recognising a scan that has been seen before, also under another name or in another format."""
+"""Telling whether two scans are the same, also under another name or in another format.
 
+Checkpoints and records store the keys that are made here, so their forms must never change.
+"""
+
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
@@ -7,13 +11,18 @@ from itertools import compress
 import numpy as np
 
 from rangeseg.common import outputs
-from rangeseg.common.streams import in_threads
+from rangeseg.common.errors import UserError
+from rangeseg.common.streams import in_threads, progress
+from rangeseg.dataset.formats.writing import LAS_STEP
+from rangeseg.dataset.layouts.bag import BagScan
+from rangeseg.dataset.layouts.pairing import stem_of
+from rangeseg.dataset.layouts.splitting import name_of
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef, returns_of
+from rangeseg.dataset.scan import Scan, ScanRef, returns_of, same_points
 
 SAMPLE_BYTES = 16384
-# In the files' unit. LAS rounds a coordinate by less, and two real scans differ by far more.
-ROUNDING = 1.5e-4
+# An editor may have cropped a scan, but this share of the points that are left are the scan's.
+MIN_SHARED_POINTS = 0.95
 # Of a larger set of scans, only those from an editor are read for their `point_key`.
 MAX_READ_BYTES = 2 * 10**9
 
@@ -27,6 +36,15 @@ def scan_key(ref: ScanRef) -> str:
     """Return the scan's key ID:SIZE:#DIGEST, in which the digest is of an excerpt of its bytes."""
     digest = outputs.digest(ref.excerpt(SAMPLE_BYTES))
     return f"{short_key(ref)}:#{digest[:12]}"
+
+
+def content_key(ref: ScanRef, scan: Scan) -> str:
+    """Return a digest of all fields of `scan`, read from `ref`. Any change to them changes it."""
+    total = hashlib.sha256()
+    for values in scan.fields.values():
+        total.update(values.tobytes())
+    topic = f"{ref.frame.topic.name}:" if isinstance(ref, BagScan) else ""
+    return topic + total.hexdigest()[:24]
 
 
 def point_key(xyz: np.ndarray) -> str:
@@ -75,7 +93,8 @@ class KnownScans:
         if size == "0" or size not in self._sums:
             return False
         gaps = np.abs(np.array(self._sums[size]) - np.array(digest[1:].split(","), float))
-        return bool((gaps <= 0.001 + ROUNDING * int(size) ** 0.5).all(1).any())
+        # This allows for LAS's rounding. With `SAME_POINT`, a standing robot's frames could match.
+        return bool((gaps <= 0.001 + 1.5 * LAS_STEP * int(size) ** 0.5).all(1).any())
 
     def has_copy_of(self, ref: ScanRef, points: Callable[[], np.ndarray]) -> bool:
         """Tell whether `ref` is one of the known scans, under any name and in any format.
@@ -92,8 +111,42 @@ class KnownScans:
 def copies_among(refs: Sequence[ScanRef], keys: Iterable[str], reader: Reader) -> list[ScanRef]:
     """Return those of `refs` that are copies of the scans with these stored `keys`."""
     known = KnownScans(keys)
-    found = in_threads(lambda ref: known.has_copy_of(ref, lambda: reader.scan(ref).xyz), refs, 8)
-    return list(compress(refs, found))
+    is_copy = in_threads(lambda ref: known.has_copy_of(ref, lambda: reader.scan(ref).xyz), refs, 8)
+    return list(compress(refs, is_copy))
+
+
+def find_frames(
+    scans: Sequence[ScanRef], scan_reader: Reader, frames: Sequence[ScanRef], frame_reader: Reader
+) -> dict[ScanRef, int]:
+    """Return the index among a drive's `frames` of each of the `scans` that is a copy of one.
+
+    A copy may have been renamed, or else cropped.
+    """
+
+    def points_of(index: int) -> np.ndarray:
+        try:
+            return frame_reader.scan(frames[index]).xyz
+        except UserError:  # whoever labels that frame reports it
+            return np.zeros((0, 3))
+
+    by_name = defaultdict(list)
+    for index, frame in enumerate(frames):
+        by_name[stem_of(name_of(frame).name)].append(index)
+    indices, renamed = {}, {}
+    for ref in scans:
+        xyz = scan_reader.scan(ref).xyz
+        for index in by_name[stem_of(name_of(ref).name)]:
+            shared = same_points(xyz, points_of(index), frame_reader.sensor) >= 0
+            if shared.sum() > MIN_SHARED_POINTS * len(returns_of(xyz)):
+                indices[ref] = index
+                break
+        else:
+            renamed[ref] = KnownScans([point_key(xyz)])
+    if renamed:
+        keys = in_threads(lambda index: point_key(points_of(index)), range(len(frames)))
+        for index, key in enumerate(progress(keys, len(frames), "finding the labelled frames")):
+            indices = {ref: index for ref, known in renamed.items() if known.holds(key)} | indices
+    return indices
 
 
 def _parts(key: str) -> list[str]:

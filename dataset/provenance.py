@@ -19,12 +19,17 @@ from rangeseg.config.migrate import lift_prediction_record
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.formats.edited import is_cloud
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef, class_field, is_as_proposed, is_blank, returns_of
+from rangeseg.dataset.scan import (
+    SAME_POINT,
+    ScanRef,
+    class_field,
+    is_as_proposed,
+    is_blank,
+    returns_of,
+)
 
 RECORD = "rangeseg.json"
 ACCEPTED = "accepted.sha256"
-# In the files' unit. Rounding a coordinate to two decimals moves it by less.
-ROUNDING = 0.01
 # A prediction lies at most this many folders below its record, as sequences/NN/predictions does.
 RECORD_DEPTH = 4
 
@@ -99,7 +104,8 @@ def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: 
     if not marked:
         return False
     scan = reader.scan(ref, labelled=True)
-    places, tolerance = _places(scan.xyz, np.asarray(scan.labels)), ROUNDING * len(scan) ** 0.5
+    places = _places(scan.xyz, np.asarray(scan.labels))
+    tolerance = 2 * SAME_POINT / reader.sensor.xyz_scale * len(scan) ** 0.5
     checksums = (np.array(text.split(), float) for text in marked)
     return any(np.allclose(checksum, places, 1e-6, tolerance) for checksum in checksums)
 

@@ -1,12 +1,12 @@
 """A scan as its source holds it, the reference by which it is read, and its label fields."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import scipy
 
 from rangeseg.common.errors import UserError, did_you_mean
 from rangeseg.config.data import NO_LABEL
@@ -16,6 +16,9 @@ from rangeseg.config.sensor import Sensor
 Fields = dict[str, np.ndarray]
 # The projection counts points in float32.
 MAX_POINTS = 8_000_000
+# Two points are the same within so many metres along each axis. That allows for text with two
+# decimals, and is well below a LiDAR's noise, so the next frame of a standing robot does not pass.
+SAME_POINT = 0.006
 INTENSITY_FIELDS = (
     "intensity",
     "remission",
@@ -103,13 +106,6 @@ class ScanRef(ABC):
             return f"{self.source} has no field '{label_field}' (label_field)."
         return f"{self.label_source} is missing: scan {self.id} has no labels."
 
-    def content_key(self, scan: Scan) -> str:
-        """Return a digest of all fields of `scan`, which has been read from this reference."""
-        total = hashlib.sha256()
-        for values in scan.fields.values():
-            total.update(values.tobytes())
-        return total.hexdigest()[:24]
-
     def modified(self, *, labels: bool = False) -> float:
         """Return when the scan, or with `labels` its labels too, last changed; 0 if unknown."""
         return 0
@@ -156,6 +152,26 @@ def returns_of(xyz: np.ndarray) -> np.ndarray:
     """Return the indices of the points (N, 3) that are neither NaN, infinite nor the origin."""
     x, y, z = xyz.T
     return np.flatnonzero(np.isfinite(x + y + z) & ((x != 0) | (y != 0) | (z != 0)))
+
+
+def same_points(xyz: np.ndarray, copy: np.ndarray, sensor: Sensor) -> np.ndarray:
+    """Return the index (N,) in `copy` (M, 3) of each point of `xyz` (N, 3), or -1 if it has none.
+
+    The copy may be rounded, reordered or cropped. A slot without a return gets -1.
+    """
+    returns, candidates = returns_of(xyz), returns_of(copy)
+    indices, tolerance = np.full(len(xyz), -1), SAME_POINT / sensor.xyz_scale
+    if len(returns) == len(candidates) and np.allclose(
+        xyz[returns], copy[candidates], 0, tolerance
+    ):
+        indices[returns] = candidates
+        return indices
+    # A search visits every copy of a point, and a driver's placeholders are thousands of copies.
+    distinct, first = np.unique(copy[candidates], axis=0, return_index=True)
+    tree = scipy.spatial.KDTree(distinct)
+    nearest = tree.query(xyz[returns], p=np.inf, distance_upper_bound=tolerance)[1]
+    indices[returns] = np.append(candidates[first], -1)[nearest]
+    return indices
 
 
 def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:

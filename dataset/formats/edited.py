@@ -3,14 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-import scipy
 
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import las, pcd, ply, read_fields
 from rangeseg.dataset.formats.writing import SCALAR
-from rangeseg.dataset.scan import class_field, ids_in, returns_of
+from rangeseg.dataset.scan import class_field, ids_in, returns_of, same_points
 
 NAME_READERS = {
     ".pcd": pcd.field_names,
@@ -18,9 +17,6 @@ NAME_READERS = {
     ".las": las.field_names,
     ".laz": las.field_names,
 }
-# In metres along each axis. It allows for text with two decimals, and is well below a LiDAR's
-# noise, so the next frame of a robot that stands still does not pass.
-SAME_PLACE = 0.006
 
 
 def field_names(path: Path) -> set[str]:
@@ -51,29 +47,17 @@ def labels_from(
     if name is None or not {"x", "y", "z"} <= fields.keys():
         raise UserError(f"{cloud} should have the fields x, y, z and label, to label {scan}.")
     edited = np.stack([fields[axis] for axis in "xyz"], 1)
-    mine, theirs = returns_of(xyz), returns_of(edited)
+    points, edited_points = len(returns_of(xyz)), len(returns_of(edited))
     problem = f"{cloud} cannot be the labels of {scan}"
-    if len(mine) != len(theirs):
+    if points != edited_points:
         raise UserError(
-            f"{problem}: it has {len(theirs):,} points, and the scan {len(mine):,}. Save all of "
+            f"{problem}: it has {edited_points:,} points, and the scan {points:,}. Save all of "
             "them, and only them."
         )
-
-    tolerance = SAME_PLACE / sensor.xyz_scale
-    if (np.abs(xyz[mine] - edited[theirs]) > tolerance).any():
-        theirs = theirs[_nearest(edited[theirs], xyz[mine])]
-    if moved := (np.abs(xyz[mine] - edited[theirs]) > tolerance).any(1).sum():
+    indices = same_points(xyz, edited, sensor)
+    if missing := points - np.count_nonzero(indices >= 0):
         raise UserError(
-            f"{problem}: it lacks {moved:,} of the scan's {len(mine):,} points. It is of another "
+            f"{problem}: it lacks {missing:,} of the scan's {points:,} points. It is of another "
             "scan, or the editor has moved it."
         )
-    ids = np.full(len(xyz), NO_LABEL)
-    ids[mine] = ids_in(fields, name, cloud)[theirs]
-    return ids
-
-
-def _nearest(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Return the index of the nearest of `points` (m, 3) for each of `wanted` (n, 3)."""
-    # A search visits every copy of a point, and a driver's placeholders are thousands of copies.
-    distinct, indices = np.unique(points, axis=0, return_index=True)
-    return indices[scipy.spatial.KDTree(distinct).query(wanted)[1]]
+    return np.append(ids_in(fields, name, cloud), NO_LABEL)[indices]

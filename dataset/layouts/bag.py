@@ -15,7 +15,7 @@ from rangeseg.dataset.formats.records import with_grid
 from rangeseg.dataset.formats.writing import as_file, fields_of_points
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import scan_files
-from rangeseg.dataset.scan import Fields, Scan, ScanRef, check_point_limit
+from rangeseg.dataset.scan import Fields, ScanRef, check_point_limit
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,6 @@ class BagScan(ScanRef):
     @property
     def label_source(self) -> str:
         return f"label file for {self.source}"
-
-    def content_key(self, scan: Scan) -> str:
-        return f"{self.frame.topic.name}:{super().content_key(scan)}"
 
     def origin(self) -> tuple[Path, tuple[int, int]]:
         return self.frame.storage.path.resolve(), self.frame.place

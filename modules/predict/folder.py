@@ -14,7 +14,7 @@ from rangeseg.common.streams import in_threads
 from rangeseg.config.migrate import is_earlier_source
 from rangeseg.dataset import provenance
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.identity import KnownScans, short_key
+from rangeseg.dataset.identity import content_key, KnownScans, short_key
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader
@@ -92,7 +92,7 @@ class PredictionFolder:
         if is_earlier_source(source, short_key(ref), ref.modified()):
             return True
         try:
-            return source == ref.content_key(self.reader.scan(ref))
+            return source == content_key(ref, self.reader.scan(ref))
         except UserError:
             return False
 
@@ -153,7 +153,7 @@ class PredictionFolder:
         ids = self.reader.classes.ids[result.classes]
         entry = Entry(
             prediction=ref.prediction,
-            source=ref.content_key(scan),
+            source=content_key(ref, scan),
             seen=self._trained.has_copy_of(ref, lambda: scan.xyz),
             digests={self._name(path): outputs.digest(data) for path, data in contents.items()},
             marks=provenance.mark(scan.xyz, ids, self.predictor.true_keys),

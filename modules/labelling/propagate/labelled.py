@@ -12,12 +12,12 @@ from rangeseg.common.text import listed, warn
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL
 from rangeseg.config.load import Config, load_config
 from rangeseg.dataset import provenance
+from rangeseg.dataset.identity import find_frames
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
-from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.scan import ScanRef, same_points
 from rangeseg.dataset.sensor.survey import sample_scans, survey
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.drive.labelled_frames import find_frames, ids_for
 from rangeseg.modules.predict.load_labeller import LabellerOptions
 from rangeseg.modules.setup.init.discover import (
     discover_classes,
@@ -127,7 +127,9 @@ class Sources:
         """Return the true classes (N,) of the slots of the drive's frame `number`."""
         ref = self.scans[number]
         labelled = self.truth.reader.scan(ref, labelled=True)
-        ids = ids_for(self.reader.scan(self.frames[number]), labelled, NO_LABEL)
+        frame = self.reader.scan(self.frames[number])
+        indices = same_points(frame.xyz, labelled.xyz, self.reader.sensor)
+        ids = np.append(np.asarray(labelled.labels), NO_LABEL)[indices]
         return self.reader.classes.to_classes(ids, ref.label_source)
 
     def digest(self) -> str:
