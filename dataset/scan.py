@@ -100,12 +100,6 @@ class ScanRef(ABC):
         """Return the files from which the scan's labels come."""
         return []
 
-    def missing_labels(self, label_field: str | None) -> str:
-        """Return a sentence that says where the scan's missing labels should be."""
-        if label_field:
-            return f"{self.source} has no field '{label_field}' (label_field)."
-        return f"{self.label_source} is missing: scan {self.id} has no labels."
-
     def modified(self, *, labels: bool = False) -> float:
         """Return when the scan, or with `labels` its labels too, last changed; 0 if unknown."""
         return 0
@@ -124,10 +118,6 @@ class ScanRef(ABC):
     def confirm_format(self, sensor: Sensor) -> None:  # noqa: B027
         """Guess the format from the content, and refuse a scan that `sensor` would misread."""
 
-    def check_labels(self, labels: int, points: int) -> None:
-        """Refuse a number of labels that is not that of the points."""
-        check_counts(self.label_source, labels, points)
-
     def read(
         self, sensor: Sensor, *, labelled: bool = False, label_field: str | None = None
     ) -> Scan:
@@ -140,11 +130,11 @@ class ScanRef(ABC):
         """Return the ids (N,) for `scan`, which has just been read from this reference."""
         if not label_field:
             labels = self.read_labels()
-            self.check_labels(len(labels), len(scan))
+            check_counts(self.label_source, len(labels), len(scan))
             return labels
         if label_field.lower() not in scan.fields:
             advice = did_you_mean(label_field, scan.fields)
-            raise UserError(f"{self.missing_labels(label_field)} {advice}")
+            raise UserError(f"{self.source} has no field '{label_field}' (label_field). {advice}")
         return whole_numbers(scan.fields[label_field.lower()], self.source)
 
 

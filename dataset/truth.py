@@ -103,18 +103,17 @@ class Truth:
 
     def missing(self) -> list[str]:
         """Return a sentence for each scan that has no labels, or only a file without any."""
-        known = {
-            *self.true(),
-            *self.faults,
-            *(r for r, own in self.labels.items() if own.predicted),
-        }
-        return [
-            f"{self.reader.label_source(ref)} gives no point a label that is not ignored."
-            if ref in self.labels
-            else ref.missing_labels(self.reader.label_field)
-            for ref in self.refs
-            if ref not in known
-        ]
+        skipped = {*self.true(), *self.faults}
+        sentences = []
+        for ref in (ref for ref in self.refs if ref not in skipped):
+            if ref not in self.labels and (name := self.reader.label_field):
+                sentences.append(f"{ref.source} has no field '{name}' (label_field).")
+            elif ref not in self.labels:
+                sentences.append(f"{ref.label_source} is missing: scan {ref.id} has no labels.")
+            elif not self.labels[ref].predicted:
+                source = self.reader.label_source(ref)
+                sentences.append(f"{source} gives no point a label that is not ignored.")
+        return sentences
 
     def unknown_ids(self) -> list[str]:
         """Return a sentence for each scan whose labels hold an id that the data file lacks."""

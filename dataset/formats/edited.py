@@ -7,16 +7,9 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.sensor import Sensor
-from rangeseg.dataset.formats import las, pcd, ply, read_fields
+from rangeseg.dataset.formats import HEADERS, read_fields
 from rangeseg.dataset.formats.writing import SCALAR
 from rangeseg.dataset.scan import class_field, ids_in, returns_of, same_points
-
-NAME_READERS = {
-    ".pcd": pcd.field_names,
-    ".ply": ply.field_names,
-    ".las": las.field_names,
-    ".laz": las.field_names,
-}
 
 
 def field_names(path: Path) -> set[str]:
@@ -25,14 +18,15 @@ def field_names(path: Path) -> set[str]:
         return set()
     try:
         with reading(path):
-            names = NAME_READERS[path.suffix.lower()](path)
+            _, names = HEADERS[path.suffix.lower()](path)
     except UserError:
         return set()  # reading its points names the fault
     return {name.lower().removeprefix(SCALAR) for name in names}
 
 
 def is_cloud(path: Path) -> bool:
-    return path.suffix.lower() in NAME_READERS
+    """Tell whether a file's suffix is that of an editor's format."""
+    return path.suffix.lower() in HEADERS
 
 
 def labels_from(

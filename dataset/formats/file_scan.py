@@ -1,7 +1,7 @@
 """A scan that is one file, with its labels in a field or in a second file."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import count_points, read_fields
 from rangeseg.dataset.formats.arrays import confirm_bin
 from rangeseg.dataset.formats.edited import field_names, is_cloud, labels_from
-from rangeseg.dataset.formats.labels import count_labels, read_labels, type_that_fits, wrong_type
+from rangeseg.dataset.formats.labels import check_label_count, count_labels, read_labels
 from rangeseg.dataset.scan import (
     Fields,
     Scan,
@@ -75,9 +75,8 @@ class FileScan(ScanRef):
     ) -> np.ndarray:
         if is_cloud(path):
             return labels_from(path, scan.xyz, self.source, sensor, label_field)
-        own = replace(self, label=path)
-        labels = own.read_labels()
-        own.check_labels(len(labels), len(scan))
+        labels = read_labels(path, self.label_type)
+        check_label_count(path, self.label_type, len(labels), len(scan))
         return labels
 
     def label_files(self) -> list[Path]:
@@ -140,17 +139,10 @@ class FileScan(ScanRef):
         labels = count_labels(self.label, self.label_type)
         if labels is not None and points != labels:
             self.confirm_format(sensor)  # wrong columns make the counts differ too
-            self.check_labels(labels, points)
+            check_label_count(self.label, self.label_type, labels, points)
 
     def confirm_format(self, sensor: Sensor) -> None:
         if self.scan.suffix.lower() == ".bin":  # every other format describes itself
             count_points(self.scan, sensor)
             with reading(self.scan):
                 confirm_bin(self.scan, sensor)
-
-    def check_labels(self, labels: int, points: int) -> None:
-        if labels != points and self.label:
-            fitting = type_that_fits(self.label, points)
-            if fitting and fitting != self.label_type:
-                raise wrong_type(self.label, self.label_type, fitting)
-        super().check_labels(labels, points)

@@ -9,7 +9,7 @@ from rangeseg.common.errors import UserError, reading
 from rangeseg.common.text import decoded
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.formats import npy
-from rangeseg.dataset.scan import check_point_limit, whole_numbers
+from rangeseg.dataset.scan import check_counts, check_point_limit, whole_numbers
 
 LABEL_SUFFIXES = (".label", ".npy", ".txt")
 MAX_LABEL_CHARACTERS = 32  # numpy's savetxt writes 25 for each number
@@ -75,6 +75,13 @@ def type_that_fits(path: Path, points: int) -> str | None:
     if size <= 2:
         return f"uint{8 * size}"
     return f"int{8 * size}" if path.suffix.lower() == ".bin" else WIDE_INTEGERS[size]
+
+
+def check_label_count(path: Path, label_type: str, labels: int, points: int) -> None:
+    """Refuse a file without one label for each point, and name a `label_type` that would fit."""
+    if labels != points and (fitting := type_that_fits(path, points)) and fitting != label_type:
+        raise wrong_type(path, label_type, fitting)
+    check_counts(path, labels, points)
 
 
 def wrong_type(path: Path, stated: str, fitting: str) -> UserError:

@@ -12,14 +12,10 @@ from rangeseg.dataset.formats.writing import SCALAR
 from rangeseg.dataset.scan import Fields
 
 
-def count_las(path: Path, _sensor: Sensor) -> int:
+def peek(path: Path) -> tuple[int, list[str]]:
+    """Return a LAS file's number of points and its dimensions' names, from its header."""
     with _open_las(path) as file:
-        return file.header.point_count
-
-
-def field_names(path: Path) -> list[str]:
-    with _open_las(path) as file:
-        return list(file.header.point_format.dimension_names)
+        return file.header.point_count, list(file.header.point_format.dimension_names)
 
 
 def _open_las(path: Path) -> Any:

@@ -51,14 +51,11 @@ class Header(NamedTuple):
         return cls(columns, points, height, entries["data"][0].lower())
 
 
-def count_pcd(path: Path, _sensor: Sensor) -> int:
+def peek(path: Path) -> tuple[int, list[str]]:
+    """Return a PCD file's number of points and its fields' names, from its header."""
     with path.open("rb") as file:
-        return Header.read(file).points
-
-
-def field_names(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        return [column.name for column in Header.read(file).columns]
+        header = Header.read(file)
+    return header.points, [column.name for column in header.columns]
 
 
 def viewpoint_of(path: Path) -> list[str] | None:

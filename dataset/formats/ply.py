@@ -60,14 +60,11 @@ def _read_header(file: BinaryIO) -> tuple[str, list[Element]]:
     return encoding, elements
 
 
-def count_ply(path: Path, _sensor: Sensor) -> int:
+def peek(path: Path) -> tuple[int, list[str]]:
+    """Return a PLY file's number of vertices and their properties' names, from its header."""
     with path.open("rb") as file:
-        return _read_header(file)[1][-1].count
-
-
-def field_names(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        return [own.name for own in _read_header(file)[1][-1].properties]
+        vertex = _read_header(file)[1][-1]
+    return vertex.count, [prop.name for prop in vertex.properties]
 
 
 def read_ply(path: Path, _sensor: Sensor) -> Fields:

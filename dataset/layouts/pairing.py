@@ -10,8 +10,7 @@ from pathlib import Path
 
 from rangeseg.common.errors import reading
 from rangeseg.common.files import natural
-from rangeseg.dataset.formats import READERS, TEXT_SUFFIXES, text
-from rangeseg.dataset.formats.edited import NAME_READERS
+from rangeseg.dataset.formats import HEADERS, READERS, TEXT_SUFFIXES, text
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import LABEL_SUFFIXES
 from rangeseg.dataset.scan import ScanRef
@@ -210,9 +209,9 @@ class Pairing:
         suffixes = list(LABEL_SUFFIXES)
         scans = []
         if self._is_label_folder(place):
-            suffixes += [".bin", *NAME_READERS]
+            suffixes += [".bin", *HEADERS]
         elif self.label_root != self.root:
-            suffixes += NAME_READERS
+            suffixes += HEADERS
         else:
             scans = self._scans(place)
         names = {n for n in os.listdir(place) if suffix_of(n) in suffixes and n[0] != "."}
@@ -229,7 +228,7 @@ class Pairing:
         for stem in by_stem.keys() - stems.values():
             start = _without_last_word(stem)
             if not NO_TRUTH.search(stem.removeprefix(start)):
-                by_start[start] += [n for n in by_stem[stem] if suffix_of(n) not in NAME_READERS]
+                by_start[start] += [n for n in by_stem[stem] if suffix_of(n) not in HEADERS]
         if not by_start:
             return {scan: by_stem.get(stem, []) for scan, stem in stems.items()}
         uses = Counter(map(_without_last_word, set(stems.values())))
@@ -264,5 +263,5 @@ class Pairing:
                 continue
             # Notes, poses and calibrations are called .txt and .npy too.
             numbered = suffix in usual and re.search(r"\d", stem)
-            if numbered or suffix == ".label" or suffix in NAME_READERS:
+            if numbered or suffix == ".label" or suffix in HEADERS:
                 yield name

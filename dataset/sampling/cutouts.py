@@ -4,8 +4,10 @@ The labels have no instance ids, so an object is a cluster of one class's points
 """
 
 import math
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.geometry import connected, heights_above_ground
 from rangeseg.dataset.image.beam_rows import sample_of
-from rangeseg.dataset.image.cloud import Cloud, norm
+from rangeseg.dataset.image.cloud import Cloud, norm, transform
 from rangeseg.dataset.image.projection import pixels_of
 from rangeseg.dataset.image.rows import row_elevations
 from rangeseg.dataset.image.surroundings import levelling_matrix
@@ -36,7 +38,7 @@ MAX_NOISE = 0.02
 
 @dataclass(frozen=True)
 class Cutout:
-    """An object's n points. x points away from the sensor, and the origin is on the ground."""
+    """A standing object's n points. x points away from the sensor, and z = 0 is the ground."""
 
     points: np.ndarray  # (4 + F, n), as in `Cloud`
     classes: np.ndarray  # (n,), or `NO_RETURN`
@@ -46,7 +48,6 @@ class Cutout:
     noise: float  # of its ranges, in metres
     range: float  # on the level
     ground: float  # the z of the ground below it
-    stands: bool  # unlike a patch of the ground, or a tree's crown
 
     def __len__(self) -> int:
         return len(self.classes)
@@ -72,6 +73,17 @@ class Cutout:
         return finer.reshape(len(finer), -1), np.tile(self.classes, rows * columns)
 
 
+Cutouts = dict[int, list[Cutout]]  # by class
+
+
+class Cluster(NamedTuple):
+    """Some of a scan's n points, with one in each pixel."""
+
+    points: np.ndarray  # (4 + F, n)
+    classes: np.ndarray  # (n,)
+    pixels: np.ndarray  # (n,), in rising order
+
+
 def _shares(count: int) -> np.ndarray:
     return np.arange(count, dtype=np.float32) / count
 
@@ -80,8 +92,8 @@ def levelled(points: np.ndarray, sensor: Sensor, *, back: bool = False) -> np.nd
     """Turn points (4 + F, n) so that z is upright, or back into the sensor's frame."""
     if not any(sensor.up[:2]):
         return points
-    matrix = levelling_matrix(sensor).astype(np.float32)
-    return np.vstack([np.einsum("ij,jn->in", matrix.T if back else matrix, points[:3]), points[3:]])
+    matrix = levelling_matrix(sensor)
+    return transform(torch.from_numpy(points), matrix.T if back else matrix, np.zeros(3)).numpy()
 
 
 def part_of(cloud: Cloud, chosen: np.ndarray) -> Cloud:
@@ -117,13 +129,30 @@ def moved(
     return result
 
 
-def cutouts(cloud: Cloud, wanted: np.ndarray, sensor: Sensor) -> list[tuple[int, Cutout]]:
-    """Return a scan's objects with their classes. `wanted` (C + 1,) masks the classes."""
+def cutouts(clouds: Iterable[Cloud], wanted: np.ndarray, sensor: Sensor) -> Cutouts:
+    """Return the scans' standing objects, of the classes that the mask `wanted` (C + 1,) names.
+
+    A class is left out if most of its clusters' points do not stand, as with grass or tree crowns.
+    """
+    standing: Cutouts = defaultdict(list)
+    surplus: Counter[int] = Counter()  # of the standing objects' points over the others'
+    for cloud in clouds:
+        for index, cluster, ground in _clusters(cloud, wanted, sensor):
+            surplus[index] += len(cluster.pixels) * (-1 if ground is None else 1)
+            if ground is not None:
+                standing[index].append(_cutout(cluster, ground, sensor))
+    return {index: objects for index, objects in standing.items() if surplus[index] > 0}
+
+
+def _clusters(
+    cloud: Cloud, wanted: np.ndarray, sensor: Sensor
+) -> Iterator[tuple[int, Cluster, float | None]]:
+    """Yield a scan's clusters, each with its class and, if it stands, the z of its ground."""
     size, all_pixels = sensor.img_prop, pixels_in(cloud, sensor)
     in_view = all_pixels < size.height * size.width
     rare = np.flatnonzero(wanted[cloud.truth.numpy()] & in_view)
     if len(rare) < MIN_POINTS:
-        return []
+        return
     is_empty = np.bincount(all_pixels, minlength=size.height * size.width) == 0
     part = part_of(cloud, np.append(rare, ground_sample(cloud)))
     points, classes = levelled(part.points.numpy(), sensor), part.truth.numpy()[: len(rare)]
@@ -136,14 +165,12 @@ def cutouts(cloud: Cloud, wanted: np.ndarray, sensor: Sensor) -> list[tuple[int,
         large = np.flatnonzero(np.bincount(cluster) >= MIN_POINTS)
         clusters += [own[cluster == number] for number in large]
 
-    found = []
     for members in _with_their_carriers(clusters, points, heights):
         kept = members[np.unique(pixels[members], return_index=True)[1]]  # one a pixel, in order
-        whole = _with_lost_rays(points[:, kept], classes[kept], pixels[kept], is_empty, size.width)
+        whole = Cluster(points[:, kept], classes[kept], pixels[kept])
+        whole = _with_lost_rays(whole, is_empty, size.width)
         ground = float(np.sort(points[2, kept] - heights[kept])[len(kept) // 5])
-        cutout = _cutout(*whole, ground, _stands(heights[kept]), sensor)
-        found.append((int(classes[members[0]]), cutout))
-    return found
+        yield int(classes[members[0]]), whole, ground if _stands(heights[kept]) else None
 
 
 def _stands(heights: np.ndarray) -> bool:
@@ -169,14 +196,13 @@ def _with_their_carriers(
     return list(joined.values())
 
 
-def _with_lost_rays(
-    points: np.ndarray, classes: np.ndarray, pixels: np.ndarray, is_empty: np.ndarray, width: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _with_lost_rays(cluster: Cluster, is_empty: np.ndarray, width: int) -> Cluster:
     """Add a point of the class `NO_RETURN` for each empty pixel between two of a row's points.
 
     Without those, the scan that an object is pasted into would show through it in speckles, by
-    which the network would know it. `points` are (4 + F, n), and their `pixels` (n,) rise.
+    which the network would know it. `is_empty` (H * W,) masks the scan's empty pixels.
     """
+    points, classes, pixels = cluster
     gaps = np.diff(pixels)
     in_one_row = (np.diff(pixels // width) == 0) & (gaps < width / 4)
     lengths = np.append(np.where(in_one_row, gaps, 1), 1)
@@ -187,18 +213,13 @@ def _with_lost_rays(
 
     steps = np.diff(points, append=points[:, -1:]) / lengths
     filled = (points[:, before] + steps[:, before] * offsets).astype(np.float32)
-    return filled, np.where(offsets > 0, NO_RETURN, classes[before]), pixels[before] + offsets
+    classes = np.where(offsets > 0, NO_RETURN, classes[before])
+    return Cluster(filled, classes, pixels[before] + offsets)
 
 
-def _cutout(
-    points: np.ndarray,
-    classes: np.ndarray,
-    pixels: np.ndarray,
-    ground: float,
-    stands: bool,
-    sensor: Sensor,
-) -> Cutout:
-    """Make an object of its points (4 + F, n), their `classes` (n,) and their rising `pixels`."""
+def _cutout(cluster: Cluster, ground: float, sensor: Sensor) -> Cutout:
+    """Move a cluster to the origin, with the z `ground` at 0, and measure its surface."""
+    points, classes, pixels = cluster
     x, y = points[:2].mean(1).tolist()
     distance, width = max(math.hypot(x, y), 1e-3), sensor.img_prop.width
     own = moved(points, -math.atan2(y, x), 1, 1, (-distance, 0, -ground))
@@ -216,4 +237,4 @@ def _cutout(
     bends = np.abs(own[0] - 2 * own[0, beside] + own[0, beside[beside]])
     noise = min(float(np.median(bends)) / 1.65, MAX_NOISE)
     classes = classes.astype(np.int16)
-    return Cutout(own, classes, beside, below, (across, down), noise, distance, ground, stands)
+    return Cutout(own, classes, beside, below, (across, down), noise, distance, ground)

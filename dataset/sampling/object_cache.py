@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from rangeseg.common import files
-from rangeseg.dataset.sampling.cutouts import Cutout
+from rangeseg.dataset.sampling.cutouts import Cutout, Cutouts
 
 BY_POINT = ("points", "classes", "beside", "below")
 
 
-def save_objects(path: Path, key: str, objects: dict[int, list[Cutout]]) -> None:
+def save_objects(path: Path, key: str, objects: Cutouts) -> None:
     """Write the standing `objects` of each class. `key` names the scans that they come from."""
     every = [(index, cutout) for index, cutouts in objects.items() for cutout in cutouts]
     arrays = {name: np.concatenate([getattr(c, name) for _, c in every], -1) for name in BY_POINT}
@@ -23,7 +23,7 @@ def save_objects(path: Path, key: str, objects: dict[int, list[Cutout]]) -> None
     files.write(path, content.getvalue())
 
 
-def load_objects(path: Path, key: str) -> list[tuple[int, Cutout]] | None:
+def load_objects(path: Path, key: str) -> Cutouts | None:
     """Return the objects with their classes, or None if the file is missing, damaged or stale."""
     with (
         suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile),
@@ -33,12 +33,9 @@ def load_objects(path: Path, key: str) -> list[tuple[int, Cutout]] | None:
             table = file["table"]
             ends = table[:-1, 1].cumsum().astype(int)
             parts = zip(*(np.split(file[name], ends, -1) for name in BY_POINT), strict=True)
-            objects = []
+            objects: Cutouts = {}
             for row, (points, classes, beside, below) in zip(table, parts, strict=True):
-                pixel, (noise, distance, ground) = (row[2], row[3]), row[4:].tolist()
-                cutout = Cutout(
-                    points, classes, beside, below, pixel, noise, distance, ground, True
-                )
-                objects.append((int(row[0]), cutout))
+                cutout = Cutout(points, classes, beside, below, (row[2], row[3]), *row[4:].tolist())
+                objects.setdefault(int(row[0]), []).append(cutout)
             return objects
     return None

@@ -6,8 +6,7 @@ gets a point for each pixel that it covers there, and hides what lies behind it.
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from rangeseg.dataset.image.projection import with_places
 from rangeseg.dataset.image.rows import row_elevations
 from rangeseg.dataset.sampling.cutouts import (
     NO_RETURN,
-    Cutout,
+    Cutouts,
     ground_sample,
     levelled,
     moved,
@@ -54,16 +53,10 @@ class Placed(NamedTuple):
 
 
 class ObjectBank:
-    """The standing objects of some scans, of each class whose points mostly belong to such."""
+    """The objects that have been cut out of the training scans, ready to be pasted."""
 
-    def __init__(self, found: Iterable[tuple[int, Cutout]]) -> None:
-        standing: dict[int, list[Cutout]] = defaultdict(list)
-        surplus: Counter[int] = Counter()  # of the standing objects' points over the others'
-        for index, cutout in found:
-            surplus[index] += len(cutout) * (1 if cutout.stands else -1)
-            if cutout.stands:
-                standing[index].append(cutout)
-        self.objects = {index: own for index, own in standing.items() if surplus[index] > 0}
+    def __init__(self, objects: Cutouts) -> None:
+        self.objects = objects
         if not self.objects:
             return
         self._classes = sorted(self.objects)

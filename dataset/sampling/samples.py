@@ -1,6 +1,6 @@
 """The host's part of a training batch: reading its scans, and drawing all that is random."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -19,7 +19,7 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling import objects
 from rangeseg.dataset.sampling.augment import as_tensors, draw_changes
 from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
-from rangeseg.dataset.sampling.cutouts import Cutout, cutouts
+from rangeseg.dataset.sampling.cutouts import Cutouts, cutouts
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
 from rangeseg.dataset.sampling.objects import ObjectBank
@@ -56,7 +56,7 @@ class TrainingSamples:
         *,
         labelled: bool = True,
         augmentations: Mapping[str, Callable[..., Any]] | None = None,
-        known_objects: list[tuple[int, Cutout]] | None = None,
+        known_objects: Cutouts | None = None,
     ) -> None:
         self.arch, self.refs, self.device = config.arch, refs, device
         self.labelled = labelled  # false only to look at scans that have no labels yet
@@ -70,7 +70,7 @@ class TrainingSamples:
         self._kept: dict[int, tuple[int, Cloud]] = {}  # by scan: an image width, and its cloud
         self.searched_scans = 0  # for objects
         pastes = labelled and train.augment.objects
-        self.bank = ObjectBank((known_objects or self._objects()) if pastes else [])
+        self.bank = ObjectBank((known_objects or self._objects()) if pastes else {})
         self.whole = self.bank.classes(self.reader.classes.count + 1)
         users = [
             OnArrays(function, where, stream, self.reader.classes)
@@ -79,14 +79,14 @@ class TrainingSamples:
         # Each scan passes through these in turn. Pasted objects must hide whatever lies behind.
         self.transforms: list[Transform] = [drop_points, *users, self._paste_objects]
 
-    def _objects(self) -> Iterator[tuple[int, Cutout]]:
-        """Yield the objects of scans from all over the split, with their classes."""
+    def _objects(self) -> Cutouts:
+        """Cut the objects to paste out of scans from all over the split."""
         wanted = pasted_classes(self.arch.train.augment, self.reader.classes, objects.RARE)
         sensor = self._sensor(max(self.arch.train.widths, default=0))
         scans = spread(list(range(len(self.refs))), OBJECT_SCANS) if wanted.any() else []
         self.searched_scans = len(scans)
-        for scan in progress(scans, len(scans), "finding objects"):
-            yield from cutouts(self._cloud(scan, sensor), wanted, sensor)
+        clouds = (self._cloud(scan, sensor) for scan in scans)
+        return cutouts(progress(clouds, len(scans), "finding objects"), wanted, sensor)
 
     def _paste_objects(self, cloud: Cloud, sample: Sample) -> Cloud:
         rng = np.random.default_rng([*sample.seed, OBJECTS])

@@ -14,7 +14,7 @@ from rangeseg.common.streams import in_threads
 from rangeseg.config.migrate import is_earlier_source
 from rangeseg.dataset import provenance
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.identity import content_key, KnownScans, short_key
+from rangeseg.dataset.identity import KnownScans, content_key, short_key
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader

@@ -51,7 +51,7 @@ def level_of(sensor):
 def test_an_object_stands_on_the_ground_with_the_right_density_and_shadow(up):
     sensor = Sensor(fov_up=10, fov_down=-30, img_prop=SIZE, up=up)
     boards = [(BOARD, distance, 60 * i - 150, 0) for i, distance in enumerate((5, 8, 14, 18))]
-    found = cutouts(scene(sensor, [*boards, (SIGN, 12, 120, 1.2)]), WANTED, sensor)
+    found = cutouts([scene(sensor, [*boards, (SIGN, 12, 120, 1.2)])], WANTED, sensor)
     bank = ObjectBank(found)
     assert {index: len(own) for index, own in bank.objects.items()} == {BOARD: 4}
 
@@ -83,7 +83,7 @@ def test_scans_without_objects_stay_as_they_are():
     sensor = Sensor(fov_up=10, fov_down=-30, img_prop=SIZE)
     cloud = scene(sensor, [])
     nothing = replace(cloud, valid=cloud.valid & False)
-    bank = ObjectBank(cutouts(cloud, WANTED, sensor) + cutouts(nothing, WANTED, sensor))
+    bank = ObjectBank(cutouts([cloud, nothing], WANTED, sensor))
     rng = np.random.default_rng(0)
     assert bank.pasted(cloud, np.arange(180)[None], Augment(objects=9), sensor, rng) is cloud
 
@@ -105,7 +105,7 @@ def test_an_object_from_a_sparse_scan_is_as_sparse_and_hides_all_behind_it(dista
     sensor, rng = Sensor(fov_up=10, fov_down=-30, img_prop=SIZE), np.random.default_rng(0)
     cloud = scene(sensor, [(BOARD, distance, 0, 0), (BOARD, 9, 90, 0)])
     sparse = replace(cloud, valid=torch.from_numpy(rng.random(len(cloud.valid)) < 0.5))
-    bank, empty = ObjectBank(cutouts(sparse, WANTED, sensor)), scene(sensor, [])
+    bank, empty = ObjectBank(cutouts([sparse], WANTED, sensor)), scene(sensor, [])
     returns = lost = shining_through = 0
     for _ in range(20):
         cloud = bank.pasted(
@@ -123,7 +123,7 @@ def test_an_object_from_a_sparse_scan_is_as_sparse_and_hides_all_behind_it(dista
 def test_a_sign_comes_with_what_carries_it():
     sensor = Sensor(fov_up=15, fov_down=-30, img_prop=SIZE)
     boards = [(BOARD, 8, 0, 0), (SIGN, 8, 0, TALL), (BOARD, 8, 90, 0), (SIGN, 8, -90, TALL)]
-    bank = ObjectBank(cutouts(scene(sensor, boards), np.array([0, 1, 1, 0], bool), sensor))
+    bank = ObjectBank(cutouts([scene(sensor, boards)], np.array([0, 1, 1, 0], bool), sensor))
     (bare,), (carried,) = bank.objects[BOARD], bank.objects[SIGN]
     assert set(bare.classes) == {BOARD}
     heights = carried.points[2]
