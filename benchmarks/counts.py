@@ -25,7 +25,7 @@ from rangeseg.modules.training.trainer import Trainer
 STAND_IN = CHECKOUT / "tests/stand_in/stand_in_device.py"
 PRESETS = ("large", "res", "small", "hardnet", "fid")
 LOADED_STEPS = 40
-VOXEL_EPOCHS = 8  # of those steps, since few steps drop any voxel
+VOXEL_EPOCHS = 16  # of those steps, since few steps drop any voxel
 QUARTER = 64 * 512  # the pixels in a quarter of a 64-beam scan
 
 

@@ -1,7 +1,7 @@
 """Sorts the pixels' points into voxels of several sizes, and finds each voxel's neighbours.
 
-Only the voxels that hold a point get a row. The largest ones are found axis by axis: each image has
-a table of its horizontal planes, each plane that holds a point has one of its lines, and each such
+Only the voxels that hold a point get a row. The largest ones are found axis by axis: one table has
+the images' horizontal planes, each plane that holds a point has a table of its lines, and each such
 line one of its voxels. A voxel is then halved along every axis into eight slots, which are the
 table of the next level (as in O-CNN, Wang et al. 2017). So all is done by lookups, with no sort and
 no compiled extension.
@@ -63,9 +63,12 @@ def octree(
     first. `room` fixes these as shares of the pixels, so that a GPU need not report how many it
     has found. Voxels beyond that count as empty space.
     """
-    along_axes, in_parent, in_reach = _slots_of(xyz)
-    images = _counting(len(occupied) + 1, xyz.device, torch.int32)[:, None]
-    rows, neighbours = (images[1:] * (occupied * in_reach).int()).flatten(), images
+    (x, y, z), in_parent, in_reach = _slots_of(xyz)
+    # Rows go by height first, so that the highest voxels, which hold few points, lack room first.
+    images = len(occupied)
+    planes = _counting(images, xyz.device)[:, None].add(z.view(images, -1), alpha=images).flatten()
+    # All begins with row 0 for empty space, and row 1 for every point.
+    rows, neighbours = (occupied.flatten() * in_reach).int(), _counting(2, xyz.device)[:, None]
     levels: list[Level] = []
     sizes: list[int] = []
 
@@ -79,9 +82,9 @@ def octree(
             slots = F.pad(slots, (0, -len(slots) % block))
         return look_up(table, places), table, slots
 
-    for axis in (2, 1, 0):
-        rows, table, slots = split(along_axes[axis], AXIS_SLOTS, 1 if axis else ROW_BLOCK)
-        neighbours = _neighbours_along_axis(neighbours, table, slots)
+    for slot, step, block in ((planes, images, 1), (y, 1, 1), (x, 1, ROW_BLOCK)):
+        rows, table, slots = split(slot, AXIS_SLOTS * step, block)
+        neighbours = _neighbours_along_axis(neighbours, table, slots, step)
     for level in reversed(range(1, LEVELS)):
         rows, table, slots = split(in_parent[level], SLOTS, ROW_BLOCK)
         levels.append(Level(_as_index(neighbours), _as_index(table), slots, slots // SLOTS))
@@ -116,7 +119,7 @@ def _counting(count: int, device: torch.device, dtype: torch.dtype = torch.long)
 def _slots_of(xyz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the N points' slots (3, N) along the axes, and (LEVELS, N) in each level's voxel.
 
-    The third result (B, n) tells which points the tables reach, with all their neighbours.
+    The third result (N,) tells which points the tables reach, with all their neighbours.
     """
     scales = constant([2.0 ** (1 - level) for level in range(LEVELS + 1)], xyz)[:, None]
     voxels = ((finite(xyz).contiguous().flatten(1) + OFF_THE_BORDERS)[:, None] * scales).floor()
@@ -126,7 +129,7 @@ def _slots_of(xyz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     in_parent = sums[:-1].sub(sums[1:], alpha=2).clamp(0, SLOTS - 1).long()
     largest, middle = voxels[:, -1], AXIS_SLOTS // 2
     along_axes = (largest + middle).clamp(0, AXIS_SLOTS - 1).long()
-    return along_axes, in_parent, (largest.abs().amax(0) < middle - 1).view(xyz.shape[1:])
+    return along_axes, in_parent, largest.abs().amax(0) < middle - 1
 
 
 def _numbered(
@@ -150,11 +153,15 @@ def _numbered(
     return taken.scatter_(0, slots, rows), slots
 
 
-def _neighbours_along_axis(neighbours: Tensor, table: Tensor, slots: Tensor) -> Tensor:
-    """Return the neighbours (m, 3 * k) of rows in `slots` (m,), given their parents' (M, k)."""
-    beside_parent = neighbours.index_select(0, slots // AXIS_SLOTS)[:, None]
-    along = (slots % AXIS_SLOTS)[:, None, None] + constant([[-1], [0], [1]], slots)
-    return look_up(table, along.add(beside_parent, alpha=AXIS_SLOTS).clamp(min=0)).flatten(1)
+def _neighbours_along_axis(neighbours: Tensor, table: Tensor, slots: Tensor, step: int) -> Tensor:
+    """Return the neighbours (m, 3 * k) of the rows in `slots` (m,), given their parents' (M, k).
+
+    Along the axis, neighbours lie `step` slots apart.
+    """
+    count = AXIS_SLOTS * step
+    beside_parent = neighbours.index_select(0, slots // count)[:, None]
+    along = (slots % count)[:, None, None] + constant([[-step], [0], [step]], slots)
+    return look_up(table, along.add(beside_parent, alpha=count).clamp(min=0)).flatten(1)
 
 
 def _neighbours_of_children(table: Tensor, level: Level) -> Tensor:
