@@ -266,7 +266,7 @@ def test_each_activation_trains_with_too_little_room_and_the_log_says_so(streets
 
 @pytest.mark.parametrize("width", [656, 1312])
 def test_a_rounded_division_moves_no_point_to_another_row(width):
-    assert (np.float32(width) * (1 / np.float32(width))) < 1
+    assert np.float32(width) * np.reciprocal(np.float32(width)) < 1
     config = kitti(f"dataset.sensor.img_prop={{width: {width}, height: 8}}")
     generator = torch.Generator().manual_seed(0)
     points = torch.randn(30_000, 4, generator=generator) * torch.tensor([20, 20, 2, 0])

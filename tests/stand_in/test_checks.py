@@ -51,7 +51,7 @@ def test_a_scatter_writes_in_any_order():
 def test_a_number_divides_through_its_reciprocal():
     values = np.arange(1, 100, dtype=np.float32)
     quotients = (torch.from_numpy(values).cuda() / 41).cpu().numpy()
-    assert np.array_equal(quotients, values * (1 / np.float32(41)))
+    assert np.array_equal(quotients, values * np.reciprocal(np.float32(41)))
     assert not np.array_equal(quotients, values / np.float32(41))
 
 
