@@ -24,7 +24,7 @@ ROOTS = ("root", "label_root", "train_label_root")
 # An entry of a split that ends in one of these may be a list of scans.
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv")
 # No benchmark has these layouts, so no benchmark's score applies to them.
-OWN_LAYOUTS = ("folder", "pointcept", "bag")
+PLAIN_LAYOUTS = ("folder", "pointcept", "bag")
 # The servers of these benchmarks refuse a prediction that holds an ignored class.
 LAYOUTS_WITHOUT_IGNORED_CLASS = ("nuscenes",)
 # What the keys of `Data.class_settings` affect, unless that is the labels.
@@ -146,7 +146,7 @@ class Data(Section):
     @model_validator(mode="before")
     @classmethod
     def _own_data_scores_the_classes_present(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and str(raw.get("layout")).lower() in OWN_LAYOUTS:
+        if isinstance(raw, dict) and str(raw.get("layout")).lower() in PLAIN_LAYOUTS:
             return {"scoring": "present"} | raw
         return raw
 

@@ -164,9 +164,9 @@ class _Layer(NamedTuple):
 
     def place_of(self, key: str) -> str:
         """Return the start of a message on `key`: the source, and the key as it stands there."""
-        for ours, theirs in reversed(self.moved.items()):
-            if f"{key}.".startswith(f"{ours}."):
-                key = theirs + key[len(ours) :]
+        for name, spelt in reversed(self.moved.items()):
+            if f"{key}.".startswith(f"{name}."):
+                key = spelt + key[len(name) :]
         key = re.sub(r"^classes\.(\d+)\.?", lambda m: f"classes, entry {int(m[1]) + 1}: ", key)
         return f"{self.source}: {key}".rstrip(": ")
 

@@ -62,7 +62,7 @@ class _Reader:
 
     def mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        entries: dict[str, Any] = {}
         lines: dict[str, int] = {}
         for key, child in node.value:
             value = self.read(child, depth + 1)
@@ -73,12 +73,12 @@ class _Reader:
                     merged = part | merged
             elif not isinstance(key, yaml.ScalarNode):
                 raise self.fail(key, "a key must be a plain word or number.")
-            elif key.value in own:
+            elif key.value in entries:
                 first = lines[key.value]
                 raise self.fail(key, f"'{key.value}' is on line {first} too. Keep one of them.")
             else:
-                own[key.value], lines[key.value] = value, key.start_mark.line + 1
-        return merged | own
+                entries[key.value], lines[key.value] = value, key.start_mark.line + 1
+        return merged | entries
 
 
 def parse(text: bytes | str, source: str) -> Any:

@@ -26,10 +26,10 @@ def default_colour(index: int) -> tuple[int, int, int]:
     return red, green, blue
 
 
-def matched_names(own: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
-    """Map each position in `own` to the position of the same name in `theirs`, if it has one."""
-    places = {name.lower(): place for place, name in enumerate(theirs)}
-    return {i: places[name.lower()] for i, name in enumerate(own) if name.lower() in places}
+def matched_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
+    """Map each position in `names` to the position of the same name in `others`, if it has one."""
+    places = {name.lower(): place for place, name in enumerate(others)}
+    return {i: places[name.lower()] for i, name in enumerate(names) if name.lower() in places}
 
 
 def matched_classes(these: Data, those: Data) -> dict[int, int]:

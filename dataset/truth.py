@@ -74,8 +74,8 @@ class Truth:
         ignored = set(self.reader.classes.ignored_ids if ignored is None else ignored)
         return [
             ref
-            for ref, own in self.labels.items()
-            if not own.predicted and (own.counts.keys() - ignored or not own.slots)
+            for ref, labels in self.labels.items()
+            if not labels.predicted and (labels.counts.keys() - ignored or not labels.slots)
         ]
 
     def is_meant_to_be_labelled(self) -> bool:
@@ -84,7 +84,7 @@ class Truth:
 
     def ids(self) -> set[int]:
         """Return the ids that occur in the true labels."""
-        return {i for own in self.labels.values() if not own.predicted for i in own.counts}
+        return {i for labels in self.labels.values() if not labels.predicted for i in labels.counts}
 
     def digest(self, refs: Sequence[ScanRef]) -> str:
         """Return a digest that changes with any label of these scans."""
@@ -92,7 +92,9 @@ class Truth:
 
     def on_predictions(self) -> str | None:
         """Return a sentence that names the unchanged predictions, if there are any."""
-        names = [self.reader.label_source(r) for r, own in self.labels.items() if own.predicted]
+        names = [
+            self.reader.label_source(r) for r, labels in self.labels.items() if labels.predicted
+        ]
         if not names:
             return None
         return (

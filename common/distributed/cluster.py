@@ -85,10 +85,10 @@ class Seat:
         return cls(socket.gethostname(), frozenset(cpus), gpu)
 
 
-def share_of_cores(own: Seat, seats: list[Seat]) -> int:
+def share_of_cores(this: Seat, seats: list[Seat]) -> int:
     """Return how many cores a rank may use: its own, divided among the ranks that share them."""
-    rivals = sum(seat.host == own.host and bool(seat.cpus & own.cpus) for seat in seats)
-    return max(1, len(own.cpus) // rivals)
+    rivals = sum(seat.host == this.host and bool(seat.cpus & this.cpus) for seat in seats)
+    return max(1, len(this.cpus) // rivals)
 
 
 def refuse_shared_gpus(seats: list[Seat]) -> None:
@@ -134,19 +134,19 @@ def joined(
             )
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    own = Seat.taken(device)
-    seats = [own] * place.size
+    seat = Seat.taken(device)
+    seats = [seat] * place.size
     try:
         # Windows has no NCCL.
         use_nccl = device.type == "cuda" and dist.is_nccl_available()
         control = _meet(place, "nccl" if use_nccl else "gloo", timeout)
-        dist.all_gather_object(seats, own, group=control)
+        dist.all_gather_object(seats, seat, group=control)
     except (RuntimeError, ValueError) as error:
         raise RunError(
             f"rank {place.rank} cannot reach the others: {_whole_text(error)}. {ON_MEETING}"
         ) from error
     refuse_shared_gpus(seats)
-    ranks = replace(place, control=control, cores=share_of_cores(own, seats))
+    ranks = replace(place, control=control, cores=share_of_cores(seat, seats))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(ranks.cores, torch.get_num_threads()))
     try:

@@ -58,10 +58,10 @@ class Ranks:
         Blocks may be nested: the others then learn of a failure at the end of their next block.
         """
 
-        def failures(mine: UserError | None) -> list[Any]:
-            of_all = [mine] * self.size
+        def failures(error: UserError | None) -> list[Any]:
+            of_all = [error] * self.size
             if self.size > 1:
-                dist.all_gather_object(of_all, mine, group=self.control)
+                dist.all_gather_object(of_all, error, group=self.control)
             return of_all
 
         try:

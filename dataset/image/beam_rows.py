@@ -118,16 +118,16 @@ def rows_by_elevation(
             found.append((middle, members if close.mean() > 0.97 else members[close]))
 
     middles = np.array([middle for middle, _ in found])
-    own_rows = np.searchsorted(borders, -middles)
+    group_rows = np.searchsorted(borders, -middles)
     # If each beam is there once, their order places them better than their elevations alone.
     counts = [len(members) for _, members in found]
     if sum(counts[: len(beams)]) > 0.7 * sum(counts):
         falling = np.argsort(-middles[: len(beams)])
-        own_rows[falling] = _rows_in_order(middles[falling], beams)
+        group_rows[falling] = _rows_in_order(middles[falling], beams)
     in_beams = 0
     for index, (middle, members) in enumerate(found):
-        if not measured or abs(middle - beams[own_rows[index]]) < PLAINLY_APART:
-            rows[members] = own_rows[index]
+        if not measured or abs(middle - beams[group_rows[index]]) < PLAINLY_APART:
+            rows[members] = group_rows[index]
             in_beams += len(members)
     return rows, in_beams / max(len(rows), 1)
 
@@ -181,9 +181,11 @@ def checked_rows(
         groupings = [runs_of(xyz, valid, cut=True) for xyz in (*frames, *mirrored)]
     rows, best = np.zeros(len(valid), np.float32), -1.0
     for groups in groupings:
-        own, share = rows_by_elevation(frames[0][:, valid], groups[valid], beams, measured=measured)
+        by_elevation, share = rows_by_elevation(
+            frames[0][:, valid], groups[valid], beams, measured=measured
+        )
         if share > best:
-            rows[valid], best = own, share
+            rows[valid], best = by_elevation, share
         if share > 0.8:
             break
     return rows, best

@@ -88,7 +88,7 @@ class Pixels:
         takes all at once, which saves launches.
         """
         known = (self.sensor.means, self.sensor.stds)
-        statistics = constant([[own[name] for name in names] for own in known], self.values)
+        statistics = constant([[table[name] for name in names] for table in known], self.values)
         means, stds = statistics[..., None, None]
         occupied = self.occupied.float().unsqueeze(-3)
         raw = (self._without_glitches(name).unsqueeze(-3) for name in names)

@@ -90,10 +90,13 @@ class Surroundings:
                 self._bordered[name] = 1 - self._with_border("filled")
                 return self._bordered[name]
             top, side = self._border
-            own = self.filled if name == "filled" else getattr(self, name) * self.filled
+            channel = self.filled if name == "filled" else getattr(self, name) * self.filled
             if self.sensor.wraps:
-                own, side = torch.cat([own[..., -side:], own, own[..., :side]], -1), 0
-            self._bordered[name] = F.pad(own, (side, side, top, top))
+                channel, side = (
+                    torch.cat([channel[..., -side:], channel, channel[..., :side]], -1),
+                    0,
+                )
+            self._bordered[name] = F.pad(channel, (side, side, top, top))
         return self._bordered[name]
 
     def _shifted(self, name: str, rows: int, columns: int) -> Tensor:

@@ -109,8 +109,8 @@ def loose_scans(inputs: Sequence[Path], topic: str | None = None) -> list[ScanRe
     names = [place.resolve().name for place in bags]
     for number, (place, name) in enumerate(zip(bags, names, strict=True), 1):
         # Two sensors' clocks may show the same time, so among others a bag has its own folder.
-        own = name if names.count(name) == 1 else f"{name}-{number}"
-        refs += bag.bag_scans(place, topic, own if others or len(bags) > 1 else "")
+        prefix = name if names.count(name) == 1 else f"{name}-{number}"
+        refs += bag.bag_scans(place, topic, prefix if others or len(bags) > 1 else "")
     return refs
 
 

@@ -63,7 +63,9 @@ class Layout(ABC):
         scans = defaultdict(list)
         for ref in refs:
             scans[ref.label].append(ref.scan)
-        return (shared_file(label, own) for label, own in scans.items() if label and len(own) > 1)
+        return (
+            shared_file(label, files) for label, files in scans.items() if label and len(files) > 1
+        )
 
     def encode(self, predicted: np.ndarray, classes: ClassMap) -> bytes:
         """Return the bytes of a prediction file for the classes (N,): their ids as uint32."""

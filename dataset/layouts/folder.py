@@ -72,7 +72,7 @@ class Folder(Layout):
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         entries = getattr(data.split, split)
-        files = [file for own in files_by_entry(entries, root, split) for file in own]
+        files = [file for named in files_by_entry(entries, root, split) for file in named]
         return refs_of(files, root, label_root)
 
     def check_entries(self, entries: list[str], root: Path, split: str) -> None:

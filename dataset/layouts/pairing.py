@@ -158,19 +158,21 @@ class Pairing:
     def problems(self, scans: Sequence[Path], below: Iterable[Path] = ()) -> Iterator[str]:
         """Name each label file that has no scan or two: of `scans`, and of the folders `below`."""
         wanted = set(scans)
-        places = [place for own in {scan.parent for scan in scans} for place in self.places(own)]
+        places = [
+            place for folder in {scan.parent for scan in scans} for place in self.places(folder)
+        ]
         for top in below:
             walked = (Path(parent) for parent, _, _ in os.walk(top, followlinks=True))
             places += filter(self._is_label_folder, walked)
         for place in sorted(set(places)):
             owners = self._owners(place)
-            for name, own in owners.items():
-                if len(own) > 1:
-                    own = [scan for scan in own if place / name in self.labels_of(scan)]
+            for name, claimants in owners.items():
+                if len(claimants) > 1:
+                    claimants = [scan for scan in claimants if place / name in self.labels_of(scan)]
                     # The same scan may be there in a second format, which nothing reads.
-                    kinds = {scan.suffix for scan in own if scan in wanted}
-                    if len(own := [scan for scan in own if scan.suffix in kinds]) > 1:
-                        yield shared_file(place / name, own)
+                    kinds = {scan.suffix for scan in claimants if scan in wanted}
+                    if len(claimants := [scan for scan in claimants if scan.suffix in kinds]) > 1:
+                        yield shared_file(place / name, claimants)
             for name in self._orphans(place):
                 yield (
                     f"{place / name} has no scan. Give it the name of its scan, or move it away."
@@ -245,8 +247,8 @@ class Pairing:
         folders = [] if self._is_label_folder(place) else [self.root.joinpath(*parts)]
         for depth in (depth for depth, part in enumerate(parts) if part in SPELLINGS):
             above = self.root.joinpath(*parts[:depth])
-            beside = (own for own in above.glob(self.scan_folders) if own.name not in SPELLINGS)
-            folders += [own.joinpath(*parts[depth + 1 :]) for own in (above, *sorted(beside))]
+            beside = (path for path in above.glob(self.scan_folders) if path.name not in SPELLINGS)
+            folders += [path.joinpath(*parts[depth + 1 :]) for path in (above, *sorted(beside))]
         owners = defaultdict(list)
         for folder in filter(Path.is_dir, folders):
             for scan, names in self._claims(folder, place).items():

@@ -54,9 +54,11 @@ class Pointcept(Folder):
 
     def find(self, data: Data, root: Path, label_root: Path, split: str) -> list[FileScan]:
         entries = getattr(data.split, split)
-        files = [file for own in files_by_entry(entries, root, split) for file in own]
+        files = [file for named in files_by_entry(entries, root, split) for file in named]
         folders = [file.parent.relative_to(root) for file in files if file.name == POINTS]
-        return [_ref_of(root / own / POINTS, own.as_posix(), label_root / own) for own in folders]
+        return [
+            _ref_of(root / scan / POINTS, scan.as_posix(), label_root / scan) for scan in folders
+        ]
 
     def detect(self, root: Path) -> dict[str, Any] | None:
         walked = os.walk(root, followlinks=True)
@@ -64,7 +66,7 @@ class Pointcept(Folder):
         if not folders or root in folders:
             return None
         labelled = [folder for folder in folders if (folder / LABELS).is_file()] or folders
-        split = split_of_files(sorted((own.relative_to(root) for own in labelled), key=natural))
+        split = split_of_files(sorted((scan.relative_to(root) for scan in labelled), key=natural))
         # A range's ends must be files.
         for entries in split.values():
             entries[:] = [

@@ -71,7 +71,7 @@ def near_in_time(
     files: Sequence[PurePath], valid: Sequence[PurePath], train: Sequence[PurePath]
 ) -> np.ndarray:
     """Return which of `files` (n,) were taken just before or after one of the `valid` frames."""
-    moments, held_out, trained = (list(map(moment_of, own)) for own in (files, valid, train))
+    moments, held_out, trained = (list(map(moment_of, paths)) for paths in (files, valid, train))
     seconds = np.array([moment.seconds for moment in moments])
     near = np.zeros(len(files), bool)
     for timeline in {m.timeline for m in held_out} & {m.timeline for m in moments}:

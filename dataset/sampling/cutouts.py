@@ -160,10 +160,10 @@ def _clusters(
 
     clusters = []
     for index in np.unique(classes).tolist():
-        own = np.flatnonzero(classes == index)
-        cluster = connected(points[:3, own] / BOX)
+        of_class = np.flatnonzero(classes == index)
+        cluster = connected(points[:3, of_class] / BOX)
         large = np.flatnonzero(np.bincount(cluster) >= MIN_POINTS)
-        clusters += [own[cluster == number] for number in large]
+        clusters += [of_class[cluster == number] for number in large]
 
     for members in _with_their_carriers(clusters, points, heights):
         kept = members[np.unique(pixels[members], return_index=True)[1]]  # one a pixel, in order
@@ -184,14 +184,14 @@ def _with_their_carriers(
 
     A cluster is the indices of some of the `points` (4 + F, n), whose `heights` are (n,).
     """
-    middles = [points[:2, own].mean(1) for own in clusters]
-    standing = [number for number, own in enumerate(clusters) if _stands(heights[own])]
+    middles = [points[:2, cluster].mean(1) for cluster in clusters]
+    standing = [number for number, cluster in enumerate(clusters) if _stands(heights[cluster])]
     joined = dict(enumerate(clusters))
-    for number, own in enumerate(clusters):
-        if standing and heights[own].min() >= FOOT:
+    for number, cluster in enumerate(clusters):
+        if standing and heights[cluster].min() >= FOOT:
             gap, carrier = min((math.dist(middles[number], middles[n]), n) for n in standing)
             if gap < CARRIED_WITHIN:
-                joined[number] = np.append(own, clusters[carrier])
+                joined[number] = np.append(cluster, clusters[carrier])
                 joined.pop(carrier, None)
     return list(joined.values())
 
@@ -222,7 +222,7 @@ def _cutout(cluster: Cluster, ground: float, sensor: Sensor) -> Cutout:
     points, classes, pixels = cluster
     x, y = points[:2].mean(1).tolist()
     distance, width = max(math.hypot(x, y), 1e-3), sensor.img_prop.width
-    own = moved(points, -math.atan2(y, x), 1, 1, (-distance, 0, -ground))
+    centred = moved(points, -math.atan2(y, x), 1, 1, (-distance, 0, -ground))
 
     def neighbours(step: int) -> np.ndarray:
         others = np.searchsorted(pixels, pixels + step).clip(max=len(pixels) - 1)
@@ -234,7 +234,7 @@ def _cutout(cluster: Cluster, ground: float, sensor: Sensor) -> Cutout:
     between_beams = np.abs(np.gradient(row_elevations(sensor)))[pixels // width].mean()
     across, down = np.radians([sensor.span / width, between_beams]) * distance
     # With noise of sigma alone, the median of these bends is 1.65 sigma.
-    bends = np.abs(own[0] - 2 * own[0, beside] + own[0, beside[beside]])
+    bends = np.abs(centred[0] - 2 * centred[0, beside] + centred[0, beside[beside]])
     noise = min(float(np.median(bends)) / 1.65, MAX_NOISE)
     classes = classes.astype(np.int16)
-    return Cutout(own, classes, beside, below, (across, down), noise, distance, ground)
+    return Cutout(centred, classes, beside, below, (across, down), noise, distance, ground)

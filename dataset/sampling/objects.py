@@ -64,9 +64,11 @@ class ObjectBank:
         # The rarest classes come most often. They gain most, and hide least of the common ones.
         points = np.array([sum(len(o) for o in self.objects[c]) for c in self._classes])
         self._chances = counts / np.sqrt(points + RAREST * points.sum())
-        self._ranges = {c: np.array([o.range for o in own]) for c, own in self.objects.items()}
-        self._sizes = {c: np.sqrt([len(o) for o in own]) for c, own in self.objects.items()}
-        every = [cutout for own in self.objects.values() for cutout in own]
+        self._ranges = {
+            c: np.array([o.range for o in cutouts]) for c, cutouts in self.objects.items()
+        }
+        self._sizes = {c: np.sqrt([len(o) for o in cutouts]) for c, cutouts in self.objects.items()}
+        every = [cutout for cutouts in self.objects.values() for cutout in cutouts]
         self._bounds = np.quantile([cutout.range for cutout in every], RANGE_QUANTILES)
         self._ground = float(np.median([cutout.ground for cutout in every]))
 
@@ -188,9 +190,9 @@ def _on_beams(
     """
     slopes = np.tan(np.radians(row_elevations(sensor), dtype=np.float32))
     level = np.sqrt(points[0] * points[0] + points[1] * points[1])
-    own = points[2] / level
-    rows = np.searchsorted(-(slopes[:-1] + slopes[1:]) / 2, -own)
-    met = np.flatnonzero(np.abs(own - slopes[rows]) < reach * np.abs(np.gradient(slopes))[rows])
+    slope = points[2] / level
+    rows = np.searchsorted(-(slopes[:-1] + slopes[1:]) / 2, -slope)
+    met = np.flatnonzero(np.abs(slope - slopes[rows]) < reach * np.abs(np.gradient(slopes))[rows])
     points, rows = points.take(met, 1), rows[met]
     points[2] = level[met] * slopes[rows]
     return met, torch.from_numpy(points), torch.from_numpy(rows).float()

@@ -69,5 +69,5 @@ def _with_partners(
         return starts[[0] * scans], None, partners
     lent = np.empty_like(starts)
     np.put_along_axis(lent, other_scans, starts, 0)
-    own_first = torch.arange(2 * starts.size).view(scans, 2, count).transpose(0, 1).flatten()
-    return np.hstack([starts, lent]), own_first, partners + starts.size
+    kept_first = torch.arange(2 * starts.size).view(scans, 2, count).transpose(0, 1).flatten()
+    return np.hstack([starts, lent]), kept_first, partners + starts.size

@@ -53,9 +53,17 @@ def nearest_beam(elevation: np.ndarray, beams: np.ndarray) -> np.ndarray:
     return np.searchsorted((beams[:-1] + beams[1:]) / 2, elevation)
 
 
-def median_elevations(elevation: np.ndarray, own: np.ndarray, count: int) -> np.ndarray:
-    """Return the median elevation (count,) of each beam, given each point's `own` beam (N,)."""
-    return np.array(scipy.ndimage.median(elevation, own, range(count)))
+def median_elevations(
+    elevation: np.ndarray, beam: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Group points by the number of their `beam` (N,), which may also be a ring or a row.
+
+    Return the numbers that occur (B,), their median elevations (B,), and each point's absolute
+    deviation from its median (N,).
+    """
+    numbers, index = np.unique(beam, return_inverse=True)
+    medians = np.array(scipy.ndimage.median(elevation, index, range(len(numbers))))
+    return numbers, medians, np.abs(elevation - medians[index])
 
 
 def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
@@ -75,8 +83,7 @@ def _beams_under(elevation: np.ndarray, blur: float) -> np.ndarray:
             and np.abs(np.subtract(kept, peak)).min() > clearance
         ):
             kept.append(peak)
-    beams = np.sort(kept)
-    return median_elevations(elevation, nearest_beam(elevation, beams), len(beams))
+    return median_elevations(elevation, nearest_beam(elevation, np.sort(kept)))[1]
 
 
 def exact_beams(elevation: np.ndarray) -> np.ndarray:
@@ -103,10 +110,10 @@ def beam_tables(elevation: np.ndarray) -> list[np.ndarray]:
     for beams in (*(_beams_under(elevation, blur) for blur in BLURS), exact_beams(elevation)):
         if not MIN_BEAMS <= len(beams) <= MAX_BEAMS:
             continue
-        own = nearest_beam(elevation, beams)
+        beam = nearest_beam(elevation, beams)
         gaps = np.diff(beams)
         room = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
-        if np.mean(np.abs(elevation - beams[own]) < room[own] / 4) >= MIN_ON_BEAM:
+        if np.mean(np.abs(elevation - beams[beam]) < room[beam] / 4) >= MIN_ON_BEAM:
             tables.setdefault(len(beams), beams)
     return list(tables.values())
 
@@ -131,15 +138,13 @@ def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float]
 
     A solid-state sensor numbers its lasers too, but each of them sweeps the whole view.
     """
-    numbers, own = np.unique(ring, return_inverse=True)
+    numbers, middles, deviation = median_elevations(elevation, ring)
     if len(numbers) < MIN_BEAMS:
         return None
-    middles = median_elevations(elevation, own, len(numbers))
     low, high = np.quantile(elevation, [0.02, 0.98])
     spacing = np.ptp(middles) / (len(numbers) - 1)
-    spread = np.quantile(np.abs(elevation - middles[own]), 0.75)
     allowed = min(max(0.75 * spacing, MAX_STRAY), (high - low) / 16)
-    if np.ptp(middles) < (high - low) / 2 or spread > allowed:
+    if np.ptp(middles) < (high - low) / 2 or np.quantile(deviation, 0.75) > allowed:
         return None
     return dict(zip(numbers.tolist(), middles.tolist(), strict=True))
 
@@ -149,11 +154,10 @@ def falling_runs(run: np.ndarray, elevation: np.ndarray) -> np.ndarray | None:
 
     Within a few metres, KITTI's beams stray by more than their spacing, but keep their order.
     """
-    numbers, own = np.unique(run, return_inverse=True)
-    middles = median_elevations(elevation, own, len(numbers))
+    numbers, middles, deviation = median_elevations(elevation, run)
     if len(numbers) < MIN_RUNS or np.mean(np.diff(middles) < 0) < MIN_FALLING:
         return None
-    return middles if np.median(np.abs(elevation - middles[own])) < MAX_STRAY else None
+    return middles if np.median(deviation) < MAX_STRAY else None
 
 
 def with_silent_rings(elevations: dict[int, float], named: Sequence[int]) -> list[int]:

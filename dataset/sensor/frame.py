@@ -15,7 +15,7 @@ from rangeseg.dataset.sensor.ground import Ground, angle_between, levelling
 from rangeseg.dataset.sensor.rays import SAME_RAY, directions
 
 SAMPLE_POINTS = 12_000
-# Another frame must be sharper than the files' own by this much.
+# Another frame must be sharper than that of the files by this much.
 MIN_GAIN = 0.3
 # No frame is sought for beams that are this sharp already.
 SHARP = 1.2
@@ -47,7 +47,7 @@ class SensorPose:
         return Mount(rotation=tuple(angles.tolist()), translation=tuple(shift.tolist()))
 
 
-OWN = SensorPose(Z_AXIS, np.zeros(3))
+AT_ORIGIN = SensorPose(Z_AXIS, np.zeros(3))
 
 
 def _sample(count: int) -> np.ndarray:
@@ -58,18 +58,20 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
     """Fit the pose from which the points (3, N) of each ring lie on one cone, by Gauss-Newton."""
     chosen = _sample(len(ring))
     xyz = xyz[:, chosen]
-    _, own = np.unique(ring[chosen], return_inverse=True)
+    _, ring_index = np.unique(ring[chosen], return_inverse=True)
 
     def misfit(frame: SensorPose, trust: np.ndarray) -> np.ndarray:
         """Return each point's height above the best cone of its ring, in metres."""
         offsets = xyz - frame.origin[:, None]
         height = frame.axis @ offsets
         radius = np.sqrt(np.maximum((offsets * offsets).sum(0) - height**2, 0))
-        slopes = np.bincount(own, trust * height * radius) / np.bincount(own, trust * radius**2)
-        return height - slopes[own] * radius
+        slopes = np.bincount(ring_index, trust * height * radius) / np.bincount(
+            ring_index, trust * radius**2
+        )
+        return height - slopes[ring_index] * radius
 
     def fitted(frame: SensorPose) -> SensorPose:
-        trust = np.ones(len(own))
+        trust = np.ones(len(ring_index))
         for _ in range(30):
             errors = misfit(frame, trust)
             nudged = [misfit(frame.moved(1e-4 * unit), trust) for unit in np.eye(5)]
@@ -82,9 +84,7 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
 
     def spread(frame: SensorPose) -> float:
         """Return the points' mean deviation from their rings' elevations, in degrees."""
-        elevation = frame.elevations(xyz)
-        middles = median_elevations(elevation, own, own.max() + 1)
-        return float(np.abs(elevation - middles[own]).mean())
+        return float(median_elevations(frame.elevations(xyz), ring_index)[2].mean())
 
     # Seen from the ground, the ground's rings are all level. So a second fit starts above it.
     up = ground.up if ground else Z_AXIS
@@ -98,7 +98,7 @@ def frame_of_beams(scans: list[np.ndarray], ground: Ground | None) -> SensorPose
     distance = directions(xyz)[2]
     xyz = xyz[:, distance > min(2.5, np.median(distance))]
     xyz = xyz[:, _sample(xyz.shape[1])]
-    if xyz.shape[1] < 500 or (own := sharpness(OWN.elevations(xyz))) > SHARP:
+    if xyz.shape[1] < 500 or (at_origin := sharpness(AT_ORIGIN.elevations(xyz))) > SHARP:
         return None
     axes = [Z_AXIS, _axis_along_beams(scans[0])]
     if ground:
@@ -108,7 +108,7 @@ def frame_of_beams(scans: list[np.ndarray], ground: Ground | None) -> SensorPose
     best = _without_noise(max(frames, key=lambda frame: sharpness(frame.elevations(xyz))))
     moved = angle_between(best.axis, Z_AXIS) > 0 or best.origin.any()
     elevations = best.elevations(xyz)
-    if moved and sharpness(elevations) > own + MIN_GAIN and beam_tables(elevations):
+    if moved and sharpness(elevations) > at_origin + MIN_GAIN and beam_tables(elevations):
         return best
     return None
 

@@ -7,7 +7,6 @@ from functools import reduce
 from operator import add
 
 import numpy as np
-import scipy
 from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
@@ -21,6 +20,7 @@ from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.sensor.beams import median_elevations
 
 # Enough for means and stds that a network cannot tell from those of all scans.
 SAMPLE_SCANS = 200
@@ -119,10 +119,10 @@ def _row_elevations(cloud: Cloud, height: int) -> np.ndarray:
     """Return the median elevation (height,) of each row, which is NaN for an empty one."""
     sample = sample_of(cloud.valid.numpy(), 8 * SAMPLE_POINTS)
     rows = np.asarray(cloud.rows)[sample].astype(int)
-    elevation = elevations(cloud.points.numpy()[:3, sample])
-    medians, heard = np.full(height, np.nan), np.unique(rows)
-    medians[heard] = scipy.ndimage.median(elevation, rows, heard)
-    return medians
+    heard, medians, _ = median_elevations(elevations(cloud.points.numpy()[:3, sample]), rows)
+    table = np.full(height, np.nan)
+    table[heard] = medians
+    return table
 
 
 def with_measured_beams(config: Config, refs: list[ScanRef]) -> tuple[Config, list[str]]:
@@ -137,7 +137,7 @@ def with_measured_beams(config: Config, refs: list[ScanRef]) -> tuple[Config, li
     for ref in spread(refs, BEAM_SCANS):
         with suppress(UserError):  # the table may be just what this scan needs
             clouds.append(reader.cloud(ref, labelled=False))
-    if not clouds:
+    if not (clouds := [cloud for cloud in clouds if cloud.valid.any()]):
         return config, []
     sound = [cloud for cloud in clouds if not cloud.rows_were_wrong]
     tables = [_row_elevations(cloud, height) for cloud in sound or clouds]

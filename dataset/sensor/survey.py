@@ -15,7 +15,7 @@ from rangeseg.dataset.image.cloud import rotation, to_cloud
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.dataset.sensor import beams as beam_finding
 from rangeseg.dataset.sensor import image_size as sizing
-from rangeseg.dataset.sensor.frame import OWN, SensorPose, frame_of_beams, frame_of_rings
+from rangeseg.dataset.sensor.frame import AT_ORIGIN, SensorPose, frame_of_beams, frame_of_rings
 from rangeseg.dataset.sensor.ground import MAX_TILT, MIN_DEPTH, Ground, fit_ground, written
 from rangeseg.dataset.sensor.image_size import Image, Rays, Rows
 from rangeseg.dataset.sensor.placeholders import filler_keys
@@ -150,14 +150,14 @@ def _sensor_frame(samples: Sequence[Sample], ground: Ground | None) -> SensorPos
     far = _far_for_rings(samples)
     for name in _ring_names(samples):
         ring = np.concatenate([sample.rings[name] for sample in samples])[far]
-        if _keeps_to_rings(OWN, xyz[:, far], ring):
+        if _keeps_to_rings(AT_ORIGIN, xyz[:, far], ring):
             return None
         frame = frame_of_rings(xyz[:, far], ring, ground)
         if np.linalg.norm(frame.origin) < 10 and _keeps_to_rings(frame, xyz[:, far], ring):
             return frame
     for runs in _runs_in_order(samples):
         run = np.concatenate(runs)[far]
-        if beam_finding.falling_runs(run, OWN.elevations(xyz[:, far])) is not None:
+        if beam_finding.falling_runs(run, AT_ORIGIN.elevations(xyz[:, far])) is not None:
             return None
     return frame_of_beams([sample.xyz for sample in samples], ground)
 
@@ -168,7 +168,7 @@ def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
     limit = occluded_share(samples[0].xyz) + 0.05
     if found and occluded_share(samples[0].mounted(found.mount()).xyz) > limit:
         found = None  # a chance pattern: the sensor cannot have stood there
-    frame, cause = found or OWN, "the sensor is upside down"
+    frame, cause = found or AT_ORIGIN, "the sensor is upside down"
     if found:
         cause = "the files are not in the sensor's frame"
     if ground and abs(ground.tilt - 90) < 90 - MAX_TILT and abs(frame.axis @ ground.up) < 0.7:
@@ -217,9 +217,9 @@ def _best_image(samples: list[Sample], given: Sensor, result: Survey) -> tuple[I
 
 def _image_for(samples: list[Sample]) -> tuple[Image, Rays]:
     kept = [first_returns(sample.xyz) for sample in samples]
-    distinct = [sample.where(own) for sample, own in zip(samples, kept, strict=True)]
+    distinct = [sample.where(indices) for sample, indices in zip(samples, kept, strict=True)]
     azimuth, elevation, distance = directions(np.hstack([sample.xyz for sample in distinct]))
-    scan = np.repeat(range(len(kept)), [len(own) for own in kept])
+    scan = np.repeat(range(len(kept)), [len(indices) for indices in kept])
     rays = Rays(scan, azimuth, elevation, _far(distance), *sizing.horizontal_view(azimuth))
 
     ways = [
@@ -293,21 +293,21 @@ def _runs_in_order(samples: Sequence[Sample]) -> Iterator[list[np.ndarray]]:
     for cut in (False, True):
         runs = [runs_of(s.xyz, np.ones(s.xyz.shape[1], bool), cut=cut).astype(int) for s in samples]
         # A scan that has been cropped, or merged from parts, has fewer or more.
-        counts = [own[-1] + 1 for own in runs]
+        counts = [run[-1] + 1 for run in runs]
         height = max(counts, key=lambda count: (counts.count(count), count))
         if height <= beam_finding.MAX_BEAMS and np.median(counts) >= 0.9 * height:
-            yield [own.clip(max=height - 1) for own in runs]
+            yield [run.clip(max=height - 1) for run in runs]
 
 
 def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) -> Iterator[Rows]:
     """Yield rows by the points' order, if that is by beams from the top down."""
     for runs in _runs_in_order(samples):
-        rows = np.concatenate([own[index] for own, index in zip(runs, kept, strict=True)])
+        rows = np.concatenate([run[index] for run, index in zip(runs, kept, strict=True)])
         middles = beam_finding.falling_runs(rows[rays.far], rays.elevation[rays.far])
         if middles is None:
             continue
         top, bottom = middles.max(), middles.min()
-        yield _unfolded(rows, top, bottom, int(max(own[-1] for own in runs)) + 1)
+        yield _unfolded(rows, top, bottom, int(max(run[-1] for run in runs)) + 1)
 
         # Near the sensor, the upper beams may meet only one narrow thing, and so make one run.
         top = max(top, np.quantile(rays.elevation[rays.far], 0.999))
@@ -315,8 +315,8 @@ def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) 
         if len(middles) < height <= beam_finding.MAX_BEAMS:
             beams = np.linspace(top, bottom, height)
             placed = [
-                rows_by_elevation(sample.xyz[:, index], own[index], beams, measured=False)[0]
-                for sample, own, index in zip(samples, runs, kept, strict=True)
+                rows_by_elevation(sample.xyz[:, index], run[index], beams, measured=False)[0]
+                for sample, run, index in zip(samples, runs, kept, strict=True)
             ]
             yield _unfolded(np.concatenate(placed), top, bottom, height)
 

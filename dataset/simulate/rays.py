@@ -62,9 +62,9 @@ def cast(
     """Simulate a noisy scan in KITTI's order, by a sensor at `origin` turned by `attitude`."""
     pitch = np.radians(np.linspace(2.78, -24.78, BEAMS) + rng.normal(0, 0.03, BEAMS))[:, None]
     turn = (np.arange(columns) + rng.uniform(0.1, 0.9, (BEAMS, 1))) * (2 * np.pi / columns)
-    own = np.stack([np.cos(turn), np.sin(turn), np.tan(pitch) + 0 * turn], -1)
-    own *= np.cos(pitch)[..., None]
-    rays = own @ rotation(*attitude).T
+    in_sensor = np.stack([np.cos(turn), np.sin(turn), np.tan(pitch) + 0 * turn], -1)
+    in_sensor *= np.cos(pitch)[..., None]
+    rays = in_sensor @ rotation(*attitude).T
     headings = turn[0] + np.radians(attitude[2])
 
     nearest = np.full((BEAMS, columns), np.inf)
@@ -85,7 +85,7 @@ def cast(
     # Returns get lost more often with distance.
     returned = (nearest < MAX_RANGE) & (rng.random(nearest.shape) > 0.02 + nearest / 800)
     hit, count = hit[returned], int(returned.sum())
-    xyz = own[returned] * (nearest[returned] + rng.normal(0, 0.015, count))[:, None]
+    xyz = in_sensor[returned] * (nearest[returned] + rng.normal(0, 0.015, count))[:, None]
     intensity = np.array([s.intensity for s in solids])[hit] + rng.normal(0, 0.05, count)
     labels = np.array([s.label for s in solids], np.uint32)[hit]
     return Scan(xyz.astype(np.float32), intensity.clip(0, 1).astype(np.float32), None, labels)

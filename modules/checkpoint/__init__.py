@@ -134,7 +134,7 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         content = tensor_file.parse(tensor_file.read_bytes(path), path)
-        if not is_own(content):
+        if not is_rangesegs(content):
             raise UserError(f"{path} holds weights only. Start a new run from it with -p.")
         return cls.of(content, path)
 
@@ -155,7 +155,7 @@ class Checkpoint:
             ) from error
 
 
-def is_own(content: dict[str, Any]) -> bool:
+def is_rangesegs(content: dict[str, Any]) -> bool:
     """Tell whether a loaded file is rangeseg's checkpoint, and not CENet's or bare weights."""
     return "rangeseg_format" in content
 

@@ -9,9 +9,9 @@ from rangeseg.common.files import expand
 from rangeseg.config import cenet, yaml_io
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import BASIC_FEATURES
-from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, Weights, is_own, tensor_file
+from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, Weights, is_rangesegs, tensor_file
 
-OWN_NAMES = ("best.pt", "last.pt", "previous.pt")
+RUN_NAMES = ("best.pt", "last.pt", "previous.pt")
 CENET_NAMES = tuple(
     name + end for name in ("SENet", "SalsaNext") for end in ("_valid_best", "", "_train_best")
 )
@@ -21,7 +21,7 @@ CENET_CONFIGS = ("arch_cfg.yaml", "data_cfg.yaml")
 
 def find_checkpoint(place: Path) -> Path | None:
     """Return the checkpoint that a path means: itself, or the best one of a run folder."""
-    names = (*OWN_NAMES, *CENET_NAMES)
+    names = (*RUN_NAMES, *CENET_NAMES)
     return next((p for p in (place, *(place / name for name in names)) if p.is_file()), None)
 
 
@@ -84,7 +84,7 @@ def read_checkpoint(path: Path, stored: bytes) -> SavedModel:
         raise UserError(f"{path} is an ONNX file, and this needs the checkpoint behind it.")
     digest = outputs.digest(stored)
     content = tensor_file.parse(stored, path)
-    if not is_own(content):
+    if not is_rangesegs(content):
         weights = {key.removeprefix("module."): w for key, w in content["state_dict"].items()}
         return _cenet_model(path, digest, weights)
 

@@ -30,7 +30,7 @@ NO_CUTOFF = 200.0
 BLEND_WINDOW = (5, 5)
 # Points nearer to each other than this share of their range count about alike.
 BLEND_SOFTENING = 0.04
-BEFORE_OWN_AFTER = (slice(None, -2), slice(1, -1), slice(2, None))
+BEFORE_CENTRE_AFTER = (slice(None, -2), slice(1, -1), slice(2, None))
 
 
 def _eager_cpu(x: Tensor) -> bool:
@@ -65,10 +65,10 @@ def _smallest(gaps: Tensor, labels: Tensor, base: int, count: int) -> tuple[Tens
 def _by_point(
     answer: Callable[[Tensor, Tensor, Tensor], Tensor],
     image: RangeImage,
-    own: Tensor,
+    by_pixel: Tensor,
     unsure: Callable[[], Tensor],
 ) -> Tensor:
-    """Replace `own` (N,) by `answer(pixel, distance, xyz)`, at least for the `unsure` points.
+    """Replace `by_pixel` (N,) by `answer(pixel, distance, xyz)`, at least for the `unsure` points.
 
     `answer` takes some points of any scans, with their pixels counted through the whole batch.
     """
@@ -77,15 +77,17 @@ def _by_point(
         # One more point, since an empty tensor would crash the TopK of onnxruntime 1.23.
         values = (image.pixel, image.distance, *(image.points[axis] for axis in range(3)))
         pixel, distance, *axes = (F.pad(look_up(row, index), (0, 1)) for row in values)
-        return own.scatter(0, index, answer(pixel, distance, torch.stack(axes))[:-1])
+        return by_pixel.scatter(0, index, answer(pixel, distance, torch.stack(axes))[:-1])
     pixel, distance = image.pixel_in_batch().flatten(), image.distance.flatten()
     xyz = image.points.flatten(1)
-    if not _eager_cpu(own):
+    if not _eager_cpu(by_pixel):
         chunks = (values.split(GPU_CHUNK, -1) for values in (pixel, distance, xyz))
-        return torch.where(image.placed, torch.cat(list(map(answer, *chunks))).view_as(own), own)
+        return torch.where(
+            image.placed, torch.cat(list(map(answer, *chunks))).view_as(by_pixel), by_pixel
+        )
     for index in unsure().flatten().nonzero()[:, 0].split(CHUNK):
-        own.view(-1)[index] = answer(pixel[index], distance[index], xyz[:, index])
-    return own
+        by_pixel.view(-1)[index] = answer(pixel[index], distance[index], xyz[:, index])
+    return by_pixel
 
 
 def _contested(labels: Tensor, image: RangeImage, window: tuple[int, int]) -> Tensor:
@@ -139,8 +141,8 @@ def knn(labels: Tensor, image: RangeImage, params: Knn, classes: ClassMap) -> Te
         most, winner = (votes * may_win).max(1)
         return torch.where(most > 0, winner, look_up(labels, pixel))
 
-    own = image.read(labels, classes.void)
-    return _by_point(vote, image, own, lambda: _contested(labels, image, window))
+    by_pixel = image.read(labels, classes.void)
+    return _by_point(vote, image, by_pixel, lambda: _contested(labels, image, window))
 
 
 def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -> Tensor:
@@ -164,8 +166,8 @@ def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -
         _, place = least((look_up(ranges, corner + offsets[:, None]) - distance).abs(), 0)
         return look_up(near_labels, corner + look_up(offsets, place))
 
-    own = image.read(labels, classes.void)
-    return _by_point(closest, image, own, lambda: _contested(labels, image, window))
+    by_pixel = image.read(labels, classes.void)
+    return _by_point(closest, image, by_pixel, lambda: _contested(labels, image, window))
 
 
 def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
@@ -177,16 +179,16 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
     xyz = F.pad((image.xyz + (~image.occupied).float() * FAR).flatten(1), (0, 1), value=FAR)
     table = F.pad(probabilities.reshape(-1, count), (0, 0, 0, 1))
 
-    def mix(pixel: Tensor, distance: Tensor, own_xyz: Tensor) -> Tensor:
+    def mix(pixel: Tensor, distance: Tensor, point_xyz: Tensor) -> Tensor:
         index = near.index_select(0, pixel)
-        squares = sum((xyz[i][index] - own_xyz[i, :, None]).square() for i in range(3))
+        squares = sum((xyz[i][index] - point_xyz[i, :, None]).square() for i in range(3))
         weights = 1 / (squares + (BLEND_SOFTENING * distance[:, None]).square() + 1e-6) ** 2
         if not exporting():  # sums without gathering (n, 25, C) first
             return F.embedding_bag(index, table, mode="sum", per_sample_weights=weights).argmax(1)
         return weights[:, None].bmm(table[index])[:, 0].argmax(1)  # torch 2.6 cannot export `@`
 
-    own = image.read(labels, classes.void)
-    return _by_point(mix, image, own, lambda: _contested(labels, image, BLEND_WINDOW))
+    by_pixel = image.read(labels, classes.void)
+    return _by_point(mix, image, by_pixel, lambda: _contested(labels, image, BLEND_WINDOW))
 
 
 def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
@@ -196,12 +198,14 @@ def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
     """
     log_range = pad(image.range.log(), (3, 3), image.wraps, FAR)
     padded = pad(-logits, (3, 3), image.wraps, 0)  # negated, so that the best class is the least
-    rows = [(..., part, slice(None)) for part in BEFORE_OWN_AFTER]
-    columns = [(..., part) for part in BEFORE_OWN_AFTER]
-    for before, own, after in (rows, columns):
-        first, second = (_closeness(log_range[side] - log_range[own]) for side in (before, after))
-        total = padded[own] + padded[before] * first + padded[after] * second
-        padded, log_range = total * (1 / (1 + first + second)), log_range[own]
+    rows = [(..., part, slice(None)) for part in BEFORE_CENTRE_AFTER]
+    columns = [(..., part) for part in BEFORE_CENTRE_AFTER]
+    for before, centre, after in (rows, columns):
+        first, second = (
+            _closeness(log_range[side] - log_range[centre]) for side in (before, after)
+        )
+        total = padded[centre] + padded[before] * first + padded[after] * second
+        padded, log_range = total * (1 / (1 + first + second)), log_range[centre]
     return nearest(least(padded, 0)[1], image, 3, classes)
 
 

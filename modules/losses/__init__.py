@@ -96,10 +96,10 @@ class Criterion:
 
         A scan has K images. The logits are (B * K, C, h, w), and the classes (B, K, H, W).
         """
-        own_heads = [head.unflatten(0, targets.shape[:2]) for head in heads]
+        by_scan = [head.unflatten(0, targets.shape[:2]) for head in heads]
         if self._takes_stacks(targets):
-            return torch.vmap(self)(own_heads, targets)
-        losses = [self(own, target) for *own, target in zip(*own_heads, targets, strict=True)]
+            return torch.vmap(self)(by_scan, targets)
+        losses = [self(logits, target) for *logits, target in zip(*by_scan, targets, strict=True)]
         return Loss(*map(torch.stack, zip(*losses, strict=True)))
 
     def _takes_stacks(self, targets: Tensor) -> bool:

@@ -51,13 +51,13 @@ def boundary_scores(probabilities: Tensor, targets: Tensor) -> Tensor:
     lowest, negated_highest = lowest_neighbour(torch.stack([targets, -targets]).float())[0]
     edge = ((lowest + negated_highest < 0) & (targets >= 0)).flatten(1).float()
 
-    own_class = targets.clamp(min=0).flatten(1)
-    is_present = own_class.flatten().bincount() > 0
+    true_class = targets.clamp(min=0).flatten(1)
+    is_present = true_class.flatten().bincount() > 0
     probabilities = probabilities.index_select(1, is_present.nonzero()[:, 0])
-    own_class = (is_present.cumsum(0) - 1).take(own_class)
+    true_class = (is_present.cumsum(0) - 1).take(true_class)
 
-    overlap, predicted_length = _BoundarySums.apply(probabilities, own_class, edge)
-    true_length = torch.zeros_like(overlap).scatter_add_(1, own_class, edge)
+    overlap, predicted_length = _BoundarySums.apply(probabilities, true_class, edge)
+    true_length = torch.zeros_like(overlap).scatter_add_(1, true_class, edge)
     return _f1_score(overlap, predicted_length, true_length)
 
 
@@ -66,31 +66,31 @@ class _BoundarySums(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, probabilities: Tensor, own_class: Tensor, edge: Tensor
+        ctx: Any, probabilities: Tensor, true_class: Tensor, edge: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Take probabilities (B, K, H, W), and each pixel's class and true edge (B, H * W)."""
         lowest, taken = lowest_neighbour(probabilities)
         predicted = torch.sub(probabilities, lowest, out=lowest).flatten(2)
-        on_edge = predicted.gather(1, own_class[:, None])[:, 0] * edge
-        overlap = predicted.new_zeros(predicted.shape[:2]).scatter_add_(1, own_class, on_edge)
+        on_edge = predicted.gather(1, true_class[:, None])[:, 0] * edge
+        overlap = predicted.new_zeros(predicted.shape[:2]).scatter_add_(1, true_class, on_edge)
         ctx.shape = probabilities.shape
-        ctx.save_for_backward(own_class, edge, *taken)
+        ctx.save_for_backward(true_class, edge, *taken)
         return overlap, predicted.sum(2)
 
     @staticmethod
     def backward(ctx: Any, grad_overlap: Tensor, grad_length: Tensor) -> tuple[Tensor, None, None]:
-        own_class, edge, *taken = ctx.saved_tensors
+        true_class, edge, *taken = ctx.saved_tensors
         grad = grad_length[..., None].expand(-1, -1, edge.shape[1]).clone()
-        on_edge = grad_overlap.gather(1, own_class) * edge
-        grad = grad.scatter_add_(1, own_class[:, None], on_edge[:, None]).view(ctx.shape)
+        on_edge = grad_overlap.gather(1, true_class) * edge
+        grad = grad.scatter_add_(1, true_class[:, None], on_edge[:, None]).view(ctx.shape)
 
         # A pixel's boundary rises with its own value, and falls with its lowest neighbour's. That
         # neighbour is found by retracing the pairs.
         grad_lowest = grad.clone()
         for (axis, direction), took_neighbour in zip(PAIRS[::-1], taken[::-1], strict=True):
-            own, neighbour = _pair(grad_lowest, axis, direction)
-            moved = own * took_neighbour
-            own -= moved
+            centre, neighbour = _pair(grad_lowest, axis, direction)
+            moved = centre * took_neighbour
+            centre -= moved
             neighbour += moved
         return grad.sub_(grad_lowest), None, None
 
@@ -109,9 +109,9 @@ def lowest_neighbour(x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """
     x, taken = x.clone(), []
     for axis, direction in PAIRS:
-        own, neighbour = _pair(x, axis, direction)
+        centre, neighbour = _pair(x, axis, direction)
         # In a tie the earlier pixel wins, as in `max_pool2d`.
         lower = torch.lt if direction > 0 else torch.le
-        taken.append(lower(neighbour, own, out=x.new_empty(own.shape)))
-        own.copy_(torch.minimum(own, neighbour))
+        taken.append(lower(neighbour, centre, out=x.new_empty(centre.shape)))
+        centre.copy_(torch.minimum(centre, neighbour))
     return x, taken

@@ -4,12 +4,12 @@ Training takes one of two kernels, which give the value and the gradient of the 
 several times faster.
 
 Both rest on this: once a class's errors are in falling order, the loss is a weighted sum of them.
-Let `missing` be the class's own pixels that come after a place in that order, and `union` all of
-its own pixels and the others up to that place. An own pixel then weighs 1 / union, and any other
-missing / (union * (union - 1)). For example:
+Call the pixels of that class positive. Let `missing` be the positives after a place in that order,
+and `union` all positives and the negatives up to that place. A positive then weighs 1 / union, and
+a negative missing / (union * (union - 1)). For example:
 
     error    0.9   0.7   0.4   0.2
-    own      no    yes   no    yes
+    positive no    yes   no    yes
     missing  2     1     1     0
     union    3     3     4     4
     weight   1/3   1/3   1/12  1/4
@@ -38,18 +38,18 @@ def lovasz(logits: Tensor, targets: Tensor, class_weights: Tensor, probabilities
 def lovasz_at_once(probabilities: Tensor, labels: Tensor) -> Tensor:
     """Compute the loss for a GPU, with one sort of fixed shape and no wait for the host."""
     labels = labels.flatten()
-    own = labels == torch.arange(probabilities.shape[1], device=labels.device)[:, None]
-    excess = probabilities.transpose(0, 1).flatten(1) - own.float()
-    # Pixels that do not count come after every own pixel, where all weights are zero.
+    is_positive = labels == torch.arange(probabilities.shape[1], device=labels.device)[:, None]
+    excess = probabilities.transpose(0, 1).flatten(1) - is_positive.float()
+    # Pixels that do not count come after every positive, where all weights are zero.
     errors = excess.detach().abs().masked_fill(labels == UNSCORED, -1)
     order = errors.argsort(dim=1, descending=True)
-    own = own.gather(1, order)
+    is_positive = is_positive.gather(1, order)
 
-    passed = own.cumsum(1, dtype=torch.float32)
+    passed = is_positive.cumsum(1, dtype=torch.float32)
     missing = passed[:, -1:] - passed
     union = missing + torch.arange(1, len(labels) + 1, device=labels.device)
-    # An own pixel's error falls as its probability rises, hence the sign.
-    weights = torch.where(own, -1 / union, missing / (union * (union - 1)).clamp(min=1))
+    # A positive's error falls as its probability rises, hence the sign.
+    weights = torch.where(is_positive, -1 / union, missing / (union * (union - 1)).clamp(min=1))
     present = (passed[:, -1] > 0).sum().clamp(min=1)
     # For a given order the loss is linear, so the backward pass needs no sort.
     return (weights.scatter(1, order, weights) * excess).sum() / present
@@ -94,14 +94,16 @@ class _Ranking(NamedTuple):
     grad: np.ndarray  # of the loss by their probabilities
 
 
-def _rank_errors(probabilities: np.ndarray, own: np.ndarray, unscored: np.ndarray) -> _Ranking:
-    """Sort one class's errors. Its `probabilities` (P,) are overwritten; `own` masks its pixels."""
-    own_pixels = np.flatnonzero(own)
+def _rank_errors(
+    probabilities: np.ndarray, is_positive: np.ndarray, unscored: np.ndarray
+) -> _Ranking:
+    """Sort one class's errors. Its `probabilities` (P,) are overwritten."""
+    positives = np.flatnonzero(is_positive)
     errors = probabilities
-    errors[own_pixels] = 1 - errors[own_pixels]
+    errors[positives] = 1 - errors[positives]
     errors[unscored] = -1
-    # Other pixels that rank below every own pixel have no weight.
-    ranked = np.flatnonzero(errors >= errors[own_pixels].min())
+    # Other pixels that rank below every positive have no weight.
+    ranked = np.flatnonzero(errors >= errors[positives].min())
 
     # The bits of positive floats sort as integers do. So an error and its pixel are packed into
     # one integer, which sorts much faster than `argsort` would.
@@ -112,13 +114,13 @@ def _rank_errors(probabilities: np.ndarray, own: np.ndarray, unscored: np.ndarra
     pixels = packed[::-1, 0].astype(np.intp)
     errors = packed[::-1, 1].view(np.float32)
 
-    # `missing` falls by one at each own pixel, and is constant between them.
-    own_places = np.flatnonzero(own.take(pixels))
-    levels = len(own_pixels) - np.arange(len(own_places) + 1, dtype=np.float32)
-    missing = np.repeat(levels, np.diff(own_places, prepend=0, append=len(pixels)))
+    # `missing` falls by one at each positive, and is constant between them.
+    places = np.flatnonzero(is_positive.take(pixels))
+    levels = len(positives) - np.arange(len(places) + 1, dtype=np.float32)
+    missing = np.repeat(levels, np.diff(places, prepend=0, append=len(pixels)))
     union = np.arange(1, len(pixels) + 1, dtype=np.float32) + missing
     weights = missing / np.maximum(union * (union - 1), 1)
-    weights[own_places] = 1 / union[own_places]
+    weights[places] = 1 / union[places]
     loss = float((weights * errors).sum())
-    weights[own_places] *= -1  # an own pixel's error falls as its probability rises
+    weights[places] *= -1  # a positive's error falls as its probability rises
     return _Ranking(loss, pixels, weights)

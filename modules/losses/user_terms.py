@@ -15,20 +15,20 @@ from rangeseg.modules.losses import TERMS, Term, extras_of
 from rangeseg.modules.user_code import UserCode
 
 
-def with_user_terms(config: Config, own: Sequence[UserCode]) -> Config:
+def with_user_terms(config: Config, parts: Sequence[UserCode]) -> Config:
     """Return `config` with the user's terms in `loss.terms`, at weight 1 unless it names them.
 
     A user's term takes the place of a built-in one of the same name.
     """
-    own_names = [code.name for code in own]
-    for name in own_names:
-        if own_names.count(name) > 1:
+    user_names = [code.name for code in parts]
+    for name in user_names:
+        if user_names.count(name) > 1:
             raise UserError(f"--loss: two terms are called '{name}'. Rename one of them.")
     losses: dict[str, float] = {}
     for given, weight in config.arch.loss.terms.items():
-        term = given if given in own_names else match(given, own_names) or match(given, TERMS)
+        term = given if given in user_names else match(given, user_names) or match(given, TERMS)
         if term is None:
-            hint = did_you_mean(given, [*TERMS, *own_names])
+            hint = did_you_mean(given, [*TERMS, *user_names])
             raise UserError(
                 f"loss.terms: there is no term '{given}'. {hint} "
                 f"For one of your own, pass --loss FILE.py:{given}"
@@ -36,17 +36,17 @@ def with_user_terms(config: Config, own: Sequence[UserCode]) -> Config:
         if term in losses:
             raise UserError(f"loss.terms: '{given}' is the same term as '{term}'. Keep one.")
         losses[term] = weight
-    for name in own_names:
+    for name in user_names:
         losses.setdefault(name, 1)
     return config.changed({"loss.terms": losses})
 
 
-def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) -> dict[str, Term]:
+def user_terms(parts: Sequence[UserCode], config: Config, device: torch.device) -> dict[str, Term]:
     """Return the user's terms by name. Each is tried once, so that a mistake shows early."""
     classes = ClassMap(config.data)
     size = config.sensor.img_prop
     with torch.random.fork_rng(devices=[]):
-        for code in own:
+        for code in parts:
             logits = torch.randn(2, classes.count, size.height, size.width).to(device)
             logits.requires_grad_()
             targets = torch.randint(classes.count, (2, size.height, size.width)).to(device)
@@ -58,7 +58,7 @@ def user_terms(own: Sequence[UserCode], config: Config, device: torch.device) ->
                 raise
             except Exception as error:
                 raise UserError(f"{code}: {describe(error)}") from error
-    return {code.name: _as_term(code, device) for code in own}
+    return {code.name: _as_term(code, device) for code in parts}
 
 
 def _as_term(code: UserCode, device: torch.device) -> Term:

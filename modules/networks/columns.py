@@ -61,10 +61,10 @@ class ColumnGroups:
         batch, height, groups = self.least_range.shape
         padded = F.pad(self.least_range, (1, 1), value=-EMPTY)
         ranges = self.ranges.movedim(3, 0)  # a runtime is slow along a short last axis
-        left, own, right = ((padded[..., i : i + groups] - ranges).abs() for i in range(3))
-        to_right = (right < own.minimum(left)).int()
-        steps = to_right - (left < own).int() * (1 - to_right)
-        group = torch.arange(batch * height * groups, dtype=torch.int32, device=own.device)
+        left, centre, right = ((padded[..., i : i + groups] - ranges).abs() for i in range(3))
+        to_right = (right < centre.minimum(left)).int()
+        steps = to_right - (left < centre).int() * (1 - to_right)
+        group = torch.arange(batch * height * groups, dtype=torch.int32, device=centre.device)
         sources = (steps + group.view(batch, height, groups)).movedim(0, 3)
         return sources.flatten(2)[..., : self.width].long()
 

@@ -24,10 +24,10 @@ def in_form_of(trained: Config, config: Config, overrides: Overrides) -> Config:
 
     The blocks go with them, since they count other layers in each form. What the user sets stays.
     """
-    own, theirs = config.arch.network, trained.arch.network
-    if {own.name, theirs.name} != set(UNETS) or sets(overrides, "network.voxel_size"):
+    wanted, stored = config.arch.network, trained.arch.network
+    if {wanted.name, stored.name} != set(UNETS) or sets(overrides, "network.voxel_size"):
         return config
-    form = {"network.voxel_size": theirs.voxel_size, "network.blocks": list(theirs.blocks)}
+    form = {"network.voxel_size": stored.voxel_size, "network.blocks": list(stored.blocks)}
     form = {key: value for key, value in form.items() if not sets(overrides, key)}
     return suited_to_network(config.changed(form))
 
@@ -69,44 +69,50 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
 
     The heads' rows are matched by class name, and the first layer's columns by feature name.
     """
-    own, theirs = network.state_dict(), model.weights
-    classes, their_classes = ClassMap(config.data).names, _class_names_of(model)
-    features, their_features = config.sensor.features, model.features
-    rows = matched_classes(config.data, model.config.data) if model.config and their_classes else {}
+    initial, stored = network.state_dict(), model.weights
+    classes, stored_classes = ClassMap(config.data).names, _class_names_of(model)
+    features, stored_features = config.sensor.features, model.features
+    rows = (
+        matched_classes(config.data, model.config.data) if model.config and stored_classes else {}
+    )
     input_names = traits_of(network).input_names
-    their_inputs = input_names(their_features)
-    columns = matched_names(input_names(features), their_inputs)
+    stored_inputs = input_names(stored_features)
+    columns = matched_names(input_names(features), stored_inputs)
     first_layers = [f"{n}.weight" for n, m in network.named_modules() if isinstance(m, InputConv)]
 
     loaded: dict[str, Tensor] = {}
-    for key in own.keys() & theirs.keys():
-        mine, given = own[key], theirs[key]
-        if key.startswith(HEADS) and their_classes and mine.shape[1:] == given.shape[1:]:
-            loaded[key] = _filled(mine, given, rows, dim=0)
-        elif key in first_layers and given.shape == (len(mine), len(their_inputs), *mine.shape[2:]):
+    for key in initial.keys() & stored.keys():
+        target, source = initial[key], stored[key]
+        if key.startswith(HEADS) and stored_classes and target.shape[1:] == source.shape[1:]:
+            loaded[key] = _filled(target, source, rows, dim=0)
+        elif key in first_layers and source.shape == (
+            len(target),
+            len(stored_inputs),
+            *target.shape[2:],
+        ):
             # A new feature starts at 0, so the network begins with the answers that it gave before.
-            start = torch.zeros_like(mine) if columns else mine
-            loaded[key] = _filled(start, given, columns, dim=1)
-        elif mine.shape == given.shape:
-            loaded[key] = given
-    if 2 * sum(t.numel() for t in loaded.values()) < sum(t.numel() for t in own.values()):
+            start = torch.zeros_like(target) if columns else target
+            loaded[key] = _filled(start, source, columns, dim=1)
+        elif target.shape == source.shape:
+            loaded[key] = source
+    if 2 * sum(t.numel() for t in loaded.values()) < sum(t.numel() for t in initial.values()):
         raise UserError(
             f"{model.path} fits less than half of this network. "
             "Use its network.name, network.channels and network.blocks."
         )
     network.load_state_dict(loaded, strict=False)
 
-    notes = [f"weights: {len(loaded)} of {len(own)} tensors from {model.path}"]
-    if missing := [key for key in own if key not in loaded]:
+    notes = [f"weights: {len(loaded)} of {len(initial)} tensors from {model.path}"]
+    if missing := [key for key in initial if key not in loaded]:
         notes.append(f"not loaded, so starting at random: {_parts(missing)}")
-    if unused := [key for key in theirs if key not in own]:
+    if unused := [key for key in stored if key not in initial]:
         notes.append(f"not used from that file: {_parts(unused)}")
-    if their_classes is None:
+    if stored_classes is None:
         notes.append("warning: that file does not say its classes or activation; they must match")
     elif new := [name for index, name in enumerate(classes) if index not in rows]:
         notes.append(f"classes not in that model, so starting at random: {', '.join(new)}")
-    if first_layers and (new := [name for name in features if name not in their_features]):
+    if first_layers and (new := [name for name in features if name not in stored_features]):
         notes.append(f"features that are new to that model: {', '.join(new)}")
-    if first_layers and (lost := [name for name in their_features if name not in features]):
+    if first_layers and (lost := [name for name in stored_features if name not in features]):
         notes.append(f"warning: that model also had the features {', '.join(lost)}")
     return notes

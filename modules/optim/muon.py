@@ -65,10 +65,10 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         gradients = {}
         for group in self.param_groups:
-            own = {k: k.grad for k in filter(suits_muon, group["params"]) if k.grad is not None}
-            if own:
-                self._move(sorted(own, key=lambda kernel: kernel.shape), group)
-            gradients.update(own)
+            kernels = {k: k.grad for k in filter(suits_muon, group["params"]) if k.grad is not None}
+            if kernels:
+                self._move(sorted(kernels, key=lambda kernel: kernel.shape), group)
+            gradients.update(kernels)
 
         # AdamW passes over a parameter without a gradient.
         for kernel in gradients:

@@ -94,10 +94,10 @@ def _figures(scans: int, all_rays: int, tally: Tally) -> dict[str, Any]:
 def _table(audit: "Audit") -> str:
     rows = []
     for split, entry in audit.tallies.items():
-        own = _figures(*entry)
-        shares = [f"{own[key]:.1%}" for key in ("beyond_limits", "beside_view", "hidden")]
-        best = "" if own["best_miou"] is None else f"{own['best_miou']:.3f}"
-        rows.append((split, f"{own['scans']:,}", f"{own['rays']:,}", *shares, best))
+        figures = _figures(*entry)
+        shares = [f"{figures[key]:.1%}" for key in ("beyond_limits", "beside_view", "hidden")]
+        best = "" if figures["best_miou"] is None else f"{figures['best_miou']:.3f}"
+        rows.append((split, f"{figures['scans']:,}", f"{figures['rays']:,}", *shares, best))
     header = ("split", "scans", "rays", "beyond limits", "beside view", "hidden", "best mIoU")
     size = audit.config.sensor.img_prop
     return (

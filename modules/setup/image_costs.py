@@ -101,8 +101,8 @@ class FullSize:
         full = config.changed({"dataset.sensor": keys})
         sample = spread(labelled, COMPARED_SCANS)
         lost = _best_miou(full, sample) - _best_miou(config, sample) if sample else 0
-        own = config.plain()["arch"]["dataset"]["sensor"]
-        differing = {key: value for key, value in keys.items() if value != own[key]}
+        current = config.plain()["arch"]["dataset"]["sensor"]
+        differing = {key: value for key, value in keys.items() if value != current[key]}
         times = sensor.img_prop.height * sensor.img_prop.width / (size["height"] * size["width"])
         return cls(differing, lost, found.hidden_by_design, times)
 

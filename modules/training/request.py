@@ -96,8 +96,8 @@ class Request:
 
     def resume_command(self, folder: Path) -> str:
         command = ["rangeseg", "train", "--resume", str(folder)]
-        for own in self.code:
-            command += [own.flag, own.argument or f"FILE.py:{own.name}"]
+        for part in self.code:
+            command += [part.flag, part.argument or f"FILE.py:{part.name}"]
         if self.device is not None:
             command += ["--device", str(self.device)]
         return shlex.join(command)

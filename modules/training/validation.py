@@ -136,10 +136,10 @@ class Validator:
         size = self.batch_size()
         # The ranks take whole batches in turn, so their number changes no scan's neighbours.
         batches = [self.refs[first : first + size] for first in range(0, len(self.refs), size)]
-        mine = batches[ranks.rank :: ranks.size]
-        shown = spread(list(chain.from_iterable(mine)), PICTURES) if ranks.is_main else []
+        of_rank = batches[ranks.rank :: ranks.size]
+        shown = spread(list(chain.from_iterable(of_rank)), PICTURES) if ranks.is_main else []
         subset = set(self.on_subset().refs)
-        loaded = zip(mine, self.read(mine), strict=True)
+        loaded = zip(of_rank, self.read(of_rank), strict=True)
 
         point_counts = torch.zeros((classes.count + 1,) * 2, dtype=torch.long, device=device)
         pixel_counts, subset_counts = torch.zeros_like(point_counts), torch.zeros_like(point_counts)
@@ -148,10 +148,10 @@ class Validator:
         snapshots = []
         for done in range(0, len(self.refs), size * ranks.size):
             try:
-                own_batch = list(islice(loaded, 1))  # empty if this rank has none left
+                next_batch = list(islice(loaded, 1))  # empty if this rank has none left
             finally:  # a stop signal may have ended the loader's workers, and then comes first
                 before_each_batch(done, len(self.refs))
-            for refs, cloud in own_batch:
+            for refs, cloud in next_batch:
                 cloud = cloud.to(device)
                 result = pipeline(cloud)
                 counts = count_pairs_by_scan(result.classes, cloud.truth, classes.count)

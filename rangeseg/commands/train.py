@@ -9,7 +9,7 @@ from rangeseg.common.errors import UserError
 # "Try again later" in sysexits.h, so that a script does not take a stopped run for a finished one.
 STOPPED = 75
 # These flags go into the request as they are, and the demo takes none of them.
-OF_OWN_RUNS = ("pretrained", "resume", "network", "loss", "augment", "minutes")
+NOT_FOR_DEMO = ("pretrained", "resume", "network", "loss", "augment", "minutes")
 
 
 def declare(parser: Parser) -> None:
@@ -60,7 +60,7 @@ def run(flags: Namespace) -> int:
         data, root = flags.data_cfg, root or flags.data
     elif data and not root and Path(data).is_dir() and sequences_in(Path(data)):
         data, root = "semantic-kitti", data
-    as_given = {name: getattr(flags, name) for name in ("name", "device", "began", *OF_OWN_RUNS)}
+    as_given = {name: getattr(flags, name) for name in ("name", "device", "began", *NOT_FOR_DEMO)}
     request = Request(flags.arch, data, root, flags.log, overrides=flags.set, **as_given)
     if (count := ranks_to_start(request, flags.devices)) > 1:
         return launch([*flags.arguments, "--devices", str(count)], count)
@@ -72,7 +72,7 @@ def run(flags: Namespace) -> int:
 def _run_demo(flags: Namespace) -> int:
     from rangeseg.modules.demo import demo
 
-    others = ("arch", "data", "data_cfg", "root", "seeds", *OF_OWN_RUNS)
+    others = ("arch", "data", "data_cfg", "root", "seeds", *NOT_FOR_DEMO)
     if any(getattr(flags, name) for name in others) or (flags.devices or 1) > 1:
         raise UserError(
             "--demo brings its own data and network. It takes only -l, -n, --device and --set."

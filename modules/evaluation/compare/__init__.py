@@ -63,7 +63,7 @@ def as_text(groups: Sequence[Group]) -> str:
 
 def _class_table(groups: Sequence[Group]) -> str:
     ious = [group.by_class for group in groups]
-    rows = [[name, *(own.get(name, "") for own in ious)] for name in dict.fromkeys(chain(*ious))]
+    rows = [[name, *(iou.get(name, "") for iou in ious)] for name in dict.fromkeys(chain(*ious))]
     return table(["IoU", *(group.name for group in groups)], rows)
 
 

@@ -44,8 +44,8 @@ def split_entries(places: Places, config: Config) -> tuple[Split, str] | None:
     entries = [*split.train, *split.valid]
     index_of: dict[ScanRef, int] = {ref: index for index, ref in enumerate(places.refs)}
     members = [[index_of[ref] for ref in scans_named(config, entry)] for entry in entries]
-    nearby = [places.near(np.array(own)) for own in members]
-    meets = np.array([[near[own].any() for own in members] for near in nearby])
+    nearby = [places.near(np.array(scans)) for scans in members]
+    meets = np.array([[near[scans].any() for scans in members] for near in nearby])
     if not meets[: len(split.train), len(split.train) :].any():
         return None
     count, group = scipy.sparse.csgraph.connected_components(meets, directed=False)
@@ -54,7 +54,7 @@ def split_entries(places: Places, config: Config) -> tuple[Split, str] | None:
         return None
     groups = hold_out([str(number) for number in range(count)])
     regrouped = {
-        name: [e for e, g in zip(entries, group, strict=True) if str(g) in own]
-        for name, own in groups.items()
+        name: [e for e, g in zip(entries, group, strict=True) if str(g) in numbers]
+        for name, numbers in groups.items()
     }
     return regrouped, "split by place: sequences that meet are on one side"

@@ -87,7 +87,7 @@ MAX_POINT_BYTES = 64
 
 def scan_keys(refs: list[ScanRef], given: Sensor) -> dict[str, Any]:
     """Guess the keys of `dataset.sensor` that are needed to read these scans' files."""
-    ref = max(spread(refs, 8), key=lambda own: own.size())  # since one may be empty
+    ref = max(spread(refs, 8), key=lambda ref: ref.size())  # since one may be empty
     keys: dict[str, Any] = {}
     if isinstance(ref, FileScan) and ref.scan.suffix.lower() == ".bin":
         check_point_limit(ref.size() // MAX_POINT_BYTES, f"{ref.scan}, by size,")

@@ -184,9 +184,9 @@ def _measure_sensor(draft: Draft, train: list[ScanRef]) -> None:
     found = survey(sample_scans(train, config.sensor), config.sensor)
     size = found.keys["img_prop"]
     size["width"] = max(MIN_WIDTH, math.ceil(size["width"] / config.arch.post.interleave))
-    own_rows = any(sets(draft.overrides, f"dataset.sensor.{key}") for key in ROW_KEYS)
-    own_height = sets(draft.overrides, "dataset.sensor.img_prop.height")
-    if own_height and config.sensor.img_prop.height != size["height"] and not own_rows:
+    sets_rows = any(sets(draft.overrides, f"dataset.sensor.{key}") for key in ROW_KEYS)
+    sets_height = sets(draft.overrides, "dataset.sensor.img_prop.height")
+    if sets_height and config.sensor.img_prop.height != size["height"] and not sets_rows:
         # A table of beams or rings fits only its own height.
         found.keys |= {"rows": "angle", "rings": [], "beams": []}
     draft.sensor |= found.keys
