@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 from rangeseg import UserError
+from rangeseg.config.load import load_config
 from rangeseg.dataset.image.cloud import to_cloud
+from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.scan import Scan
+from rangeseg.dataset.sensor.statistics import with_measured_beams
 from tests.helpers import CHECKOUT, TINY, kitti, read_points
 from tests.sensors import Spinner, moved, points_of
 
@@ -122,3 +125,11 @@ def test_a_shuffled_scan_among_the_training_scans_is_taken(own_streets, cli):
     both = ["-c", "res", "-d", own_streets, "--set", *TINY]
     both += ["dataset.sensor={rows: unfold, img_prop: {height: 64}}"]
     assert "no errors" in cli("check", *both) and "10 to train" in cli("train", *both)
+
+
+def test_a_scan_without_returns_adds_nothing_to_the_measured_beams(own_streets):
+    config = load_config("res", own_streets, ["dataset.sensor.rows=unfold"])
+    refs = find_scans(config.data, "train")
+    np.zeros((500, 4), "f4").tofile(refs[0].scan)
+    beams = with_measured_beams(config, refs)[0].sensor.beams
+    assert len(beams) == 64 and beams == with_measured_beams(config, refs[1:])[0].sensor.beams
