@@ -38,14 +38,17 @@ def listed_scans(path: Path, refs: Sequence[ScanRef], *, missing_ok: bool) -> li
     by_folder: dict[str, list[ScanRef]] = defaultdict(list)
     for ref in refs:
         names = [ref.id, *([stem_of(ref.scan.as_posix())] if isinstance(ref, FileScan) else [])]
-        for end in {end for name in names for end in _ends(name)}:
+        # A spreadsheet drops the leading zeros of a sequence and a frame.
+        unpadded = re.sub(r"\b0+(?=\d)", "", ref.id.lower())
+        for end in {unpadded, *(end for name in names for end in _ends(name))}:
             by_name[end].append(ref)
         by_folder[ref.id.lower().rpartition("/")[0]].append(ref)
 
     scans: list[ScanRef] = []
     for number, words in lines_of(path):
         # A name may hold spaces, be parted into sequence and frame, or be followed by its labels.
-        names = [" ".join(words), "/".join(words)] if "/" not in words[0] else []
+        parted = [" ".join(words), "/".join(words), "/".join(words[:2])]
+        names = parted if "/" not in words[0] else []
         names += [words[0], " ".join(words)]
         ends = (end for name in names for end in _spellings(name))
         matches = next((by_name[end] for end in ends if end in by_name), [])

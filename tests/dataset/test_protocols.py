@@ -27,6 +27,7 @@ def ids(data_file, *settings, split="train"):
         b"/mnt/other/00/velodyne/000007.bin\n/mnt/other/01/velodyne/000002.bin",
         b"C:\\My Data\\sequences\\00\\Velodyne\\000007.BIN\r\n\r\n01\\velodyne\\000002\r\n",
         b'sequence;frame\n"00";"000007"\n;\n01;000002  # a comment\n',
+        b"sequence,frame,state\n0,7,checked\n1,2,checked\n",
         "Ten percent\n00 000007\n01\t000002\n".encode("utf-16"),
     ],
 )
