@@ -5,6 +5,7 @@ import scipy
 
 # A voxel's key has so many bits for each axis. Voxels that many steps apart share a key.
 AXIS_BITS = 13
+KEY_BITS = 3 * AXIS_BITS
 # These number the points of one scan, of which there are at most `MAX_POINTS`.
 INDEX_BITS = 23
 

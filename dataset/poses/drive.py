@@ -23,13 +23,13 @@ SAMPLE_CLOUDS = 16
 
 @dataclass(frozen=True)
 class Drive:
-    """n frames of one or more recordings, cut into stretches within which the poses hold."""
+    """n frames of one or more recordings, cut into segments within which the poses hold."""
 
     refs: list[ScanRef]
     reader: Reader
     levelling: Levelling
-    poses: np.ndarray  # (n, 4, 4): of the levelled points, in their stretch's first frame
-    stretch: np.ndarray  # (n,): each frame's number of its stretch, which never falls
+    poses: np.ndarray  # (n, 4, 4): of the levelled points, in their segment's first frame
+    segment: np.ndarray  # (n,): each frame's number of its segment, which never falls
     cuts: list[int]  # the frames that a failed step leads to
     estimated: dict[str, str]  # for each recording whose poses were estimated, a TUM file by name
 
@@ -39,12 +39,12 @@ class Drive:
 
     @cached_property
     def places(self) -> np.ndarray:
-        """The middles (n, 3) of what the frames see, in their stretches' coordinates."""
+        """The middles (n, 3) of what the frames see, in their segments' coordinates."""
         return self.levelling.places(self.poses)
 
     @cached_property
     def travelled(self) -> np.ndarray:
-        """The length (n,) of the path up to each frame. It compares only within a stretch."""
+        """The length (n,) of the path up to each frame. It compares only within a segment."""
         steps = np.linalg.norm(np.diff(self.poses[:, :3, 3], axis=0), axis=1)
         return np.cumsum([0, *steps])
 
@@ -54,13 +54,18 @@ class Drive:
         millimetres = np.round(self.poses * 1000).astype(np.int64).tobytes()
         return outputs.digest(digest_of(self.refs, self.reader).encode() + millimetres)[:16]
 
+    def around(self, index: int, frames: int) -> range:
+        """Return the frames of one segment that are at most so many `frames` from frame `index`."""
+        first, end = np.searchsorted(self.segment, self.segment[index] + np.arange(2))
+        return range(max(first, index - frames), min(end, index + frames + 1))
+
     def is_alone(self, index: int) -> bool:
-        """Tell whether a frame is all of its stretch."""
-        return (self.stretch[max(index - 1, 0) : index + 2] == self.stretch[index]).sum() == 1
+        """Tell whether a frame is the only one of its segment."""
+        return len(self.around(index, 1)) == 1
 
     def between(self, target: int, source: int) -> np.ndarray:
-        """Return the transform (4, 4) from frame `source` to frame `target`, of one stretch."""
-        assert self.stretch[target] == self.stretch[source]
+        """Return the transform (4, 4) from frame `source` to frame `target`, of one segment."""
+        assert self.segment[target] == self.segment[source]
         return np.linalg.inv(self.poses[target]) @ self.poses[source]
 
     def write_estimates(self, folder: Path) -> None:

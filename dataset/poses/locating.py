@@ -100,15 +100,15 @@ def open_drive(
             estimated[str(folder / POSE_FILE)] = as_tum(own.refs, in_files)
 
     begins = np.array([not (step and step.holds) for step in steps])
-    stretch, chain = begins.cumsum() - 1, _chained(steps)
-    in_stretches = np.linalg.inv(chain[begins])[stretch] @ chain
+    segment, chain = begins.cumsum() - 1, _chained(steps)
+    in_segments = np.linalg.inv(chain[begins])[segment] @ chain
     if cuts := [index for index, step in enumerate(steps) if step and not step.holds]:
         warn(
             f"the clouds confirm no motion for {counted(len(cuts), 'step')}, so the drive is cut "
             f"before {listed([in_order[index].id for index in cuts])}. Nothing is carried across"
             + ("" if has_kiss_icp() else ". The extra `poses` may recover them")
         )
-    return Drive(in_order, reader, locator.levelling, in_stretches, stretch, cuts, estimated)
+    return Drive(in_order, reader, locator.levelling, in_segments, segment, cuts, estimated)
 
 
 def has_saved_poses(refs: Sequence[ScanRef], reader: Reader, every: int = 1) -> bool:
@@ -144,7 +144,7 @@ class Locator:
     levelling: Levelling
 
     def landmarks(self, ref: ScanRef) -> Landmarks:
-        """Return a scan's landmarks. One that cannot be read has none, and so ends its stretch."""
+        """Return a scan's landmarks. One that cannot be read has none, and so ends its segment."""
         try:
             scan = self.reader.scan(ref)
             return Landmarks(self.levelling.sample(scan, self.reader.sensor, ref.source))

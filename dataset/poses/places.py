@@ -34,7 +34,7 @@ class Places:
 
     @classmethod
     def of_drive(cls, drive: Drive) -> Self:
-        return cls(drive.refs, drive.places, drive.stretch)
+        return cls(drive.refs, drive.places, drive.segment)
 
     @classmethod
     def of_scans(cls, refs: Sequence[ScanRef], reader: Reader, poses: Path) -> Self:

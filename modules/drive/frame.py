@@ -1,4 +1,4 @@
-"""A scan as cells of a few points each, with its ground and its objects."""
+"""A scan as voxels of a few points each, with its ground and its objects."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,59 +6,33 @@ from functools import cached_property
 import numpy as np
 from typing_extensions import Self
 
-from rangeseg.dataset.geometry import (
-    AXIS_BITS,
-    FreeSpace,
-    connected,
-    distinct,
-    heights_above_ground,
-    sums_by,
-    voxel_keys,
-)
-from rangeseg.dataset.image.cloud import Cloud
-from rangeseg.dataset.poses.levelling import Levelling
+from rangeseg.dataset.geometry import connected, distinct, heights_above_ground, sums_by, voxel_keys
 
-CELL = 0.2
+VOXEL = 0.2
 GROUND_THICKNESS = 0.15
-# Cells of one object lie in voxels of this size that touch. They are tall, to span the beams' gaps.
-OBJECT_VOXEL = (0.3, 0.3, 0.6)
-# What is lower joins no two objects, or grass and kerbs would tie a person to the next bush.
-LOW = 0.4
+# Voxels are one object if they lie in boxes of this size that touch. Beams lie far apart in z.
+OBJECT_BOX = np.array([[0.3], [0.3], [0.6]])
 NO_OBJECT = -1
 
 
 @dataclass(frozen=True)
 class Objects:
-    """K clusters of a frame's M cells. All but `of_cell` have a value for each of them."""
+    """K clusters of a frame's M voxels. All fields but `of_voxel` have a value for each cluster."""
 
-    of_cell: np.ndarray  # (M,), and NO_OBJECT for a cell that is in none
-    sizes: np.ndarray  # in cells
-    centres: np.ndarray  # (3, K): of their boxes
-    lengths: np.ndarray  # the diagonals of their boxes, from above
+    of_voxel: np.ndarray  # (M,), and NO_OBJECT for the ground
+    sizes: np.ndarray  # in voxels
+    centres: np.ndarray  # (3, K): of their bounding boxes
+    lengths: np.ndarray  # the diagonals of their bounding boxes, from above
     bottoms: np.ndarray  # above the ground
     tops: np.ndarray
 
-    @classmethod
-    def of(cls, frame: "Frame", of_cell: np.ndarray) -> Self:
-        """Measure the clusters into which `of_cell` (M,) sorts the frame's cells."""
-        cells = np.flatnonzero(of_cell != NO_OBJECT)
-        cells = cells[np.argsort(of_cell[cells], kind="stable")]
-        sizes = np.bincount(of_cell[cells])
-        values, starts = np.vstack([frame.xyz, frame.heights])[:, cells], sizes.cumsum() - sizes
-        low, high = (extreme.reduceat(values, starts, 1) for extreme in (np.minimum, np.maximum))
-        lengths = np.hypot(*(high - low)[:2])
-        return cls(of_cell, sizes, (low + high)[:3] / 2, lengths, low[3], high[3])
-
-    def cells(self, number: int) -> np.ndarray:
-        return np.flatnonzero(self.of_cell == number)
-
     def means(self, values: np.ndarray) -> np.ndarray:
-        """Average `values` (M, C) over each object, as (K + 1, C). The last row is 0.
+        """Average the voxels' `values` (M, C) over each object, as (K + 1, C).
 
-        So `of_cell` looks up each cell's row, and zeros for a cell that is in no object.
+        The last row is 0, so that indexing with `of_voxel` gives 0 for the ground.
         """
         count = len(self.sizes)
-        means = sums_by(self.of_cell % (count + 1), values, count + 1)
+        means = sums_by(self.of_voxel % (count + 1), values, count + 1)
         means[:count] /= self.sizes[:, None]
         means[count] = 0
         return means
@@ -66,58 +40,56 @@ class Objects:
 
 @dataclass(frozen=True)
 class Frame:
-    """A scan of N slots, whose n valid points lie in M cells. No cell is partly ground."""
+    """A scan of N slots, whose n valid points lie in M voxels. No voxel is partly ground."""
 
     xyz: np.ndarray  # (3, M): the means of their points, levelled
     heights: np.ndarray  # (M,): above the ground
-    ground: np.ndarray  # (M,)
+    ground: np.ndarray  # (M,): a mask
     sizes: np.ndarray  # (M,): in points
     valid: np.ndarray  # (N,)
-    cell_of: np.ndarray  # (n,)
+    voxel_of: np.ndarray  # (n,)
 
     @classmethod
-    def of(cls, cloud: Cloud, levelling: Levelling) -> Self:
-        xyz = levelling.points(cloud)
+    def of(cls, xyz: np.ndarray, valid: np.ndarray) -> Self:
+        """Sort levelled points (3, n) into voxels. They fill the scan's `valid` slots (N,)."""
         heights = heights_above_ground(xyz)
-        keys = 2 * voxel_keys(xyz / CELL) + (heights < GROUND_THICKNESS)
-        keys, cell_of = distinct(keys)
-        sizes = np.bincount(cell_of).astype(np.int32)
-        sums = np.stack([np.bincount(cell_of, values, len(keys)) for values in (*xyz, heights)])
+        keys, voxel_of = distinct(2 * voxel_keys(xyz / VOXEL) + (heights < GROUND_THICKNESS))
+        sizes = np.bincount(voxel_of).astype(np.int32)
+        sums = np.stack([np.bincount(voxel_of, values, len(keys)) for values in (*xyz, heights)])
         means = (sums / sizes).astype(np.float32)
-        cell_of = cell_of.astype(np.min_scalar_type(len(keys)))  # many frames wait in a window
-        valid = cloud.valid.numpy().copy()  # a view would keep the tensor alive
-        return cls(means[:3], means[3], keys % 2 == 1, sizes, valid, cell_of)
+        # A view of `valid` would keep its tensor alive while the frame waits in a window.
+        return cls(means[:3], means[3], keys % 2 == 1, sizes, valid.copy(), voxel_of)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     @cached_property
     def objects(self) -> Objects:
-        """The clusters of the cells above `LOW`, each with the low cells right under it."""
-        voxels, of_cell = self.xyz / np.c_[[*OBJECT_VOXEL]], np.full(len(self), NO_OBJECT, np.int32)
-        high = np.flatnonzero(~self.ground & (self.heights > LOW))
-        of_cell[high] = connected(voxels.take(high, 1))
+        """The clusters of the voxels that are not ground."""
+        standing, of_voxel = np.flatnonzero(~self.ground), np.full(len(self), NO_OBJECT, np.int32)
+        of_voxel[standing] = clusters = connected(self.xyz.take(standing, 1) / OBJECT_BOX)
+        sizes, in_order = np.bincount(clusters), standing[np.argsort(clusters, kind="stable")]
+        values, starts = np.vstack([self.xyz, self.heights])[:, in_order], sizes.cumsum() - sizes
+        low, high = (extreme.reduceat(values, starts, 1) for extreme in (np.minimum, np.maximum))
+        lengths = np.hypot(*(high - low)[:2])
+        return Objects(of_voxel, sizes, (low + high)[:3] / 2, lengths, low[3], high[3])
 
-        column_of = voxel_keys(voxels) >> AXIS_BITS
-        above = high[self.heights[high] < LOW + OBJECT_VOXEL[2]]
-        columns, first = np.unique(column_of[above], return_index=True)
-        low = np.flatnonzero(~self.ground & (self.heights <= LOW))
-        low = low[np.isin(column_of[low], columns)]
-        of_cell[low] = of_cell[above[first]][np.searchsorted(columns, column_of[low])]
-        return Objects.of(self, of_cell)
+    def shares(self, classes: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
+        """Return each class's share (M, count) of each voxel's points.
 
-    @cached_property
-    def free_space(self) -> FreeSpace:
-        return FreeSpace(self.xyz)
+        The slots have `classes` (N,), and count by their `weights` (N,) from 0 to 1.
+        """
+        counted = np.flatnonzero(weights[self.valid])
+        voxels, slots = self.voxel_of[counted], np.flatnonzero(self.valid)[counted]
+        shares = np.zeros(len(self) * count, np.float32)
+        parts = (weights[slots] / self.sizes[voxels]).astype(np.float32)
+        np.add.at(shares, voxels.astype(np.int64) * count + classes[slots], parts)
+        return shares.reshape(len(self), count)
 
-    def shares(self, classes: np.ndarray, count: int) -> np.ndarray:
-        """Return the share (M, count) of each cell's points that has each of the classes (N,)."""
-        places = self.cell_of.astype(np.int64) * count + classes[self.valid]
-        counts = np.bincount(places, minlength=len(self) * count).reshape(len(self), count)
-        return (counts / self.sizes[:, None]).astype(np.float32)
 
-    def to_points(self, values: np.ndarray, elsewhere: float) -> np.ndarray:
-        """Give each of the N slots its cell's value of `values` (M,), or else `elsewhere`."""
-        of_slots = np.full(len(self.valid), elsewhere, values.dtype)
-        of_slots[self.valid] = values[self.cell_of]
-        return of_slots
+def class_prior(counts: np.ndarray, power: float) -> np.ndarray:
+    """Turn counts (bands, C) of voxels into a factor for each class in each band of size or height.
+
+    It is the band's share of that class to a `power`, so a class is not penalised for being rare.
+    """
+    return ((counts + 1) / (counts + 1).sum(0)).astype(np.float32) ** power

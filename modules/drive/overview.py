@@ -13,7 +13,7 @@ from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drawing.pages import embedded
 from rangeseg.modules.drawing.views import with_gaps_filled
 
-# Nothing is known of how two stretches lie to each other, so each of the longest has a picture.
+# Nothing is known of how two segments lie to each other, so each of the longest has a picture.
 MAX_PANELS = 12
 MARGIN = 35
 MIN_PIXEL, MAX_SIDE = 0.1, 2400
@@ -23,12 +23,12 @@ MAX_PATH_POINTS = 2000
 
 
 class Panel:
-    """The picture of one stretch. In each pixel, the highest point covers the others."""
+    """The picture of one segment. In each pixel, the highest point covers the others."""
 
     def __init__(self, drive: Drive, numbers: np.ndarray) -> None:
         self.numbers, self.enlargement = numbers, drive.levelling.enlargement
         path, places = drive.poses[numbers, :2, 3], drive.places[numbers, :2]
-        # The picture is turned so that the stretch runs from left to right, and is never mirrored.
+        # The picture is turned so that the segment runs from left to right, and is never mirrored.
         way = path[-1] - path[0]
         x, y = way / np.hypot(*way) if np.hypot(*way) > 1 else (1, 0)
         self.axes = np.array([[x, y], [y, -x]])
@@ -41,7 +41,7 @@ class Panel:
         self.path = self.in_pixels(path.T).T
 
     def in_pixels(self, xy: np.ndarray) -> np.ndarray:
-        """Turn places (2, N) of the stretch into columns and rows."""
+        """Turn places (2, N) of the segment into columns and rows."""
         return (np.einsum("ij,jn->in", self.axes, xy) - self.corner[:, None]) / self.pixel
 
     def paint(self, xy: np.ndarray, heights: np.ndarray, colours: np.ndarray) -> None:
@@ -68,15 +68,15 @@ class Overview:
 
     def __init__(self, drive: Drive) -> None:
         self.drive = drive
-        longest = np.argsort(-np.bincount(drive.stretch), kind="stable")[:MAX_PANELS]
+        longest = np.argsort(-np.bincount(drive.segment), kind="stable")[:MAX_PANELS]
         self.panels = {
-            int(own): Panel(drive, np.flatnonzero(drive.stretch == own)) for own in sorted(longest)
+            int(own): Panel(drive, np.flatnonzero(drive.segment == own)) for own in sorted(longest)
         }
 
     def paint(self, ref: ScanRef, cloud: Cloud, colours: np.ndarray, has_label: np.ndarray) -> None:
         """Add a frame, with its slots' colours (N, 3) and whether they have labels (N,)."""
         number = self.drive.index_of[ref]
-        if panel := self.panels.get(int(self.drive.stretch[number])):
+        if panel := self.panels.get(int(self.drive.segment[number])):
             xyz = self.drive.levelling.points(cloud)
             heights = heights_above_ground(xyz)
             low = heights < MAX_HEIGHT * panel.enlargement**0.5
@@ -96,7 +96,7 @@ class Overview:
         ]
         return {
             "panels": [self._shown(panel, marks) for panel in self.panels.values()],
-            "stretches": int(drive.stretch[-1]) + 1,
+            "segments": int(drive.segment[-1]) + 1,
             "cuts": [drive.refs[number].id for number in drive.cuts],
             "kinds": {kind for _, kind in marks},
         }

@@ -1,8 +1,7 @@
 """Labelling every frame of a drive from its labelled frames, and from a model if there is one."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,28 +11,69 @@ from rangeseg.dataset.poses.alignment import Landmarks, fit_of
 from rangeseg.dataset.poses.drive import Drive
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.drive.carrying import (
+    HEIGHT_POWER,
     LabelledFrame,
     Source,
     carried,
     height_bands,
-    likelihoods,
-    true_shares,
 )
-from rangeseg.modules.drive.frame import Frame
+from rangeseg.modules.drive.frame import Frame, class_prior
 from rangeseg.modules.drive.fusion import Fused, fuse
-from rangeseg.modules.drive.quality import DOUBT, NO_EVIDENCE, Decision, Quality, evidence_of
+from rangeseg.modules.drive.quality import CARRIED, DOUBT, MODEL, NO_LABEL, Decision, Quality
 from rangeseg.modules.drive.tracking import Followed, View, follow
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.predictor import Failures, LabelledScan, read_ahead
 
 # Labels are carried along so many metres of the path. Beyond that, the poses may have drifted.
 MAX_PATH = 80
-# Up to two more labelled frames count if they are this near, and if their clouds fit.
+# Up to two more labelled frames count if they are this near, as on a second visit.
 MAX_OTHERS, OTHERS_DISTANCE = 2, 20
+# This bounds the time that tracking takes where the sensor stands still.
 MAX_FOLLOWED_FRAMES = 300
 # In the place of a model, this weight goes to no class.
 DOUBT_WITHOUT_MODEL = 0.6
 MIN_CONFIDENCE_WITHOUT_MODEL = 0.5
+
+
+def decide(
+    frame: Frame, from_labels: np.ndarray, from_model: np.ndarray, by_height: np.ndarray, void: int
+) -> Decision:
+    """Choose each voxel's class from the carried weights (M, C) and the model's probabilities.
+
+    The model has the first of the classes, and without one `from_model` is (M, 0). A class counts
+    for more at the heights where the labelled voxels `by_height` (bands, C) have it. A voxel that
+    stays without a label gets the class `void`.
+    """
+    has_model, weights = bool(from_model.shape[1]), from_labels.copy()
+    weights[:, : from_model.shape[1]] += from_model
+    totals, doubt = weights.sum(1), 1 - from_model.sum(1) if has_model else DOUBT_WITHOUT_MODEL
+    weights *= class_prior(by_height, HEIGHT_POWER)[height_bands(frame)]
+    voxels, best = np.arange(len(weights)), weights.argmax(1)
+    share = weights[voxels, best] / np.maximum(weights.sum(1), 1e-12)
+    confidence = (share * totals / (totals + doubt + DOUBT)).astype(np.float32)
+
+    support = from_labels[voxels, best]
+    origin = np.where(has_model & (support < 1), MODEL, CARRIED)
+    unlabelled = (totals == 0) if has_model else confidence < MIN_CONFIDENCE_WITHOUT_MODEL
+    best[unlabelled], confidence[unlabelled], origin[unlabelled] = void, 0, NO_LABEL
+    return Decision(best, confidence, origin, support)
+
+
+def sources_for(
+    drive: Drive, number: int, labelled: Sequence[int], clouds_fit: Callable[[int], bool]
+) -> list[int]:
+    """Choose which of the sorted `labelled` frames carry their labels to frame `number`.
+
+    They are the two before and after it on the path, and others at the same place. Of those that
+    are far along the path, `clouds_fit` must confirm that the poses have not drifted.
+    """
+    others = [i for i in labelled if i != number and drive.segment[i] == drive.segment[number]]
+    on_path = [i for i in others if abs(drive.travelled[i] - drive.travelled[number]) <= MAX_PATH]
+    chosen = [i for i in on_path if i < number][-1:] + [i for i in on_path if i > number][:1]
+    distances = np.linalg.norm(drive.places - drive.places[number], axis=1)
+    near = [i for i in others if i not in chosen and distances[i] <= OTHERS_DISTANCE]
+    nearest = sorted(near, key=lambda i: distances[i])[:MAX_OTHERS]
+    return chosen + [i for i in nearest if i in on_path or clouds_fit(i)]
 
 
 class Propagation:
@@ -59,134 +99,82 @@ class Propagation:
         self._labelled = lru_cache(MAX_OTHERS + 3)(self._read_labelled)
         self._followed = lru_cache(4 * MAX_OTHERS + 4)(self._follow)
         numbers = progress(self.labelled, len(self.labelled), "reading the labelled frames")
-        self._by_height = {number: self._labelled(number).by_height() for number in numbers}
+        self._by_height = {number: self._labelled(number).by_height for number in numbers}
         self._all_by_height = np.sum(list(self._by_height.values()), 0, float)
 
     def label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[LabelledScan]:
-        """Yield the labels of these frames. A labelled one gets its own, with a confidence of 1."""
+        """Yield the labels of these frames. A labelled one keeps its labels, with confidence 1."""
         wanted = {self.drive.index_of[ref] for ref in refs}
-        unchecked = set(self.labelled) - self._counted
-        for fused in self._frames(wanted | unchecked, failures):
-            number, own, frame = fused.number, fused.own, fused.frame
-            is_new = number not in self._counted
+        for fused in self._frames(wanted | (set(self.labelled) - self._counted), failures):
+            number, result, frame, _ = fused
+            # `_decide` draws on the other labelled frames only, so a labelled frame tests it.
+            decision, is_new = self._decide(fused), number not in self._counted
             self._counted.add(number)
             if number in self._by_height:
                 truth = self.truth_of(number)
+                known = np.isin(truth, self.classes.scored).astype(np.float32)
                 if is_new:
-                    # `_decide` draws on the other labelled frames only, so this tests it.
-                    shares, learnt = true_shares(frame, truth, self.classes), number in self.learnt
-                    self.quality.check(frame, self._decide(fused), shares, learnt=learnt)
-                known = np.isin(truth, self.classes.scored)
-                result = own._replace(classes=truth, confidence=known.astype(np.float32))
+                    shares = frame.shares(truth, self.classes.count, known)
+                    self.quality.check(frame, decision, shares, learnt=number in self.learnt)
+                result = result._replace(classes=truth, confidence=known)
             else:
-                decision = self._decide(fused)
                 if is_new:
                     self.quality.note(number, frame, decision)
-                result = self._on_points(fused, decision)
+                if self.drive.is_alone(number):
+                    result = result._replace(confidence=np.asarray(result.confidence) / (1 + DOUBT))
+                else:
+                    result = fused.relabelled(decision.classes, decision.confidence, frame.valid)
             if number in wanted:
                 yield result
 
     def _frames(self, numbers: Collection[int], failures: Failures) -> Iterator[Fused]:
-        """Yield the frames with the model's fused probabilities, or without a model with none."""
-        drive = self.drive
+        """Yield the frames with the model's fused probabilities, which are empty without one."""
         if self.labeller:
-            return fuse(drive, self.labeller, numbers, failures)
+            return fuse(self.drive, self.labeller, numbers, failures)
+        return read_ahead(self._read, [self.drive.refs[i] for i in sorted(numbers)], failures)
 
-        def read(ref: ScanRef) -> Fused:
-            scan, cloud = drive.reader.scan_and_cloud(ref, labelled=False)
-            void = np.full(len(scan), self.classes.void)
-            unlabelled = LabelledScan(ref, scan, cloud, void, np.zeros(len(scan), np.float32))
-            frame = Frame.of(cloud, drive.levelling)
-            return Fused(drive.index_of[ref], unlabelled, frame, np.zeros((len(frame), 0)))
-
-        return read_ahead(read, [drive.refs[number] for number in sorted(numbers)], failures)
+    def _read(self, ref: ScanRef) -> Fused:
+        """Read a frame of the drive, with no label for any point."""
+        scan, cloud = self.drive.reader.scan_and_cloud(ref, labelled=False)
+        void = np.full(len(scan), self.classes.void)
+        unlabelled = LabelledScan(ref, scan, cloud, void, np.zeros(len(scan), np.float32))
+        frame = Frame.of(self.drive.levelling.points(cloud), cloud.valid.numpy())
+        return Fused(self.drive.index_of[ref], unlabelled, frame, np.zeros((len(frame), 0)))
 
     def _decide(self, fused: Fused) -> Decision:
-        """Weigh the other labelled frames' evidence against the model's, for each cell."""
-        number, frame = fused.number, fused.frame
+        """Choose the class of each of a frame's voxels, by the model and other labelled frames."""
+        drive, number, frame = self.drive, fused.number, fused.frame
+
+        def clouds_fit(other: int) -> bool:
+            landmarks = Landmarks(self._labelled(other).frame.xyz), Landmarks(frame.xyz)
+            return fit_of(*landmarks, drive.between(other, number)).holds
+
         sources = [
-            Source(
-                self._labelled(own),
-                self.drive.between(own, number),
-                self._followed(own, number > own),
-            )
-            for own in self._sources_for(number, frame)
+            Source(self._labelled(i), drive.between(i, number), self._followed(i, number > i))
+            for i in sources_for(drive, number, self.labelled, clouds_fit)
         ]
+        by_height = self._all_by_height - self._by_height.get(number, 0)
         from_labels = carried(number, frame, sources, self.classes.count)
-        of_model = fused.probabilities
-        doubt = 1 - of_model.sum(1) if self.labeller else DOUBT_WITHOUT_MODEL
-        weights = from_labels.copy()
-        weights[:, : of_model.shape[1]] += of_model
-        totals = weights.sum(1)
-        if sources:
-            by_height = self._all_by_height - self._by_height.get(number, 0)
-            weights *= likelihoods(by_height).astype(np.float32)[height_bands(frame)]
-        cells, best = np.arange(len(frame)), weights.argmax(1)
-        share = weights[cells, best] / np.maximum(weights.sum(1), 1e-12)
-        confidence = (share * totals / (totals + doubt + DOUBT)).astype(np.float32)
-
-        evidence = evidence_of(from_labels[cells, best], has_model=bool(self.labeller))
-        unlabelled = (totals == 0) if self.labeller else confidence < MIN_CONFIDENCE_WITHOUT_MODEL
-        evidence[unlabelled] = NO_EVIDENCE
-        best[unlabelled], confidence[unlabelled] = self.classes.void, 0
-        return Decision(best, confidence, evidence)
-
-    def _on_points(self, fused: Fused, decision: Decision) -> LabelledScan:
-        own, frame = fused.own, fused.frame
-        classes = frame.to_points(decision.classes, self.classes.void)
-        confidence = frame.to_points(decision.confidence, 0)
-        if self.labeller:
-            assert own.confidence is not None
-            if self.drive.is_alone(fused.number):
-                classes[:], confidence[:] = self.classes.void, 0
-            # A lone point's doubtful vote may come to nothing. It keeps the model's label too.
-            undecided = (confidence == 0) & (own.confidence > 0)
-            classes[undecided] = own.classes[undecided]
-            confidence[undecided] = own.confidence[undecided] / (1 + DOUBT)
-        return own._replace(classes=classes, confidence=confidence)
-
-    def _sources_for(self, number: int, frame: Frame) -> list[int]:
-        """Return the labelled frames before and after a frame, and others at the same place."""
-        drive = self.drive
-        others = np.array([own for own in self.labelled if own != number], int)
-        others = others[drive.stretch[others] == drive.stretch[number]]
-        on_path = np.abs(drive.travelled[others] - drive.travelled[number]) <= MAX_PATH
-        after = bisect_left(others.tolist(), number)
-        chosen = [i for i in (after - 1, after) if 0 <= i < len(others) and on_path[i]]
-
-        distances = np.linalg.norm(drive.places[others] - drive.places[number], axis=1)
-        distances[chosen] = np.inf
-        landmarks = cache(lambda: Landmarks(frame.xyz))
-        for i in np.argsort(distances, kind="stable")[:MAX_OTHERS].tolist():
-            own = int(others[i])
-            if distances[i] <= OTHERS_DISTANCE and (
-                on_path[i]
-                or fit_of(
-                    self._labelled(own).landmarks, landmarks(), drive.between(own, number)
-                ).holds
-            ):
-                chosen.append(i)
-        return others[chosen].tolist()
-
-    def _frame(self, number: int) -> Frame:
-        cloud = self.drive.reader.cloud(self.drive.refs[number], labelled=False)
-        return Frame.of(cloud, self.drive.levelling)
+        return decide(frame, from_labels, fused.probabilities, by_height, self.classes.void)
 
     def _read_labelled(self, number: int) -> LabelledFrame:
-        return LabelledFrame(number, self._frame(number), self.truth_of(number), self.classes)
+        frame, truth = self._read(self.drive.refs[number]).frame, self.truth_of(number)
+        known = np.isin(truth, self.classes.scored)
+        return LabelledFrame(number, frame, frame.shares(truth, self.classes.count, known))
 
-    def _follow(self, number: int, forwards: bool) -> Followed:
-        """Follow a labelled frame's objects, at most as far as the next labelled frame."""
-        drive, source, step = self.drive, self._labelled(number), 1 if forwards else -1
+    def _follow(self, start: int, forwards: bool) -> Followed:
+        """Track the objects of the labelled frame `start`, at most up to the next labelled one."""
+        drive, source = self.drive, self._labelled(start)
+        around = drive.around(start, MAX_FOLLOWED_FRAMES)
+        numbers = range(start + 1, around.stop) if forwards else range(around.start, start)[::-1]
 
         def later() -> Iterator[View]:
-            for own in range(number + step, len(drive.refs) if forwards else -1, step):
-                too_far = abs(drive.travelled[own] - drive.travelled[number]) > MAX_PATH
-                too_late = abs(own - number) > MAX_FOLLOWED_FRAMES
-                if drive.stretch[own] != drive.stretch[number] or too_far or too_late:
+            for number in numbers:
+                if abs(drive.travelled[number] - drive.travelled[start]) > MAX_PATH:
                     return
-                yield View(own, self._frame(own), drive.poses[own])
-                if own in self._by_height:
+                frame = self._read(drive.refs[number]).frame
+                yield View(number, frame, drive.poses[number])
+                if number in self._by_height:
                     return
 
-        return follow(View(number, source.frame, drive.poses[number]), source.objects, later())
+        return follow(View(start, source.frame, drive.poses[start]), later())

@@ -6,34 +6,31 @@ import numpy as np
 import scipy
 
 from rangeseg.common.streams import spread
-from rangeseg.dataset.poses.drive import Drive
 from rangeseg.modules.drive.frame import Frame
 
-# A label counts as carried if the labelled frames give it more weight than the model could. The
-# further steps tell a labelled cell near by from one that is far off.
-CARRIED_WEIGHTS = (1, 4, 7)
-# The kinds of evidence on which a point's label may rest.
-NO_EVIDENCE, MODEL, CARRIED = [0], [1], [2, 3, 4]
+# What a label mostly rests on.
+NO_LABEL, MODEL, CARRIED = range(3)
 CONFIDENCE_BANDS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+# These bands of the carried weight tell a labelled voxel near by from one that is far off.
+WEIGHT_BANDS = (4, 7)
 RANGE_BANDS = (2, 3, 5, 10, 20, 30, 40, 50, 60, 80)
 # This weight goes to no class, which keeps what rests on the model alone below 0.9.
 DOUBT = 0.15
-# A band's own confidence counts like so many checked points, and decides if there are none.
+# A band's confidence counts like so many checked points, and decides if there are none.
 PRIOR_POINTS = 1000
-MIN_CHECKED_POINTS = 1000
-# A labelled frame settles a third of the doubt of one that is so many metres away.
-REACH = 15
-MAX_WITNESSES = 1000
-# A further frame is named only if it settles this share of what the first one does.
-MIN_WORTH = 0.25
+# Labelling a frame removes a third of the doubt of a frame that is so many metres away.
+DOUBT_RADIUS = 15
+# Of a longer drive, only so many frames are candidates for labelling.
+MAX_CANDIDATES = 1000
 
 
 class Decision(NamedTuple):
-    """The class, the confidence and the kind of evidence (M,) of each of a frame's cells."""
+    """The label of each of a frame's M voxels, with what it rests on. All fields are (M,)."""
 
     classes: np.ndarray
     confidence: np.ndarray
-    evidence: np.ndarray
+    origin: np.ndarray  # NO_LABEL, MODEL or CARRIED
+    carried: np.ndarray  # the weight that the labelled frames give the class
 
     @property
     def expected(self) -> np.ndarray:
@@ -41,103 +38,96 @@ class Decision(NamedTuple):
         return np.minimum(self.confidence * (1 + DOUBT), 1)
 
 
-def evidence_of(carried: np.ndarray, *, has_model: bool) -> np.ndarray:
-    """Return the kind of evidence (M,) for labels that the labelled frames give these weights."""
-    return (MODEL[0] + np.digitize(carried, CARRIED_WEIGHTS)).clip(min=MODEL[0] + (not has_model))
-
-
 class Quality:
-    """Counts points by their evidence, confidence and range: the drive's, and the checked ones.
+    """Estimates the accuracy of a drive's labels from tests on its labelled frames.
 
-    The labelled frames lie further from each other than the other frames lie from them. So their
-    accuracy is measured for each kind of point, and weighed by the drive's points of that kind.
+    The labelled frames lie further from each other than the other frames lie from them. So the
+    accuracy is measured for each kind of label, and weighted by the drive's points of that kind.
     """
 
     def __init__(self, frames: int) -> None:
-        shape = (2 + len(CARRIED), len(CONFIDENCE_BANDS) + 1, len(RANGE_BANDS) + 1)
+        shape = (3, len(CONFIDENCE_BANDS) + 1, len(WEIGHT_BANDS) + 1, len(RANGE_BANDS) + 1)
         self.points, self.expected = np.zeros((2, *shape))  # of the frames without labels
         self.offered, self.checked, self.right = np.zeros((3, *shape))  # of the labelled ones
         self.doubt = np.zeros(frames)  # each frame's expected share of wrong or missing labels
 
-    def _counts(self, frame: Frame, decision: Decision, *weights: np.ndarray) -> list[np.ndarray]:
-        bands = (
-            decision.evidence,
+    def _bins(self, frame: Frame, decision: Decision) -> tuple[np.ndarray, ...]:
+        """Return each voxel's index (M,) along each axis of the counts."""
+        return (
+            decision.origin,
             np.digitize(decision.confidence, CONFIDENCE_BANDS),
+            np.digitize(decision.carried, WEIGHT_BANDS),
             np.digitize(np.linalg.norm(frame.xyz, axis=0), RANGE_BANDS),
         )
-        places, size = np.ravel_multi_index(bands, self.points.shape), self.points.size
-        counts = (np.bincount(places, frame.sizes * own, size) for own in weights)
-        return [own.reshape(self.points.shape) for own in counts]
 
     def note(self, number: int, frame: Frame, decision: Decision) -> None:
-        """Count a frame without labels."""
-        points, expected = self._counts(frame, decision, np.ones(len(frame)), decision.expected)
-        self.points += points
-        self.expected += expected
-        # By cells, since a square metre far away matters as much as one near by.
+        """Count the points of frame `number`, which has no true labels, and record its doubt."""
+        bins = self._bins(frame, decision)
+        np.add.at(self.points, bins, frame.sizes)
+        np.add.at(self.expected, bins, frame.sizes * decision.expected)
+        # By voxels, since a square metre far away matters as much as one near by.
         self.doubt[number] = 1 - decision.expected.mean() if len(frame) else 0
 
     def check(self, frame: Frame, decision: Decision, truth: np.ndarray, *, learnt: bool) -> None:
-        """Count a labelled frame, whose cells have these shares (M, C) of true classes."""
+        """Compare the decision for a labelled frame with its true classes' shares (M, C).
+
+        `learnt` says that the model was trained on this frame.
+        """
         known = truth.sum(1)
         right = truth[np.arange(len(frame)), decision.classes.clip(max=truth.shape[1] - 1)]
         if learnt:
-            # Its own training frames flatter a model, about as much as its confidence is modest.
-            middle = (right + known * decision.expected) / 2
-            right = np.where(decision.evidence == MODEL, middle, right)
-        offered, checked, right = self._counts(frame, decision, np.ones(len(frame)), known, right)
-        self.offered += offered
-        self.checked += checked
-        self.right += right
+            # Accuracy on training frames is too high and confidence too low, so average them.
+            average = (right + known * decision.expected) / 2
+            right = np.where(decision.origin == MODEL, average, right)
+        bins = self._bins(frame, decision)
+        for counts, shares in ((self.offered, 1.0), (self.checked, known), (self.right, right)):
+            np.add.at(counts, bins, frame.sizes * shares)
 
-    def share(self, evidence: list[int]) -> float:
-        return float(self.points[evidence].sum() / max(self.points.sum(), 1))
-
-    def is_checked(self, evidence: list[int]) -> bool:
-        return bool(self.checked[evidence].sum() >= MIN_CHECKED_POINTS)
-
-    def accuracy(self, evidence: list[int]) -> float:
-        """Return the estimated share of right labels among those that rest on this evidence."""
+    def accuracy(self, *origins: int) -> float:
+        """Return the estimated share of right labels among those that have these origins."""
         # The vehicle itself and what is far away often have no labels, and then count for nothing.
-        is_scored = (self.checked.sum((0, 1)) + 1e-3) / (self.offered.sum((0, 1)) + 1e-3)
+        is_scored = (self.checked.sum((0, 1, 2)) + 1e-3) / (self.offered.sum((0, 1, 2)) + 1e-3)
         points, expected = self.points @ is_scored, self.expected @ is_scored
         prior = PRIOR_POINTS * expected / np.maximum(points, 1e-9)
-        rates = (self.right.sum(2) + prior) / (self.checked.sum(2) + PRIOR_POINTS)
-        return float((rates * points)[evidence].sum() / max(points[evidence].sum(), 1e-9))
+        rates = (self.right.sum(-1) + prior) / (self.checked.sum(-1) + PRIOR_POINTS)
+        return float(np.average(rates[[*origins]], weights=points[[*origins]]))
 
     def lines(self) -> list[str]:
-        """Return the estimate in words."""
-        lines = [f"estimated accuracy: {self.accuracy(CARRIED + MODEL):.1%} of the labels"]
-        for evidence, name in ((CARRIED, "carried"), (MODEL, "from the model")):
-            if self.share(evidence):
-                basis = "its confidence alone, which may be far off"
-                if self.is_checked(evidence):
-                    basis = f"{self.checked[evidence].sum():,.0f} points of the labelled frames"
-                lines.append(
-                    f"  {name}: {self.share(evidence):.1%} of the points, about "
-                    f"{self.accuracy(evidence):.1%} right, going by {basis}"
-                )
-        if not self.share(CARRIED + MODEL):
+        """Return the estimate as lines for the user."""
+        shares = self.points.sum((1, 2, 3)) / max(self.points.sum(), 1)
+        checked = self.checked.sum((1, 2, 3))
+        if not shares[CARRIED] + shares[MODEL]:
             return ["no point has got a label"]
-        if self.share(NO_EVIDENCE) >= 0.0005:
-            lines.append(f"  without a label: {self.share(NO_EVIDENCE):.1%} of the points")
-        if self.share(CARRIED) and not self.is_checked(CARRIED):
+        lines = [f"estimated accuracy: {self.accuracy(CARRIED, MODEL):.1%} of the labels"]
+        for origin, name in ((CARRIED, "carried"), (MODEL, "from the model")):
+            basis = f"{checked[origin]:,.0f} points of the labelled frames"
+            if checked[origin] < PRIOR_POINTS:
+                basis = "its confidence alone, which may be far off"
+            if shares[origin]:
+                lines.append(
+                    f"  {name}: {shares[origin]:.1%} of the points, about "
+                    f"{self.accuracy(origin):.1%} right, going by {basis}"
+                )
+        if shares[NO_LABEL] >= 0.0005:
+            lines.append(f"  without a label: {shares[NO_LABEL]:.1%} of the points")
+        if shares[CARRIED] and checked[CARRIED] < PRIOR_POINTS:
             lines.append("  carried labels can be checked once two labelled frames see one place")
         return lines
 
 
-def worth_labelling(drive: Drive, doubt: np.ndarray, count: int) -> list[int]:
-    """Choose frames one by one, each to settle the most `doubt` (n,) of the frames around it."""
-    witnesses = spread(list(range(len(doubt))), MAX_WITNESSES)
-    places, stretch = drive.places[witnesses], drive.stretch[witnesses]
-    distances = scipy.spatial.distance.cdist(places, places)
-    settled = np.exp(-distances / REACH) * (stretch[:, None] == stretch)
-    left = doubt[witnesses]
-    chosen: list[int] = []
-    least = MIN_WORTH * (settled @ left).max()
+def worth_labelling(
+    places: np.ndarray, segments: np.ndarray, doubt: np.ndarray, count: int
+) -> list[int]:
+    """Choose up to `count` of n frames, each to remove the most `doubt` (n,) of those around it.
+
+    The frames lie at `places` (n, 3), which compare only within one of their `segments` (n,).
+    """
+    frames = spread(list(range(len(doubt))), MAX_CANDIDATES)
+    distances = scipy.spatial.distance.cdist(places[frames], places[frames])
+    removed = np.exp(-distances / DOUBT_RADIUS) * (segments[frames, None] == segments[frames])
+    left, chosen = doubt[frames], list[int]()
     # A frame without doubt is labelled, or has no points.
-    while len(chosen) < count and (worth := (settled @ left) * (left > 0)).max() > least:
-        best = int(worth.argmax())
-        chosen.append(witnesses[best])
-        left = left * (1 - settled[best])
+    while len(chosen) < count and (worth := (removed @ left) * (left > 0)).any():
+        chosen.append(frames[worth.argmax()])
+        left = left * (1 - removed[worth.argmax()])
     return chosen

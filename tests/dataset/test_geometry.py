@@ -1,6 +1,4 @@
-"""Voxels, clusters, the ground and votes, each against a plain formula or a library."""
-
-from collections import Counter
+"""Voxels, clusters and the ground, each against a plain formula or a library."""
 
 import numpy as np
 import scipy
@@ -9,7 +7,6 @@ from hypothesis import strategies as st
 
 from rangeseg.dataset.geometry import FreeSpace, connected, distinct, heights_above_ground
 from rangeseg.dataset.simulate.streets import ROAD, street_scan
-from rangeseg.modules.drive.votes import Tally, as_votes
 
 SEEDS = st.integers(0, 10**6)
 
@@ -44,17 +41,3 @@ def test_free_space_ends_at_what_was_seen():
     free = FreeSpace(np.stack([np.full_like(y, 10), y, z]))
     before, on, behind, unseen = free.holds(np.array([[5, 9.9, 15, -5], [0] * 4, [0.0] * 4]))
     assert before and not (on or behind or unseen)
-
-
-@given(SEEDS)
-def test_a_tally_holds_just_the_votes_that_have_not_been_taken_back(seed):
-    rng, voxels = np.random.default_rng(seed), np.array([3, 8, 2**39])
-    frames = [rng.integers([3, 4, 9], size=(rng.integers(20), 3)).T for _ in range(4)]
-    tallies = [Tally.of(voxels, r, c, as_votes(np.ones(len(r)), e / 8)) for r, c, e in frames]
-    total = Tally.empty().plus(tallies[:3]).plus([tallies[0].negated(), tallies[3]])
-    rows, classes, eighths = np.concatenate(frames[1:], 1)
-    expected, voters = np.zeros((3, 4)), Counter(rows.tolist())
-    for row, own, sure in zip(rows, classes, eighths / 8, strict=True):
-        expected[row, own] += sure / voters[row]
-    assert np.allclose(total.shares(voxels, 4), expected)
-    assert not len(total.plus([tally.negated() for tally in tallies[1:]]).keys)

@@ -69,7 +69,8 @@ def propagate(
         job.run()
         job.look_at_the_rest()
 
-        proposed = worth_labelling(drive, propagation.quality.doubt, PROPOSED_FRAMES)
+        doubt = propagation.quality.doubt
+        proposed = worth_labelling(drive.places, drive.segment, doubt, PROPOSED_FRAMES)
         notes = propagation.quality.lines()
         if proposed:
             notes.append(f"label next: {listed([drive.refs[number].id for number in proposed])}")

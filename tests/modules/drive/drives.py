@@ -1,7 +1,5 @@
 """What the tests of drives share."""
 
-import shutil
-
 import numpy as np
 
 from rangeseg.dataset.layouts import loose_scans
@@ -29,15 +27,6 @@ def steps_of(poses):
 def opened(folder, poses=None, settings=()):
     refs = loose_scans([folder])
     return open_drive(refs, Reader(plain_config(refs, settings)), poses)
-
-
-def picked(drive, frames, target):
-    """Copy some frames with their labels, as a user's folder of labelled scans."""
-    for kind, suffix in (("velodyne", "bin"), ("labels", "label")):
-        (target / kind).mkdir(parents=True, exist_ok=True)
-        for frame in frames:
-            shutil.copy(drive / kind / f"{frame:06d}.{suffix}", target / kind)
-    return target
 
 
 def labels_in(folder):

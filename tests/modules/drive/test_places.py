@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.drive import picked
 from rangeseg import train
 from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.simulate.drive import drive_scans, write_drive
 from tests.helpers import TINY
-from tests.modules.drive.drives import picked, poses_in, save_poses
+from tests.modules.drive.drives import poses_in, save_poses
 
 # The frames of the way out, in the order in which they are driven. It stands for a while at first.
 ROUTE = [0, 0, 0, 0, *range(1, 14), *range(12, -1, -2)]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from benchmarks.drive import picked
 from rangeseg import UserError
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.layouts import loose_scans
@@ -16,7 +17,7 @@ from rangeseg.dataset.poses import odometry
 from rangeseg.dataset.poses.files import PoseFile
 from rangeseg.dataset.simulate.drive import drive_scans, write_drive
 from tests.helpers import read_points
-from tests.modules.drive.drives import FRAMES, opened, picked, poses_in, save_poses, steps_of
+from tests.modules.drive.drives import FRAMES, opened, poses_in, save_poses, steps_of
 
 
 def tum_rows(times, poses):
@@ -117,7 +118,7 @@ def test_a_step_that_the_clouds_contradict_is_recovered_or_else_cut(
     assert "the steps to 00/000007 are estimated" in capsys.readouterr().err
 
     monkeypatch.setattr(odometry, "has_kiss_icp", lambda: False)
-    assert opened(drive, path).stretch.tolist() == [0] * 7 + [1] * 5
+    assert opened(drive, path).segment.tolist() == [0] * 7 + [1] * 5
     assert "cut before 00/000007" in capsys.readouterr().err
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.drive import picked
 from rangeseg.cli import main
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.formats.writing import as_file, as_points
 from rangeseg.dataset.simulate.drive import CAR_SPEED, PERSON_SPEED
 from rangeseg.dataset.simulate.streets import BUILDING, CAR, PERSON, ROAD
 from tests.helpers import read_points
-from tests.modules.drive.drives import FRAMES, labels_in, picked, poses_in, right_share, save_poses
+from tests.modules.drive.drives import FRAMES, labels_in, poses_in, right_share, save_poses
 
 LABELLED = (2, 9)
 GIVEN = ["--poses", "poses.txt"]
