@@ -1,6 +1,5 @@
 """Rewrites a graph in the operators that OpenVINO runs fastest. The file suits onnxruntime."""
 
-from collections.abc import Callable
 from copy import deepcopy
 
 import numpy as np
@@ -10,10 +9,6 @@ from onnx import ModelProto, NodeProto
 from rangeseg.modules.onnx.graph import Graph, Steps
 
 ROOTS = 5
-# Of a polynomial in x * x, lowest first, that times x is arctan x from 0 to 1 within 2e-8.
-ARC_TANGENT = np.polynomial.Chebyshev.interpolate(
-    lambda square: np.arctan(np.sqrt(square)) / np.sqrt(square), 8, (0, 1)
-).convert(kind=np.polynomial.Polynomial)
 
 
 def for_openvino(stage: ModelProto) -> ModelProto:
@@ -27,8 +22,8 @@ def for_openvino(stage: ModelProto) -> ModelProto:
         elif node.op_type == "Conv":
             _outer_convolution(node, steps, graph)
         # Among int8 layers, OpenVINO would take these steps' factors for a quantisation's.
-        elif node.op_type in SPELT_OUT and not graph.convolutions and _is_float(node, graph):
-            SPELT_OUT[node.op_type](node.input[0], steps)
+        elif node.op_type == "Log" and not graph.convolutions and _is_float(node, graph):
+            _logarithm(node.input[0], steps)
         nodes += steps.finished() or [node]
     graph.replace_nodes(nodes)
     return model
@@ -39,13 +34,10 @@ def _is_float(node: NodeProto, graph: Graph) -> bool:
     return kind is not None and kind.elem_type == onnx.TensorProto.FLOAT
 
 
-def _sign(x: str, step: Steps) -> str:
-    return step("Clip", step("Mul", x, 1e38), -1, 1)
-
-
 def _logarithm(x: str, step: Steps) -> None:
     """Add nodes for log x = 64 atanh((r - 1) / (r + 1)), where r is the 32nd root of x.
 
+    OpenVINO computes a logarithm one value at a time, and these steps many at once.
     Four terms of that series are right to 1e-5 for x from 1e-5 to 1e5, and to 0.1% up to 1e15.
     """
     root = x
@@ -59,33 +51,12 @@ def _logarithm(x: str, step: Steps) -> None:
     step("Mul", t, series)
 
 
-def _arc_tangent(x: str, step: Steps) -> None:
-    """Add nodes for arctan x, which beyond 1 is a right angle less arctan (1 / x)."""
-    size = step("Abs", x)
-    small = step("Min", size, step("Div", 1, step("Max", size, 1)))
-    square, (series, *lower) = step("Mul", small, small), ARC_TANGENT.coef[::-1].tolist()
-    for coefficient in lower:
-        series = step("Add", step("Mul", square, series), coefficient)
-    angle = step("Mul", small, series)
-    is_steep = step("Clip", step("Mul", step("Sub", size, 1), 1e30), 0, 1)
-    turned = step("Abs", step("Sub", step("Mul", is_steep, np.pi / 2), angle))
-    step("Mul", turned, _sign(x, step))
-
-
-# OpenVINO computes these one value at a time, and their steps many at once.
-SPELT_OUT: dict[str, Callable[[str, Steps], object]] = {
-    "Log": _logarithm,
-    "Sign": _sign,
-    "Atan": _arc_tangent,
-}
-
-
 def take_by_columns(stage: ModelProto) -> bool:
     """If a stage begins by transposing its input, make it take that transposed, and say so."""
-    graph, given = Graph(stage), stage.graph.input[0]
-    readers = graph.consumers[given.name]
+    graph, points = Graph(stage), stage.graph.input[0]
+    readers = graph.consumers[points.name]
     kinds = {node.op_type for node in readers}
-    if len(graph.shape(given.name) or ()) != 2 or kinds - {"Shape"} != {"Transpose"}:
+    if len(graph.shape(points.name) or ()) != 2 or kinds - {"Shape"} != {"Transpose"}:
         return False
     if any(graph.attributes(node).get("end") != 1 for node in readers if node.op_type == "Shape"):
         return False
@@ -95,7 +66,7 @@ def take_by_columns(stage: ModelProto) -> bool:
             node.attribute.append(onnx.helper.make_attribute("start", 1))
         else:
             node.op_type = "Identity"
-    given.type.tensor_type.shape.dim.reverse()
+    points.type.tensor_type.shape.dim.reverse()
     return True
 
 
@@ -108,10 +79,10 @@ def _outer_convolution(node: NodeProto, step: Steps, graph: Graph) -> None:
     if not graph.has_fixed_weights(node):
         return
     weights, *bias = graph.weights(node)
-    given, result = graph.shape(node.input[0]), graph.shape(node.output[0])
-    if not given or not result or None in (*given, *result):
+    shape, result = graph.shape(node.input[0]), graph.shape(node.output[0])
+    if not shape or not result or None in (*shape, *result):
         return
-    if given != [1, weights.shape[1], *result[2:]] or weights.shape[2:] != (1, 1):
+    if shape != [1, weights.shape[1], *result[2:]] or weights.shape[2:] != (1, 1):
         return
     matrix, inputs = weights[..., 0, 0], weights.shape[1]
     if not graph.consumers[node.output[0]]:

@@ -21,27 +21,14 @@ def operators(model):
     return {node.op_type for node in model.graph.node}
 
 
-def test_its_own_logarithm_and_sign():
-    nodes = [helper.make_node("Log", ["x"], ["log"]), helper.make_node("Sign", ["x"], ["sign"])]
-    model = model_of(nodes, {name: ["N"] for name in ("x", "log", "sign")}, ["log", "sign"])
-    assert operators(for_openvino(model)).isdisjoint({"Log", "Sign"})
+def test_the_logarithm_as_a_series():
+    model = model_of([helper.make_node("Log", ["x"], ["y"])], {"x": ["N"], "y": ["N"]}, "y")
+    assert "Log" not in operators(for_openvino(model))
     session = OpenVino(model.SerializeToString())
 
     near, far = np.geomspace(1e-5, 1e5, 999, dtype="f4"), np.geomspace(1e5, 1e15, 99, dtype="f4")
     np.testing.assert_allclose(session(near)[0], np.log(near), rtol=0, atol=1e-5)
     np.testing.assert_allclose(session(far)[0], np.log(far), rtol=1e-3)
-    values = np.float32([-1e30, -1e-30, 0, 1e-20, 3, np.inf])
-    np.testing.assert_array_equal(session(values)[1], np.sign(values))
-
-
-def test_its_own_arc_tangent_is_exact_on_the_axes():
-    model = model_of([helper.make_node("Atan", ["x"], ["y"])], {"x": ["N"], "y": ["N"]}, "y")
-    assert "Atan" not in operators(for_openvino(model))
-    session, values = OpenVino(model.SerializeToString()), np.geomspace(1e-6, 1e6, 9999, dtype="f4")
-    for given in (values, -values):
-        np.testing.assert_allclose(session(given)[0], np.arctan(given.astype(float)), rtol=3e-7)
-    axes = np.float32([0, 1e30, np.inf])
-    np.testing.assert_array_equal(session(axes)[0], np.arctan(axes))
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
