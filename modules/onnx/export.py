@@ -1,10 +1,13 @@
 """`export`: write an ONNX file, after checking it against PyTorch."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import onnx
+import torch
 from onnx import ModelProto
 
 from rangeseg.common import files
@@ -24,7 +27,6 @@ from rangeseg.modules.onnx.exported_model import (
     metadata_of,
 )
 from rangeseg.modules.onnx.forms import Form, ImageForm, PointForm, simulated_scan, spell_out_norms
-from rangeseg.modules.onnx.graph import set_metadata
 from rangeseg.modules.onnx.int8 import Int8Job, Int8Options
 from rangeseg.modules.onnx.runtimes import Onnxruntime, OpenVino, choose_runtime, import_onnxruntime
 from rangeseg.modules.onnx.single_trace import tracing_once
@@ -66,25 +68,25 @@ def export(
     labeller = TorchLabeller(saved, config, choose_compute("fp32", "cpu"), network, warn)
     spell_out_norms(labeller.pipeline.network)
     form: Form = PointForm(labeller) if points else ImageForm(labeller)
-    given = form.input_of(sample_points)
-    outputs = form.run_in_torch(given)
+    example = form.input_of(sample_points)
+    with torch.no_grad():
+        outputs = [tensor.numpy() for tensor in form(torch.from_numpy(example))]
     graph = None
     with suppress(Exception), tracing_once():  # whatever fails here, the long way mends or names
-        graph = _checked_graph(form, given, outputs)
-    graph = graph or _checked_graph(form, given, outputs)
-    set_metadata(
-        graph, metadata_of(config, form.name, saved.profile, saved.trained_on, saved.pretrained)
-    )
+        graph = _checked_graph(form, example, outputs)
+    graph = graph or _checked_graph(form, example, outputs)
+    metadata = metadata_of(saved, config, form.name)
+    onnx.helper.set_model_props(graph, {key: json.dumps(metadata[key]) for key in metadata})
     if job:
         graph = job.quantised(graph, form)
-        outputs = Onnxruntime(graph.SerializeToString())(given)
+        outputs = Onnxruntime(graph.SerializeToString())(example)
     least = AGREEMENT_IN_INT8 if job else AGREEMENT_OF_OPENVINO
     if choose_runtime(None) is OpenVino and not _openvino_agrees(
-        graph, form, given, outputs, least
+        graph, form, example, outputs, least
     ):
         warn("OpenVINO does not give this file's results. Use it with --runtime onnxruntime")
 
-    arrays = dict(zip((form.name, *form.outputs), (given, *outputs), strict=True))
+    arrays = dict(zip((form.name, *form.outputs), (example, *outputs), strict=True))
     content = graph.SerializeToString()
     # Neither file appears until both are written.
     with files.atomic(sample_path(output)) as for_sample, files.atomic(output) as for_model:
@@ -97,10 +99,10 @@ def export(
         say(f"its input has the columns {', '.join(graph_columns(config.sensor))}")
 
 
-def _checked_graph(form: Form, given: np.ndarray, outputs: list[np.ndarray]) -> ModelProto:
+def _checked_graph(form: Form, example: np.ndarray, outputs: list[np.ndarray]) -> ModelProto:
     """Trace the form, and refuse a graph that does not give PyTorch's `outputs`."""
-    graph = form.traced(given)
-    agreement = form.agreement(Onnxruntime(graph.SerializeToString())(given), outputs)
+    graph = form.traced(example)
+    agreement = form.agreement(Onnxruntime(graph.SerializeToString())(example), outputs)
     if not agreement >= AGREEMENT:
         raise RunError(
             f"onnxruntime agrees with PyTorch on only {agreement:.2%}, so the file is not written."
@@ -110,13 +112,14 @@ def _checked_graph(form: Form, given: np.ndarray, outputs: list[np.ndarray]) -> 
 
 
 def _openvino_agrees(
-    graph: ModelProto, form: Form, given: np.ndarray, outputs: list[np.ndarray], least: float
+    graph: ModelProto, form: Form, example: np.ndarray, outputs: list[np.ndarray], least: float
 ) -> bool:
+    """Tell whether OpenVINO runs the graph, and gives at least that share of the `outputs`."""
     try:
-        found = OpenVino(graph.SerializeToString())(given)
+        actual = OpenVino(graph.SerializeToString())(example)
     except RuntimeError:  # it lacks an operator of the user's network
         return False
-    return form.agreement(found[:2], outputs[:2]) >= least
+    return form.agreement(actual[:2], outputs[:2]) >= least
 
 
 def sample_path(path: Path) -> Path:
@@ -124,6 +127,7 @@ def sample_path(path: Path) -> Path:
 
 
 def _sample_points(config: Config, sample: Path | None) -> np.ndarray:
+    """Return the points (N, columns) to verify the graph on: of `sample`, or simulated ones."""
     if sample is None:
         return graph_input(simulated_scan(config.sensor), None, config.sensor)
     scan, cloud = Reader(config).scan_and_cloud(loose_scans([sample])[0], labelled=False)

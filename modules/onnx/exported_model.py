@@ -85,9 +85,7 @@ def _field_names(sensor: Sensor) -> list[list[str]]:
     return names
 
 
-def metadata_of(
-    config: Config, form: str, profile: dict[str, float], trained_on: list[str], pretrained: bool
-) -> dict[str, Any]:
+def metadata_of(model: SavedModel, config: Config, form: str) -> dict[str, Any]:
     """Return the metadata for an exported model. docs/robots.md describes its keys."""
     classes, plain = ClassMap(config.data), config.plain()
     plain["data"] |= PRIVATE
@@ -106,9 +104,9 @@ def metadata_of(
         "rangeseg": {
             "format": FORMAT,
             "config": plain,
-            "profile": profile,
-            "trained_on": without_names(trained_on),
-            "pretrained": pretrained,
+            "profile": model.profile,
+            "trained_on": without_names(model.trained_on),
+            "pretrained": model.pretrained,
         },
     }
 
@@ -175,7 +173,7 @@ def read_exported(path: Path, content: bytes) -> ExportedModel:
 
 
 class OnnxLabeller(Labeller):
-    """A labeller whose graph takes the scan's own values, and does all the work."""
+    """A labeller whose graph takes a scan's values as they were read, and gives their labels."""
 
     def __init__(
         self, model: SavedModel, config: Config, runtime: str | None, warn: Callable[[str], None]

@@ -2,14 +2,12 @@
 
 from abc import ABC, abstractmethod
 from copy import copy
-from typing import Any
 
 import numpy as np
 import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
-from rangeseg.common.errors import RunError
 from rangeseg.common.exportable import finite, look_up
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import Cloud, calibrate, rotation
@@ -21,11 +19,7 @@ from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
-from rangeseg.modules.onnx.export_rewrites import (
-    at_opset_17,
-    keep_from_tensorrt_8,
-    use_gather_elements,
-)
+from rangeseg.modules.onnx.export_rewrites import at_opset_17, keep_from_tensorrt_8
 from rangeseg.modules.onnx.exported_model import (
     RING_COLUMN,
     OnnxLabeller,
@@ -33,8 +27,9 @@ from rangeseg.modules.onnx.exported_model import (
     read_exported,
 )
 from rangeseg.modules.onnx.runtimes import Session
-from rangeseg.modules.onnx.tracing import OPSET, trace
+from rangeseg.modules.onnx.tracing import trace
 
+SAME_CONFIDENCE = 0.01
 # Where exported arc tangents and casts go wrong: the axes, and no-returns.
 AWKWARD = [
     (-5, 0, 0),
@@ -74,53 +69,6 @@ def spell_out_norms(network: nn.Module) -> None:
                 setattr(parent, name, Scaling(child))
 
 
-class ImageGraph(nn.Module):
-    """The network alone. Its caller projects, normalises and back-projects."""
-
-    def __init__(self, pipeline: PointPipeline) -> None:
-        super().__init__()
-        self.network = pipeline.checked_network()
-
-    def forward(self, image: Tensor) -> tuple[Tensor]:
-        """Return the logits (K, C, H, W) of K interleaved images (K, channels, H, W)."""
-        return (self.network(image).heads[0],)
-
-
-class PointGraph(nn.Module):
-    """The whole pipeline, from the sensor's points to their labels."""
-
-    ids: Tensor
-    rows: Tensor
-
-    def __init__(self, pipeline: PointPipeline) -> None:
-        super().__init__()
-        self.pipeline, self.sensor = pipeline, pipeline.sensor
-        self.register_buffer("ids", torch.from_numpy(pipeline.classes.ids.astype(np.int32)))
-        self.register_buffer("rows", torch.from_numpy(ring_table(self.sensor)))
-
-    def cloud(self, points: Tensor) -> Cloud:
-        """Return the cloud of points (N, columns), whose columns are the `graph_columns`."""
-        sensor, rows = self.sensor, None
-        columns = [row[0] for row in points.T.split(1)]  # much faster than selecting each
-        if sensor.rows_are_given:
-            given = columns[RING_COLUMN]
-            if sensor.rows == "unfold":
-                rows = finite(given).floor().clamp(0, sensor.img_prop.height - 1)
-            else:
-                unknown = len(self.rows) - 1  # as are a negative ring and NaN
-                rings = given.clamp(max=unknown).where(given >= 0, unknown)
-                rows = look_up(self.rows, rings.long())
-        names = graph_columns(sensor)
-        fields = [columns[names.index(name)] for name in file_fields(sensor)]
-        return calibrate(torch.stack([*columns[:4], *fields]), sensor, rows)
-
-    def forward(self, points: Tensor) -> list[Tensor]:
-        """Return the ids, pixels and confidences, each (N,), of points (N, columns)."""
-        image = project(self.cloud(points), self.sensor)
-        outputs = self.pipeline.label(image, ["confidence"])
-        return [self.ids.index_select(0, outputs["classes"]), image.pixel, outputs["confidence"]]
-
-
 def simulated_scan(sensor: Sensor) -> Scan:
     """Return a street in this sensor's frame and units, with the `AWKWARD` points added."""
     street, mount = street_scan(0), sensor.mount
@@ -140,80 +88,76 @@ def simulated_scan(sensor: Sensor) -> Scan:
     return Scan(xyz, intensity, ring, fields=fields)
 
 
-IR_VERSION = 8  # the oldest that has this opset. onnxruntime before 1.18 refuses the exporter's 10
-SAME_CONFIDENCE = 0.01
-
-
-class Form(ABC):
-    """One form of the exported graph. Its only input has the form's name."""
+class Form(nn.Module, ABC):
+    """The module that is traced for one form of export. Its only input has the form's name."""
 
     name: str
-    outputs: list[str]
-    module: nn.Module
-    dynamic_axes: dict[int, Any]
+    outputs: tuple[str, ...]
+    rows: Tensor
 
     def __init__(self, labeller: TorchLabeller) -> None:
-        self.source = labeller
+        super().__init__()
+        self.source, self.sensor = labeller, labeller.pipeline.sensor
+        self.register_buffer("rows", torch.from_numpy(ring_table(self.sensor)))
 
-    @abstractmethod
+    def cloud(self, points: Tensor) -> Cloud:
+        """Return the cloud of points (N, columns), whose columns are the `graph_columns`."""
+        sensor, rows = self.sensor, None
+        columns = [row[0] for row in points.T.split(1)]  # much faster than selecting each
+        if sensor.rows_are_given:
+            ring = columns[RING_COLUMN]
+            if sensor.rows == "unfold":
+                rows = finite(ring).floor().clamp(0, sensor.img_prop.height - 1)
+            else:
+                unknown = len(self.rows) - 1  # as are a negative ring and NaN
+                rows = look_up(self.rows, ring.clamp(max=unknown).where(ring >= 0, unknown).long())
+        names = graph_columns(sensor)
+        fields = [columns[names.index(name)] for name in file_fields(sensor)]
+        return calibrate(torch.stack([*columns[:4], *fields]), sensor, rows)
+
     def input_of(self, points: np.ndarray) -> np.ndarray:
         """Return the graph's input for the points (N, columns) that `graph_input` gives."""
+        return points
 
     @abstractmethod
-    def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    def traced(self, example: np.ndarray) -> ModelProto:
+        """Trace the module on an example of its input, and return it as an ONNX graph."""
+
+    @abstractmethod
+    def agreement(self, actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
         """Return the share of the points or pixels on which two sets of outputs agree."""
 
     @abstractmethod
     def labeller(self, graph: ModelProto, runtime: type[Session]) -> Labeller:
         """Return a labeller that runs `graph` in that runtime."""
 
-    @torch.no_grad()
-    def run_in_torch(self, given: np.ndarray) -> list[np.ndarray]:
-        return [tensor.numpy() for tensor in self.module(torch.from_numpy(given))]
-
-    def traced(self, given: np.ndarray) -> ModelProto:
-        """Trace the module on the input `given`, and return it as an ONNX graph."""
-        model = trace(
-            self.module,
-            torch.from_numpy(given),
-            input_names=[self.name],
-            output_names=self.outputs,
-            dynamic_shapes=[self.dynamic_axes],
-        )
-        model.ir_version = IR_VERSION
-        # That version has no notes on a graph's parts, which hold this machine's paths.
-        graph = model.graph
-        values = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
-        for part in (graph, *graph.node, *values):
-            del part.metadata_props[:]
-        if (opset := next(o.version for o in model.opset_import if not o.domain)) != OPSET:
-            raise RunError(f"the exporter wrote opset {opset} instead of {OPSET}.")
-        use_gather_elements(model)
-        return model
-
 
 class PointForm(Form):
-    """The graph from points (N, columns) to their ids, pixels and confidences, each (N,)."""
+    """The whole pipeline, from the sensor's points to their labels."""
 
-    name = "points"
+    name, outputs = "points", ("labels", "pixels", "confidence")
+    ids: Tensor
 
     def __init__(self, labeller: TorchLabeller) -> None:
         super().__init__(labeller)
-        self.outputs = ["labels", "pixels", "confidence"]
-        self.module = PointGraph(labeller.pipeline)
-        self.dynamic_axes = {0: torch.export.Dim("N", max=MAX_POINTS)}  # torch 2.6 needs a bound
+        self.pipeline = labeller.pipeline
+        self.register_buffer("ids", torch.from_numpy(labeller.classes.ids.astype(np.int32)))
 
-    def input_of(self, points: np.ndarray) -> np.ndarray:
-        return points
+    def forward(self, points: Tensor) -> list[Tensor]:
+        """Return the ids, pixels and confidences, each (N,), of points (N, columns)."""
+        image = project(self.cloud(points), self.sensor)
+        outputs = self.pipeline.label(image, ["confidence"])
+        return [self.ids.index_select(0, outputs["classes"]), image.pixel, outputs["confidence"]]
 
-    def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-        pairs = zip(found, expected, strict=True)
-        return min(float(np.mean(abs(a - b) <= SAME_CONFIDENCE)) for a, b in pairs)
-
-    def traced(self, given: np.ndarray) -> ModelProto:
-        model = super().traced(given)
+    def traced(self, example: np.ndarray) -> ModelProto:
+        any_count = {0: torch.export.Dim("N", max=MAX_POINTS)}  # torch 2.6 needs a bound
+        model = trace(self, example, self.name, self.outputs, any_count)
         keep_from_tensorrt_8(model)
         return model
+
+    def agreement(self, actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
+        pairs = zip(actual, expected, strict=True)
+        return min(float(np.mean(abs(a - b) <= SAME_CONFIDENCE)) for a, b in pairs)
 
     def labeller(self, graph: ModelProto, runtime: type[Session]) -> Labeller:
         exported = read_exported(self.source.model.path, graph.SerializeToString())
@@ -221,26 +165,27 @@ class PointForm(Form):
 
 
 class ImageForm(Form):
-    """The graph from range images (K, channels, H, W) to their logits (K, C, H, W)."""
+    """The network alone. Its caller projects, normalises and back-projects."""
 
-    name = "image"
+    name, outputs = "image", ("logits",)
 
     def __init__(self, labeller: TorchLabeller) -> None:
         super().__init__(labeller)
-        self.outputs, self.dynamic_axes = ["logits"], {}
-        self.module = ImageGraph(labeller.pipeline)
+        self.network = labeller.pipeline.checked_network()
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        """Return the logits (K, C, H, W) of K interleaved images (K, channels, H, W)."""
+        return self.network(image).heads[:1]
 
     def input_of(self, points: np.ndarray) -> np.ndarray:
-        pipeline = self.source.pipeline
-        cloud = PointGraph(pipeline).cloud(torch.from_numpy(points))
-        features = project(cloud, pipeline.sensor).features
-        return split_columns(features, pipeline.post.interleave).contiguous().numpy()
+        features = project(self.cloud(torch.from_numpy(points)), self.sensor).features
+        return split_columns(features, self.source.pipeline.post.interleave).contiguous().numpy()
 
-    def agreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-        return float(np.mean(found[0].argmax(1) == expected[0].argmax(1)))
+    def traced(self, example: np.ndarray) -> ModelProto:
+        return at_opset_17(trace(self, example, self.name, self.outputs, {}))
 
-    def traced(self, given: np.ndarray) -> ModelProto:
-        return at_opset_17(super().traced(given))
+    def agreement(self, actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
+        return float(np.mean(actual[0].argmax(1) == expected[0].argmax(1)))
 
     def labeller(self, graph: ModelProto, runtime: type[Session]) -> Labeller:
         labeller = copy(self.source)

@@ -1,6 +1,5 @@
 """Navigating and editing an ONNX graph: which node produces a tensor, and which consume it."""
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -8,13 +7,6 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto
-
-
-def set_metadata(model: ModelProto, values: dict[str, Any]) -> None:
-    """Store each of `values` as JSON in the model's metadata. Other keys stay."""
-    stored = {entry.key: entry.value for entry in model.metadata_props}
-    stored |= {key: json.dumps(value) for key, value in values.items()}
-    onnx.helper.set_model_props(model, stored)
 
 
 def with_outputs(content: bytes, names: Collection[str]) -> bytes:
@@ -36,11 +28,13 @@ class Steps:
 
     def __call__(self, kind: str, *inputs: str | float | np.ndarray, **attributes: Any) -> str:
         name, names = f"{self.output} {len(self.nodes)}", []
-        for place, given in enumerate(inputs):
-            if not isinstance(given, str):
-                values = given if isinstance(given, np.ndarray) else np.array(given, np.float32)
-                given = self.graph.constant(f"{name} input {place}", values)
-            names.append(given)
+        for place, operand in enumerate(inputs):
+            if not isinstance(operand, str):
+                values = (
+                    operand if isinstance(operand, np.ndarray) else np.array(operand, np.float32)
+                )
+                operand = self.graph.constant(f"{name} input {place}", values)
+            names.append(operand)
         self.nodes.append(self.graph.node(kind, names, name, **attributes))
         return name
 
@@ -93,20 +87,20 @@ class Graph:
         return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
 
     def downstream(self, names: Iterable[str]) -> set[str]:
-        """Return the names of the given tensors, and of all that the graph computes from them."""
-        found = set(names)
+        """Return the names of these tensors, and of all that the graph computes from them."""
+        reached = set(names)
         for node in self.nodes:
-            if not found.isdisjoint(node.input):
-                found.update(node.output)
-        return found
+            if not reached.isdisjoint(node.input):
+                reached.update(node.output)
+        return reached
 
     def upstream(self, names: Iterable[str]) -> set[str]:
-        """Return the names of the given tensors, and of all that they are computed from."""
-        found = set(names)
+        """Return the names of these tensors, and of all that they are computed from."""
+        reached = set(names)
         for node in reversed(self.nodes):
-            if not found.isdisjoint(node.output):
-                found.update(node.input)
-        return found
+            if not reached.isdisjoint(node.output):
+                reached.update(node.input)
+        return reached
 
     def constant(self, name: str, values: np.ndarray) -> str:
         if name not in self.constants:

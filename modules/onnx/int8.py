@@ -1,5 +1,6 @@
 """`export --int8`: quantise the convolutions, and keep as many in fp32 as the score needs."""
 
+import json
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.forms import Form
-from rangeseg.modules.onnx.graph import Graph, set_metadata
+from rangeseg.modules.onnx.graph import Graph
 from rangeseg.modules.onnx.runtimes import Onnxruntime, choose_runtime, import_onnxruntime
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 
@@ -147,7 +148,7 @@ def quantise(model: ModelProto, layers: list[str], inputs: list[np.ndarray]) -> 
     relus = [
         user.name for name in outputs for user in graph.consumers[name] if user.op_type == "Relu"
     ]
-    feeds = iter([{model.graph.input[0].name: given} for given in inputs])
+    feeds = iter([{model.graph.input[0].name: values} for values in inputs])
     with tempfile.TemporaryDirectory() as folder:
         before, after = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, before)
@@ -171,23 +172,22 @@ def quantise(model: ModelProto, layers: list[str], inputs: list[np.ndarray]) -> 
     _quantise_before_lookups(result)
     result.producer_name = model.producer_name  # by which `is_onnx` knows the file
     # The quantiser adds an entry that is not JSON, and a robot's program reads every entry as that.
-    del result.metadata_props[:]
-    result.metadata_props.extend(model.metadata_props)
-    set_metadata(result, {"precision": "int8"})
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(result, metadata | {"precision": json.dumps("int8")})
     return result
 
 
-def _choices(model: ModelProto, form: Form, given: np.ndarray) -> Iterator[list[str]]:
+def _choices(model: ModelProto, form: Form, example: np.ndarray) -> Iterator[list[str]]:
     """Yield the layers to try in int8: all, then all but the 1, 2, 4 ... most sensitive ones."""
     layers = inner_convolutions(model)
     yield layers
 
     def labels(graph: ModelProto) -> list[np.ndarray]:
-        return Onnxruntime(graph.SerializeToString())(given)[:1]
+        return Onnxruntime(graph.SerializeToString())(example)[:1]
 
     exact, agreement = labels(model), {}
     for layer in progress(layers, len(layers), "finding the sensitive layers", "layer"):
-        agreement[layer] = form.agreement(labels(quantise(model, [layer], [given])), exact)
+        agreement[layer] = form.agreement(labels(quantise(model, [layer], [example])), exact)
     by_harm = sorted(agreement, key=agreement.__getitem__)
     kept = 1
     while kept < len(by_harm):

@@ -55,12 +55,12 @@ def cut(model: ModelProto) -> dict[str, ModelProto]:
         return {NETWORK if graph.convolutions else "whole graph": model}
 
     taken: dict[str, set[str]] = {stage: set() for stage in STAGES}
-    given = set(_names(model.graph.input))
+    inputs = set(_names(model.graph.input))
     for node in graph.nodes:
         for stage in {stage_of[name] for name in node.output if name in stage_of}:
-            from_before = (n for n in node.input if n in given or stage_of.get(n, stage) != stage)
+            from_before = (n for n in node.input if n in inputs or stage_of.get(n, stage) != stage)
             taken[stage].update(from_before)
-    handed_on = set(_names(model.graph.output)).union(*taken.values()) - given
+    handed_on = set(_names(model.graph.output)).union(*taken.values()) - inputs
     extractor = onnx.utils.Extractor(onnx.shape_inference.infer_shapes(model))
     return {
         stage: extractor.extract_model(sorted(taken[stage]), made)
