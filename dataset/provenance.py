@@ -1,4 +1,4 @@
-"""Recognising rangeseg's own predictions when they come back as labels.
+"""Recognising rangeseg's predictions when they come back as labels.
 
 A prediction leaves a mark, which depends neither on the file's format nor on the order of its
 points. Marks are kept in the user's ledger, and in the record of the prediction's folder.

@@ -24,6 +24,7 @@ def read_bin(path: str, sensor: dict) -> dict[str, np.ndarray]:
 
 
 def read_pcd(path: str) -> dict[str, np.ndarray]:
+    """Return the fields (N,) of a binary PCD file by their names."""
     header: dict[str, list[str]] = {}
     with open(path, "rb") as file:
         for line in file:

@@ -18,15 +18,15 @@ def model_input(fields: dict[str, np.ndarray], about: dict) -> np.ndarray:
         # The model looks a ring's row up, so a point gets the ring of the row that it should have.
         rings = np.array([*ring_order(sensor), -1])[image_rows(fields, sensor).astype(int)]
         fields = {**fields, sensor["ring_field"].lower(): rings}
-    given = np.zeros((len(fields["x"]), len(about["fields"])), np.float32)
+    points = np.zeros((len(fields["x"]), len(about["fields"])), np.float32)
     # Each column has a list of the fields that may hold it. One with none is not read.
     for column, names in enumerate(about["fields"]):
-        found = [name for name in names if name in fields]
-        if found:
-            given[:, column] = fields[found[0]]
+        present = [name for name in names if name in fields]
+        if present:
+            points[:, column] = fields[present[0]]
         elif names:
             raise ValueError(f"it has no field '{names[0]}'")
-    return given
+    return points
 
 
 def ring_order(sensor: dict) -> list[int]:

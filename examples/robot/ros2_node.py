@@ -51,8 +51,8 @@ def fields_of(cloud: PointCloud2, points: np.ndarray) -> dict[str, np.ndarray]:
     for field in cloud.fields:
         if field.datatype in TYPES:
             kind = np.dtype(order + TYPES[field.datatype])
-            own = points[:, field.offset : field.offset + kind.itemsize]
-            fields[field.name.lower()] = own.view(kind)[:, 0]
+            raw = points[:, field.offset : field.offset + kind.itemsize]
+            fields[field.name.lower()] = raw.view(kind)[:, 0]
     return fields
 
 
@@ -80,14 +80,15 @@ class Labeller(Node):
         self.create_timer(5, self.say_if_silent)
 
     def on_cloud(self, cloud: PointCloud2) -> None:
+        """Label one cloud, and publish it with the added fields."""
         self.has_heard = True
         try:
             points = bytes_of_points(cloud)
-            given = model_input(fields_of(cloud, points), self.about)
+            inputs = model_input(fields_of(cloud, points), self.about)
         except (KeyError, ValueError) as error:
             self.get_logger().error(f"a cloud is dropped: {error}", throttle_duration_sec=5)
             return
-        labels, confidence = self.session.run(["labels", "confidence"], {"points": given})
+        labels, confidence = self.session.run(["labels", "confidence"], {"points": inputs})
 
         added = np.column_stack([labels.view("u4"), confidence.view("u4"), self.colours[labels]])
         added = added.astype(">u4" if cloud.is_bigendian else "<u4").view(np.uint8)

@@ -37,6 +37,7 @@ def _render(figure: Figure) -> np.ndarray:
 
 
 def curves(rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
+    """Plot the loss, the mIoU and the accuracy in the lines of metrics.jsonl over the epochs."""
     figure = Figure((11, 3.4))
     figure.subplots_adjust(0.05, 0.15, 0.99, 0.9)
     seen = any(row.get("valid_seen_data") for row in rows)

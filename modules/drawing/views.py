@@ -150,6 +150,7 @@ def _strip(width: int) -> np.ndarray:
 
 
 def _legend(classes: ClassMap, shown: Iterable[int], width: int) -> list[np.ndarray]:
+    """Return lines of that width with a colour and a name for each class that is `shown`."""
     strips, x = [_strip(width)], 4
     names = drawn_names(classes)
     for index in shown:

@@ -68,9 +68,10 @@ def _by_point(
     by_pixel: Tensor,
     unsure: Callable[[], Tensor],
 ) -> Tensor:
-    """Replace `by_pixel` (N,) by `answer(pixel, distance, xyz)`, at least for the `unsure` points.
+    """Return the points' classes (N,): `answer` if they are `unsure`, and else `by_pixel` (N,).
 
-    `answer` takes some points of any scans, with their pixels counted through the whole batch.
+    `answer(pixel, distance, xyz)` takes some points of any scans, with their pixels counted through
+    the whole batch. A GPU asks it about all points.
     """
     if exporting():  # a graph takes any number of points, so has no loop
         index = unsure().nonzero().flatten()

@@ -96,7 +96,7 @@ class View(NamedTuple):
 
 
 def _softmax(logits: Tensor) -> Tensor:
-    """Return the softmax (C, n) of (C, ...). A runtime would transpose the logits for its own."""
+    """Return the softmax (C, n) of logits (C, ...). A runtime's operator would transpose them."""
     powers = (logits - logits.amax(0)).exp().flatten(1)
     return powers * (1 / powers.sum(0))
 
@@ -146,13 +146,13 @@ class PointPipeline(nn.Module):
         return CheckedNetwork(network, traits_of(network), self.classes.count, self.aux_heads)
 
     def label(self, image: RangeImage, extras: Extras = ()) -> Outputs:
-        """Label a projected cloud as `forward` would, without the pixels' results if it can."""
+        """Return the classes (N,) of a projected cloud's points, and the `extras` of those."""
         return self.run_network(image, self.network_input(image))(extras)
 
     def network_input(self, pixels: Pixels) -> Tensor | ColumnGroups:
-        """Return the features of projected pixels, as groups if their logits will do.
+        """Return the network's input: the features (channels, H, W), or their groups of columns.
 
-        `smooth` needs no logits for each pixel, which would cost as much as the network.
+        Groups serve `smooth`, which needs no logits for each pixel. Those are costly.
         """
         post, network = self.post, self.network
         if (

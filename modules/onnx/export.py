@@ -1,4 +1,4 @@
-"""`export`: write an ONNX file, after checking it against PyTorch."""
+"""`export`: write an ONNX file, after verifying that it gives PyTorch's results."""
 
 import json
 from collections.abc import Sequence

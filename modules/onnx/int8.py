@@ -108,7 +108,7 @@ def inner_convolutions(model: ModelProto) -> list[str]:
 
 
 def _lookup(node: NodeProto, graph: Graph) -> NodeProto | None:
-    """Return the lookup whose rows `node` reads side by side, as a convolution on voxels does."""
+    """Return the Gather whose reshaped result is `node`'s input, as in a convolution on voxels."""
     reshape = graph.producer.get(node.input[0])
     if reshape is None or reshape.op_type != "Reshape":
         return None
@@ -117,7 +117,7 @@ def _lookup(node: NodeProto, graph: Graph) -> NodeProto | None:
 
 
 def _quantise_before_lookups(model: ModelProto) -> None:
-    """Quantise each voxel once, and not each of the 27 copies that its neighbours look up."""
+    """Edit `model` to quantise each voxel once, and not the 27 copies that neighbours look up."""
     graph = Graph(model)
     moved: dict[str, NodeProto] = {}  # by the name of the lookup before which it now stands
     for node in graph.nodes:

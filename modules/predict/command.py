@@ -77,7 +77,7 @@ def predict(
 def _page_shows_drive(
     destination: Destination, refs: Sequence[ScanRef], reader: Reader, every: int
 ) -> bool:
-    """Tell whether --html has poses without being given any. Only a bag's are worth estimating."""
+    """Tell whether --html can show the drive without --poses: by saved poses, or for a bag."""
     if not destination.html:
         return False
     return (destination.is_bag and has_kiss_icp()) or has_saved_poses(refs, reader, every)

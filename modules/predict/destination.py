@@ -63,6 +63,7 @@ class Destination:
                 )
 
     def _check_bag(self, inputs: Sequence[Path]) -> None:
+        """Refuse the flags that need a folder, and a bag that would join one of the `inputs`."""
         flags = {"--zip": self.submission, "--format": self.has_clouds}
         flags["--probabilities"] = "probabilities" in self.extras
         if flag := next((flag for flag, value in flags.items() if value), None):

@@ -38,7 +38,7 @@ class PredictionFolder:
         self._trained = KnownScans(predictor.trained_on)
 
     def _paths(self, ref: ScanRef, kinds: Collection[str] = ()) -> dict[str, Path]:
-        """Return the paths of a scan's files of these `kinds`, or else of those that are wanted."""
+        """Return a scan's files by kind: a format or one of `EXTRAS`. By default, the job's."""
         labels = self.folder / ref.prediction
         paths = {
             LABEL_FILES: labels,

@@ -28,6 +28,7 @@ class Gallery:
         self.least_sure: list[LabelledScan] = []
 
     def note(self, result: LabelledScan) -> None:
+        """Paint one scan into the drive's picture, and keep it if it is among the least sure."""
         ref, _, cloud, classes, confidence, _ = result
         assert confidence is not None
         if self.overview:
@@ -46,6 +47,7 @@ class Gallery:
         return colours
 
     def page(self, notes: Sequence[str], proposed: Sequence[int]) -> str:
+        """Return the page's text, with the `notes`, and with the `proposed` frames marked."""
         scans = sorted(self.confidence.items(), key=lambda item: item[1])[:MAX_LISTED]
         classes = self.reader.classes
         return page(

@@ -81,6 +81,8 @@ class Job:
             warn(f"{path} has been changed since it was predicted, so it is kept as it is")
 
     def _write_bag(self) -> None:
+        """Label all scans into one bag, which rank 0 writes."""
+
         def messages() -> Iterator[Message]:
             yield from self._label(self.refs, "labelling", message_maker(self.refs, self.predictor))
             if len(self.failures) == len(self.refs):  # an empty bag is not kept
@@ -117,7 +119,7 @@ class Job:
         self.failures |= {by_id[ref.id]: cause for ref, cause in failed if ref.id in by_id}
 
     def look_at_the_rest(self) -> None:
-        """Label the scans that an earlier job has written, for figures and pictures of all."""
+        """Label the scans that this job has skipped, so that the page and figures cover them."""
         rest = [ref for ref in self.refs if ref not in self._watched]
         if not self._gallery:
             rest = [ref for ref in rest if ref not in self.labelled]

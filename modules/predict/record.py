@@ -48,6 +48,7 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
+        """Return a folder's record with its journals' entries added, or None if it has none."""
         if not (folder / RECORD).is_file():
             return None
         with reading(folder / RECORD):

@@ -1,4 +1,4 @@
-"""Scoring labels against the truth: in all, by distance, and with a confidence interval."""
+"""Comparing labels with the truth: in all, by distance, and with a confidence interval."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -109,6 +109,8 @@ class Evaluation:
         return [*notes, f"{text}. It holds for more scans like these, and not for other places."]
 
     def summary(self) -> dict[str, Any]:
+        """Return the content of `evaluate --json`."""
+
         def figures(scores: ConfusionMatrix) -> dict[str, Any]:
             return scores.summary() | {"accuracy": self.accuracy(scores)}
 
@@ -124,6 +126,7 @@ class Evaluation:
         }
 
     def headline(self) -> str:
+        """Return one line with the mIoU, the accuracy, and how they were measured."""
         facts, total = self.facts, self.total
         how = "width, precision and post-processing unknown"
         if facts.width:

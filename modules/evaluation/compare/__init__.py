@@ -128,6 +128,7 @@ def as_latex(groups: Sequence[Group]) -> str:
 
 
 def as_json(groups: Sequence[Group]) -> str:
+    """Return the text of a JSON file with every figure of each group."""
     entries = [
         {
             "name": group.name,

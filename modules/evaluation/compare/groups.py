@@ -128,7 +128,7 @@ def grouped(results: Sequence[Result]) -> list[Group]:
 
 
 def _differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """Return the settings that differ. An absent flag was not given; an absent key is unknown."""
+    """Return the names of the settings that differ. An absent flag counts, an absent key not."""
 
     def differs(key: str) -> bool:
         values = [each.get(key) for each in settings if key in each or key.startswith("--")]
