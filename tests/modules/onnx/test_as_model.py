@@ -116,28 +116,18 @@ def test_a_file_of_the_first_release(exported, streets, scan, cli, tmp_path):
 
 
 @EACH_RUNTIME
-def test_no_telemetry_starts(exported, tmp_path, runtime):
-    """Either runtime's would first store an identifier in the home folder."""
+def test_no_telemetry_starts_and_dropped_models_survive_a_signal(exported, tmp_path, runtime):
+    """Either runtime's telemetry would first store an identifier in the home folder."""
     script = """if True:
-        import sys, numpy, rangeseg
+        import gc, signal, sys, numpy, rangeseg
         def forbid(event, _):
             if event in ("socket.connect", "socket.getaddrinfo", "urllib.Request"):
                 print(event)
                 raise OSError
         sys.addaudithook(forbid)
-        rangeseg.Segmenter.load(sys.argv[1], runtime=sys.argv[2])(numpy.zeros((0, 4)))
+        models = [rangeseg.Segmenter.load(sys.argv[1], runtime=sys.argv[2]) for _ in range(2)]
+        models[0](numpy.zeros((0, 4)))
         assert sys.argv[2] in sys.modules and "openvino_telemetry" not in sys.modules
-    """
-    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
-    line = [sys.executable, "-c", script, exported, runtime]
-    assert not subprocess.check_output(line, cwd=CHECKOUT, env=environment)
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
-
-
-def test_a_program_that_has_dropped_its_models_survives_a_signal(exported):
-    script = """if True:
-        import gc, signal, sys, rangeseg
-        models = [rangeseg.Segmenter.load(sys.argv[1], runtime="openvino") for _ in range(2)]
         while models:
             models.pop(0)
             gc.collect()
@@ -147,8 +137,10 @@ def test_a_program_that_has_dropped_its_models_survives_a_signal(exported):
         except KeyboardInterrupt:
             print("interrupted")
     """
-    line = [sys.executable, "-c", script, exported]
-    assert subprocess.check_output(line, cwd=CHECKOUT, text=True) == "interrupted\n"
+    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    line = [sys.executable, "-c", script, exported, runtime]
+    assert subprocess.check_output(line, cwd=CHECKOUT, env=environment) == b"interrupted\n"
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 def test_the_stages_together_are_the_graph(exported):

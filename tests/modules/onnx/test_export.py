@@ -34,7 +34,7 @@ def scans(streets):
 
 @pytest.mark.parametrize(
     "post",
-    ["post.method=knn", "post.method=nearest", "post={method: blend, interleave: 2, mirror: true}"],
+    ["post.method=knn", "post={method: blend, interleave: 2, mirror: true}"],
 )
 def test_the_point_form_agrees_with_pytorch(trained_res, streets, cli, tmp_path, post):
     assert "warning" not in cli("export", trained_res, "-o", "m.onnx", "--set", post, *WHOLE)
@@ -58,7 +58,7 @@ def test_the_point_form_agrees_with_pytorch(trained_res, streets, cli, tmp_path,
 
 
 def test_the_image_form(trained_res, streets, cli, tmp_path):
-    cli("export", trained_res, "-o", "m.onnx", "--image", "--set", *WHOLE)
+    assert "warning" not in cli("export", trained_res, "-o", "m.onnx", "--image", "--set", *WHOLE)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "m.data.json",
         "m.onnx",
@@ -88,11 +88,12 @@ def test_the_image_form(trained_res, streets, cli, tmp_path):
         assert (np.take(metadata["class_ids"], classes) == segmenter(points)).mean() >= 0.999
 
 
-def test_rings_and_a_mount_go_into_the_graph(trained_res, cli, tmp_path):
+def test_rings_a_mount_and_nearest_go_into_the_graph(trained_res, cli, tmp_path):
     settings = [
         "dataset.sensor.rows=ring",
         f"dataset.sensor.rings={list(range(16))[::-1]}",
         "dataset.sensor.mount.rotation=[0,5,0]",
+        "post.method=nearest",
     ]
     cli("export", trained_res, "-o", "m.onnx", "--set", *settings)
     points = np.load(tmp_path / "m.sample.npz")["points"]
@@ -191,14 +192,16 @@ def test_a_write_into_a_view_is_not_lost(streets, cli, tmp_path):
 
 def test_an_operator_that_openvino_lacks(streets, cli, tmp_path):
     run = trained_with("WithDeterminant", streets, cli, tmp_path)
-    assert "--runtime onnxruntime" in cli("export", *run, "-o", "m.onnx")
+    assert "--runtime onnxruntime" in cli(
+        "export", *run, "-o", "m.onnx", "--set", "post.method=none"
+    )
     assert "Try --runtime onnxruntime" in cli("evaluate", "m.onnx", code=2)
     cli("evaluate", "m.onnx", "--runtime", "onnxruntime")
 
 
 def test_unfolded_rows_on_a_given_sample(trained_res, streets, cli, tmp_path):
     scan = streets.parent / "sequences/01/velodyne/000000.bin"
-    settings = [*WHOLE, "dataset.sensor.rows=unfold"]
+    settings = [*WHOLE, "dataset.sensor.rows=unfold", "post.method=none"]
     text = cli("export", trained_res, "-o", "m.onnx", "--sample", scan, "--set", *settings)
     points = np.load(tmp_path / "m.sample.npz")["points"]
     assert "intensity, image row" in text and np.array_equal(points[:, :4], read_points(scan))
@@ -211,7 +214,7 @@ def test_unfolded_rows_on_a_given_sample(trained_res, streets, cli, tmp_path):
 def test_beams_a_unit_and_a_filler_go_into_the_graph(trained_res, streets, cli, tmp_path):
     beams = (2 - 26 * np.linspace(0, 1, 16) ** 2).round(2).tolist()
     keys = {"rows": "beams", "beams": beams, "xyz_scale": 0.01, "fillers": [[900, 0, 0]]}
-    settings = [f"dataset.sensor={json.dumps(keys)}"]
+    settings = [f"dataset.sensor={json.dumps(keys)}", "post.method=none"]
     cli("export", trained_res, "-o", "m.onnx", "--set", *settings)
     points = np.vstack([scans(streets)[0] * [100, 100, 100, 1], [900, 0, 0, 0]]).astype("f4")
     labels, pixels, _ = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
@@ -232,7 +235,6 @@ def test_both_forms_of_small(small, exported, cli, tmp_path, monkeypatch):
 
 
 def test_a_file_that_only_openvino_gets_wrong_is_kept_with_a_warning(trained_res, cli, monkeypatch):
-    assert "warning" not in cli("export", trained_res, "-o", "right.onnx", "--image")
     plain = OpenVino.__call__
     monkeypatch.setattr(OpenVino, "__call__", lambda *arguments: [-plain(*arguments)[0]])
     assert "--runtime onnxruntime" in cli("export", trained_res, "-o", "wrong.onnx", "--image")

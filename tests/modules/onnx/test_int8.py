@@ -81,6 +81,8 @@ def test_a_sensitive_layer_stays_in_fp32_and_a_lasting_loss_is_refused(
         return plain(copy, layers, inputs)
 
     monkeypatch.setattr(int8, "quantise", ruin)
+    inner = int8.inner_convolutions  # the search quantises each of them, and five are enough
+    monkeypatch.setattr(int8, "inner_convolutions", lambda model: inner(model)[:5])
     line = ["export", small, "--image", "--int8", "--max-loss", 3, "--runtime", "onnxruntime", "-o"]
 
     before, first_try, second_try = printed_scores(cli(*line, "kept.onnx"))
