@@ -3,6 +3,7 @@
 Always taking the most novel frame would pick oddities, and both ends of one fast drive.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -131,15 +132,16 @@ def ranked(frames: list[Candidate], labelled: Sequence[Candidate], count: int) -
         before = np.minimum(squared_novelty[sample], from_sample.max())
         gains = weights @ (before[:, None] - from_sample).clip(0)
         remaining.sort(key=lambda index: -gains[index])
-        for index in remaining:
-            scans[index].novelty = float(np.sqrt(squared_novelty[index]))
         if len(chosen) == count:
             break
         best = scans[remaining[0]]
-        best.status = Status.CHOSEN
+        best.status, best.novelty = Status.CHOSEN, math.sqrt(squared_novelty[remaining[0]])
         chosen.append(best)
         squared_novelty = np.minimum(squared_novelty, squared_distances(remaining[0]))
         for frame in filter(best.is_near_copy, frames):
             frame.pass_over(Status.NEAR_COPY)
     passed_over = [index for status in list(Status)[2:] for index in with_status(status)]
-    return chosen + [frames[index] for index in remaining + passed_over if index < len(frames)]
+    others = [index for index in remaining + passed_over if index < len(frames)]
+    for index in others:
+        frames[index].novelty = math.sqrt(squared_novelty[index])
+    return chosen + [frames[index] for index in others]

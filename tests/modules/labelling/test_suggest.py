@@ -65,6 +65,8 @@ def test_a_robot_that_stood_still(cli, tmp_path):
     assert "fewer than 6" in text and "near-copy: 7" in text and "few points: 1" in text
     names = chosen(tmp_path / "out")
     assert len(names) == 3 and {name_of(8), name_of(9)} < set(names)
+    novelty = {row["status"]: row["novelty"] for row in ranking(tmp_path / "out")}
+    assert float(novelty["near-copy"]) < float(novelty["chosen"])
     points, _ = read_pcd(tmp_path / f"out/{name_of(9)}.pcd")
     np.testing.assert_array_equal(xyz_of(points), moving[1][:, :3])
 
