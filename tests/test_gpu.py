@@ -305,7 +305,7 @@ def test_predict_and_evaluate_take_batches_and_give_the_cpus_labels(
     monkeypatch.setattr(
         PointPipeline,
         "label",
-        lambda own, image: sizes.append(image.pixel.shape[:-1]) or plain(own, image),
+        lambda *call: sizes.append(call[1].pixel.shape[:-1]) or plain(*call),
     )
     for device in ("cpu", "cuda"):
         cli("predict", trained, "-o", device, "--device", device, "--confidence")

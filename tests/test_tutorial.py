@@ -4,6 +4,7 @@ import shlex
 
 import numpy as np
 import pytest
+import yaml
 
 from rangeseg.dataset.bags import Bag
 from rangeseg.dataset.image.cloud import rotation
@@ -76,7 +77,9 @@ def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames
     run_next_step()
     data, arch = tmp_path / "mine/data.yaml", tmp_path / "mine/arch.yaml"
     data.write_text(data.read_text().replace("class_40", "ground"))
-    arch.write_text(arch.read_text() + "train: {max_epochs: 1, epoch_steps: 40}\n")
+    keys = yaml.safe_load(arch.read_text())
+    keys["train"] |= {"max_epochs": 1, "epoch_steps": 40}
+    arch.write_text(yaml.safe_dump(keys))
     run_next_step()
     run_next_step()
     # A little higher, or a good model would leave nothing to correct.

@@ -67,6 +67,7 @@ def bench_labelling(
 
     with advising_on_memory(LESS_IN_LABELLING):
         labeller = options.load(saved, config, warn)
+        labeller.prepare()
         turns = WARM_UP + count
         for ref, scan in progress(islice(cycle(scans.items()), turns), turns, "timing"):
             with timed("checking the scan"):

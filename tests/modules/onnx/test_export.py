@@ -195,7 +195,8 @@ def test_an_operator_that_openvino_lacks(streets, cli, tmp_path):
     assert "--runtime onnxruntime" in cli(
         "export", *run, "-o", "m.onnx", "--set", "post.method=none"
     )
-    assert "Try --runtime onnxruntime" in cli("evaluate", "m.onnx", code=2)
+    for command in ("evaluate", "bench"):
+        assert "Try --runtime onnxruntime" in cli(command, "m.onnx", code=2)
     cli("evaluate", "m.onnx", "--runtime", "onnxruntime")
 
 
