@@ -249,9 +249,10 @@ def test_the_voxels_gradients_equal_the_cpus_also_with_too_little_room(activatio
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_trains_with_too_little_room_and_the_log_says_so(streets, activation):
     settings = [f"network.activation={activation}", "loss.pixels=0", "loss.terms.boundary=1"]
+    settings += ["train.epoch_steps=1", "train.precision=fp32"]  # fp16 may skip its first step
     norms, notes = [], []
     for share in (1, 0.5):
-        trainer = trainer_of("large", streets, *settings, "train.epoch_steps=1")
+        trainer = trainer_of("large", streets, *settings)
         network, observer = trainer.train_step.network, Observer()
         observer.note = lambda text, shown: notes.append((text, shown))
         trainer.observers.append(observer)
