@@ -36,6 +36,8 @@ STEPS_IN_SLOTS = ((_REACHED // 2 + 1) @ (9, 3, 1) * SLOTS + _REACHED % 2 @ SLOT_
 OFF_THE_BORDERS = 0.3183
 # A CPU compiles its matrix products anew for each shape, so the rows come in multiples of this.
 ROW_BLOCK = 128
+# `torch.arange`, whose results are kept and must not be changed.
+counting = kept_on_device(torch.arange)
 
 
 class Level(NamedTuple):
@@ -66,9 +68,10 @@ def octree(
     (x, y, z), in_parent, in_reach = _slots_of(xyz)
     # Rows go by height first, so that the highest voxels, which hold few points, lack room first.
     images = len(occupied)
-    planes = _counting(images, xyz.device)[:, None].add(z.view(images, -1), alpha=images).flatten()
+    planes = counting(images, device=xyz.device)[:, None].add(z.view(images, -1), alpha=images)
     # All begins with row 0 for empty space, and row 1 for every point.
-    rows, neighbours = (occupied.flatten() * in_reach).int(), _counting(2, xyz.device)[:, None]
+    rows = (occupied.flatten() * in_reach).int()
+    neighbours = counting(2, device=xyz.device)[:, None]
     levels: list[Level] = []
     sizes: list[int] = []
 
@@ -82,7 +85,7 @@ def octree(
             slots = F.pad(slots, (0, -len(slots) % block))
         return look_up(table, places), table, slots
 
-    for slot, step, block in ((planes, images, 1), (y, 1, 1), (x, 1, ROW_BLOCK)):
+    for slot, step, block in ((planes.flatten(), images, 1), (y, 1, 1), (x, 1, ROW_BLOCK)):
         rows, table, slots = split(slot, AXIS_SLOTS * step, block)
         neighbours = _neighbours_along_axis(neighbours, table, slots, step)
     for level in reversed(range(1, LEVELS)):
@@ -103,17 +106,12 @@ def look_up_rows(table: Tensor, rows: Tensor) -> Tensor:
     # Given one index, CUDA starts a block of threads for each row, which is slow for short ones.
     # Given two, it takes one thread for each element, and complex128 is the widest type.
     wide = table.contiguous().view(torch.complex128)
-    return wide[rows[:, None], _counting(wide.shape[1], table.device)].view(table.dtype)
+    return wide[rows[:, None], counting(wide.shape[1], device=table.device)].view(table.dtype)
 
 
 def _as_index(rows: Tensor) -> Tensor:
     """Return the 32-bit `rows` in the type by which they are looked up fastest."""
     return rows if exporting() else rows.long()
-
-
-@kept_on_device
-def _counting(count: int, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    return torch.arange(count, device=device, dtype=dtype)
 
 
 def _slots_of(xyz: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -141,7 +139,7 @@ def _numbered(
     """
     taken = parents.new_zeros(size).scatter_(0, places, parents)
     if limit is not None:
-        rows = _counting(limit, places.device, torch.int32)
+        rows = counting(limit, dtype=torch.int32, device=places.device)
         # A row's place is where the count reaches it. For padding, that is one beyond the table.
         slots = torch.searchsorted((taken > 0).cumsum(0, dtype=torch.int32), rows)
         return rows.new_zeros(size + 1).scatter_(0, slots, rows)[:size], slots % size
@@ -160,8 +158,8 @@ def _neighbours_along_axis(neighbours: Tensor, table: Tensor, slots: Tensor, ste
     """
     count = AXIS_SLOTS * step
     beside_parent = neighbours.index_select(0, slots // count)[:, None]
-    along = (slots % count)[:, None, None] + constant([[-step], [0], [step]], slots)
-    return look_up(table, along.add(beside_parent, alpha=count).clamp(min=0)).flatten(1)
+    along = (slots[:, None, None] + constant([[-step], [0], [step]], slots)) % count
+    return look_up(table, along.add(beside_parent, alpha=count)).flatten(1)
 
 
 def _neighbours_of_children(table: Tensor, level: Level) -> Tensor:
@@ -174,7 +172,7 @@ def _neighbours_of_children(table: Tensor, level: Level) -> Tensor:
 def _of_pixels(neighbours: Tensor, voxels: Tensor, slot: Tensor) -> Level:
     """Return the finest level, given its `neighbours`, and each pixel's voxel and slot (N,)."""
     places = slot.add(voxels, alpha=SLOTS)
-    rows = _counting(len(places) + 1, places.device)[1:] * voxels.sign()
+    rows = counting(1, len(places) + 1, device=places.device) * voxels.sign()
     children = places.new_zeros(neighbours.shape[0] * SLOTS)
     if exporting():  # the same in a runtime that writes in order, and it suits an older opset
         children = children.scatter(0, places, rows)

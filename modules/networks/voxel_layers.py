@@ -15,7 +15,14 @@ from torch import Tensor, nn
 from rangeseg.common.device import constant
 from rangeseg.common.exportable import exporting
 from rangeseg.modules.networks.layers import Activation
-from rangeseg.modules.networks.octree import NEIGHBOURS, ROW_BLOCK, SLOTS, Level, look_up_rows
+from rangeseg.modules.networks.octree import (
+    NEIGHBOURS,
+    ROW_BLOCK,
+    SLOTS,
+    Level,
+    counting,
+    look_up_rows,
+)
 
 # A CPU takes twice as long if the neighbours' activations do not fit into its cache.
 CPU_BYTES = 2**21
@@ -97,7 +104,8 @@ class _OfParents(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         parents, children = ctx.saved_tensors
         if not ctx.of_pixels:  # unlike a pixel, each voxel fills a slot of its parent
-            return F.embedding_bag(children.view(-1, SLOTS), grad, mode="sum"), None, None
+            firsts = counting(0, len(children), SLOTS, device=grad.device)
+            return F.embedding_bag(children, grad, firsts, mode="sum"), None, None
         total = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, parents, grad.float())
         total[0].zero_()
         return total.to(grad.dtype), None, None

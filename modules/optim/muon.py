@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rangeseg.common.device import constant
+from rangeseg.common.device import constant, kept_on_device
 
 # Of a polynomial that, applied again and again, drives every singular value to about 1.
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ITERATIONS = 4
 ADAMW_STEP_SIZE = 0.2  # its usual root mean square, for a learning rate of 1
+_identity = kept_on_device(torch.eye)
 
 
 def suits_muon(parameter: nn.Parameter) -> bool:
@@ -39,7 +40,7 @@ def orthogonalised(stacks: Sequence[Tensor]) -> list[Tensor]:
         torch.bmm(x, x.mT, out=corner)
     squared_norm = gram.diagonal(0, 1, 2).sum(1).add_(1e-24)[:, None, None]
     gram /= squared_norm
-    product = torch.eye(gram.shape[1], device=gram.device) * squared_norm.rsqrt()
+    product = _identity(gram.shape[1], device=gram.device) * squared_norm.rsqrt()
     for iteration in range(ITERATIONS):
         factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         product = torch.baddbmm(product, factor, product, beta=linear)

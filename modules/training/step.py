@@ -150,10 +150,10 @@ class TrainStep:
 
         self.sound = False
         skipped = self._update_weights(lr)
+        statistics = torch.where(skipped, statistics_before, self.statistics.read())
         if not self.compute.on_gpu or step % GPU_FLUSH_STEPS == 0:
             flush_optimizer(self.optimizer)
-        statistics = torch.where(skipped, statistics_before, self.statistics.read())
-        flush_tiny([statistics])
+            flush_tiny([statistics])
         self.statistics.write(statistics)
         self._update_average(step)
         self.sound = True
@@ -210,12 +210,12 @@ class TrainStep:
         # Without a real scan, the loss must still reach every head. Its weight is 0 then.
         scored = heads if real in (0, len(images)) else [head[:real] for head in heads]
         loss = self._with_losses(self.loss_of(scored, targets[: len(scored[0])]), losses)
-        share = loss.total * weight
         # Zero times a non-finite number is NaN. So a bad loss or statistic spoils the gradient,
         # which all ranks share, and they all skip.
-        spoilt = 0 * (share.detach() + self.statistics.read().sum())
+        spoilt = 0 * (loss.total.detach() + self.statistics.read().sum())
         # DDP takes the ranks' mean, and the weights are shares of a sum.
-        self.scaler.scale(share).backward(spoilt + self.ranks.size)
+        self.scaler.scale(loss.total).backward(spoilt + weight * self.ranks.size)
+        share = spoilt.add(loss.total.detach(), alpha=weight)
 
         logits, size = heads[0].detach(), targets.shape[1:]
         predicted = self._classes_of(self.criterion.counted(logits, size))
@@ -223,7 +223,7 @@ class TrainStep:
         counts = count_pairs(predicted[:real], truth[:real], self.classes.count)
         if self.arch.logging.draw_training:
             predicted = self._classes_of((groups.widened(logits) if groups else logits)[:1])
-        return share.detach() + spoilt, loss.terms * weight, counts, predicted[0]
+        return share, loss.terms * weight, counts, predicted[0]
 
     def targets_at_logits(
         self, images: Tensor, targets: Tensor
