@@ -43,7 +43,7 @@ def sums_by(group: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
 
 
 def connected(xyz: np.ndarray) -> np.ndarray:
-    """Number (N,) the points (3, N) by their clusters, which are unit cubes that touch."""
+    """Cluster points (3, N) whose unit cubes touch, and return each point's cluster number (N,)."""
     keys, voxel_of = distinct(voxel_keys(xyz))
     if not len(keys):
         return voxel_of
@@ -72,7 +72,10 @@ REFLECTION_DEPTH, REFLECTION_QUANTILE = 0.25, 0.2
 
 
 def heights_above_ground(xyz: np.ndarray) -> np.ndarray:
-    """Return each point's height (N,) above the highest gentle surface that is under all points."""
+    """Return the height (N,) above the ground of each of an upright scan's points (3, N).
+
+    The ground is the highest gently sloping surface that lies under all points but reflections.
+    """
     side = int(2 * MAX_GROUND_RANGE / TILE) + 2 * TILE_REACH + 2
     inside = xyz[:2].clip(-MAX_GROUND_RANGE, MAX_GROUND_RANGE) + MAX_GROUND_RANGE
     rows, columns = (inside / TILE).astype(np.int32) + TILE_REACH

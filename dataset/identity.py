@@ -48,7 +48,10 @@ def content_key(ref: ScanRef, scan: Scan) -> str:
 
 
 def point_key(xyz: np.ndarray) -> str:
-    """Return the key :RETURNS:@SUMS of points (N, 3), which survives a change of file format."""
+    """Return a fingerprint of points (N, 3) that survives reordering and a change of format.
+
+    It has the form :RETURNS:@SUMS, with the number of returns and the sums of their coordinates.
+    """
     returns = xyz[returns_of(xyz)].astype(float)
     sums = [*returns.sum(0), *np.abs(returns).sum(0)]
     return f":{len(returns)}:@{','.join(f'{value:.3f}' for value in sums)}"
@@ -62,7 +65,7 @@ def point_keys(reader: Reader, refs: Sequence[ScanRef]) -> list[str]:
 
 
 def without_names(keys: Iterable[str]) -> list[str]:
-    """Return the keys that tell a scan by its content alone, without their ids."""
+    """Return stored scan keys without the scans' names, so that they reveal no file name."""
     return [f":{size}:{digest}" for _, size, digest in map(_parts, keys) if digest != "#"]
 
 

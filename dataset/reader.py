@@ -75,7 +75,7 @@ class Reader:
             self._confirmed.add(folder)
 
     def has_labels(self, ref: ScanRef) -> bool:
-        """Tell whether a scan has a label file or field. `Truth` says what those are worth."""
+        """Tell whether a scan has a label file or field, be it true labels or a prediction."""
         if not self.label_field:
             return ref.has_labels()
         if isinstance(ref, FileScan) and ref.has_labels():
@@ -141,4 +141,4 @@ class Reader:
                     return str(error)
             return None
 
-        refuse([found for found in in_batches(problem, refs, 8) if found], most=5)
+        refuse([message for message in in_batches(problem, refs, 8) if message], most=5)

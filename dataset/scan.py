@@ -93,7 +93,10 @@ class ScanRef(ABC):
         return True
 
     def is_edited(self) -> bool:
-        """Tell whether the labels can only be read with the points, as from an editor's cloud."""
+        """Tell whether the labels come from an editor's cloud or from several files.
+
+        Such labels can only be read together with the scan's points.
+        """
         return False
 
     def label_paths(self) -> list[Path]:
@@ -202,7 +205,7 @@ def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
 
 
 def ids_in(fields: Fields, name: str, source: object) -> np.ndarray:
-    """Return the label ids (N,) in a field. One that nobody has filled in gives `NO_LABEL`."""
+    """Return the label ids (N,) in the field `name`, or all `NO_LABEL` if it is not filled in."""
     ids = whole_numbers(fields[name], source)
     untouched = name == "label" and is_as_proposed(fields) and is_blank(ids)
     return np.full_like(ids, NO_LABEL) if untouched else ids
@@ -243,7 +246,7 @@ def is_blank(values: np.ndarray) -> bool:
 
 
 def is_as_proposed(fields: Mapping[str, np.ndarray]) -> bool:
-    """Tell whether a cloud for an editor still has every label that rangeseg gave it."""
+    """Tell whether a cloud's field `label` still equals what rangeseg wrote for the editor."""
     return {"label", PROPOSED} <= fields.keys() and np.array_equal(
         fields["label"], fields[PROPOSED]
     )

@@ -41,10 +41,10 @@ class Truth:
     @classmethod
     def of(cls, reader: Reader, refs: Sequence[ScanRef]) -> "Truth":
         truth = cls(reader, list(refs))
-        found = progress(
+        results = progress(
             in_batches(truth._read, refs, min(8, cores())), len(refs), "reading labels"
         )
-        for ref, labels in zip(refs, found, strict=True):
+        for ref, labels in zip(refs, results, strict=True):
             if isinstance(labels, str):
                 truth.faults[ref] = labels
             elif labels:
@@ -70,7 +70,7 @@ class Truth:
             return str(error)
 
     def true(self, ignored: Collection[int] | None = None) -> list[ScanRef]:
-        """Return the scans with true labels. A file with only `ignored` ids counts as missing."""
+        """Return the scans whose labels are neither an unchanged prediction nor all `ignored`."""
         ignored = set(self.reader.classes.ignored_ids if ignored is None else ignored)
         return [
             ref

@@ -95,8 +95,8 @@ def test_a_word_among_text_labels_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("indent", [None, 0])
-def test_nuscenes_tables_are_read_in_stretches(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr(nuscenes, "STRETCH", 50)
+def test_nuscenes_tables_are_read_in_blocks(tmp_path, monkeypatch, indent):
+    monkeypatch.setattr(nuscenes, "BLOCK", 50)
     rows = [{"n": i, "text": '},{"' * (i % 7), "in": [{"a": 1}, {}]} for i in range(3000)]
     text = json.dumps(rows, indent=indent)
     (tmp_path / "t.json").write_text(text)

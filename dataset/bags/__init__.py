@@ -105,7 +105,7 @@ class Bag:
             )
 
     def _is_wanted(self, frame_id: str, seen: list[str]) -> bool:
-        """Tell whether a cloud of `frame_id` is to be read. Refuse two sensors that take turns."""
+        """Tell whether a cloud has the chosen `frame_id`. Refuse two sensors on one topic."""
         if frame_id not in seen:
             seen.append(frame_id)
         elif frame_id != seen[-1] and not self.frame_id:

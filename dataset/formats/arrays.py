@@ -57,7 +57,7 @@ def _evident_columns(values: np.ndarray) -> int | None:
 
 
 def _could_be_places(content: bytes, kind: str, columns: int) -> bool:
-    """Tell whether `content`, read as that type, gives numbers that could be coordinates."""
+    """Tell whether `content`, read as values of the dtype `kind`, gives plausible coordinates."""
     size = np.dtype(kind).itemsize
     table = np.frombuffer(
         content, f"<{np.dtype(kind).char}", len(content) // (size * columns) * columns
@@ -88,8 +88,8 @@ def guess_bin(path: Path, sensor: Sensor) -> tuple[str | None, int | None]:
     content, columns = path.read_bytes(), len(columns_of(path, sensor))
     kinds = dict.fromkeys([sensor.value_type, "float32", "float64", "int32", "float16", "int16"])
     kind = next((kind for kind in kinds if _could_be_places(content, kind, columns)), None)
-    own = np.dtype(kind or sensor.value_type).newbyteorder("<")
-    values = np.frombuffer(content, own, len(content) // own.itemsize)
+    dtype = np.dtype(kind or sensor.value_type).newbyteorder("<")
+    values = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
     count = _evident_columns(values)
     return kind, count if count and len(values) % count == 0 else None
 

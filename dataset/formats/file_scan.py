@@ -44,7 +44,7 @@ class FileScan(ScanRef):
 
     def labels_of(self, scan: Scan, sensor: Sensor, label_field: str | None) -> np.ndarray:
         """Return the ids (N,) of its one source of labels, and refuse two sources that differ."""
-        found = {
+        by_source = {
             str(path): self._labels_in(path, scan, sensor, label_field)
             for path in self.label_files()
         }
@@ -52,23 +52,29 @@ class FileScan(ScanRef):
         if has_editors_labels(scan.fields):
             name = class_field(scan.fields, label_field, self.source) or ""
         # What rangeseg has proposed in the scan itself gives way to a file with corrections.
-        if name in scan.fields and not (found and name == "label" and is_as_proposed(scan.fields)):
-            own = ids_in(scan.fields, name, self.source)
-            found[f"the field '{name}' of {self.scan}"] = own
-        if not found:
+        if name in scan.fields and not (
+            by_source and name == "label" and is_as_proposed(scan.fields)
+        ):
+            in_field = ids_in(scan.fields, name, self.source)
+            by_source[f"the field '{name}' of {self.scan}"] = in_field
+        if not by_source:
             return super().labels_of(scan, sensor, label_field)
-        if len(found) == 1:
-            return next(iter(found.values()))
+        if len(by_source) == 1:
+            return next(iter(by_source.values()))
 
-        first, *others = [source for source, ids in found.items() if not is_blank(ids)] or found
+        first, *others = [
+            source for source, ids in by_source.items() if not is_blank(ids)
+        ] or by_source
         returns = returns_of(scan.xyz)
         for other in others:
-            if differing := np.count_nonzero(found[first][returns] != found[other][returns]):
+            if differing := np.count_nonzero(
+                by_source[first][returns] != by_source[other][returns]
+            ):
                 raise UserError(
                     f"{self.scan} has two sets of labels, which differ at {differing:,} points: "
                     f"{first} and {other}. Keep the right one, and move the other away."
                 )
-        return found[first]
+        return by_source[first]
 
     def _labels_in(
         self, path: Path, scan: Scan, sensor: Sensor, label_field: str | None

@@ -73,7 +73,7 @@ def read_ply(path: Path, _sensor: Sensor) -> Fields:
         content = file.read()
     vertex = elements[-1]
     if not vertex.count:
-        return {own.name: np.zeros(0, own.kind) for own in vertex.properties}
+        return {prop.name: np.zeros(0, prop.kind) for prop in vertex.properties}
     if encoding == "ascii":
         return _from_text(content, elements, path)
     for element in elements[:-1]:
@@ -81,23 +81,23 @@ def read_ply(path: Path, _sensor: Sensor) -> Fields:
             content = content[element.count * _record(element, content).itemsize :]
     table = records.binary_records(content, _record(vertex, content), vertex.count, path)
     fields = {}
-    for index, own in enumerate(vertex.properties):
-        if own.length_kind:
+    for index, prop in enumerate(vertex.properties):
+        if prop.length_kind:
             _check_lengths(table[f"length{index}"])
         else:
-            fields[own.name] = table[f"f{index}"].astype(own.kind.newbyteorder("="), copy=False)
+            fields[prop.name] = table[f"f{index}"].astype(prop.kind.newbyteorder("="), copy=False)
     return fields
 
 
 def _record(element: Element, content: bytes) -> np.dtype:
     """Return the dtype of an element's records, taking each list's length from the first one."""
     parts: list[tuple] = []
-    for index, own in enumerate(element.properties):
-        if own.length_kind:
-            length = int(np.frombuffer(content, own.length_kind, 1, np.dtype(parts).itemsize)[0])
-            parts += [(f"length{index}", own.length_kind), (f"f{index}", own.kind, (length,))]
+    for index, prop in enumerate(element.properties):
+        if prop.length_kind:
+            length = int(np.frombuffer(content, prop.length_kind, 1, np.dtype(parts).itemsize)[0])
+            parts += [(f"length{index}", prop.length_kind), (f"f{index}", prop.kind, (length,))]
         else:
-            parts.append((f"f{index}", own.kind))
+            parts.append((f"f{index}", prop.kind))
     return np.dtype(parts)
 
 
@@ -112,12 +112,12 @@ def _from_text(content: bytes, elements: list[Element], path: Path) -> Fields:
     table = records.text_table(content, before, before + vertex.count)
     records.check_whole(len(table), vertex.count, path)
     fields, column = {}, 0
-    for own in vertex.properties:
-        if own.length_kind:
+    for prop in vertex.properties:
+        if prop.length_kind:
             _check_lengths(table[:, column])
             column += int(table[0, column])
         else:
-            fields[own.name] = records.from_text(table[:, column], own.kind)
+            fields[prop.name] = records.from_text(table[:, column], prop.kind)
         column += 1
     if column != table.shape[1]:
         raise ValueError(f"its lines have {table.shape[1]} values, and its header {column}")

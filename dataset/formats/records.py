@@ -28,10 +28,10 @@ def read_header(file: BinaryIO, last: str) -> list[list[str]]:
     raise ValueError(f"its header has no line '{last}'")
 
 
-def check_whole(found: int, declared: int, path: Path) -> None:
-    if found != declared:
-        cause = "is truncated" if found < declared else "has a wrong header"
-        raise UserError(f"{path} {cause}: it declares {declared:,} points and has {found:,}.")
+def check_whole(present: int, declared: int, path: Path) -> None:
+    if present != declared:
+        cause = "is truncated" if present < declared else "has a wrong header"
+        raise UserError(f"{path} {cause}: it declares {declared:,} points and has {present:,}.")
 
 
 def binary_records(content: bytes, record: np.dtype, count: int, path: Path) -> np.ndarray:
@@ -48,7 +48,7 @@ def text_table(content: bytes, start: int = 0, stop: int | None = None) -> np.nd
 
 
 def from_text(values: np.ndarray, kind: np.dtype) -> np.ndarray:
-    """Cast a parsed column to its declared type, unless that is an integer and it has a NaN."""
+    """Cast a column that was parsed from text to `kind`. Integers with a NaN stay floats."""
     return values.astype(kind) if kind.kind == "f" or np.isfinite(values).all() else values
 
 

@@ -162,7 +162,7 @@ def read_text(path: Path, sensor: Sensor) -> Fields:
 
 
 def _refuse_thousands(lines: list[str], table: Table, path: Path) -> None:
-    """Refuse commas that may part thousands, as in 12,345 beside 850."""
+    """Refuse a text scan whose commas could be separators of thousands or decimal marks."""
     sample = lines[:: max(1, len(lines) // 1000)]
     axes = [table.names.index(axis) for axis in "xyz"] if table.names else range(3)
     rows = (_cells(line, table.separator) for line in sample)

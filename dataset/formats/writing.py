@@ -16,7 +16,7 @@ from rangeseg.dataset.scan import LABEL_FIELDS, PROPOSED, is_blank
 # Open3D skips a field of any other type.
 PLY_TYPES = {"u1": "uchar", "i4": "int", "f4": "float", "f8": "double"}
 # CloudCompare reads these from a PLY file by their names, and any other only with `SCALAR`.
-PLY_OWN_NAMES = ("x", "y", "z", "red", "green", "blue", "nx", "ny", "nz")
+PLY_STANDARD_NAMES = ("x", "y", "z", "red", "green", "blue", "nx", "ny", "nz")
 SCALAR = "scalar_"
 # In metres. LAS holds whole multiples of it, which then reach 200 km from the file's offset.
 LAS_STEP = 1e-4
@@ -61,18 +61,18 @@ def for_labelling(
         # Hitachi's editor, which takes PCD, cannot show -1. Its own empty label is 0.
         ids = np.full(len(fields["x"]), 0 if file_format == "pcd" else -1, np.int32)
     added = {"label": ids, "confidence": None, PROPOSED: ids} | extras
-    own = {}
+    kept = {}
     for name, values in fields.items():
         if name == PROPOSED or (name == "label" and PROPOSED in fields and is_blank(values)):
             continue
         # Only `label` may hold classes, so that any other such field is the editor's work.
         in_the_way = name in added or (name in LABEL_FIELDS and not is_blank(values))
-        own[f"input_{name}" if in_the_way else name] = values
-    return as_points(own | {name: v for name, v in added.items() if v is not None}, height)
+        kept[f"input_{name}" if in_the_way else name] = values
+    return as_points(kept | {name: v for name, v in added.items() if v is not None}, height)
 
 
 def _words(names: Collection[str], longest: int = 1000) -> dict[str, str]:
-    """Return a distinct word for each name, since a header parts its names by spaces."""
+    """Map each field name to a unique one without spaces, as the header of a file needs it."""
     words: dict[str, str] = {}
     for name in names:
         word = stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:longest]
@@ -95,8 +95,8 @@ def _kinds(points: np.ndarray) -> dict[str, np.dtype]:
     return {name: plain_type(points.dtype[name]) for name in points.dtype.names or ()}
 
 
-def _in_stretches(points: np.ndarray) -> np.ndarray:
-    """Return a view in which adjoining fields are one, which is much quicker to copy."""
+def _in_blocks(points: np.ndarray) -> np.ndarray:
+    """View a structured array with its adjacent fields merged, which is much quicker to copy."""
     starts: list[int] = []
     sizes: list[int] = []
     for kind, offset, *_ in (points.dtype.fields or {}).values():
@@ -105,19 +105,19 @@ def _in_stretches(points: np.ndarray) -> np.ndarray:
         else:
             starts.append(offset)
             sizes.append(kind.itemsize)
-    stretches: Any = {
-        "names": [f"stretch {number}" for number in range(len(starts))],
+    blocks: Any = {
+        "names": [f"block {number}" for number in range(len(starts))],
         "formats": [f"V{size}" for size in sizes],
         "offsets": starts,
         "itemsize": points.itemsize,
     }
-    return points.view(stretches)
+    return points.view(blocks)
 
 
 def _write_records(file: BinaryIO, points: np.ndarray, kinds: dict[str, np.dtype]) -> None:
     """Write the points as binary records of these types, with no padding between the fields."""
     if all(points.dtype[name] == kind for name, kind in kinds.items()):
-        points = _in_stretches(points)
+        points = _in_blocks(points)
         kinds = _kinds(points)
     records = points.astype(list(kinds.items()), order="C", copy=False)
     file.write(records.reshape(-1).view(np.uint8).data)
@@ -151,7 +151,7 @@ def write_ply(points: np.ndarray, file: BinaryIO) -> None:
             kinds[name] = np.dtype("<i4" if _fits(points[name], -(2**31), 2**31 - 1) else "<f8")
     lines = ["ply", "format binary_little_endian 1.0", f"element vertex {points.size}"]
     for name, kind in kinds.items():
-        shown = name if name in PLY_OWN_NAMES else SCALAR + words[name]
+        shown = name if name in PLY_STANDARD_NAMES else SCALAR + words[name]
         lines.append(f"property {PLY_TYPES[kind.str[1:]]} {shown}")
     file.write("\n".join([*lines, "end_header\n"]).encode())
     _write_records(file, points, kinds)
@@ -171,13 +171,13 @@ def write_las(points: np.ndarray, file: BinaryIO) -> None:
     returned &= (np.abs(xyz - header.offsets) < LAS_STEP * (2**31 - 1)).all(1)
     xyz[~returned] = header.offsets
 
-    own = {dimension.name: dimension for dimension in header.point_format.dimensions}
+    standard = {dimension.name: dimension for dimension in header.point_format.dimensions}
     places, words = {}, _words(kinds, LAS_NAME_LETTERS)
     for name in [name for name in kinds if name not in ("x", "y", "z")]:
-        places[name] = name if name in own else words[name]
-        if name in own and _fits(points[name], own[name].min, own[name].max):
+        places[name] = name if name in standard else words[name]
+        if name in standard and _fits(points[name], standard[name].min, standard[name].max):
             continue
-        if name in own:
+        if name in standard:
             places[name] = SCALAR + name
         header.add_extra_dim(laspy.ExtraBytesParams(places[name], kinds[name]))
 

@@ -68,16 +68,17 @@ def beam_starts(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _steps_back(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Return the indices of the points that lie well to the right of the one before them."""
+    """Return the indices of the points at which the azimuth jumps back, against the beam's turn."""
     turn = np.degrees(np.arctan2(-y, -x))  # from -180 straight ahead, leftwards to 180
     step = np.diff(turn)
     return np.flatnonzero((step < -MAX_STEP_BACK) & (step > MAX_STEP_BACK - 360)) + 1
 
 
 def runs_of(xyz: np.ndarray, used: np.ndarray, *, cut: bool) -> np.ndarray:
-    """Give each point (N,) the number of its stretch in the file that is one turn of one beam.
+    """Number the turns of the beams in a scan's file order, and return each point's number (N,).
 
-    With `cut`, a stretch also ends where the order is broken, as in a cloud merged from parts.
+    Only the `used` points (N,) show where a turn ends. With `cut`, one also ends where the azimuth
+    jumps back, as in a cloud that was merged from parts.
     """
     x, y = xyz[:2] if used.all() else (xyz[0][used], xyz[1][used])
     starts = np.union1d(beam_starts(x, y), _steps_back(x, y)) if cut else beam_starts(x, y)
@@ -109,23 +110,23 @@ def rows_by_elevation(
     order = np.argsort(groups, kind="stable")
     starts = np.flatnonzero(np.diff(groups[order], prepend=-np.inf))
     sizes = np.diff(starts, append=len(order))
-    found = []  # the largest first
+    whole_beams = []  # the largest first
     for group in np.argsort(-sizes, kind="stable")[: MAX_PARTS * len(beams)]:
         members = order[starts[group] : starts[group] + sizes[group]]
         middle = np.median(elevation[members])
         close = np.abs(elevation[members] - middle) < stray[members]
         if close.mean() > 0.8:
-            found.append((middle, members if close.mean() > 0.97 else members[close]))
+            whole_beams.append((middle, members if close.mean() > 0.97 else members[close]))
 
-    middles = np.array([middle for middle, _ in found])
+    middles = np.array([middle for middle, _ in whole_beams])
     group_rows = np.searchsorted(borders, -middles)
     # If each beam is there once, their order places them better than their elevations alone.
-    counts = [len(members) for _, members in found]
+    counts = [len(members) for _, members in whole_beams]
     if sum(counts[: len(beams)]) > 0.7 * sum(counts):
         falling = np.argsort(-middles[: len(beams)])
         group_rows[falling] = _rows_in_order(middles[falling], beams)
     in_beams = 0
-    for index, (middle, members) in enumerate(found):
+    for index, (middle, members) in enumerate(whole_beams):
         if not measured or abs(middle - beams[group_rows[index]]) < PLAINLY_APART:
             rows[members] = group_rows[index]
             in_beams += len(members)
@@ -153,9 +154,9 @@ def checked_rows(
     *,
     measured: bool,
 ) -> tuple[np.ndarray, float | None]:
-    """Return a scan's rows (N,), and None if they are those that its rings or its order give.
+    """Return a scan's rows (N,) and a share, which is None if its rings or its order were valid.
 
-    Otherwise they come from `rows_by_elevation`, and so does the second value.
+    Otherwise both come from `rows_by_elevation`.
 
     `frames` has the points (3, N) in the sensor's frame, and then in the files' if a mount has
     moved them but kept them upright. Either may be the one round which the beams turn.

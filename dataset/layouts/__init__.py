@@ -77,7 +77,7 @@ def _roots(data: Data, split: str) -> tuple[Path, Path]:
 
 
 def _named_scans(data: Data, split: str, missing_ok: bool) -> list[ScanRef]:
-    """Return the scans that a split's entries name, and then those of its list files."""
+    """Return the scans of a split: those that its entries name, then those in its list files."""
     layout, (root, label_root) = layout_of(data, split), _roots(data, split)
     entries = getattr(data.split, split)
     lists = [entry for entry in entries if is_list_file(root / entry)]
@@ -120,9 +120,9 @@ def _loose_files(inputs: Sequence[Path]) -> list[ScanRef]:
     for place in inputs:
         if not place.exists():
             raise UserError(f"{place} does not exist.")
-        if not (found := scan_files(Path(os.path.abspath(place)))):
+        if not (scans := scan_files(Path(os.path.abspath(place)))):
             raise UserError(f"{place} holds no {', '.join(READERS)} file.")
-        files |= dict.fromkeys(found)
+        files |= dict.fromkeys(scans)
     folders = [os.path.abspath(p if p.is_dir() else p.parent) for p in inputs]
     plain = folder.refs_of(list(files), Path(os.path.commonpath(folders)), None)
     # A scan of several files is found once for each of them.

@@ -45,15 +45,15 @@ class Layout(ABC):
         return None
 
     def all_entries(self, root: Path) -> list[str]:
-        """Return the entries of a split that has all scans, among which a list file chooses."""
+        """Return split entries for all scans below `root`, among which a list file chooses."""
         raise UserError("this layout takes no list files. Name its folders in the split.")
 
     def claims(self, entries: list[str], root: Path) -> bool:
-        """Tell whether a split's entries mean this layout, whatever the key `layout` says."""
+        """Tell whether a split's entries have this layout's form, which overrides `layout`."""
         return False
 
     def adopt(self, file: Path) -> ScanRef | None:
-        """Return the reference of a file that a user names, if its tree has this layout."""
+        """Return a reference to a scan `file`, or None if it is not in this layout's folders."""
         return None
 
     def pairing_problems(

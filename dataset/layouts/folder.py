@@ -39,7 +39,7 @@ def files_by_entry(entries: Sequence[str], root: Path, split: str) -> list[list[
         files = scan_files(folder)
         return files, list(map(natural, files))
 
-    found = []
+    by_entry = []
     for entry in entries:
         ends = range_ends(entry)
         first, last = root / ends[0], root / ends[-1]
@@ -50,8 +50,8 @@ def files_by_entry(entries: Sequence[str], root: Path, split: str) -> list[list[
             files = files[bisect_left(keys, natural(first)) : bisect_right(keys, natural(last))]
         if not files and first.exists():
             raise UserError(f"split.{split}: {root / entry} holds no {', '.join(READERS)} file.")
-        found.append(files)
-    return found
+        by_entry.append(files)
+    return by_entry
 
 
 def refs_of(files: list[Path], root: Path, label_root: Path | None) -> list[FileScan]:

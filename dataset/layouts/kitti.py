@@ -51,8 +51,8 @@ def sequences_in(root: Path) -> Path | None:
     places = [root / "sequences", root / "dataset" / "sequences"]
     if root.name == "sequences":
         places.append(root)
-    if found := next((place for place in places if place.is_dir()), None):
-        return found
+    if folder := next((place for place in places if place.is_dir()), None):
+        return folder
     # Other data sets have the same form, without the folder round their sequences.
     return root if any(root.glob("*/velodyne")) or any(root.glob("*/labels")) else None
 
@@ -96,9 +96,9 @@ class SemanticKitti(Layout):
         for entry in getattr(data.split, split):
             padded = entry.isdecimal() and not (sequences / entry).is_dir()
             name = f"{int(entry):02d}" if padded else entry
-            found = sorted((sequences / name / "velodyne").glob("[!.]*.bin"), key=natural)
-            refs += _refs_of(sequences / name, found, pairing)
-            if not found:
+            scans = sorted((sequences / name / "velodyne").glob("[!.]*.bin"), key=natural)
+            refs += _refs_of(sequences / name, scans, pairing)
+            if not scans:
                 missing.append(name)
         if missing:
             there = sorted(folder.parent.name for folder in sequences.glob("*/velodyne"))

@@ -57,9 +57,9 @@ def listed_scans(path: Path, refs: Sequence[ScanRef], *, missing_ok: bool) -> li
         elif len(matches) == 1:
             scans += matches
         elif matches or not (missing_ok or _is_title(words, scans)):
-            found = f"{len(matches)} scans" if matches else "no scan"
+            named = f"{len(matches)} scans" if matches else "no scan"
             raise UserError(
-                f"{path}, line {number}: '{names[0][:80]}' names {found} below the root. Write a "
+                f"{path}, line {number}: '{names[0][:80]}' names {named} below the root. Write a "
                 f"scan's path, or its id, such as {refs[0].id}."
             )
     return scans

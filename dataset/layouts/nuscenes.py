@@ -25,7 +25,7 @@ SUBMISSION_META = {
     "use_radar": False,
     "use_map": False,
 }
-STRETCH = 2**22  # characters
+BLOCK = 2**22  # characters
 
 
 def _table(folder: Path, name: str) -> Iterator[dict[str, Any]]:
@@ -33,8 +33,8 @@ def _table(folder: Path, name: str) -> Iterator[dict[str, Any]]:
     path = folder / f"{name}.json"
     with reading(path), path.open(encoding="utf-8-sig") as file:
         text = ""
-        while stretch := file.read(max(STRETCH, len(text))):
-            text += stretch
+        while block := file.read(max(BLOCK, len(text))):
+            text += block
             end = text.rfind("},") + 1
             try:
                 rows = json.loads(text[:end] + "]")

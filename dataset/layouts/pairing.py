@@ -102,9 +102,10 @@ def shared_file(label: Path, scans: Sequence[Path]) -> str:
 
 
 def in_label_folder(refs: Sequence[ScanRef], name: str, moved: bool) -> list[ScanRef]:
-    """Return `refs` without any files of the label folders `name`. If `moved`, those label them.
+    """Apply `train_label_folder`: drop the `refs` that are themselves files of a folder `name`.
 
-    Such a folder takes the place of a folder `labels` or else of the one that holds the labels.
+    If `moved`, the other scans take their labels from that folder. It stands in the place of a
+    folder `labels`, or else of the one that holds the usual labels.
     """
 
     @cache
@@ -140,15 +141,15 @@ class Pairing:
         self._claims, self._owners = cache(self._find_claims), cache(self._find_owners)
 
     def labels_of(self, scan: Path) -> list[Path]:
-        """Return the scan's label files, the nearest first, or else the one that it lacks."""
-        found: list[Path] = []
+        """Return the scan's label files, the nearest first, or else the path for one."""
+        labels: list[Path] = []
         for place in self.places(scan.parent):
             for name in self._claims(scan.parent, place).get(scan.name, ()):
                 # A scan that has labels of its own leaves a further file to its other owner.
-                if not found or len(self._owners(place)[name]) == 1:
-                    found.append(place / name)
-        if found:
-            return found
+                if not labels or len(self._owners(place)[name]) == 1:
+                    labels.append(place / name)
+        if labels:
+            return labels
         places = filter(self._is_label_folder, self.places(scan.parent))
         usual = self.label_root / scan.parent.relative_to(self.root)
         if self.scan_folders == scan.parent.name:
@@ -156,7 +157,7 @@ class Pairing:
         return [next(places, usual) / f"{stem_of(scan.name)}.label"]
 
     def problems(self, scans: Sequence[Path], below: Iterable[Path] = ()) -> Iterator[str]:
-        """Name each label file that has no scan or two: of `scans`, and of the folders `below`."""
+        """Yield a message on each label file, by `scans` or `below`, with no scan or two."""
         wanted = set(scans)
         places = [
             place for folder in {scan.parent for scan in scans} for place in self.places(folder)

@@ -60,7 +60,7 @@ def nanoseconds_of(ref: ScanRef) -> int | None:
 
 
 def _gap(moments: Sequence[Moment]) -> float:
-    """Return the seconds that must lie between two splits of these frames, of one timeline."""
+    """Return the least time in seconds between a training and a validation frame of a recording."""
     share = GAP_SHARE if moments[0].timeline is None else GAP_SHARE_OF_NUMBERS
     length = float(np.ptp([moment.seconds for moment in moments]))
     # A frame that is just the gap away is a neighbour, however the times are rounded.
@@ -91,7 +91,7 @@ def hold_out(groups: list[str]) -> dict[str, list[str]]:
 
 
 def split_folder(file: Path) -> tuple[str, str] | None:
-    """Return the split and the folder if a folder in the file's path is named like a split."""
+    """Return the split and the path of a folder such as `val` above the file, or else None."""
     for depth, part in enumerate(file.parts[:-1], 1):
         for split, names in SPLIT_NAMES.items():
             if part.lower() in names:
@@ -115,8 +115,8 @@ def split_of_files(files: list[Path], unlabelled: Sequence[Path] = ()) -> dict[s
     named: dict[str, list[str]] = {}
     training = []
     for file in files:
-        if found := split_folder(file):
-            split, folder = found
+        if split_and_folder := split_folder(file):
+            split, folder = split_and_folder
             if folder not in named.setdefault(split, []):
                 named[split].append(folder)
             if split == "train":

@@ -1,4 +1,4 @@
-"""Holding the motion between two scans against their clouds, and searching for it.
+"""Verifying the motion between two scans by their clouds, and searching for it.
 
 The ground fits any motion along it, so only what stands on the ground has a say.
 """
@@ -22,12 +22,15 @@ SAME_SURFACE = 0.35
 PLAN_PIXEL, PLAN_SIDE = 0.3, 256
 SEARCH_PIXEL, SEARCH_SIDE, SEARCH_DEGREES = 0.6, 144, 2
 MAX_STEP = 20
-MIN_FOUND, MIN_PEAK = 0.2, 0.9
+MIN_MATCHED, MIN_PEAK = 0.2, 0.9
 PASSABLE_AGREEMENT, MIN_AGREEMENT, PLAIN_AGREEMENT = 0.65, 0.75, 0.9
 
 
 class Landmarks:
-    """Some of a scan's levelled points (3, N), and those of them that stand above the ground."""
+    """The points of a scan that stand above its ground, by which a motion can be verified.
+
+    It is made of a sample (3, N) of the scan's levelled points.
+    """
 
     def __init__(self, xyz: np.ndarray) -> None:
         self.points = xyz
@@ -46,56 +49,66 @@ class Landmarks:
     def _tree(self) -> "scipy.spatial.KDTree":
         return scipy.spatial.KDTree(self.xyz.T, balanced_tree=False, compact_nodes=False)
 
-    def verdicts(self, other: "Landmarks", step: np.ndarray) -> np.ndarray:
-        """Return the shares (2,) of the other's landmarks that are found, and in free space."""
+    def overlap(self, other: "Landmarks", step: np.ndarray) -> np.ndarray:
+        """Move the `other` scan's landmarks by `step` (4, 4), and compare them with this scan.
+
+        Return the shares (2,) that meet one of its landmarks, and that lie in its free space.
+        """
         probes = moved(step, other.xyz[:, :: max(1, other.xyz.shape[1] // PROBES)])
-        found = self._tree.query(probes.T, distance_upper_bound=SAME_SURFACE)[0] < np.inf
-        return np.array([found.mean(), (self.free_space.holds(probes) & ~found).mean()])
+        matched = self._tree.query(probes.T, distance_upper_bound=SAME_SURFACE)[0] < np.inf
+        return np.array([matched.mean(), (self.free_space.holds(probes) & ~matched).mean()])
 
 
 class Fit(NamedTuple):
-    """How well two scans' landmarks fit. Right steps in dense traffic have 0.5, 0.06 and 1."""
+    """How well the landmarks of two scans coincide under a motion.
 
-    found: float = 0  # the share of them that the other scan has too
+    A correct motion in dense traffic typically gives matched=0.5, free=0.06 and peak=1.
+    """
+
+    matched: float = 0  # the share of them that the other scan has too
     free: float = 0  # the share that the other scan has seen through
-    peak: float = 0  # their correlation from above, against that of the best shift
+    peak: float = 0  # their correlation from above, as a share of that of the best shift
 
     @property
     def agreement(self) -> float:
-        return self.found / max(self.found + self.free, 1e-9)
+        return self.matched / max(self.matched + self.free, 1e-9)
 
     @property
     def holds(self) -> bool:
-        return self.found >= MIN_FOUND and self.agreement >= MIN_AGREEMENT and self.peak >= MIN_PEAK
+        return (
+            self.matched >= MIN_MATCHED
+            and self.agreement >= MIN_AGREEMENT
+            and self.peak >= MIN_PEAK
+        )
 
     @property
     def is_plain(self) -> bool:
-        """Tell whether the fit is too good for the step to be a few degrees or decimetres off."""
+        """Tell whether the scans agree so well that no better motion needs to be searched for."""
         return self.holds and self.agreement >= PLAIN_AGREEMENT
 
     @property
     def is_passable(self) -> bool:
-        """Tell whether the fit will do for a step that a second method has found too."""
-        return self.found >= MIN_FOUND and self.agreement >= PASSABLE_AGREEMENT
+        """Tell whether the fit passes the lower bar for a motion that two methods agree on."""
+        return self.matched >= MIN_MATCHED and self.agreement >= PASSABLE_AGREEMENT
 
     @property
     def is_telling(self) -> bool:
         """Tell whether the scans see enough of the same space to confirm or contradict a step."""
-        return self.found + self.free >= MIN_FOUND / MIN_AGREEMENT
+        return self.matched + self.free >= MIN_MATCHED / MIN_AGREEMENT
 
 
 def fit_of(before: Landmarks, after: Landmarks, step: np.ndarray) -> Fit:
     """Measure how well the transform `step` (4, 4) lays the scan `after` onto the scan `before`."""
     if before.are_few or after.are_few:
         return Fit()
-    found, free = (before.verdicts(after, step) + after.verdicts(before, np.linalg.inv(step))) / 2
+    matched, free = (before.overlap(after, step) + after.overlap(before, np.linalg.inv(step))) / 2
     plans = [_plan(xyz, PLAN_PIXEL, PLAN_SIDE) for xyz in (before.xyz, moved(step, after.xyz))]
     correlation = scipy.fft.irfft2(plans[0] * plans[1].conj())
-    return Fit(found, free, correlation[0, 0] / max(correlation.max(), 1e-6))
+    return Fit(matched, free, correlation[0, 0] / max(correlation.max(), 1e-6))
 
 
 def is_open_ground(before: Landmarks, after: Landmarks, step: np.ndarray) -> bool:
-    """Tell whether two scans show too little to judge `step` by, and their ground allows it."""
+    """Tell whether both scans show only ground, and the motion `step` (4, 4) keeps it aligned."""
     if not (before.are_few and after.are_few):
         return False
     if min(before.points.shape[1], after.points.shape[1]) < MIN_LANDMARKS:
@@ -105,7 +118,7 @@ def is_open_ground(before: Landmarks, after: Landmarks, step: np.ndarray) -> boo
 
 
 def _plan(xyz: np.ndarray, pixel: float, side: int) -> np.ndarray:
-    """Return the spectrum of the points' view from above. Walls count more than bushes in it."""
+    """Return the Fourier transform of an image that counts the points (3, n) from above."""
     rows, columns = np.floor(xyz[:2] / pixel + side / 2).astype(int)
     inside = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < side)
     counts = np.bincount((rows * side + columns)[inside], minlength=side * side)
@@ -113,7 +126,7 @@ def _plan(xyz: np.ndarray, pixel: float, side: int) -> np.ndarray:
 
 
 def searched_step(before: Landmarks, after: Landmarks) -> np.ndarray:
-    """Return the level motion (4, 4) that fits best, of all turns and shifts up to `MAX_STEP`."""
+    """Search all turns about z and all shifts for the motion (4, 4) that aligns two scans best."""
     shifts = np.fft.fftfreq(SEARCH_SIDE) * SEARCH_SIDE * SEARCH_PIXEL
     allowed = np.hypot(shifts[:, None], shifts) <= MAX_STEP
     plan = _plan(before.xyz, SEARCH_PIXEL, SEARCH_SIDE)

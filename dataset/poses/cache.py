@@ -32,13 +32,13 @@ def cache_folder() -> Path:
 
 
 def cache_file(refs: Sequence[ScanRef], reader: Reader) -> Path:
-    """Return the file for the steps between these scans, as `reader` turns them into clouds."""
+    """Return the path of the cache file for these scans, and for the sensor keys of `reader`."""
     key = digest_of(refs, reader) + reader.sensor.model_dump_json(include=CLOUD_KEYS)
     return cache_folder() / f"{outputs.digest(key.encode())[:24]}.npz"
 
 
 def load_steps(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return what `save_steps` was given, or None if the file is missing or damaged."""
+    """Read a cache file's motions (n, 4, 4) and verdicts (n,); None if it is missing or damaged."""
     try:
         with reading(path), np.load(io.BytesIO(path.read_bytes())) as stored:
             return stored["motions"], stored["holds"]

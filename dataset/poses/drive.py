@@ -1,4 +1,4 @@
-"""Scans in the order of their recording, with poses that have been held against their clouds."""
+"""Scans in the order of their recording, with poses that their clouds have verified."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,13 +23,17 @@ SAMPLE_CLOUDS = 16
 
 @dataclass(frozen=True)
 class Drive:
-    """n frames of one or more recordings, cut into segments within which the poses hold."""
+    """The n frames of one or more recordings, with their poses.
+
+    The drive is cut into segments wherever a step could not be verified. Poses compare only within
+    one segment.
+    """
 
     refs: list[ScanRef]
     reader: Reader
     levelling: Levelling
     poses: np.ndarray  # (n, 4, 4): of the levelled points, in their segment's first frame
-    segment: np.ndarray  # (n,): each frame's number of its segment, which never falls
+    segment: np.ndarray  # (n,): each frame's segment, counted from 0 along the drive
     cuts: list[int]  # the frames that a failed step leads to
     estimated: dict[str, str]  # for each recording whose poses were estimated, a TUM file by name
 
@@ -39,7 +43,7 @@ class Drive:
 
     @cached_property
     def places(self) -> np.ndarray:
-        """The middles (n, 3) of what the frames see, in their segments' coordinates."""
+        """The centre (n, 3) of each frame's points, in the coordinates of its segment."""
         return self.levelling.places(self.poses)
 
     @cached_property
@@ -55,7 +59,7 @@ class Drive:
         return outputs.digest(digest_of(self.refs, self.reader).encode() + millimetres)[:16]
 
     def around(self, index: int, frames: int) -> range:
-        """Return the frames of one segment that are at most so many `frames` from frame `index`."""
+        """Return the indices that lie within so many `frames` of frame `index`, in its segment."""
         first, end = np.searchsorted(self.segment, self.segment[index] + np.arange(2))
         return range(max(first, index - frames), min(end, index + frames + 1))
 
@@ -79,11 +83,13 @@ class Drive:
 
 
 def recordings_of(refs: Sequence[ScanRef]) -> list[list[ScanRef]]:
-    """Group scans by their folders or bags. Those that are named by their times follow those."""
-    recordings = [list(own) for _, own in groupby(refs, lambda ref: PurePosixPath(ref.id).parent)]
-    for own in recordings:
-        if all(moment_of(name_of(ref)).timeline is None for ref in own):
-            own.sort(key=lambda ref: moment_of(name_of(ref)).seconds)
+    """Group scans by their folders or bags, and sort a group by time if its names are times."""
+    recordings = [
+        list(scans) for _, scans in groupby(refs, lambda ref: PurePosixPath(ref.id).parent)
+    ]
+    for scans in recordings:
+        if all(moment_of(name_of(ref)).timeline is None for ref in scans):
+            scans.sort(key=lambda ref: moment_of(name_of(ref)).seconds)
     return recordings
 
 

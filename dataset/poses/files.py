@@ -110,7 +110,7 @@ class PoseFile:
 
 
 def _places_in_folder(refs: Sequence[ScanRef], count: int) -> list[int] | None:
-    """Return the scans' positions among all of their folder, if that holds `count` scans."""
+    """Return each scan's index among all scans of its folder, or None unless those are `count`."""
     paths = [ref.scan for ref in refs if isinstance(ref, FileScan)]
     if len(paths) != len(refs) or len({path.parent for path in paths}) != 1:
         return None
@@ -152,14 +152,14 @@ def _calibration(path: Path) -> np.ndarray:
     with reading(path):
         lines = decoded(path.read_bytes()).splitlines() if path.is_file() else []
     for number, line in enumerate(lines, 1):
-        if found := re.match(r"\s*Tr(_velo_to_cam)?\b[\s:=,;]*(.*)", line, re.I):
-            cells = re.split(r"[\s,;]+", found[2].strip(" \t,;"))
-            if len(cells) not in KITTI_COLUMNS:
+        if match := re.match(r"\s*Tr(_velo_to_cam)?\b[\s:=,;]*(.*)", line, re.I):
+            numbers = re.split(r"[\s,;]+", match[2].strip(" \t,;"))
+            if len(numbers) not in KITTI_COLUMNS:
                 raise UserError(
-                    f"{path}, line {number}: Tr needs 12 numbers, and has {len(cells)}."
+                    f"{path}, line {number}: Tr needs 12 numbers, and has {len(numbers)}."
                 )
             with reading(path):
-                return _rigid(np.array([cells], float), path, [number])[0]
+                return _rigid(np.array([numbers], float), path, [number])[0]
     return np.eye(4)
 
 

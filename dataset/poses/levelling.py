@@ -26,7 +26,7 @@ MAX_ENLARGEMENT = 2.5
 
 @dataclass(frozen=True)
 class Levelling:
-    """How a drive's clouds and poses are turned and enlarged, as transforms (4, 4)."""
+    """The transforms (4, 4) that turn a drive's clouds upright, and enlarge a small scene."""
 
     of_clouds: np.ndarray  # from the network's frame
     of_files: np.ndarray  # from the frame of the scans' files, in metres
@@ -62,25 +62,25 @@ class Levelling:
         return xyz if np.array_equal(self.of_clouds, np.eye(4)) else moved(self.of_clouds, xyz)
 
     def sample(self, scan: Scan, sensor: Sensor, source: object) -> np.ndarray:
-        """Return a scan's valid points (3, n), levelled; of a dense one about `SAMPLE_POINTS`."""
+        """Return a scan's valid points (3, n), levelled, and thinned out if the scan is dense."""
         only_xyz = sensor.model_copy(update={"rows": "angle", "features": ["range"]})
         xyz = self.points(to_cloud(Scan(scan.xyz), only_xyz, source))
         if xyz.shape[1] <= 1.5 * SAMPLE_POINTS:
             return xyz
         # Far points are kept first, since they are sparse already. Taking every nth point could
         # leave out whole beams.
-        luck = np.random.default_rng(0).random(xyz.shape[1], np.float32)
-        cost = luck / (np.abs(xyz[0]) + np.abs(xyz[1]) + 1)
+        noise = np.random.default_rng(0).random(xyz.shape[1], np.float32)
+        cost = noise / (np.abs(xyz[0]) + np.abs(xyz[1]) + 1)
         return xyz.compress(cost < np.partition(cost, SAMPLE_POINTS)[SAMPLE_POINTS], 1)
 
     def places(self, poses: np.ndarray) -> np.ndarray:
-        """Return the middles (n, 3) of what is seen from the levelled poses (n, 4, 4)."""
+        """Return each scan's centre (n, 3) in the world, given the levelled poses (n, 4, 4)."""
         return poses[:, :3] @ [*self.middle, 1]
 
     def levelled(self, poses: np.ndarray) -> np.ndarray:
-        """Turn poses (n, 4, 4) of the scans' files into those of the levelled points."""
+        """Convert poses (n, 4, 4) from the coordinates of the scans' files to the levelled ones."""
         return self.of_files @ poses @ np.linalg.inv(self.of_files)
 
     def in_files(self, poses: np.ndarray) -> np.ndarray:
-        """Turn poses (n, 4, 4) of the levelled points into those of the scans' files."""
+        """Convert poses (n, 4, 4) from the levelled coordinates to those of the scans' files."""
         return np.linalg.inv(self.of_files) @ poses @ self.of_files

@@ -48,28 +48,29 @@ def is_estimate(poses: Path) -> bool:
 
 
 def read_recordings(refs: Sequence[ScanRef], poses: Path | None, every: int = 1) -> list[Recording]:
-    """Group the scans, give them the poses that --poses names, and keep every so many.
+    """Group the scans by recording, read their poses from a file, and keep each `every`th scan.
 
-    That is one file for all scans, or else a name that is looked up beside each recording.
+    `poses` is one file for all scans, or a name that is looked up beside each recording. With None
+    or `estimate`, the recordings get no poses.
     """
     groups = recordings_of(refs)
     firsts = np.cumsum([0, *map(len, groups[:-1])])
     if poses is None or is_estimate(poses):
-        whole = [Recording(own) for own in groups]
+        whole = [Recording(group) for group in groups]
     elif poses.exists() or poses.name != str(poses):
-        of_all = PoseFile.read(poses).of_scans([ref for own in groups for ref in own])
+        of_all = PoseFile.read(poses).of_scans([ref for group in groups for ref in group])
         parts = np.split(of_all, firsts[1:])
-        whole = [Recording(own, poses, part) for own, part in zip(groups, parts, strict=True)]
+        whole = [Recording(group, poses, part) for group, part in zip(groups, parts, strict=True)]
     else:
-        files = [PoseFile.read(_beside(own[0], poses)) for own in groups]
-        whole = [
-            Recording(own, f.path, f.of_scans(own)) for own, f in zip(groups, files, strict=True)
-        ]
+        whole = []
+        for group in groups:
+            file = PoseFile.read(_beside(group[0], poses))
+            whole.append(Recording(group, file.path, file.of_scans(group)))
     thinned = (
-        own.part(slice(-first % every, None, every))
-        for own, first in zip(whole, firsts, strict=True)
+        recording.part(slice(-first % every, None, every))
+        for recording, first in zip(whole, firsts, strict=True)
     )
-    return [own for own in thinned if own.refs]
+    return [recording for recording in thinned if recording.refs]
 
 
 def _beside(ref: ScanRef, name: Path) -> Path:
@@ -82,22 +83,29 @@ def _beside(ref: ScanRef, name: Path) -> Path:
 def open_drive(
     refs: Sequence[ScanRef], reader: Reader, poses: Path | None, every: int = 1
 ) -> Drive:
-    """Find the poses of every so many scans by the value of --poses, and cut where they fail."""
+    """Return each `every`th scan as a drive, with poses from the file `poses` or else estimated.
+
+    The drive is cut, with a warning, at each step that the clouds do not confirm.
+    """
     recordings = read_recordings(refs, poses, every)
-    in_order = [ref for own in recordings for ref in own.refs]
+    in_order = [ref for recording in recordings for ref in recording.refs]
     locator = Locator(reader, Levelling.measure(in_order, reader))
-    for own in recordings:
-        locator.refuse_other_poses(own)
+    for recording in recordings:
+        locator.refuse_other_poses(recording)
 
     steps: list[Step | None] = []  # to each frame; None to the first of a recording
     estimated = {}
-    for own in recordings:
-        own_steps = locator.given_steps(own) if own.path else locator.estimated_steps(own.refs)
-        steps += [None, *own_steps]
-        if not own.path and own_steps:
-            folder = PurePosixPath(own.refs[0].id).parent if recordings[1:] else PurePosixPath()
-            in_files = locator.levelling.in_files(_chained([None, *own_steps]))
-            estimated[str(folder / POSE_FILE)] = as_tum(own.refs, in_files)
+    for recording in recordings:
+        added = (
+            locator.given_steps(recording) if recording.path else locator.estimated_steps(recording)
+        )
+        steps += [None, *added]
+        if not recording.path and added:
+            folder = (
+                PurePosixPath(recording.refs[0].id).parent if recordings[1:] else PurePosixPath()
+            )
+            in_files = locator.levelling.in_files(_chained([None, *added]))
+            estimated[str(folder / POSE_FILE)] = as_tum(recording.refs, in_files)
 
     begins = np.array([not (step and step.holds) for step in steps])
     segment, chain = begins.cumsum() - 1, _chained(steps)
@@ -120,7 +128,7 @@ def has_saved_poses(refs: Sequence[ScanRef], reader: Reader, every: int = 1) -> 
 
 
 def _chained(steps: Sequence[Step | None]) -> np.ndarray:
-    """Return the poses (n, 4, 4) that n steps lead to. A cut shows as a leap of `CUT_LEAP`."""
+    """Chain n steps into poses (n, 4, 4). A failed step becomes a jump of `CUT_LEAP` metres."""
     poses = [np.eye(4)]
     for step in steps:
         poses.append(poses[-1] @ step.motion if step and step.holds else poses[-1].copy())
@@ -152,15 +160,14 @@ class Locator:
             return Landmarks(np.zeros((3, 0), np.float32))
 
     def refuse_other_poses(self, recording: Recording, least: int = 1) -> None:
-        """Try the given poses on a few pairs of scans. Refuse them if most fail, and `least`."""
+        """Verify a pose file on a few pairs of scans. Refuse it if most (`least` or more) fail."""
         if recording.poses is None:
             return
         poses, pairs = self.levelling.levelled(recording.poses), []
         for first, position in enumerate(poses[:, :3, 3]):
             later = poses[first + 1 : first + 1 + TRIED_FRAMES, :3, 3]
-            if len(
-                near := np.flatnonzero(np.linalg.norm(later - position, axis=1) <= TRIED_METRES)
-            ):
+            near = np.flatnonzero(np.linalg.norm(later - position, axis=1) <= TRIED_METRES)
+            if len(near):
                 pairs.append((first, first + 1 + near[-1]))
         failed = []
         for first, last in spread(pairs, TRIED_PAIRS):
@@ -173,24 +180,23 @@ class Locator:
             raise _for_other_scans(recording.path, finding)
 
     def given_steps(self, recording: Recording) -> list[Step]:
-        """Return the steps of the given poses. A few wrong ones are replaced, and many refused."""
+        """Verify each step of a pose file, and estimate wrong ones. Refuse a file with too many."""
         assert recording.poses is not None
         refs, path = recording.refs, recording.path
         steps = self._steps(refs, self.levelling.levelled(recording.poses))
         replaced = [ref.id for ref, step in zip(refs[1:], steps, strict=True) if step.recovered]
         # Across a long step, the clouds may have nothing in common although the poses are right.
         short = (step for step in steps if np.linalg.norm(step.motion[:3, 3]) <= SHORT_STEP)
-        if (wrong := len(replaced) + sum(not step.holds for step in short)) > max(
-            2, len(steps) / 2
-        ):
+        wrong = len(replaced) + sum(not step.holds for step in short)
+        if wrong > max(2, len(steps) / 2):
             raise _for_other_scans(path, f"the clouds contradict {wrong:,} of {len(steps):,} steps")
         if replaced:
             warn(f"the clouds contradict {path}, so the steps to {listed(replaced)} are estimated")
         return steps
 
-    def estimated_steps(self, refs: list[ScanRef]) -> list[Step]:
-        """Return the steps that are saved for these scans, or else estimate and save them."""
-        if len(refs) < 2:
+    def estimated_steps(self, recording: Recording) -> list[Step]:
+        """Return the steps between a recording's scans from the cache, or estimate them."""
+        if len(refs := recording.refs) < 2:
             return []
         path = cache_file(refs, self.reader)
         if (steps := load_steps(path)) is None:

@@ -67,11 +67,15 @@ class Step(NamedTuple):
     recovered: bool = False  # it stands in for the one that was given or first estimated
 
 
-def checked_steps(scans: Iterable[Landmarks], given: np.ndarray | None) -> Iterator[Step]:
-    """Yield the step between each two scans, by the poses `given` (n, 4, 4) or by odometry."""
+def checked_steps(scans: Iterable[Landmarks], poses: np.ndarray | None) -> Iterator[Step]:
+    """Yield the verified motion between each two consecutive scans.
+
+    It comes from the `poses` (n, 4, 4), or without those from odometry. A doubtful one is searched
+    for anew.
+    """
     odometry, can_recover = None, has_kiss_icp()
     for index, (before, after) in enumerate(pairwise(scans)):
-        motion = None if given is None else np.linalg.inv(given[index]) @ given[index + 1]
+        motion = None if poses is None else np.linalg.inv(poses[index]) @ poses[index + 1]
         if before.are_few or after.are_few:
             holds = motion is not None and is_open_ground(before, after, motion)
             step, odometry = Step(np.eye(4) if motion is None else motion, holds), None

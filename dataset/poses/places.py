@@ -26,7 +26,7 @@ MAX_TRIED_CENTRES = 200
 
 @dataclass(frozen=True)
 class Places:
-    """The middles of what n scans see. Only those of one world have coordinates that compare."""
+    """Where each of n scans was taken. Coordinates compare only among scans of one `world`."""
 
     refs: list[ScanRef]
     xyz: np.ndarray  # (n, 3)
@@ -38,38 +38,40 @@ class Places:
 
     @classmethod
     def of_scans(cls, refs: Sequence[ScanRef], reader: Reader, poses: Path) -> Self:
-        """Locate scans by the value of --poses. With a file they may be a few picked frames."""
+        """Find where the scans were taken, from the pose file `poses` or by estimation."""
         if is_estimate(poses):
             return cls.of_drive(open_drive(refs, reader, poses))
         recordings = read_recordings(refs, poses)
-        in_order = [ref for own in recordings for ref in own.refs]
+        in_order = [ref for recording in recordings for ref in recording.refs]
         levelling = Levelling.measure(in_order, reader)
-        places, worlds, paths = [], [], [own.path for own in recordings]
-        for own in recordings:
-            assert own.poses is not None
+        places, worlds, paths = [], [], [recording.path for recording in recordings]
+        for recording in recordings:
+            assert recording.poses is not None
             # The few picked frames that are near may be two visits, between which poses drift.
-            Locator(reader, levelling).refuse_other_poses(own, least=3)
-            places.append(levelling.places(levelling.levelled(own.poses)))
+            Locator(reader, levelling).refuse_other_poses(recording, least=3)
+            places.append(levelling.places(levelling.levelled(recording.poses)))
             # A file that begins at the origin has its own. The others may share a map's.
-            has_own_origin = np.abs(own.poses[0, :3, 3]).max() < 1 and paths.count(own.path) == 1
-            worlds += [1 + paths.index(own.path) if has_own_origin else 0] * len(own.refs)
+            is_local = (
+                np.abs(recording.poses[0, :3, 3]).max() < 1 and paths.count(recording.path) == 1
+            )
+            worlds += [1 + paths.index(recording.path) if is_local else 0] * len(recording.refs)
         return cls(in_order, np.concatenate(places), np.array(worlds))
 
     def of(self, refs: Sequence[ScanRef]) -> Self:
         """Return the places of some of the scans, in the order of `refs`."""
         index_of = {ref.origin(): index for index, ref in enumerate(self.refs)}
-        own = [index_of[ref.origin()] for ref in refs]
-        return type(self)(list(refs), self.xyz[own], self.world[own])
+        indices = [index_of[ref.origin()] for ref in refs]
+        return type(self)(list(refs), self.xyz[indices], self.world[indices])
 
     @cached_property
     def points(self) -> np.ndarray:
-        """The places (n, 4), with a further coordinate that keeps the worlds apart."""
+        """The places (n, 4), with a fourth coordinate that puts different worlds far apart."""
         return np.column_stack([self.xyz, self.world * OTHER_WORLD])
 
     @cached_property
     def gap(self) -> float:
         """The distance that must lie between two splits of these scans."""
-        extents = [np.ptp(self.xyz[self.world == own], axis=0) for own in np.unique(self.world)]
+        extents = [np.ptp(self.xyz[self.world == world], axis=0) for world in np.unique(self.world)]
         return min(MIN_DISTANCE, GAP_SHARE * float(np.linalg.norm(extents, axis=1).sum()))
 
     def distances(self, others: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ def mirror_matrix(sensor: Sensor) -> np.ndarray:
 
 
 def _factor(spread: float, rng: np.random.Generator) -> float:
-    """Draw a factor that is as likely to halve as to double."""
+    """Draw a random factor whose logarithm is uniform between -`spread` and `spread`."""
     return math.exp(rng.uniform(-spread, spread)) if spread else 1
 
 

@@ -53,9 +53,9 @@ class Cutout:
         return len(self.classes)
 
     def finer(self, factor: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return enough points (4 + F, m) to fill the pixels at `factor` times the range.
+        """Upsample the object so that it has no holes when seen at `factor` times its range.
 
-        Their classes (m,) are returned with them.
+        Return its points (4 + F, m) and their classes (m,).
         """
         xyz, (width, height) = self.points[:3], self.pixel
         rows, columns = math.ceil(1.5 / factor), math.ceil(1.1 / factor)
@@ -180,7 +180,7 @@ def _stands(heights: np.ndarray) -> bool:
 def _with_their_carriers(
     clusters: list[np.ndarray], points: np.ndarray, heights: np.ndarray
 ) -> list[np.ndarray]:
-    """Append to each cluster above the ground the standing one that carries it, if one does.
+    """Join each floating cluster, such as a sign, with the standing one below it, such as its pole.
 
     A cluster is the indices of some of the `points` (4 + F, n), whose `heights` are (n,).
     """

@@ -48,7 +48,7 @@ class Placed(NamedTuple):
 
     points: np.ndarray  # (4 + F, n), with z upright
     classes: np.ndarray  # (n,)
-    reach: float  # a beam meets the points within this share of the gap to the next beam
+    margin: float  # a beam meets the points within this share of the gap to the next beam
     noise: float  # to be added to its ranges, as a share of them
 
 
@@ -87,7 +87,7 @@ class ObjectBank:
         """Return `cloud` with objects pasted into each of its sectors, whose columns are (S, w)."""
         if not (self.objects and len(sectors)):
             return cloud
-        spots, columns = self._free_ground(cloud, sensor)
+        spots, columns = self._ground_spots(cloud, sensor)
         width, placed = sensor.img_prop.width, []
         for sector in sectors:
             is_inside = np.zeros(width, bool)
@@ -108,8 +108,8 @@ class ObjectBank:
         names = ("points", "valid", "rows", "columns", "classes")
         return Cloud(**{name: joined(name) for name in names})  # type: ignore[arg-type]
 
-    def _free_ground(self, cloud: Cloud, sensor: Sensor) -> tuple[np.ndarray, np.ndarray]:
-        """Return some points (3, n) that lie about as low as the ground, and their columns."""
+    def _ground_spots(self, cloud: Cloud, sensor: Sensor) -> tuple[np.ndarray, np.ndarray]:
+        """Return ground points (3, n) on which objects may stand, and their image columns (n,)."""
         part = part_of(cloud, ground_sample(cloud))
         x, y, z = xyz = levelled(part.points.numpy(), sensor)[:3]
         rows, columns = np.divmod(pixels_in(part, sensor), sensor.img_prop.width)
@@ -118,7 +118,7 @@ class ObjectBank:
         return xyz[:, low], columns[low]
 
     def _placed(self, spots: np.ndarray, rng: np.random.Generator) -> Placed | None:
-        """Draw a class, a range, and an object for it. Stand that on one of the `spots` (3, n)."""
+        """Stand a random object on one of the `spots` (3, n), or return None if none fits."""
         index = self._classes[_drawn(self._chances, rng)]
         nearest, furthest = self._bounds
         wanted = nearest * (furthest / nearest) ** rng.random()
@@ -161,10 +161,10 @@ def _as_seen(
 
     Each loses up to the share `drop` of its points, as the scan may, or that would give it away.
     """
-    points, classes, reaches, noises = zip(*objects, strict=True)
+    points, classes, margins, noises = zip(*objects, strict=True)
     owners = np.arange(len(objects)).repeat(list(map(len, classes)))
     every = levelled(np.hstack(points), sensor, back=True)
-    met, on_beams, rows = _on_beams(every, np.array(reaches, np.float32)[owners], sensor)
+    met, on_beams, rows = _on_beams(every, np.array(margins, np.float32)[owners], sensor)
 
     distance = norm(on_beams)
     valid = (distance >= sensor.min_range) & (distance <= sensor.max_range)
@@ -182,9 +182,9 @@ def _as_seen(
 
 
 def _on_beams(
-    points: np.ndarray, reach: np.ndarray, sensor: Sensor
+    points: np.ndarray, margin: np.ndarray, sensor: Sensor
 ) -> tuple[np.ndarray, Tensor, Tensor]:
-    """Move each of the points (4 + F, n) onto the beam that is within its `reach` (n,), if one is.
+    """Snap points (4 + F, n) onto the nearest beam, if within `margin` (n,) of the beams' spacing.
 
     Return the indices (m,) of those points, their new values (4 + F, m), and their rows (m,).
     """
@@ -192,7 +192,7 @@ def _on_beams(
     level = np.sqrt(points[0] * points[0] + points[1] * points[1])
     slope = points[2] / level
     rows = np.searchsorted(-(slopes[:-1] + slopes[1:]) / 2, -slope)
-    met = np.flatnonzero(np.abs(slope - slopes[rows]) < reach * np.abs(np.gradient(slopes))[rows])
+    met = np.flatnonzero(np.abs(slope - slopes[rows]) < margin * np.abs(np.gradient(slopes))[rows])
     points, rows = points.take(met, 1), rows[met]
     points[2] = level[met] * slopes[rows]
     return met, torch.from_numpy(points), torch.from_numpy(rows).float()

@@ -75,12 +75,12 @@ def cast(
         # Only the columns that can meet the solid's bounding circle are cast.
         spread = np.arcsin(size) + 0.05 if size < 1 else np.pi
         view = np.flatnonzero(np.cos(headings - np.arctan2(y, x)) >= np.cos(spread))
-        found = distances(solid, origin, rays[:, view])
+        ranges = distances(solid, origin, rays[:, view])
         if solid.gaps or solid.depth:
-            found += rng.random(found.shape) * solid.depth
-            found[rng.random(found.shape) < solid.gaps] = np.inf
-        hit[:, view] = np.where(found < nearest[:, view], index, hit[:, view])
-        nearest[:, view] = np.minimum(found, nearest[:, view])
+            ranges += rng.random(ranges.shape) * solid.depth
+            ranges[rng.random(ranges.shape) < solid.gaps] = np.inf
+        hit[:, view] = np.where(ranges < nearest[:, view], index, hit[:, view])
+        nearest[:, view] = np.minimum(ranges, nearest[:, view])
 
     # Returns get lost more often with distance.
     returned = (nearest < MAX_RANGE) & (rng.random(nearest.shape) > 0.02 + nearest / 800)

@@ -121,18 +121,18 @@ class Street:
         uniform = self.rng.uniform
         for x in np.arange(-39.0, 40, 6.5):
             for y in (1.1 - self.lane, self.lane - 1.1):
-                luck, yaw = uniform(), uniform(-6, 6)
-                if luck < 0.3:
+                draw, yaw = uniform(), uniform(-6, 6)
+                if draw < 0.3:
                     length, width, body = uniform(1.8, 2.4), uniform(0.8, 0.95), uniform(0.3, 0.42)
                     self.add("box", (x, y, 0.22 + body), (length, width, body), CAR, yaw=yaw)
                     cabin = (length * uniform(0.6, 0.8), width, uniform(0.55, 0.8))
                     self.add(
                         "ellipsoid", (x - 0.2, y, 2 * body + 0.1), cabin, CAR, yaw=yaw, gaps=0.15
                     )
-                elif self.hard and luck < 0.35:
+                elif self.hard and draw < 0.35:
                     half = (uniform(2.2, 3.1), uniform(0.95, 1.1), uniform(0.85, 1.4))
                     self.add("box", (x, y, 0.4 + half[2]), half, TRUCK, yaw=yaw)
-                elif self.hard and luck < 0.41:
+                elif self.hard and draw < 0.41:
                     self.figure(x, y, 0.15, CYCLIST)
                     self.add("box", (x, y, 0.45), (0.85, 0.05, 0.42), CYCLIST, yaw=yaw, gaps=0.5)
 

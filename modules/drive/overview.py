@@ -70,11 +70,12 @@ class Overview:
         self.drive = drive
         longest = np.argsort(-np.bincount(drive.segment), kind="stable")[:MAX_PANELS]
         self.panels = {
-            int(own): Panel(drive, np.flatnonzero(drive.segment == own)) for own in sorted(longest)
+            int(segment): Panel(drive, np.flatnonzero(drive.segment == segment))
+            for segment in sorted(longest)
         }
 
     def paint(self, ref: ScanRef, cloud: Cloud, colours: np.ndarray, has_label: np.ndarray) -> None:
-        """Add a frame, with its slots' colours (N, 3) and whether they have labels (N,)."""
+        """Draw a frame's points, with their `colours` (N, 3), into its segment's picture."""
         number = self.drive.index_of[ref]
         if panel := self.panels.get(int(self.drive.segment[number])):
             xyz = self.drive.levelling.points(cloud)
@@ -86,7 +87,7 @@ class Overview:
             panel.paint(xy, np.where(has_label[shown], heights[low], -100), colours[shown])
 
     def summary(self, labelled: Collection[ScanRef], proposed: Sequence[int]) -> dict[str, Any]:
-        """Return what the page's template shows of the drive."""
+        """Return the pictures, paths and marks of the drive, as the HTML template takes them."""
         drive = self.drive
         kinds = dict.fromkeys([*drive.cuts, *(cut - 1 for cut in drive.cuts)], "cut")
         marks = [

@@ -41,16 +41,16 @@ def propagate(
     if model and data:
         raise UserError("-d names the classes where there is no model. Leave it out.")
     saved = open_model(model) if model else None
-    refs = [ref for own in recordings_of(loose_scans([place], topic)) for ref in own]
-    own = saved.configured(options.overrides) if saved else surveyed(refs, options)
-    Reader(own).preflight(refs)
-    truth = labels_in(labelled, own, options)
-    config = with_classes(own, truth, ignore, data, of_model=bool(saved))
+    refs = [ref for scans in recordings_of(loose_scans([place], topic)) for ref in scans]
+    base_config = saved.configured(options.overrides) if saved else surveyed(refs, options)
+    Reader(base_config).preflight(refs)
+    truth = labels_in(labelled, base_config, options)
+    config = with_classes(base_config, truth, ignore, data, of_model=bool(saved))
     sources = Sources.find(truth, refs, config, labelled, place)
     reader = sources.reader
 
     with advising_on_memory(LESS_IN_LABELLING):
-        labeller = options.load(saved, own, warn) if saved else None
+        labeller = options.load(saved, base_config, warn) if saved else None
         if labeller:
             labeller.prepare(["confidence"])
         drive = open_drive(refs, reader, poses)
@@ -81,7 +81,7 @@ def propagate(
 def _predictor(
     propagation: Propagation, sources: Sources, labeller: Labeller | None, folder: Path
 ) -> Predictor:
-    """Describe the propagation for its record, which then refuses other labelled frames."""
+    """Wrap the propagation as a `Predictor`, whose settings change with the labelled frames."""
     drive, frames = propagation.drive, counted(len(sources.scans), "labelled frame")
     alone = labeller.predictor(["confidence"]) if labeller else None
     settings = (alone.settings if alone else {"width": None, "precision": None}) | {

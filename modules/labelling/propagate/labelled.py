@@ -30,16 +30,18 @@ from rangeseg.modules.setup.init.new_scans import scans_of
 from rangeseg.modules.setup.init.propose import Draft, find_labels
 
 # Of a model's keys, these say where its own labels are. Those of --labelled are found anew.
-FOUND_ANEW = {"label_type": "uint32"} | dict.fromkeys(
+LABEL_KEYS = {"label_type": "uint32"} | dict.fromkeys(
     ("label_field", "label_root", "train_label_root", "train_label_folder", "topic")
 )
 
 
 def surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:
-    """Return a configuration that knows these scans' empty slots, and a range view to draw."""
+    """Measure the sensor on these scans, and return a configuration for use without a model."""
     config = plain_config(refs, options.overrides)
-    found = survey(sample_scans(refs, config.sensor), config.sensor).keys
-    wanted = {key: found[key] for key in found.keys() - {"rows", "rings", "beams", "ring_field"}}
+    measured = survey(sample_scans(refs, config.sensor), config.sensor).keys
+    wanted = {
+        key: measured[key] for key in measured.keys() - {"rows", "rings", "beams", "ring_field"}
+    }
     return config.changed({"dataset.sensor": wanted}).changed(options.overrides)
 
 
@@ -49,7 +51,7 @@ def labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
         raise UserError(f"--labelled takes a folder of labelled scans, and {folder} is a bag.")
     start = config.changed(ONLY_XYZ).plain()
     sensor = start["arch"]["dataset"]["sensor"]
-    data = {key: value for key, value in start["data"].items() if key != "split"} | FOUND_ANEW
+    data = {key: value for key, value in start["data"].items() if key != "split"} | LABEL_KEYS
     draft = Draft(folder, options.overrides, start["arch"], sensor, data | discover_layout(folder))
     scans = scans_of(draft.config(), ("train", "valid"))
     draft.sensor |= scan_keys(scans, draft.config().sensor)
@@ -59,7 +61,7 @@ def labels_in(folder: Path, config: Config, options: LabellerOptions) -> Truth:
 def with_classes(
     config: Config, truth: Truth, ignore: Sequence[int], data: str | None, *, of_model: bool
 ) -> Config:
-    """Return `config` with the model's or the data file's classes, and one for each further id."""
+    """Return `config` with the model's or the data file's classes, plus one for each new id."""
     if data:
         config = config.with_data(classes=load_config(None, data).data.classes, content={})
     elif not of_model:
@@ -80,7 +82,7 @@ def with_classes(
 
 @dataclass(frozen=True)
 class Sources:
-    """The labelled scans that are frames of the drive, by those frames' numbers."""
+    """The labelled scans from which `propagate` starts, by their frames' numbers in the drive."""
 
     scans: dict[int, ScanRef]
     truth: Truth
@@ -102,16 +104,16 @@ class Sources:
         if not true:
             cause = truth.on_predictions() or next(iter(truth.missing()), "its ids are ignored.")
             raise UserError(f"no scan in {folder} has labels: {cause}")
-        found = find_frames(true, truth.reader, frames, reader)
-        if not found:
+        frame_of = find_frames(true, truth.reader, frames, reader)
+        if not frame_of:
             raise UserError(
                 f"no labelled scan in {folder} is a frame of {drive}: {true[0].source} has other "
                 "points than all of them. Label frames that `suggest` or `extract` took from it."
             )
-        if others := [ref.id for ref in true if ref not in found]:
+        if others := [ref.id for ref in true if ref not in frame_of]:
             warn(f"these labelled scans are no frames of {drive}: {listed(others)}")
-        sources = cls({number: ref for ref, number in found.items()}, truth, frames, config)
-        for ref, number in found.items():
+        sources = cls({number: ref for ref, number in frame_of.items()}, truth, frames, config)
+        for ref, number in frame_of.items():
             if sources.scans[number] != ref and not np.array_equal(
                 sources.classes_of(number), replace(sources, scans={number: ref}).classes_of(number)
             ):
@@ -139,7 +141,9 @@ class Sources:
         )
 
     def true_keys(self) -> set[str]:
-        """Return the keys under which predictions that equal these labels would be marked."""
+        """Return the provenance keys of the true labels, which no prediction may mark."""
         return {
-            provenance.key_of(own.counts) for own in self.truth.labels.values() if not own.predicted
+            provenance.key_of(labels.counts)
+            for labels in self.truth.labels.values()
+            if not labels.predicted
         }
