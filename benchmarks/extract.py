@@ -11,8 +11,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 
+import numpy as np
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
@@ -52,13 +52,13 @@ def write_bag(kind: str, folder: Path, sample: Path, size: float) -> Path:
     return path
 
 
-def timed(*arguments: object) -> tuple[float, float]:
-    """The CPU seconds and the peak memory in MB of a Python command."""
+def timed(*arguments: object) -> tuple[float, float, float]:
+    """The seconds, the CPU seconds and the peak memory in MB of a Python command."""
     os.sync()  # or it would wait for what the last one has written
-    line = ["/usr/bin/time", "-f", "%U %S %M", sys.executable, *map(str, arguments)]
+    line = ["/usr/bin/time", "-f", "%e %U %S %M", sys.executable, *map(str, arguments)]
     done = subprocess.run(line, cwd=CHECKOUT, capture_output=True, text=True, check=True)
-    user, system, kilobytes = map(float, done.stderr.split()[-3:])
-    return user + system, kilobytes * 1024 / 1e6
+    wall, user, system, kilobytes = map(float, done.stderr.split()[-4:])
+    return wall, user + system, kilobytes * 1024 / 1e6
 
 
 def main() -> None:
@@ -73,16 +73,15 @@ def main() -> None:
     for kind in ("ROS 1", "MCAP", "SQLITE3"):
         with tempfile.TemporaryDirectory(dir=flags.folder.resolve()) as name:
             bag = write_bag(kind, Path(name), flags.sample, flags.gigabytes * 1e9)
-            bare, own, memory = [], [], 0.0
+            bare, extract = [], []
             for _ in range(flags.turns):
-                bare.append(timed("-c", BARE_READING, bag)[0])
-                seconds, peak = timed("-m", "rangeseg", "extract", bag, "-o", f"{name}/out")
-                own.append(seconds)
-                memory = max(memory, peak)
+                bare.append(timed("-c", BARE_READING, bag))
+                extract.append(timed("-m", "rangeseg", "extract", bag, "-o", f"{name}/out"))
                 shutil.rmtree(f"{name}/out")
-        figures = (median(bare), median(own), median(own) / median(bare))
+        (bare_wall, bare_cpu, _), (wall, cpu, memory) = np.median([bare, extract], 1)
+        figures = (bare_wall, wall, wall / bare_wall, cpu / bare_cpu)
         rows.append((kind, *(f"{value:.2f}" for value in figures), f"{memory:.0f}"))
-    print(table(("bag", "bare reading, s", "extract, s", "ratio", "peak MB"), rows))
+    print(table(("bag", "bare reading, s", "extract, s", "ratio", "in CPU time", "peak MB"), rows))
 
 
 if __name__ == "__main__":
