@@ -41,10 +41,8 @@ class Truth:
     @classmethod
     def of(cls, reader: Reader, refs: Sequence[ScanRef]) -> "Truth":
         truth = cls(reader, list(refs))
-        results = progress(
-            in_batches(truth._read, refs, min(8, cores())), len(refs), "reading labels"
-        )
-        for ref, labels in zip(refs, results, strict=True):
+        results = in_batches(truth._read, refs, min(8, cores()))
+        for ref, labels in zip(refs, progress(results, len(refs), "reading labels"), strict=True):
             if isinstance(labels, str):
                 truth.faults[ref] = labels
             elif labels:

@@ -43,8 +43,8 @@ class FileScan(ScanRef):
         return read_labels(self.label, self.label_type)
 
     def labels_of(self, scan: Scan, sensor: Sensor, label_field: str | None) -> np.ndarray:
-        """Return the ids (N,) of its one source of labels, and refuse two sources that differ."""
-        by_source = {
+        """Return the scan's ids (N,) from its label files or field, and refuse two that differ."""
+        ids = {  # by the name of their source
             str(path): self._labels_in(path, scan, sensor, label_field)
             for path in self.label_files()
         }
@@ -52,29 +52,22 @@ class FileScan(ScanRef):
         if has_editors_labels(scan.fields):
             name = class_field(scan.fields, label_field, self.source) or ""
         # What rangeseg has proposed in the scan itself gives way to a file with corrections.
-        if name in scan.fields and not (
-            by_source and name == "label" and is_as_proposed(scan.fields)
-        ):
-            in_field = ids_in(scan.fields, name, self.source)
-            by_source[f"the field '{name}' of {self.scan}"] = in_field
-        if not by_source:
+        if name in scan.fields and not (ids and name == "label" and is_as_proposed(scan.fields)):
+            ids[f"the field '{name}' of {self.scan}"] = ids_in(scan.fields, name, self.source)
+        if not ids:
             return super().labels_of(scan, sensor, label_field)
-        if len(by_source) == 1:
-            return next(iter(by_source.values()))
+        if len(ids) == 1:
+            return next(iter(ids.values()))
 
-        first, *others = [
-            source for source, ids in by_source.items() if not is_blank(ids)
-        ] or by_source
+        first, *others = [source for source in ids if not is_blank(ids[source])] or ids
         returns = returns_of(scan.xyz)
         for other in others:
-            if differing := np.count_nonzero(
-                by_source[first][returns] != by_source[other][returns]
-            ):
+            if differing := np.count_nonzero(ids[first][returns] != ids[other][returns]):
                 raise UserError(
                     f"{self.scan} has two sets of labels, which differ at {differing:,} points: "
                     f"{first} and {other}. Keep the right one, and move the other away."
                 )
-        return by_source[first]
+        return ids[first]
 
     def _labels_in(
         self, path: Path, scan: Scan, sensor: Sensor, label_field: str | None

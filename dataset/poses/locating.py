@@ -96,15 +96,14 @@ def open_drive(
     steps: list[Step | None] = []  # to each frame; None to the first of a recording
     estimated = {}
     for recording in recordings:
-        added = (
-            locator.given_steps(recording) if recording.path else locator.estimated_steps(recording)
-        )
-        steps += [None, *added]
-        if not recording.path and added:
-            folder = (
-                PurePosixPath(recording.refs[0].id).parent if recordings[1:] else PurePosixPath()
-            )
-            in_files = locator.levelling.in_files(_chained([None, *added]))
+        if recording.path:
+            steps += [None, *locator.given_steps(recording)]
+            continue
+        its_steps = [None, *locator.estimated_steps(recording.refs)]
+        steps += its_steps
+        if its_steps[1:]:
+            folder = PurePosixPath(recording.refs[0].id if recordings[1:] else ".").parent
+            in_files = locator.levelling.in_files(_chained(its_steps))
             estimated[str(folder / POSE_FILE)] = as_tum(recording.refs, in_files)
 
     begins = np.array([not (step and step.holds) for step in steps])
@@ -194,9 +193,9 @@ class Locator:
             warn(f"the clouds contradict {path}, so the steps to {listed(replaced)} are estimated")
         return steps
 
-    def estimated_steps(self, recording: Recording) -> list[Step]:
+    def estimated_steps(self, refs: list[ScanRef]) -> list[Step]:
         """Return the steps between a recording's scans from the cache, or estimate them."""
-        if len(refs := recording.refs) < 2:
+        if len(refs) < 2:
             return []
         path = cache_file(refs, self.reader)
         if (steps := load_steps(path)) is None:

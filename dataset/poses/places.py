@@ -51,9 +51,8 @@ class Places:
             Locator(reader, levelling).refuse_other_poses(recording, least=3)
             places.append(levelling.places(levelling.levelled(recording.poses)))
             # A file that begins at the origin has its own. The others may share a map's.
-            is_local = (
-                np.abs(recording.poses[0, :3, 3]).max() < 1 and paths.count(recording.path) == 1
-            )
+            at_origin = np.abs(recording.poses[0, :3, 3]).max() < 1
+            is_local = at_origin and paths.count(recording.path) == 1
             worlds += [1 + paths.index(recording.path) if is_local else 0] * len(recording.refs)
         return cls(in_order, np.concatenate(places), np.array(worlds))
 
