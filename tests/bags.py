@@ -2,6 +2,7 @@
 
 import pickle
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -136,9 +137,14 @@ def _definition(kind, header):
     return "\n".join(lines).replace("MSG:", f"{'=' * 80}\nMSG:")
 
 
-def write_ros1(path, messages, compression="none", killed=False):
+@cache
+def _has_rosbag():
     probe = [SYSTEM_PYTHON, "-c", "import rosbag"]
-    if not Path(SYSTEM_PYTHON).exists() or subprocess.run(probe).returncode:
+    return Path(SYSTEM_PYTHON).exists() and not subprocess.run(probe).returncode
+
+
+def write_ros1(path, messages, compression="none", killed=False):
+    if not _has_rosbag():
         pytest.skip("needs Debian's python3-rosbag; run .ci/programs")
     definitions = {kind: _definition(kind, ROS1_HEADER) for kind in DEFINITIONS}
     job = (str(path), compression, killed, definitions, list(messages))

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from rangeseg.common.errors import RunError
 from rangeseg.dataset.sampling.loader import Loader
@@ -28,7 +29,9 @@ def test_a_workers_own_error_keeps_its_cause():
 
 
 @pytest.mark.slow
-def test_a_dead_worker_gives_a_message():
+def test_a_dead_worker_gives_a_message(monkeypatch):
+    # torch waits five seconds for an answer before it looks whether its workers live.
+    monkeypatch.setattr(_MultiProcessingDataLoaderIter._try_get_data, "__defaults__", (0.2,))
     with pytest.raises(RunError, match="worker has died"):
         list(Loader(lambda _: os._exit(1), 1)([0]))
 
