@@ -60,7 +60,6 @@ class JoinedStages(nn.Module):
     traits = Traits(
         keys=("channels", "blocks", "activation", "head_channels", "aux_heads"),
         optimise=True,
-        full_size_activations=True,
     )
     conv_1: nn.Module
     conv_2: nn.Module

@@ -23,8 +23,6 @@ class Traits:
     first_features: tuple[str, ...] = ()
     # From the sensor's features to the names of the channels that its first layer reads.
     input_names: Callable[[Sequence[str]], list[str]] = list
-    # Whether it has activations of the image's full size, by which its memory can be estimated.
-    full_size_activations: bool = False
 
 
 def traits_of(network: object) -> Traits:

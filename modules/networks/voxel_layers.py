@@ -65,10 +65,10 @@ class _OfNeighbours(torch.autograd.Function):
         by_neighbour = kernel.view(NEIGHBOURS, x.shape[1], -1).mT
         opposite = by_neighbour.index_select(0, turned).flatten(0, 1)
         of_x, products = [], []
-        for own, rows in zip(_in_parts(x, x), _in_parts(neighbours, x), strict=True):
+        for part, rows in zip(_in_parts(x, x), _in_parts(neighbours, x), strict=True):
             around = _side_by_side(grad, rows, NEIGHBOURS)
             of_x.append(around @ opposite)
-            products.append((own.T @ around).T if x.is_cpu else around.T @ own)
+            products.append((part.T @ around).T if x.is_cpu else around.T @ part)
         total = products[0] if len(products) == 1 else torch.stack(products).sum(0)
         by_output = total.unflatten(0, (NEIGHBOURS, -1)).transpose(0, 1).index_select(1, turned)
         return _joined(of_x), by_output.flatten(1).T, None
@@ -168,7 +168,7 @@ class VoxelLayer(nn.Module):
 
 def weights_of(layers: Sequence[VoxelLayer], dtype: torch.dtype) -> dict[VoxelLayer, Weights]:
     """Return each layer's weights in that type. One cast of them all spares a GPU many launches."""
-    frozen = {own: Weights(own.matrix, own.gain) for own in layers if own.matrix is not None}
+    frozen = {each: Weights(each.matrix, each.gain) for each in layers if each.matrix is not None}
     if frozen:
         return frozen
     parts = [part for layer in layers for part in (layer.by_output().flatten(), layer.gain)]
@@ -185,8 +185,10 @@ class Down(VoxelLayer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, (2, 4))
 
-    def forward(self, x: Tensor, level: Level, own: Weights) -> Tensor:
-        return own.normalised(_OfChildren.apply(x, level.children, level.slots) @ own.kernel)
+    def forward(self, x: Tensor, level: Level, weights: Weights) -> Tensor:
+        return weights.normalised(
+            _OfChildren.apply(x, level.children, level.slots) @ weights.kernel
+        )
 
 
 class Across(VoxelLayer):
@@ -195,8 +197,8 @@ class Across(VoxelLayer):
     def __init__(self, width: int) -> None:
         super().__init__(width, width, (3, 9))
 
-    def forward(self, x: Tensor, level: Level, own: Weights) -> Tensor:
-        return x + own.normalised(_OfNeighbours.apply(x, own.kernel, level.neighbours))
+    def forward(self, x: Tensor, level: Level, weights: Weights) -> Tensor:
+        return x + weights.normalised(_OfNeighbours.apply(x, weights.kernel, level.neighbours))
 
 
 class Up(VoxelLayer):
@@ -205,8 +207,8 @@ class Up(VoxelLayer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, (1, 1))
 
-    def forward(self, x: Tensor, level: Level, own: Weights) -> Tensor:
-        return _OfParents.apply(own.normalised(x @ own.kernel), level, False)
+    def forward(self, x: Tensor, level: Level, weights: Weights) -> Tensor:
+        return _OfParents.apply(weights.normalised(x @ weights.kernel), level, False)
 
 
 class VoxelStages(nn.Module):

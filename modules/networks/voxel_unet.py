@@ -147,12 +147,14 @@ class VoxelUNet(GroupedNetwork):
         features = nearest[:, : len(sensor.features)]
         if "intensity" not in sensor.features:
             return torch.cat([features, *rest], 1)
-        own = sensor.features.index("intensity")
+        index = sensor.features.index("intensity")
         usual, spread = sensor.means.get("intensity", 0), sensor.stds.get("intensity", 1)
-        intensity = features[:, own] * spread + usual
+        intensity = features[:, index] * spread + usual
         level = softened(intensity, FINE_INTENSITY * math.hypot(usual, spread))
         centred = (level + math.log(FINE_INTENSITY)) * occupied
-        return torch.cat([features[:, :own], centred[:, None], features[:, own + 1 :], *rest], 1)
+        return torch.cat(
+            [features[:, :index], centred[:, None], features[:, index + 1 :], *rest], 1
+        )
 
     def _octree(
         self, nearest: Tensor, occupied: Tensor, room: tuple[float, ...] | None
