@@ -27,8 +27,8 @@ class Dying(nn.Module):
 
 def subnormals_in_a_run(optimizer):
     """The most that any step leaves behind. Everything decays quickly here, to keep it short."""
-    settings = "train={momentum: 0.5, w_decay: 5, ema: 0.5, losses: {cross_entropy: 1}}"
-    config = kitti(f"optimizer.name={optimizer}", settings).arch
+    settings = f"optimizer={{name: {optimizer}, momentum: 0.5, weight_decay: 5, ema: 0.5}}"
+    config = kitti(settings, "loss.terms={cross_entropy: 1}").arch
     torch.manual_seed(0)
     cpu = Compute(torch.device("cpu"), "fp32")
     train_step = step.TrainStep(Dying(), config, kitti_classes(), cpu, Ranks())

@@ -200,10 +200,6 @@ def test_every_option_resumes_exactly_from_a_moved_folder(
     settings = [
         f"train.{s}"
         for s in [
-            "optimizer=adamw",
-            "scheduler=one_cycle",
-            "ema=0.9",
-            "clip_norm=1",
             "crop=0.5",
             "sampler=balanced",
             "batch_size=3",
@@ -216,6 +212,7 @@ def test_every_option_resumes_exactly_from_a_moved_folder(
             "augment.jitter=0.02",
         ]
     ]
+    settings += ["optimizer={name: adamw, schedule: one_cycle, ema: 0.9, clip_norm: 1}"]
     settings += ["train.widths={1: 32, 3: 64}", "post.interleave=2", "post.method=blend"]
     whole = run(*settings, name="whole")
     signal_at(monkeypatch, owner, place, call)
