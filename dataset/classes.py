@@ -91,7 +91,7 @@ class ClassMap:
             self.submitted[self.void] = self.scored[self.shares[self.scored].argmax()]
 
     def to_classes(self, ids: np.ndarray, source: object, *, predicted: bool = False) -> np.ndarray:
-        """Turn ids (N,) into classes (N,), and refuse unknown ids. No label counts as `void`."""
+        """Map label ids (N,) to class indices, and refuse unknown ids. No label becomes `void`."""
         classes = self._classes.take(ids, mode="clip")
         classes[ids == NO_LABEL] = self.count if predicted else self.void
         if len(ids) and (classes.min() < 0 or ids.min() < 0):
@@ -110,7 +110,7 @@ class ClassMap:
         return np.bincount(classes, minlength=self.count)[: self.count]
 
     def content(self, counts: np.ndarray) -> dict[int, float]:
-        """Return the data file's `content` for the classes' point counts (C,): shares, by id."""
+        """Turn point counts by class (C,) into the data file's `content`: shares by label id."""
         shares = zip(self.ids.tolist(), (counts / max(1, counts.sum())).tolist(), strict=False)
         return {raw_id: share for raw_id, share in shares if raw_id != NO_LABEL}
 

@@ -18,16 +18,13 @@ def moved(pose: np.ndarray, xyz: np.ndarray) -> np.ndarray:
 
 
 def voxel_keys(xyz: np.ndarray) -> np.ndarray:
-    """Return the key (N,) of the unit cube in which each point (3, N) lies."""
+    """Return for each point (3, N) an integer (N,) that identifies its voxel of size 1."""
     x, y, z = (np.floor(xyz).astype(np.int64) + 2 ** (AXIS_BITS - 1)) & (2**AXIS_BITS - 1)
     return (x << 2 * AXIS_BITS) | (y << AXIS_BITS) | z
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sorted distinct `keys` (N,), and each one's position among those.
-
-    That is what `np.unique` gives, only quicker: the indices ride along in a plain sort.
-    """
+    """Return what `np.unique(keys, return_inverse=True)` does, only quicker."""
     packed = np.sort((keys << INDEX_BITS) | np.arange(len(keys)))
     in_order = packed >> INDEX_BITS
     is_first = np.diff(in_order, prepend=-1) != 0
@@ -43,7 +40,7 @@ def sums_by(group: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
 
 
 def connected(xyz: np.ndarray) -> np.ndarray:
-    """Cluster points (3, N) whose unit cubes touch, and return each point's cluster number (N,)."""
+    """Return each point's cluster (N,), where points (3, N) in adjacent unit voxels are joined."""
     keys, voxel_of = distinct(voxel_keys(xyz))
     if not len(keys):
         return voxel_of

@@ -28,18 +28,18 @@ MAX_READ_BYTES = 2 * 10**9
 
 
 def short_key(ref: ScanRef) -> str:
-    """Return the scan's key ID:SIZE, which needs no reading."""
+    """Return "ID:SIZE", which identifies a scan by its name and its bytes' count alone."""
     return f"{ref.id}:{ref.size()}"
 
 
 def scan_key(ref: ScanRef) -> str:
-    """Return the scan's key ID:SIZE:#DIGEST, in which the digest is of an excerpt of its bytes."""
+    """Return "ID:SIZE:#DIGEST", which identifies a scan by name, size and a hash of a part."""
     digest = outputs.digest(ref.excerpt(SAMPLE_BYTES))
     return f"{short_key(ref)}:#{digest[:12]}"
 
 
 def content_key(ref: ScanRef, scan: Scan) -> str:
-    """Return a digest of all fields of `scan`, read from `ref`. Any change to them changes it."""
+    """Return a hash of all the fields of `scan`, which any change to its data alters."""
     total = hashlib.sha256()
     for values in scan.fields.values():
         total.update(values.tobytes())
@@ -58,14 +58,14 @@ def point_key(xyz: np.ndarray) -> str:
 
 
 def point_keys(reader: Reader, refs: Sequence[ScanRef]) -> list[str]:
-    """Return the `point_key` of each scan; in a very large set, only of those from an editor."""
+    """Return a fingerprint of each scan's points; in a very large set, only of edited scans."""
     if sum(ref.size() for ref in refs) > MAX_READ_BYTES:
         refs = [ref for ref in refs if ref.is_edited()]
     return list(in_threads(lambda ref: point_key(reader.scan(ref).xyz), refs, 8))
 
 
 def without_names(keys: Iterable[str]) -> list[str]:
-    """Return stored scan keys without the scans' names, so that they reveal no file name."""
+    """Strip the ID from keys "ID:SIZE:#DIGEST", so that they reveal no file name."""
     return [f":{size}:{digest}" for _, size, digest in map(_parts, keys) if digest != "#"]
 
 
@@ -89,7 +89,7 @@ class KnownScans:
             self._contents[size].add(digest)
 
     def holds(self, key: str) -> bool:
-        """Tell whether `key`, a `scan_key` or a `point_key`, is that of one of the known scans."""
+        """Tell whether a fingerprint of a scan's bytes or points is that of a known scan."""
         name, size, digest = _parts(key)
         if not digest.startswith("@"):
             return digest.startswith(tuple(self._digests.get((name, size), ())))
@@ -112,7 +112,7 @@ class KnownScans:
 
 
 def copies_among(refs: Sequence[ScanRef], keys: Iterable[str], reader: Reader) -> list[ScanRef]:
-    """Return those of `refs` that are copies of the scans with these stored `keys`."""
+    """Return those of `refs` whose bytes or points match one of the stored fingerprints."""
     known = KnownScans(keys)
     is_copy = in_threads(lambda ref: known.has_copy_of(ref, lambda: reader.scan(ref).xyz), refs, 8)
     return list(compress(refs, is_copy))
@@ -153,5 +153,5 @@ def find_frames(
 
 
 def _parts(key: str) -> list[str]:
-    """Split a key into its id, its size and its digest. Only the id may hold a colon."""
+    """Split a key "ID:SIZE:DIGEST" into those three parts. Only the ID may hold a colon."""
     return key.rsplit(":", 2)

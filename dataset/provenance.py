@@ -48,12 +48,12 @@ def id_counts(ids: np.ndarray) -> dict[int, int]:
 
 
 def key_of(counts: dict[int, int]) -> str:
-    """Return the key under which labels with these `id_counts` are marked."""
+    """Return a short hash of a scan's histogram of label ids, for looking its labels up."""
     return digest(repr(counts).encode())[:16]
 
 
 def _places(xyz: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Return a checksum (3,) of which id lies where: the returns' sum, weighted by their ids.
+    """Return a checksum (3,) of a labelling: the points' sum, weighted by their label ids.
 
     It tells apart two labellings that have equal counts.
     """
@@ -62,10 +62,10 @@ def _places(xyz: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 def mark(xyz: np.ndarray, ids: np.ndarray, true_keys: Collection[str] = ()) -> dict[str, str]:
-    """Remember the predicted ids (N,) of the points (N, 3). Return the marks for the record.
+    """Log fingerprints of a prediction in the user's ledger, so that it never passes for truth.
 
-    Labels that were carried to a standing sensor's next frame can equal their source. The
-    `true_keys` of such sources are left unmarked, or those would pass for predictions.
+    Return them as {hash of the ids' histogram: checksum of the labelled points}. Hashes in
+    `true_keys` are left out: they are those of real labels, which a prediction can equal.
     """
     places = " ".join(f"{value:.8g}" for value in _places(xyz, ids))
     # An editor may drop the slots without a return.
@@ -77,16 +77,20 @@ def mark(xyz: np.ndarray, ids: np.ndarray, true_keys: Collection[str] = ()) -> d
 
 
 def is_prediction(ref: ScanRef, reader: Reader, counts: dict[int, int]) -> bool:
-    """Return whether a scan's labels are as rangeseg predicted them, and not accepted since.
+    """Tell whether a scan's labels are an unedited prediction that the user has not accepted.
 
-    `counts` are their `id_counts`.
+    `counts` is their histogram of ids.
     """
     paths = ref.label_paths()
     return _was_predicted(ref, reader, counts, paths) and not any(map(is_accepted, paths))
 
 
 def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: list[Path]) -> bool:
-    """Tell whether a cloud's field, a folder's record or the ledger knows these label files."""
+    """Tell whether label files equal a prediction that rangeseg has noted anywhere.
+
+    It may be noted in the cloud's field `proposed`, in a prediction folder, or in the user's
+    ledger.
+    """
     key = key_of(counts)
     marked = ledger.recall(key)
     for path in paths:
@@ -112,7 +116,7 @@ def _was_predicted(ref: ScanRef, reader: Reader, counts: dict[int, int], paths: 
 
 @lru_cache(16)
 def _recorded(path: Path, _time: int) -> tuple[dict[str, list[str]], set[Path]]:
-    """Return a record's marks by their keys, and its files whose content it does not know."""
+    """Read a prediction folder's fingerprints of its labels, and the files that have none."""
     with reading(path):
         record = lift_prediction_record(json.loads(path.read_bytes()), path)
         marks: dict[str, list[str]] = {}

@@ -54,7 +54,7 @@ class Reader:
             )
 
     def scan(self, ref: ScanRef, *, labelled: bool = False) -> Scan:
-        """Read a scan. The format of a folder is guessed on its first scan, and then trusted."""
+        """Read a scan. The first one of each folder is also checked against the stated format."""
         if labelled:
             self._confirm(ref, self.sensor)
             return ref.read(self.sensor, labelled=True, label_field=self.label_field)

@@ -65,7 +65,7 @@ class ScanRef(ABC):
 
     @abstractmethod
     def size(self) -> int:
-        """Return the scan's size in bytes. With `excerpt`, that tells scans apart cheaply."""
+        """Return the scan's size in bytes, which helps to tell scans apart without reading."""
 
     @abstractmethod
     def excerpt(self, length: int) -> bytes:
@@ -93,7 +93,7 @@ class ScanRef(ABC):
         return True
 
     def is_edited(self) -> bool:
-        """Tell whether the labels come from an editor's cloud or from several files.
+        """Tell whether the labels come from a point cloud editor's file, or from several files.
 
         Such labels can only be read together with the scan's points.
         """
@@ -108,7 +108,7 @@ class ScanRef(ABC):
         return 0
 
     def stamp(self) -> str:
-        """Return a text that changes when the scan or its labels do, without reading either."""
+        """Return the sizes and times of the scan's and labels' files as text, to notice changes."""
         return f"{self.size()}:{self.modified(labels=True)}"
 
     def as_files(self) -> dict[str, bytes]:
@@ -119,7 +119,7 @@ class ScanRef(ABC):
         """Refuse a scan whose size or header is wrong, without reading its points."""
 
     def confirm_format(self, sensor: Sensor) -> None:  # noqa: B027
-        """Guess the format from the content, and refuse a scan that `sensor` would misread."""
+        """Refuse a scan whose content suggests other columns or types than `sensor` states."""
 
     def read(
         self, sensor: Sensor, *, labelled: bool = False, label_field: str | None = None
@@ -130,7 +130,7 @@ class ScanRef(ABC):
         return replace(scan, labels=self.labels_of(scan, sensor, label_field))
 
     def labels_of(self, scan: Scan, sensor: Sensor, label_field: str | None) -> np.ndarray:
-        """Return the ids (N,) for `scan`, which has just been read from this reference."""
+        """Return the label ids (N,) of `scan`, from its label file or its field `label_field`."""
         if not label_field:
             labels = self.read_labels()
             check_counts(self.label_source, len(labels), len(scan))
@@ -168,7 +168,7 @@ def same_points(xyz: np.ndarray, copy: np.ndarray, sensor: Sensor) -> np.ndarray
 
 
 def scan_from(fields: Fields, sensor: Sensor, source: object) -> Scan:
-    """Build a `Scan` from the fields that `sensor` names, and refuse a source that lacks one."""
+    """Pick the points, intensity and ring from a file's fields, and refuse missing ones."""
 
     def named(name: str, hint: str = "") -> np.ndarray:
         if name.lower() not in fields:
@@ -205,7 +205,7 @@ def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
 
 
 def ids_in(fields: Fields, name: str, source: object) -> np.ndarray:
-    """Return the label ids (N,) in the field `name`, or all `NO_LABEL` if it is not filled in."""
+    """Return the label ids (N,) in the field `name`, or all `NO_LABEL` if it was left blank."""
     ids = whole_numbers(fields[name], source)
     untouched = name == "label" and is_as_proposed(fields) and is_blank(ids)
     return np.full_like(ids, NO_LABEL) if untouched else ids
@@ -253,10 +253,10 @@ def is_as_proposed(fields: Mapping[str, np.ndarray]) -> bool:
 
 
 def class_field(fields: Mapping[str, np.ndarray], stated: str | None, source: object) -> str | None:
-    """Return the field that holds the classes, and refuse two that differ.
+    """Return the name of the field with the labels, if any, and refuse two that differ.
 
-    `stated` is the data file's `label_field`. It decides, except where that would drop
-    corrections: in a file for an editor, every field that is filled in is somebody's work.
+    `stated` is the data file's `label_field`. It decides, except in a file for a point cloud
+    editor, where any filled label field may hold corrections.
     """
     stated = (stated or "").lower()
     names = [name for name in dict.fromkeys([stated, *LABEL_FIELDS]) if name in fields]

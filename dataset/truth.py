@@ -68,7 +68,7 @@ class Truth:
             return str(error)
 
     def true(self, ignored: Collection[int] | None = None) -> list[ScanRef]:
-        """Return the scans whose labels are neither an unchanged prediction nor all `ignored`."""
+        """Return the scans whose labels are neither an unedited prediction nor all `ignored`."""
         ignored = set(self.reader.classes.ignored_ids if ignored is None else ignored)
         return [
             ref
@@ -89,7 +89,7 @@ class Truth:
         return digest("".join(self.labels[ref].digest for ref in refs).encode())[:16]
 
     def on_predictions(self) -> str | None:
-        """Return a sentence that names the unchanged predictions, if there are any."""
+        """Return a warning that names the label files that are unedited predictions, if any."""
         names = [
             self.reader.label_source(r) for r, labels in self.labels.items() if labels.predicted
         ]
@@ -125,7 +125,7 @@ class Truth:
         ]
 
     def usable(self, split: str) -> list[ScanRef]:
-        """Return the scans that training and scoring take, or refuse a split with a fault."""
+        """Return the scans with real labels. Refuse missing, faulty or unknown labels."""
         advice = "Run `rangeseg check` to list every damaged file."
         refuse([*self.faults.values(), *self.unknown_ids()], advice, most=MAX_NAMED)
         true, on_predictions = self.true(), self.on_predictions()
@@ -153,5 +153,5 @@ def truth_of(reader: Reader, split: str) -> Truth:
 
 
 def labelled_scans(reader: Reader, split: str) -> list[ScanRef]:
-    """Return the scans of a split that training and scoring take."""
+    """Return a split's scans that have real labels, and refuse a split with faulty ones."""
     return truth_of(reader, split).usable(split)

@@ -122,7 +122,7 @@ def read_npy(path: Path, sensor: Sensor) -> Fields:
 
 
 def _npz_main(shapes: npy.Shapes, path: Path) -> tuple[str, int]:
-    """Return the name of the array that holds the coordinates, and the number of points."""
+    """Return the name of an .npz file's array of coordinates, and its number of points."""
     tables = [
         name
         for name, (shape, kind) in shapes.items()

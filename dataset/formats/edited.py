@@ -13,7 +13,7 @@ from rangeseg.dataset.scan import class_field, ids_in, returns_of, same_points
 
 
 def field_names(path: Path) -> set[str]:
-    """Return the field names in an editor's cloud, or none for another file or a damaged one."""
+    """Return the field names in a PCD, PLY or LAS file; none for another or a damaged file."""
     if not is_cloud(path):
         return set()
     try:
@@ -25,7 +25,7 @@ def field_names(path: Path) -> set[str]:
 
 
 def is_cloud(path: Path) -> bool:
-    """Tell whether a file's suffix is that of an editor's format."""
+    """Tell by its suffix whether a file is a point cloud that an editor could have saved."""
     return path.suffix.lower() in HEADERS
 
 

@@ -75,7 +75,7 @@ def _header_in(line: str) -> list[str]:
 
 
 def _table_of(lines: list[str]) -> Table | None:
-    """Guess a text file's layout from its first lines, or return None if they hold no points."""
+    """Guess the separator, header and width of a text table; None if it holds no points."""
     names: list[str] = []
     for index, line in enumerate(lines[:1000]):
         if header := _header_in(line):
@@ -93,7 +93,7 @@ def _table_of(lines: list[str]) -> Table | None:
 
 
 def peek(path: Path) -> Table | None:
-    """Return the layout of a text file from its start, or None if it is no table of points."""
+    """Guess a text file's separator, header and width; None if it is no table of points."""
     with path.open("rb") as file:
         return _table_of(decoded(file.read(HEAD_BYTES)).splitlines())
 
@@ -101,7 +101,7 @@ def peek(path: Path) -> Table | None:
 def _point_lines(
     path: Path, expected: str = "a line of numbers for each point: x, y, z, intensity"
 ) -> tuple[Table, list[tuple[int, str]]]:
-    """Return a text file's layout, and each line that holds a point with its line number."""
+    """Return a text file's table format, and each line of a point with its line number."""
     check_point_limit(path.stat().st_size // MAX_LINE_BYTES, f"{path}, by size,")
     lines = decoded(path.read_bytes()).splitlines()
     table = _table_of(lines)

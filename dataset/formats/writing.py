@@ -56,7 +56,7 @@ def for_labelling(
     ids: np.ndarray | None = None,
     **extras: np.ndarray | None,
 ) -> np.ndarray:
-    """Return a scan's points with a field `label`, which is empty unless there are `ids` (N,)."""
+    """Pack a scan's fields for a point cloud editor, with a field `label`: `ids` or blank."""
     if ids is None:
         # Hitachi's editor, which takes PCD, cannot show -1. Its own empty label is 0.
         ids = np.full(len(fields["x"]), 0 if file_format == "pcd" else -1, np.int32)
@@ -72,7 +72,7 @@ def for_labelling(
 
 
 def _words(names: Collection[str], longest: int = 1000) -> dict[str, str]:
-    """Map each field name to a unique one without spaces, as the header of a file needs it."""
+    """Map field names to unique ones of at most `longest` characters and without spaces."""
     words: dict[str, str] = {}
     for name in names:
         word = stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:longest]

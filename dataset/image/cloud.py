@@ -43,7 +43,7 @@ class Cloud:
 
     @property
     def truth(self) -> Tensor:
-        """The `classes` of a cloud that has been read with its labels."""
+        """Each point's true class (N,). The cloud must have been read with its labels."""
         assert self.classes is not None
         return self.classes
 
@@ -118,9 +118,9 @@ def _are_returns(points: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
 
 
 def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Cloud:
-    """Turn a file's values (4 + F, N) into a cloud: apply the mount and the scales, and mask it.
+    """Apply the sensor's scales and mount to a file's values (4 + F, N), and mask the returns.
 
-    `rows` (N,) are those that came with the scan, and -1 where the elevation has to stand in.
+    `rows` (N,) are the image rows that came with the scan, and -1 where they are not known.
     """
     distance = norm(points)
     returned = _are_returns(points, distance, sensor)

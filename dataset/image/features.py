@@ -76,7 +76,7 @@ class Pixels:
         return torch.cat(list(self.feature_blocks()), -3)
 
     def feature_blocks(self) -> Iterator[Tensor]:
-        """Yield `features` in blocks of some channels."""
+        """Yield the network's input channels in order, a few at a time."""
         yield from self.normalised(self.sensor.features)
         if self.sensor.coordinates:
             yield self.surroundings.xyz.movedim(0, -3)
@@ -99,7 +99,7 @@ class Pixels:
             yield (channel - means[index]).div_(stds[index]).mul_(occupied)
 
     def at(self, columns: Tensor) -> "Pixels":
-        """Return just the pixels in `columns` (H, w). Their features stay the same."""
+        """Return only the pixels in `columns` (H, w), with the features of the whole image."""
         places = places_of(self.occupied.shape, columns)
         values = torch.stack([look_up(self.values[i], places) for i in range(len(self.values))])
         some = _SomePixels(values, values[0] < FAR, self.sensor, self, places)

@@ -33,7 +33,7 @@ class RangeImage(Pixels):
         return self.pixel < self.occupied.shape[-2:].numel()
 
     def pixel_in_batch(self) -> Tensor:
-        """Return each point's pixel (N,), counted through all images. Unplaced points get any."""
+        """Return each point's index (N,) among a batch's pixels, or any one if it has none."""
         size = self.occupied.shape[-2:].numel()
         pixel = self.pixel.clamp(max=size - 1)
         if pixel.dim() == 1:
@@ -41,7 +41,7 @@ class RangeImage(Pixels):
         return pixel + torch.arange(0, self.occupied.numel(), size, device=pixel.device)[:, None]
 
     def paint(self, values: Tensor, empty: int) -> Tensor:
-        """Turn values of the points (N,) into an image (H, W), with `empty` where no point is."""
+        """Return an image (H, W) of the `values` (N,) of each pixel's nearest point, or `empty`."""
         padded = F.pad(values, (0, 1), value=empty)
         return look_up_by_scan(padded, self.winner.flatten(-2)).view_as(self.winner)
 
@@ -50,10 +50,7 @@ class RangeImage(Pixels):
         return look_up_by_scan(F.pad(values.flatten(-2), (0, 1), value=unplaced), self.pixel)
 
     def narrowed(self, count: int) -> tuple["RangeImage", Tensor]:
-        """Return an image of the nearest pixel in each `count` columns, and its column (H, w).
-
-        Of the values, it has only the range.
-        """
+        """Min-pool the range over each `count` columns. Return that image and its columns."""
         width = self.occupied.shape[-1]
         groups = -(-width // count)
         padded = F.pad(self.range, (0, groups * count - width), value=FAR)

@@ -74,10 +74,11 @@ def given_rows(
     sensor: Sensor,
     source: object,
 ) -> tuple[np.ndarray, bool]:
-    """Return the rows (N,) for `rows: ring` or `unfold`, and whether the scan's own were wrong.
+    """Return the points' rows (N,) by their ring or order, and whether those had to be mended.
 
-    `beam_rows.checked_rows` describes the arguments. Without the beams' angles, a scan in which
-    no beams can be told apart is refused.
+    Rows that contradict the elevations are replaced by those of the elevations.
+    `beam_rows.checked_rows` describes the arguments. Without the beams' angles, a scan in which no
+    beams can be told apart is refused.
     """
     beams = row_elevations(sensor)
     ring_rows = None if ring is None else rows_of_rings(ring, sensor)

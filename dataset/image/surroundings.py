@@ -77,7 +77,7 @@ class Surroundings:
         self._steps: dict[tuple[str, int, int], Tensor] = {}
 
     def at(self, xyz: Tensor, occupied: Tensor, columns: Tensor) -> "Surroundings":
-        """Return the surroundings of just the pixels in `columns` (H, w), given their points."""
+        """Return the neighbourhood features of only the pixels in `columns` (H, w)."""
         return _OfSomePixels(self, xyz, occupied, columns)
 
     def _with_border(self, name: str) -> Tensor:
@@ -144,18 +144,18 @@ class Surroundings:
         return away / (away * away).addcmul_(along, along).add_(FINE_ROUGHNESS**2).sqrt_()
 
     def roughness(self) -> Tensor:
-        """Return how much the row bends at each pixel, softened. Walls are smooth, bushes not."""
+        """Return the second difference of distance along each row, on a logarithmic scale."""
         bend = self._step("horizontal", 0, -1) + self._step("horizontal", 0, 1)
         return softened_length(bend, FINE_ROUGHNESS)
 
     def height_above_ground(self) -> Tensor:
-        """Return each pixel's softened height above the lowest point in 3 x 3 ground cells."""
+        """Return each pixel's height over the lowest point nearby, on a logarithmic scale."""
         cells = self._ground_cells()
         ground = look_up_by_scan(self._ground(cells), cells)
         return softened(self.z - ground.view_as(self.z), FINE_HEIGHT)
 
     def _ground_cells(self) -> Tensor:
-        """Return each pixel's cell (H * W,) of the ground."""
+        """Return the cell (H * W,) that each pixel's point lies in, in a grid from above."""
         middle = GROUND_CELLS / 2
         shrink = 1 / (1 + self.horizontal / middle)
         row, column = (
@@ -164,7 +164,7 @@ class Surroundings:
         return (row * GROUND_CELLS + column).long().flatten(-2)
 
     def _ground(self, cells: Tensor) -> Tensor:
-        """Return the lowest z in and round each cell, given the pixels' `cells`."""
+        """Return the lowest z in each cell of a grid from above and in its eight neighbours."""
         z = self.z.add(1 - self.filled, alpha=NOTHING).flatten(-2)
         lowest = z.new_full((*z.shape[:-1], GROUND_CELLS**2), NOTHING)
         lowest = lowest.scatter_reduce(-1, cells, z, "amin")

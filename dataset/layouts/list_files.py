@@ -72,7 +72,7 @@ def _ends(name: str) -> list[str]:
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """Yield the names that a line may mean, with and without its suffix.
+    """Yield the ends of the path `name` by which to look a scan up, with and without suffix.
 
     A path from another machine begins with other folders, so its last three parts are enough.
     """

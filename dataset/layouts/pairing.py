@@ -221,7 +221,7 @@ class Pairing:
         return sorted(names - set(scans), key=lambda n: (suffixes.index(suffix_of(n)), n))
 
     def _find_claims(self, folder: Path, place: Path) -> dict[str, list[str]]:
-        """Return, for the name of each scan in `folder`, those of its label files in `place`."""
+        """Map each scan's name in `folder` to the names of its label files in `place`."""
         stems = {scan: stem_of(scan) for scan in self._scans(folder)}
         by_stem: dict[str, list[str]] = defaultdict(list)
         by_start: dict[str, list[str]] = defaultdict(list)
@@ -243,7 +243,7 @@ class Pairing:
         return claims
 
     def _find_owners(self, place: Path) -> dict[str, list[Path]]:
-        """Return, for the name of each file in `place` that some scan claims, those scans."""
+        """Map each label file's name in the folder `place` to the scans that it would belong to."""
         parts = place.relative_to(self.label_root).parts
         folders = [] if self._is_label_folder(place) else [self.root.joinpath(*parts)]
         for depth in (depth for depth, part in enumerate(parts) if part in SPELLINGS):

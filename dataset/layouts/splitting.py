@@ -100,7 +100,7 @@ def split_folder(file: Path) -> tuple[str, str] | None:
 
 
 def as_entries(chosen: Collection[Path], among: Sequence[Path]) -> list[str]:
-    """Return split entries (files or ranges) that name just the `chosen` files of `among`."""
+    """Return entries for a split, files or ranges of them, that name just the `chosen` files."""
     entries = []
     wanted = set(chosen)
     for (is_wanted, _), run in groupby(among, lambda file: (file in wanted, file.parent)):

@@ -50,9 +50,10 @@ class Landmarks:
         return scipy.spatial.KDTree(self.xyz.T, balanced_tree=False, compact_nodes=False)
 
     def overlap(self, other: "Landmarks", step: np.ndarray) -> np.ndarray:
-        """Move the `other` scan's landmarks by `step` (4, 4), and compare them with this scan.
+        """Transform the `other` scan's non-ground points by `step` (4, 4) into this scan.
 
-        Return the shares (2,) that meet one of its landmarks, and that lie in its free space.
+        Return the shares (2,) that lie near one of its non-ground points, and that its rays pass
+        through.
         """
         probes = moved(step, other.xyz[:, :: max(1, other.xyz.shape[1] // PROBES)])
         matched = self._tree.query(probes.T, distance_upper_bound=SAME_SURFACE)[0] < np.inf
@@ -88,12 +89,12 @@ class Fit(NamedTuple):
 
     @property
     def is_passable(self) -> bool:
-        """Tell whether the fit passes the lower bar for a motion that two methods agree on."""
+        """Tell whether the scans agree roughly, which suffices if two methods gave the motion."""
         return self.matched >= MIN_MATCHED and self.agreement >= PASSABLE_AGREEMENT
 
     @property
     def is_telling(self) -> bool:
-        """Tell whether the scans see enough of the same space to confirm or contradict a step."""
+        """Tell whether the scans overlap enough to confirm or contradict a relative pose."""
         return self.matched + self.free >= MIN_MATCHED / MIN_AGREEMENT
 
 
@@ -126,7 +127,10 @@ def _plan(xyz: np.ndarray, pixel: float, side: int) -> np.ndarray:
 
 
 def searched_step(before: Landmarks, after: Landmarks) -> np.ndarray:
-    """Search all turns about z and all shifts for the motion (4, 4) that aligns two scans best."""
+    """Return the planar motion (4, 4) that best maps `after` onto `before`, by brute force.
+
+    For each yaw, the best shift in x and y comes from correlating both scans' views from above.
+    """
     shifts = np.fft.fftfreq(SEARCH_SIDE) * SEARCH_SIDE * SEARCH_PIXEL
     allowed = np.hypot(shifts[:, None], shifts) <= MAX_STEP
     plan = _plan(before.xyz, SEARCH_PIXEL, SEARCH_SIDE)

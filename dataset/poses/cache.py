@@ -32,13 +32,13 @@ def cache_folder() -> Path:
 
 
 def cache_file(refs: Sequence[ScanRef], reader: Reader) -> Path:
-    """Return the path of the cache file for these scans, and for the sensor keys of `reader`."""
+    """Return the file that caches these scans' odometry, named by a digest of them."""
     key = digest_of(refs, reader) + reader.sensor.model_dump_json(include=CLOUD_KEYS)
     return cache_folder() / f"{outputs.digest(key.encode())[:24]}.npz"
 
 
 def load_steps(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
-    """Read a cache file's motions (n, 4, 4) and verdicts (n,); None if it is missing or damaged."""
+    """Read the relative poses (n, 4, 4) and their validity (n,), or None without a sound file."""
     try:
         with reading(path), np.load(io.BytesIO(path.read_bytes())) as stored:
             return stored["motions"], stored["holds"]
@@ -47,7 +47,7 @@ def load_steps(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def save_steps(path: Path, motions: np.ndarray, holds: np.ndarray) -> None:
-    """Save n steps: their motions (n, 4, 4), and whether the clouds confirm each (n,)."""
+    """Cache n relative poses of consecutive scans (n, 4, 4), and whether each is valid (n,)."""
     content = io.BytesIO()
     np.savez(content, motions=motions, holds=holds)
     try:

@@ -43,12 +43,12 @@ class Drive:
 
     @cached_property
     def places(self) -> np.ndarray:
-        """The centre (n, 3) of each frame's points, in the coordinates of its segment."""
+        """The centre (n, 3) of each frame's points, relative to its segment's first frame."""
         return self.levelling.places(self.poses)
 
     @cached_property
     def travelled(self) -> np.ndarray:
-        """The length (n,) of the path up to each frame. It compares only within a segment."""
+        """The metres (n,) driven up to each frame. They compare only within one segment."""
         steps = np.linalg.norm(np.diff(self.poses[:, :3, 3], axis=0), axis=1)
         return np.cumsum([0, *steps])
 
@@ -64,7 +64,7 @@ class Drive:
         return range(max(first, index - frames), min(end, index + frames + 1))
 
     def is_alone(self, index: int) -> bool:
-        """Tell whether a frame is the only one of its segment."""
+        """Tell whether a frame has no verified pose relative to any other frame."""
         return len(self.around(index, 1)) == 1
 
     def between(self, target: int, source: int) -> np.ndarray:

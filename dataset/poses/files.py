@@ -110,7 +110,7 @@ class PoseFile:
 
 
 def _places_in_folder(refs: Sequence[ScanRef], count: int) -> list[int] | None:
-    """Return each scan's index among all scans of its folder, or None unless those are `count`."""
+    """Return each scan's index in its folder, or None unless the folder has `count` scans."""
     paths = [ref.scan for ref in refs if isinstance(ref, FileScan)]
     if len(paths) != len(refs) or len({path.parent for path in paths}) != 1:
         return None

@@ -56,13 +56,13 @@ class Levelling:
         return cls(of_clouds, of_clouds @ mount, enlargement, middle)
 
     def points(self, cloud: Cloud) -> np.ndarray:
-        """Return the cloud's valid points (3, n), levelled."""
+        """Return the cloud's valid points (3, n), turned upright and scaled to a street's size."""
         xyz, valid = cloud.points[:3].numpy(), cloud.valid.numpy()
         xyz = xyz if valid.all() else xyz.compress(valid, 1)
         return xyz if np.array_equal(self.of_clouds, np.eye(4)) else moved(self.of_clouds, xyz)
 
     def sample(self, scan: Scan, sensor: Sensor, source: object) -> np.ndarray:
-        """Return a scan's valid points (3, n), levelled, and thinned out if the scan is dense."""
+        """Return a scan's valid points (3, n), upright and scaled, and subsampled if many."""
         only_xyz = sensor.model_copy(update={"rows": "angle", "features": ["range"]})
         xyz = self.points(to_cloud(Scan(scan.xyz), only_xyz, source))
         if xyz.shape[1] <= 1.5 * SAMPLE_POINTS:
@@ -78,9 +78,9 @@ class Levelling:
         return poses[:, :3] @ [*self.middle, 1]
 
     def levelled(self, poses: np.ndarray) -> np.ndarray:
-        """Convert poses (n, 4, 4) from the coordinates of the scans' files to the levelled ones."""
+        """Convert poses (n, 4, 4) from the files' frame to the upright and scaled one."""
         return self.of_files @ poses @ np.linalg.inv(self.of_files)
 
     def in_files(self, poses: np.ndarray) -> np.ndarray:
-        """Convert poses (n, 4, 4) from the levelled coordinates to those of the scans' files."""
+        """Convert poses (n, 4, 4) from the upright and scaled frame to that of the files."""
         return np.linalg.inv(self.of_files) @ poses @ self.of_files

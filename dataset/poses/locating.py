@@ -85,7 +85,8 @@ def open_drive(
 ) -> Drive:
     """Return each `every`th scan as a drive, with poses from the file `poses` or else estimated.
 
-    The drive is cut, with a warning, at each step that the clouds do not confirm.
+    Where two consecutive scans do not align under their poses, a new segment begins, with a
+    warning.
     """
     recordings = read_recordings(refs, poses, every)
     in_order = [ref for recording in recordings for ref in recording.refs]
@@ -127,7 +128,7 @@ def has_saved_poses(refs: Sequence[ScanRef], reader: Reader, every: int = 1) -> 
 
 
 def _chained(steps: Sequence[Step | None]) -> np.ndarray:
-    """Chain n steps into poses (n, 4, 4). A failed step becomes a jump of `CUT_LEAP` metres."""
+    """Multiply n relative poses into absolute ones (n, 4, 4). An invalid one is a far jump."""
     poses = [np.eye(4)]
     for step in steps:
         poses.append(poses[-1] @ step.motion if step and step.holds else poses[-1].copy())
@@ -139,7 +140,8 @@ def _chained(steps: Sequence[Step | None]) -> np.ndarray:
 def _for_other_scans(path: Path | None, finding: str) -> UserError:
     return UserError(
         f"{path} does not fit these scans: {finding}. It must hold their LiDAR's own poses in "
-        "metres, or a camera's with its Tr in a calib.txt beside it. Or pass --poses estimate."
+        "metres, or a camera's with its Tr in a calib.txt beside it or the scans. Or pass "
+        "--poses estimate."
     )
 
 
@@ -151,7 +153,7 @@ class Locator:
     levelling: Levelling
 
     def landmarks(self, ref: ScanRef) -> Landmarks:
-        """Return a scan's landmarks. One that cannot be read has none, and so ends its segment."""
+        """Return a scan's non-ground points, for aligning it. An unreadable scan has none."""
         try:
             scan = self.reader.scan(ref)
             return Landmarks(self.levelling.sample(scan, self.reader.sensor, ref.source))
@@ -159,7 +161,7 @@ class Locator:
             return Landmarks(np.zeros((3, 0), np.float32))
 
     def refuse_other_poses(self, recording: Recording, least: int = 1) -> None:
-        """Verify a pose file on a few pairs of scans. Refuse it if most (`least` or more) fail."""
+        """Refuse a pose file if most of a few pairs of scans, and at `least` so many, misalign."""
         if recording.poses is None:
             return
         poses, pairs = self.levelling.levelled(recording.poses), []
@@ -179,7 +181,10 @@ class Locator:
             raise _for_other_scans(recording.path, finding)
 
     def given_steps(self, recording: Recording) -> list[Step]:
-        """Verify each step of a pose file, and estimate wrong ones. Refuse a file with too many."""
+        """Return a pose file's relative poses, with those estimated anew that misalign scans.
+
+        A file in which most do so is refused.
+        """
         assert recording.poses is not None
         refs, path = recording.refs, recording.path
         steps = self._steps(refs, self.levelling.levelled(recording.poses))
@@ -194,7 +199,7 @@ class Locator:
         return steps
 
     def estimated_steps(self, refs: list[ScanRef]) -> list[Step]:
-        """Return the steps between a recording's scans from the cache, or estimate them."""
+        """Return the relative poses of consecutive scans, from the cache or by odometry."""
         if len(refs) < 2:
             return []
         path = cache_file(refs, self.reader)
@@ -205,7 +210,7 @@ class Locator:
         return list(map(Step, self.levelling.levelled(motions), holds.tolist()))
 
     def _estimate(self, refs: list[ScanRef]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the n steps' motions (n, 4, 4) in the files' frame, and whether each holds."""
+        """Run odometry. Return the relative poses (n, 4, 4), and whether each aligns its scans."""
         require_kiss_icp()
         steps = self._steps(refs, None)
         text = f"estimated the poses of {counted(len(refs), 'scan')}, and saved them"

@@ -64,12 +64,12 @@ class Places:
 
     @cached_property
     def points(self) -> np.ndarray:
-        """The places (n, 4), with a fourth coordinate that puts different worlds far apart."""
+        """The scans' positions (n, 4). The fourth value puts those of different maps far apart."""
         return np.column_stack([self.xyz, self.world * OTHER_WORLD])
 
     @cached_property
     def gap(self) -> float:
-        """The distance that must lie between two splits of these scans."""
+        """The least distance in metres between a training scan and a validation scan."""
         extents = [np.ptp(self.xyz[self.world == world], axis=0) for world in np.unique(self.world)]
         return min(MIN_DISTANCE, GAP_SHARE * float(np.linalg.norm(extents, axis=1).sum()))
 
@@ -78,14 +78,14 @@ class Places:
         return scipy.spatial.KDTree(self.points[others]).query(self.points)[0]
 
     def near(self, others: np.ndarray) -> np.ndarray:
-        """Tell which scans (n,) lie within the `gap` of one of `others`."""
+        """Return a mask (n,) of the scans too near to one of `others` to be in another split."""
         return self.distances(others) < self.gap
 
     def split(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return masks (n,) for training and validation, which are a `gap` apart.
+        """Return masks (n,) of the training and the validation scans, which are `gap` apart.
 
-        Validation gets the fifth of the scans round one of them. Of all those, it is the one that
-        leaves the fewest scans in the gap, and among equals the latest.
+        Validation gets the fifth of the scans that are nearest to one of them. That one is chosen
+        so that the fewest scans are lost in the gap, and among equals it is the latest.
         """
         count, points = len(self.refs), self.points
         best = np.zeros(count, bool), np.zeros(count, bool)

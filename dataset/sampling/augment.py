@@ -55,7 +55,7 @@ def _factor(spread: float, rng: np.random.Generator) -> float:
 
 
 def draw_changes(points: int, config: Augment, sensor: Sensor, rng: np.random.Generator) -> Draw:
-    """Draw the changes to a scan of that many points."""
+    """Draw one scan's random augmentation: its dropped points, mirror, scale and so on."""
     kept_points = jitter = None
     kept_rows = np.ones(sensor.img_prop.height, bool)
     if rng.random() >= config.probability:
@@ -90,7 +90,7 @@ def draw_changes(points: int, config: Augment, sensor: Sensor, rng: np.random.Ge
 
 
 def as_tensors(draws: Sequence[Draw], config: Augment, points: int) -> Changes:
-    """Gather the draws of a batch whose scans are padded to that many points."""
+    """Stack the scans' random augmentations into tensors, padded to that many `points`."""
 
     def by_scan(name: str) -> Tensor:
         values = np.stack([getattr(draw, name) for draw in draws], -1)

@@ -62,10 +62,10 @@ class Batch(NamedTuple):
 def network_inputs(
     sectors: Sectors, sensor: Sensor, plan: SectorPlan, mixing: Mixing | None
 ) -> tuple[Tensor, Tensor]:
-    """Return the images and targets of a `Batch`. Their shapes are fixed, so this can be compiled.
+    """Derive the cropped pixels' features, mix them, and return the images and targets.
 
-    A mixed pixel keeps the features that it has in its own scan. Deriving them from the mixed
-    image would put a false edge along every cut, which costs accuracy.
+    The shapes are fixed, so this can be compiled. A mixed pixel keeps the features that it has in
+    its scan, since deriving them from the mixed image would put a false edge along every cut.
     """
     pixels = Pixels(sectors.values, sectors.occupied, sensor)
     blocks: Iterable[Tensor] = pixels.feature_blocks()
@@ -85,7 +85,7 @@ def build_batch(
     void: int,
     inputs_of: Callable[..., tuple[Tensor, Tensor]] = network_inputs,
 ) -> Batch:
-    """Move, project, cut and mix the scans. `inputs_of` may be a compiled `network_inputs`."""
+    """Augment, project, crop and mix a batch of scans into the network's images and targets."""
     cloud = move_points(scans.cloud, scans.changes)
     winner = _winners(cloud, scans.plan.columns, sensor)
     sectors = _cut(cloud, winner, scans.changes, void)
@@ -96,9 +96,9 @@ def build_batch(
 
 
 def _winners(cloud: Cloud, columns: Tensor, sensor: Sensor) -> Tensor:
-    """Project the scans, and return the index (B, V / B, H, w) of the point in each sector's pixel.
+    """Project the scans, and return the nearest point's index in each pixel of the crops.
 
-    It is N for an empty pixel.
+    The result is (B, crops, H, w), and N for an empty pixel.
     """
     height, width = sensor.img_prop.height, sensor.img_prop.width
     distance = norm(cloud.points).clamp_(max=FAR)

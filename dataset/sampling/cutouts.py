@@ -107,7 +107,7 @@ def part_of(cloud: Cloud, chosen: np.ndarray) -> Cloud:
 
 
 def pixels_in(cloud: Cloud, sensor: Sensor) -> np.ndarray:
-    """Return each point's pixel (N,), as `pixels_of` does."""
+    """Return each point's pixel (N,) as row * W + column, or H * W if it is in none."""
     return pixels_of(cloud, norm(cloud.points), sensor).numpy()
 
 
@@ -130,9 +130,10 @@ def moved(
 
 
 def cutouts(clouds: Iterable[Cloud], wanted: np.ndarray, sensor: Sensor) -> Cutouts:
-    """Return the scans' standing objects, of the classes that the mask `wanted` (C + 1,) names.
+    """Cut out the clusters that stand on the ground, for pasting, and list them by class.
 
-    A class is left out if most of its clusters' points do not stand, as with grass or tree crowns.
+    The mask `wanted` (C + 1,) chooses the classes. One is left out if it mostly does not stand, as
+    with grass or tree crowns.
     """
     standing: Cutouts = defaultdict(list)
     surplus: Counter[int] = Counter()  # of the standing objects' points over the others'
@@ -218,7 +219,7 @@ def _with_lost_rays(cluster: Cluster, is_empty: np.ndarray, width: int) -> Clust
 
 
 def _cutout(cluster: Cluster, ground: float, sensor: Sensor) -> Cutout:
-    """Move a cluster to the origin, with the z `ground` at 0, and measure its surface."""
+    """Move a cluster to the origin with its ground at z = 0, and note its noise and spacing."""
     points, classes, pixels = cluster
     x, y = points[:2].mean(1).tolist()
     distance, width = max(math.hypot(x, y), 1e-3), sensor.img_prop.width

@@ -42,7 +42,7 @@ class Mixing(NamedTuple):
 
 
 def pasted_classes(config: Augment, classes: ClassMap, rare: float = RARE) -> np.ndarray:
-    """Return a mask (C + 1,) of `paste_classes`, or else of the classes below the share `rare`."""
+    """Return a mask (C + 1,) of the classes to paste: `paste_classes`, or else the rare ones."""
     for name in config.paste_classes:
         if name not in classes.names:
             hint = did_you_mean(name, classes.names)
@@ -64,9 +64,10 @@ def draw_swap(height: int, width: int, config: Augment, rng: np.random.Generator
 
 
 def as_mixing(swaps: Sequence[Swap], pasted: np.ndarray | None, whole: np.ndarray) -> Mixing:
-    """Gather the swaps of a batch. `pasted` are the `pasted_classes`, or None to paste nothing.
+    """Stack the rows and columns that each sector takes from another scan into tensors.
 
-    `whole` (C + 1,) masks the classes of objects. No swap cuts those, as their shape is the clue.
+    The mask `pasted` has the classes whose pixels are copied too, or is None. The mask `whole` (C +
+    1,) has those that no swap may cut through.
     """
     rows, columns, pastes = (torch.from_numpy(np.stack(part)) for part in zip(*swaps, strict=True))
     return Mixing(
@@ -80,10 +81,10 @@ def as_mixing(swaps: Sequence[Swap], pasted: np.ndarray | None, whole: np.ndarra
 def mix(
     blocks: Iterable[Tensor], classes: Tensor, ranges: Tensor, partners: Tensor, mixing: Mixing
 ) -> tuple[list[Tensor], Tensor]:
-    """Return the features and classes of the first S of V sectors, mixed with their `partners`.
+    """Replace some pixels of the first S sectors by their `partners`', as LaserMix does.
 
-    `blocks` of features are (V, channels, H, w), `classes` and `ranges` (V, H, w), and
-    `partners` (S,).
+    Return their features and classes. Of all V sectors, the `blocks` of features are (V, channels,
+    H, w), and `classes` and `ranges` (V, H, w). `partners` is (S,).
     """
     count = len(partners)
     other_classes, other_ranges = (part.index_select(0, partners) for part in (classes, ranges))

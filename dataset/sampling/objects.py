@@ -73,7 +73,7 @@ class ObjectBank:
         self._ground = float(np.median([cutout.ground for cutout in every]))
 
     def classes(self, count: int) -> np.ndarray:
-        """Return a mask (count,) of the classes that have objects here."""
+        """Return a mask (count,) of the classes of which there are objects to paste."""
         return np.isin(range(count), list(self.objects))
 
     def pasted(
@@ -118,7 +118,7 @@ class ObjectBank:
         return xyz[:, low], columns[low]
 
     def _placed(self, spots: np.ndarray, rng: np.random.Generator) -> Placed | None:
-        """Stand a random object on one of the `spots` (3, n), or return None if none fits."""
+        """Return a random object, moved onto one of the ground `spots` (3, n), if any fits."""
         index = self._classes[_drawn(self._chances, rng)]
         nearest, furthest = self._bounds
         wanted = nearest * (furthest / nearest) ** rng.random()
@@ -157,9 +157,9 @@ def _drawn(weights: np.ndarray, rng: np.random.Generator) -> int:
 def _as_seen(
     objects: Sequence[Placed], sensor: Sensor, drop: float, rng: np.random.Generator
 ) -> Cloud:
-    """Return what the sensor sees of each object: one point for each pixel, on its row's beam.
+    """Resample pasted objects as the sensor would see them: one point for each pixel.
 
-    Each loses up to the share `drop` of its points, as the scan may, or that would give it away.
+    Each also loses up to the share `drop` of its points, as the scan may.
     """
     points, classes, margins, noises = zip(*objects, strict=True)
     owners = np.arange(len(objects)).repeat(list(map(len, classes)))

@@ -80,7 +80,7 @@ class TrainingSamples:
         self.transforms: list[Transform] = [drop_points, *users, self._paste_objects]
 
     def _objects(self) -> Cutouts:
-        """Cut the objects to paste out of scans from all over the split."""
+        """Cut the objects to paste out of up to `OBJECT_SCANS` evenly spaced training scans."""
         wanted = pasted_classes(self.arch.train.augment, self.reader.classes, objects.RARE)
         sensor = self._sensor(max(self.arch.train.widths, default=0))
         scans = spread(list(range(len(self.refs))), OBJECT_SCANS) if wanted.any() else []
@@ -112,13 +112,13 @@ class TrainingSamples:
         return build_batch(scans, sensor, self.reader.classes.void, inputs_of)
 
     def _sensor(self, epoch: int) -> Sensor:
-        """Return the sensor of that epoch, with all interleaved images side by side."""
+        """Return the sensor's keys with the image width that this epoch trains at."""
         arch = self.arch
         sensor = arch.dataset.sensor.at_width(arch.width_at(epoch) * arch.post.interleave)
         return sensor.model_copy(update={"wrap": arch.wraps_in_training})
 
     def read(self, micro_batch: MicroBatch) -> ScanBatch:
-        """Read the scans of a pass. A scan's random numbers follow from its place in the plan."""
+        """Read a micro-batch's scans, and draw their augmentations from the seed and the epoch."""
         arch, train, epoch = self.arch, self.arch.train, micro_batch.epoch
         config, sensor = train.augment, self._sensor(epoch)
         scans = list(micro_batch.scans)

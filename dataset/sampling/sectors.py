@@ -27,7 +27,7 @@ class SectorPlan(NamedTuple):
 def draw_sectors(
     arch: Arch, micro_batch: MicroBatch, mirrored: np.ndarray, rngs: Sequence[np.random.Generator]
 ) -> SectorPlan:
-    """Draw the sectors of a pass. `mirrored` (B,) and `rngs` cover a spare scan too, if any."""
+    """Draw which columns of each scan a batch is cropped to, and the crops that they mix with."""
     images, width = arch.post.interleave, arch.width_at(micro_batch.epoch)
     kept, count = arch.crop_width(width), arch.train.sectors_per_scan
     planned = len(micro_batch.scans)
@@ -55,11 +55,11 @@ def draw_sectors(
 def _with_partners(
     starts: np.ndarray, alike: bool, rng: np.random.Generator
 ) -> tuple[np.ndarray, Tensor | None, Tensor]:
-    """Give each sector a partner that begins at the same column of another scan.
+    """Pair each crop with one that begins at the same column of another scan, for mixing.
 
-    `starts` (B, n) are the first columns of each scan's sectors. If `alike`, all scans take the
-    first one's, and are each other's partners. If not, each scan lends n further sectors. Returns
-    the new starts, and the `order` and the `partners` of `SectorPlan`.
+    `starts` (B, n) has the crops' first columns. If `alike`, all scans take the first one's, and
+    mix with each other. If not, each gets n further crops to mix in. Return the new starts (B, n or
+    2n), an order that puts the further crops last or else None, and each crop's partner (B * n,).
     """
     scans, count = starts.shape
     # Counting on by the same number from every scan makes each one a partner exactly once.

@@ -150,7 +150,7 @@ def ring_elevations(ring: np.ndarray, elevation: np.ndarray) -> dict[int, float]
 
 
 def falling_runs(run: np.ndarray, elevation: np.ndarray) -> np.ndarray | None:
-    """Return the elevation of each run of a file's points, if those are beams from the top down.
+    """Return each numbered `run`'s elevation if they fall as beams from the top do, or None.
 
     Within a few metres, KITTI's beams stray by more than their spacing, but keep their order.
     """

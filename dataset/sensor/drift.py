@@ -41,10 +41,10 @@ def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
 
 
 def profile_of(cloud: Cloud, sensor: Sensor, earlier: Profile | None = None) -> Profile:
-    """Measure the figures that characterise a scan's sensor; none if it has too few returns.
+    """Measure a scan's mean range, height and intensity, its returns and its ground plane.
 
-    The ground plane takes milliseconds to find, so that of an `earlier` profile stands while the
-    mean and the spread of the points' heights stay the same.
+    The result is empty for too few returns. The plane takes milliseconds to find, so that of an
+    `earlier` profile stands while the points' heights stay alike.
     """
     step = max(1, len(cloud.valid) // 4096) | 1  # odd, to meet all beams of an interleaved order
     sample = cloud.points.numpy()[:, ::step][:, cloud.valid.numpy()[::step]]
@@ -67,7 +67,7 @@ def profile_of(cloud: Cloud, sensor: Sensor, earlier: Profile | None = None) -> 
 
 
 def typical(profiles: Iterable[Profile]) -> Profile:
-    """Return the profile of a typical scan: the median of each figure that most scans have."""
+    """Return the median of each figure over the scans' profiles, if most of them have it."""
     known = [profile for profile in profiles if profile]
     keys = dict.fromkeys(key for profile in known for key in profile)
     values = {key: [profile[key] for profile in known if key in profile] for key in keys}
@@ -75,9 +75,10 @@ def typical(profiles: Iterable[Profile]) -> Profile:
 
 
 def drift(scan: Profile, trained: Profile, sensor: Sensor, pixel_ratio: float = 1) -> list[Finding]:
-    """Return how a `scan` differs from the `trained` profile, or where that lacks, from the keys.
+    """Return warnings on how a scan's figures differ from those of the training scans.
 
-    `pixel_ratio` is the size of the sensor's image over that of the model's.
+    The sensor's means stand in for figures that `trained` lacks. `pixel_ratio` is the size of the
+    sensor's image over that of the model's.
     """
     if not scan:
         return []

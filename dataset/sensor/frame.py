@@ -55,7 +55,10 @@ def _sample(count: int) -> np.ndarray:
 
 
 def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> SensorPose:
-    """Fit the pose from which the points (3, N) of each ring lie on one cone, by Gauss-Newton."""
+    """Fit the sensor's pose, from which each ring's points (3, N) have one elevation.
+
+    The fit is by Gauss-Newton, and starts from the `ground`'s normal if that is known.
+    """
     chosen = _sample(len(ring))
     xyz = xyz[:, chosen]
     _, ring_index = np.unique(ring[chosen], return_inverse=True)
@@ -65,9 +68,8 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
         offsets = xyz - frame.origin[:, None]
         height = frame.axis @ offsets
         radius = np.sqrt(np.maximum((offsets * offsets).sum(0) - height**2, 0))
-        slopes = np.bincount(ring_index, trust * height * radius) / np.bincount(
-            ring_index, trust * radius**2
-        )
+        slopes = np.bincount(ring_index, trust * height * radius)
+        slopes /= np.bincount(ring_index, trust * radius**2)
         return height - slopes[ring_index] * radius
 
     def fitted(frame: SensorPose) -> SensorPose:

@@ -32,7 +32,7 @@ def angle_between(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def levelling(up: np.ndarray) -> tuple[float, float, float]:
-    """Return the roll, pitch and yaw of a `mount` that turns the direction `up` onto the z axis."""
+    """Return a roll and a pitch in degrees that turn `up` onto the z axis, and a yaw of 0."""
     roll = np.degrees(np.arctan2(up[1] + 0, up[2] + 0))  # adding 0 turns -0.0 into 0.0
     pitch = -np.degrees(np.arctan2(up[0], np.hypot(up[1], up[2])))
     return float(roll if roll > -179.5 else roll + 360), float(pitch), 0.0

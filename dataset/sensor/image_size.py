@@ -127,7 +127,7 @@ def _image(rays: Rays, rows: Rows, width: int, step: float | None = None) -> Ima
 
 
 def enlarged(rays: Rays, native: Image, top: float, bottom: float) -> Image:
-    """Return a larger image than `native`, which hides too much: wider, or else twice as high."""
+    """Return the smallest wider or higher image than `native` that hides few enough rays."""
     widths = [16 * round(native.width * factor / 16) for factor in (1.06, 1.125, 1.25, 1.5, 2)]
     wider = [_image(rays, native.rows, width, native.step) for width in widths]
     if any(image.hidden <= MAX_HIDDEN for image in wider):

@@ -60,7 +60,10 @@ class Survey:
 
 
 def survey(scans: dict[str, Scan], given: Sensor) -> Survey:
-    """Measure the sensor of `scans`. A mount, limits and placeholders that are `given` are kept."""
+    """Estimate a sensor's mount, beams, field of view and image size from a few scans.
+
+    A mount, range limits and dummy points for missing returns that `given` states are kept.
+    """
     result = Survey()
     if not (given.fillers or given.filler_range):
         result.keys |= filler_keys([scan.xyz for scan in scans.values()])
@@ -132,7 +135,7 @@ def _far(distance: np.ndarray, least_share: float = 0.5) -> np.ndarray:
 
 
 def _far_for_rings(samples: Sequence[Sample]) -> np.ndarray:
-    """Mask the points by which rings are judged. Few will do, and the others may be the vehicle."""
+    """Mask the points that are far enough from the sensor to show their beam's elevation."""
     return _far(np.concatenate([directions(sample.xyz)[2] for sample in samples]), 0.25)
 
 
@@ -193,7 +196,7 @@ def _in_sensor_frame(samples: list[Sample], result: Survey) -> list[Sample]:
 
 
 def _best_image(samples: list[Sample], given: Sensor, result: Survey) -> tuple[Image, Rays]:
-    """Choose the image, leaving the returns within a metre out if they would spoil it."""
+    """Choose the image's rows and width, without the returns within 1 m if they spoil it."""
     distances = [directions(sample.xyz)[2] for sample in samples]
     everything = np.concatenate(distances)
     near_share = float(np.mean(everything < VEHICLE_RANGE))
@@ -300,7 +303,7 @@ def _runs_in_order(samples: Sequence[Sample]) -> Iterator[list[np.ndarray]]:
 
 
 def _rows_from_order(rays: Rays, samples: list[Sample], kept: list[np.ndarray]) -> Iterator[Rows]:
-    """Yield rows by the points' order, if that is by beams from the top down."""
+    """Yield ways to give rows by the points' order, if files hold the beams from the top down."""
     for runs in _runs_in_order(samples):
         rows = np.concatenate([run[index] for run, index in zip(runs, kept, strict=True)])
         middles = beam_finding.falling_runs(rows[rays.far], rays.elevation[rays.far])

@@ -75,10 +75,10 @@ def _steps_back(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def runs_of(xyz: np.ndarray, used: np.ndarray, *, cut: bool) -> np.ndarray:
-    """Number the turns of the beams in a scan's file order, and return each point's number (N,).
+    """Return each point's beam number (N,), for a scan that stores one beam after the other.
 
-    Only the `used` points (N,) show where a turn ends. With `cut`, one also ends where the azimuth
-    jumps back, as in a cloud that was merged from parts.
+    A beam ends where the azimuth of the `used` points (N,) completes a turn. With `cut`, it also
+    ends where the azimuth jumps back, as in a cloud that was merged from parts.
     """
     x, y = xyz[:2] if used.all() else (xyz[0][used], xyz[1][used])
     starts = np.union1d(beam_starts(x, y), _steps_back(x, y)) if cut else beam_starts(x, y)
@@ -89,7 +89,7 @@ def runs_of(xyz: np.ndarray, used: np.ndarray, *, cut: bool) -> np.ndarray:
 
 
 def is_unbroken(xyz: np.ndarray, used: np.ndarray, runs: np.ndarray) -> bool:
-    """Tell, by a sample, whether the azimuth keeps turning left within each of the `runs` (N,)."""
+    """Tell, by a sample, whether the azimuth only increases within each beam of `runs` (N,)."""
     sample = sample_of(used, 4 * SAMPLE_POINTS)
     back = _steps_back(xyz[0][sample], xyz[1][sample])
     return bool((runs[sample[back]] != runs[sample[back - 1]]).all())
@@ -98,11 +98,11 @@ def is_unbroken(xyz: np.ndarray, used: np.ndarray, runs: np.ndarray) -> bool:
 def rows_by_elevation(
     xyz: np.ndarray, groups: np.ndarray, beams: np.ndarray, *, measured: bool
 ) -> tuple[np.ndarray, float]:
-    """Return rows (n,) for points (3, n), and the share of them that were placed as whole beams.
+    """Assign points (3, n) to the falling elevations `beams`, and return their rows (n,).
 
-    `groups` (n,) is equal for points that the scan says are of one beam. A group that bears this
-    out gets one row as a whole, and any other point that of the nearest of the falling `beams`.
-    These are `measured`, or else only spread evenly over the view.
+    Points of one ring or turn in `groups` (n,) get one row together if they keep to one elevation,
+    and any other gets the nearest beam's. The share that was placed together is returned too.
+    `measured` is false if `beams` are only evenly spaced guesses.
     """
     elevation, stray = elevations(xyz), _stray(xyz)
     borders = -(beams[:-1] + beams[1:]) / 2
@@ -154,13 +154,12 @@ def checked_rows(
     *,
     measured: bool,
 ) -> tuple[np.ndarray, float | None]:
-    """Return a scan's rows (N,) and a share, which is None if its rings or its order were valid.
+    """Return a scan's image rows (N,): by its rings or order if valid, and else by elevation.
 
-    Otherwise both come from `rows_by_elevation`.
-
-    `frames` has the points (3, N) in the sensor's frame, and then in the files' if a mount has
-    moved them but kept them upright. Either may be the one round which the beams turn.
-    `ring_rows` (N,) is -1 for an unknown ring, and None for a scan in KITTI's order.
+    The second result is None in the first case, and else the share of the points that were placed
+    as whole beams. `frames` has the points (3, N) in the sensor's frame, and perhaps in the files'
+    too, since the beams may turn round either. `ring_rows` (N,) is -1 for an unknown ring, and None
+    for a scan in KITTI's order.
     """
     sample = sample_of(valid)
     if ring_rows is not None:

@@ -26,7 +26,7 @@ MIN_STROKE, ONE_CLASS = 0.1, 0.9
 
 
 def height_bands(frame: Frame) -> np.ndarray:
-    """Return the index (M,) of each voxel's band of height above the ground."""
+    """Bin each voxel (M,) by its height above the ground, at the edges `HEIGHT_BANDS`."""
     return np.digitize(frame.heights, HEIGHT_BANDS)
 
 
@@ -34,7 +34,7 @@ class LabelledFrame:
     """A frame whose voxels have true classes. A stroke over an object labels all of that object."""
 
     def __init__(self, number: int, frame: Frame, shares: np.ndarray) -> None:
-        """Take each true class's share (M, C) of each voxel. A voxel without labels has zeros."""
+        """Index a frame whose voxels have the true classes' `shares` (M, C), or else zeros."""
         self.number, self.frame = number, frame
         means = frame.objects.means(shares)
         covered = means.sum(1, keepdims=True)
@@ -57,7 +57,11 @@ class Source(NamedTuple):
 
 
 def carried(number: int, frame: Frame, sources: Sequence[Source], count: int) -> np.ndarray:
-    """Return the weight (M, count) that the `sources` give each class in frame `number`."""
+    """Return the votes (M, count) that labelled frames give each voxel of frame `number`.
+
+    They come from the nearest labelled voxels, from their mean over the voxel's cluster, and from
+    labelled objects that were tracked to that cluster.
+    """
     votes = np.zeros((len(frame), count), np.float32)
     trust = np.zeros(len(frame), np.float32)
     of_objects = np.zeros((len(frame.objects.sizes) + 1, count), np.float32)

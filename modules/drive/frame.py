@@ -51,7 +51,7 @@ class Frame:
 
     @classmethod
     def of(cls, xyz: np.ndarray, valid: np.ndarray) -> Self:
-        """Sort levelled points (3, n) into voxels. They fill the scan's `valid` slots (N,)."""
+        """Voxelise a scan's upright points (3, n). The mask `valid` (N,) says which those are."""
         heights = heights_above_ground(xyz)
         keys, voxel_of = distinct(2 * voxel_keys(xyz / VOXEL) + (heights < GROUND_THICKNESS))
         sizes = np.bincount(voxel_of).astype(np.int32)
@@ -75,9 +75,9 @@ class Frame:
         return Objects(of_voxel, sizes, (low + high)[:3] / 2, lengths, low[3], high[3])
 
     def shares(self, classes: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
-        """Return each class's share (M, count) of each voxel's points.
+        """Return a weighted histogram (M, count) of the classes in each voxel, over its size.
 
-        The slots have `classes` (N,), and count by their `weights` (N,) from 0 to 1.
+        The scan's points have `classes` (N,), and `weights` (N,) from 0 to 1.
         """
         counted = np.flatnonzero(weights[self.valid])
         voxels, slots = self.voxel_of[counted], np.flatnonzero(self.valid)[counted]
@@ -88,8 +88,9 @@ class Frame:
 
 
 def class_prior(counts: np.ndarray, power: float) -> np.ndarray:
-    """Turn counts (bands, C) of voxels into a factor for each class in each band of size or height.
+    """Return a prior (bands, C) of each class, given an object's size or a voxel's height.
 
-    It is the band's share of that class to a `power`, so a class is not penalised for being rare.
+    It is the share of the class's voxel `counts` (bands, C) that falls into each bin, to a `power`.
+    So a class is not penalised for being rare.
     """
     return ((counts + 1) / (counts + 1).sum(0)).astype(np.float32) ** power

@@ -53,10 +53,11 @@ class Ballot(NamedTuple):
     def of(
         cls, frame: Frame, pose: np.ndarray, classes: np.ndarray, confidence: np.ndarray, count: int
     ) -> Self:
-        """Let the slots of a frame at `pose` (4, 4) vote for their `classes` (N,) of `count`.
+        """Add up a frame's predicted `classes` (N,) as votes in coarse grids of the world.
 
-        Each voxel has one vote, so that a near scan does not drown the others. What the points'
-        `confidence` (N,) lacks of 1 goes to a further class, the doubt.
+        The frame lies at `pose` (4, 4), and there are `count` classes. Each voxel has one vote, so
+        that a near scan does not drown the others. A point gives its class the share `confidence`
+        (N,) of its vote, and the rest to a further column for "unsure".
         """
         shares = frame.shares(classes, count, confidence)
         doubt = frame.shares(0 * classes, 1, (confidence > 0) * (1 - confidence))
@@ -79,10 +80,10 @@ class Ballot(NamedTuple):
         return cls(frame, classes.astype(np.int16), confidence.copy(), cubes, cube_of, tally, prior)
 
     def probabilities(self, total: "scipy.sparse.csr_array") -> np.ndarray:
-        """Return the voxels' probabilities (M, C), given the `total` of the window's tallies.
+        """Return each voxel's class probabilities (M, C) from the `total` votes of nearby frames.
 
-        They add up to 1 minus the doubt. A class counts for more in objects of the size to which
-        this frame mostly gives it, so that a majority of bushes does not swallow the few people.
+        They add up to 1 minus the share of "unsure" votes. They are weighted by a prior on the size
+        of the voxel's cluster, so that a majority of bushes does not swallow the few people.
         """
         frame, objects = self.frame, self.frame.objects
         cubes, classes = total.indices >> CLASS_BITS, total.indices & (2**CLASS_BITS - 1)
@@ -103,7 +104,7 @@ class Ballot(NamedTuple):
 
 
 def _size_bands(frame: Frame) -> np.ndarray:
-    """Return the band (M,) of the size of each voxel's object, and 0 for the ground."""
+    """Bin each voxel (M,) by the length and height of its cluster. The ground gets bin 0."""
     objects = frame.objects
     bands = 1 + 2 * np.digitize(objects.lengths, SIZE_BANDS) + (objects.tops > SMALL_HEIGHT)
     return np.append(bands, 0)[objects.of_voxel]
@@ -120,7 +121,10 @@ class Fused(NamedTuple):
     def relabelled(
         self, classes: np.ndarray, confidence: np.ndarray, slots: np.ndarray
     ) -> LabelledScan:
-        """Give the `slots` (a mask (N,)) the `classes` and `confidence` (M,) of their voxels."""
+        """Return the scan's labels, with those of the masked `slots` (N,) taken from their voxels.
+
+        The voxels have `classes` and `confidence` (M,).
+        """
         voxels = self.frame.voxel_of[slots[self.frame.valid]]
         new_classes, new_confidence = self.alone.classes.copy(), np.array(self.alone.confidence)
         slots = slots & self.frame.valid
@@ -131,7 +135,11 @@ class Fused(NamedTuple):
 def fuse(
     drive: Drive, labeller: Labeller, wanted: Collection[int], failures: Failures
 ) -> Iterator[Fused]:
-    """Yield the `wanted` frames in the drive's order, labelling only them and their neighbours."""
+    """Yield each `wanted` frame with class probabilities, voted on by the frames around it.
+
+    The model labels those frames and `WINDOW` more on either side, in the drive's order. Scans that
+    cannot be read are entered in `failures`.
+    """
     members: deque[tuple[int, scipy.sparse.csr_array]] = deque()  # of the window, with tallies
     waiting: deque[tuple[int, Ballot]] = deque()
     total, wanted = scipy.sparse.csr_array(TALLY_SHAPE, dtype=np.int64), set(wanted)
@@ -165,7 +173,7 @@ def fuse(
 
 
 def fusing(labeller: Labeller, drive: Drive) -> Predictor:
-    """Return a predictor that gives the drive's frames the model's fused labels."""
+    """Return a predictor that labels each frame by the model's votes over nearby frames."""
 
     def label(refs: Sequence[ScanRef], failures: Failures) -> Iterator[LabelledScan]:
         for fused in fuse(drive, labeller, [drive.index_of[ref] for ref in refs], failures):

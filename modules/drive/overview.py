@@ -41,7 +41,7 @@ class Panel:
         self.path = self.in_pixels(path.T).T
 
     def in_pixels(self, xy: np.ndarray) -> np.ndarray:
-        """Turn places (2, N) of the segment into columns and rows."""
+        """Turn world x and y (2, N), in metres, into the picture's columns and rows (2, N)."""
         return (np.einsum("ij,jn->in", self.axes, xy) - self.corner[:, None]) / self.pixel
 
     def paint(self, xy: np.ndarray, heights: np.ndarray, colours: np.ndarray) -> None:
@@ -87,7 +87,7 @@ class Overview:
             panel.paint(xy, np.where(has_label[shown], heights[low], -100), colours[shown])
 
     def summary(self, labelled: Collection[ScanRef], proposed: Sequence[int]) -> dict[str, Any]:
-        """Return the pictures, paths and marks of the drive, as the HTML template takes them."""
+        """Return the pictures from above, with the path and the marked frames, for the HTML."""
         drive = self.drive
         kinds = dict.fromkeys([*drive.cuts, *(cut - 1 for cut in drive.cuts)], "cut")
         marks = [

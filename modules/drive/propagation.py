@@ -38,11 +38,11 @@ MIN_CONFIDENCE_WITHOUT_MODEL = 0.5
 def decide(
     frame: Frame, from_labels: np.ndarray, from_model: np.ndarray, by_height: np.ndarray, void: int
 ) -> Decision:
-    """Choose each voxel's class from the carried weights (M, C) and the model's probabilities.
+    """Choose each voxel's class by adding the labelled frames' votes to the model's.
 
-    The model has the first of the classes, and without one `from_model` is (M, 0). A class counts
-    for more at the heights where the labelled voxels `by_height` (bands, C) have it. A voxel that
-    stays without a label gets the class `void`.
+    Both are (M, C), but the model may know only the first classes, and without one `from_model` is
+    (M, 0). The sum is weighted by a prior on height, from the counts `by_height` (bands, C). A
+    voxel with too few votes gets the class `void`.
     """
     has_model, weights = bool(from_model.shape[1]), from_labels.copy()
     weights[:, : from_model.shape[1]] += from_model
@@ -88,9 +88,10 @@ class Propagation:
         labeller: Labeller | None = None,
         learnt: Collection[int] = (),
     ) -> None:
-        """Take the `labelled` frames' numbers, and a function that reads one's classes (N,).
+        """Prepare to carry labels from the frames whose numbers are in `labelled`.
 
-        The `labeller` must have the first of the `classes`. It was trained on the `learnt` frames.
+        `truth_of` reads such a frame's classes (N,). The `labeller`'s classes must be the first of
+        `classes`, and it was trained on the frames in `learnt`.
         """
         self.drive, self.classes, self.labeller = drive, classes, labeller
         self.labelled, self.truth_of, self.learnt = sorted(labelled), truth_of, learnt
@@ -103,7 +104,10 @@ class Propagation:
         self._all_by_height = np.sum(list(self._by_height.values()), 0, float)
 
     def label(self, refs: Sequence[ScanRef], failures: Failures) -> Iterator[LabelledScan]:
-        """Yield the labels of these frames. A labelled one keeps its labels, with confidence 1."""
+        """Label these frames from the nearby labelled ones, and from the model if there is one.
+
+        A frame that has true labels keeps them, with confidence 1.
+        """
         wanted = {self.drive.index_of[ref] for ref in refs}
         for fused in self._frames(wanted | (set(self.labelled) - self._counted), failures):
             number, result, frame, _ = fused
@@ -128,7 +132,7 @@ class Propagation:
                 yield result
 
     def _frames(self, numbers: Collection[int], failures: Failures) -> Iterator[Fused]:
-        """Yield the frames with the model's fused probabilities, which are empty without one."""
+        """Yield these frames as voxels, with the model's fused probabilities if there is one."""
         if self.labeller:
             return fuse(self.drive, self.labeller, numbers, failures)
         return read_ahead(self._read, [self.drive.refs[i] for i in sorted(numbers)], failures)

@@ -34,7 +34,7 @@ class Decision(NamedTuple):
 
     @property
     def expected(self) -> np.ndarray:
-        """The share (M,) of right labels that each confidence stands for, without its `DOUBT`."""
+        """The chance (M,) that each label is right: its confidence, with `DOUBT` taken out."""
         return np.minimum(self.confidence * (1 + DOUBT), 1)
 
 
@@ -52,7 +52,7 @@ class Quality:
         self.doubt = np.zeros(frames)  # each frame's expected share of wrong or missing labels
 
     def _bins(self, frame: Frame, decision: Decision) -> tuple[np.ndarray, ...]:
-        """Return each voxel's index (M,) along each axis of the counts."""
+        """Bin the voxels by their labels' origin, confidence and carried weight, and by range."""
         return (
             decision.origin,
             np.digitize(decision.confidence, CONFIDENCE_BANDS),
@@ -61,7 +61,7 @@ class Quality:
         )
 
     def note(self, number: int, frame: Frame, decision: Decision) -> None:
-        """Count the points of frame `number`, which has no true labels, and record its doubt."""
+        """Count an unlabelled frame's points by kind of label, and store its expected error."""
         bins = self._bins(frame, decision)
         np.add.at(self.points, bins, frame.sizes)
         np.add.at(self.expected, bins, frame.sizes * decision.expected)
@@ -69,9 +69,10 @@ class Quality:
         self.doubt[number] = 1 - decision.expected.mean() if len(frame) else 0
 
     def check(self, frame: Frame, decision: Decision, truth: np.ndarray, *, learnt: bool) -> None:
-        """Compare the decision for a labelled frame with its true classes' shares (M, C).
+        """Count how many labels of each kind are right in a frame that has true labels.
 
-        `learnt` says that the model was trained on this frame.
+        `truth` (M, C) has the true classes' shares of each voxel. `learnt` says that the model was
+        trained on this frame.
         """
         known = truth.sum(1)
         right = truth[np.arange(len(frame)), decision.classes.clip(max=truth.shape[1] - 1)]
@@ -84,7 +85,7 @@ class Quality:
             np.add.at(counts, bins, frame.sizes * shares)
 
     def accuracy(self, *origins: int) -> float:
-        """Return the estimated share of right labels among those that have these origins."""
+        """Estimate the accuracy of the labels that come from these `origins`, such as `MODEL`."""
         # The vehicle itself and what is far away often have no labels, and then count for nothing.
         is_scored = (self.checked.sum((0, 1, 2)) + 1e-3) / (self.offered.sum((0, 1, 2)) + 1e-3)
         points, expected = self.points @ is_scored, self.expected @ is_scored
@@ -93,7 +94,7 @@ class Quality:
         return float(np.average(rates[[*origins]], weights=points[[*origins]]))
 
     def lines(self) -> list[str]:
-        """Return the estimate as lines for the user."""
+        """Return the estimated accuracy, overall and by the labels' origin, as lines to print."""
         shares = self.points.sum((1, 2, 3)) / max(self.points.sum(), 1)
         checked = self.checked.sum((1, 2, 3))
         if not shares[CARRIED] + shares[MODEL]:
@@ -118,9 +119,10 @@ class Quality:
 def worth_labelling(
     places: np.ndarray, segments: np.ndarray, doubt: np.ndarray, count: int
 ) -> list[int]:
-    """Choose up to `count` of n frames, each to remove the most `doubt` (n,) of those around it.
+    """Greedily choose up to `count` frames whose labels would help nearby frames the most.
 
-    The frames lie at `places` (n, 3), which compare only within one of their `segments` (n,).
+    `doubt` (n,) is each frame's expected error rate. The frames lie at `places` (n, 3), which
+    compare only within one of the drive's `segments` (n,).
     """
     frames = spread(list(range(len(doubt))), MAX_CANDIDATES)
     distances = scipy.spatial.distance.cdist(places[frames], places[frames])

@@ -52,13 +52,13 @@ class View:
         self._tree = scipy.spatial.KDTree(self.xyz[:, self._standing].T, balanced_tree=False)
 
     def track(self, index: int) -> Track:
-        """Return a track at the place of this frame's object `index`."""
+        """Start a track from the voxels, centre and size of this frame's cluster `index`."""
         xyz, centre = self.xyz[:, self.objects.of_voxel == index], self.centres[:, index]
         length, top = self.objects.lengths[index], self.objects.tops[index]
         return Track(self.number, xyz, centre, length, top)
 
     def look_at(self, xyz: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Return the standing voxels that lie at points (3, n), and whether that place is empty."""
+        """Return the non-ground voxels near points (3, n), and whether rays pass through those."""
         distances, nearest = self._tree.query(xyz.T, distance_upper_bound=SAME_SURFACE)
         is_seen = distances < np.inf
         is_free = self._free_space.holds(moved(self._to_sensor, xyz)) & ~is_seen
@@ -75,7 +75,7 @@ class Followed(NamedTuple):
 
 
 def follow(start: View, later: Iterable[View]) -> Followed:
-    """Follow the objects of the frame `start` that could move through the `later` frames."""
+    """Track the movable objects of frame `start`: when each leaves, and where it is later."""
     movable = np.flatnonzero(could_move(start.objects) & (start.objects.sizes >= MIN_VOXELS))
     firsts = {index: start.track(index) for index in movable.tolist()}
     tracks, followed = firsts, Followed({}, {})
@@ -92,9 +92,9 @@ def follow(start: View, later: Iterable[View]) -> Followed:
 
 
 def _advanced(tracks: dict[int, Track], view: View) -> tuple[dict[int, Track], dict[int, int]]:
-    """Move the tracks on to the frame `view`. Return those that go on, and their objects in it.
+    """Match the tracks to the next frame's clusters. Return the live tracks, and the matches.
 
-    A track that is hidden waits in its place. One that has left it and finds no match ends.
+    A track that is occluded stays in its place. One that has moved and finds no match ends.
     """
     candidates, leaping, movable = [], set(), could_move(view.objects)
     for index, track in tracks.items():
@@ -117,7 +117,7 @@ def _advanced(tracks: dict[int, Track], view: View) -> tuple[dict[int, Track], d
 
 
 def _leaps(track: Track, view: View) -> list[tuple[float, int]]:
-    """Return the cost and the index of each object of `view` to which a track may have moved."""
+    """Return a matching cost and the index of each cluster that a moved track could be."""
     if track.velocity is None:
         expected, radius = track.centre, np.clip(FIRST_LEAP * track.length, LEAST_LEAP, MOST_LEAP)
     else:

@@ -141,7 +141,7 @@ class Sources:
         )
 
     def true_keys(self) -> set[str]:
-        """Return the provenance keys of the true labels, which no prediction may mark."""
+        """Return hashes of the real labels' histograms, so that they never pass for predicted."""
         return {
             provenance.key_of(labels.counts)
             for labels in self.truth.labels.values()

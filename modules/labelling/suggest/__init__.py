@@ -117,7 +117,10 @@ def suggest(
 def _described(
     refs: list[ScanRef], reader: Reader, failures: Failures, status: Status = Status.NEXT
 ) -> list[Candidate]:
-    """Read the scans, and return a candidate of that status for each readable one."""
+    """Read each scan, and summarise it as a coarse range image by which frames are compared.
+
+    The results get this `status`. Scans that cannot be read are entered in `failures`.
+    """
     scans = read_ahead(lambda ref: Candidate.of(ref, reader.scan(ref).xyz, status), refs, failures)
     return list(progress(scans, len(refs), "reading"))
 
@@ -125,7 +128,7 @@ def _described(
 def _with_uncertainty(
     refs: list[ScanRef], labeller: Labeller, failures: Failures
 ) -> list[Candidate]:
-    """Label the scans, and return them as candidates. Copies of training scans are passed over."""
+    """Summarise each scan with the model's uncertainty, and mark copies of training scans."""
     trained = KnownScans(labeller.model.trained_on)
 
     def candidate(result: LabelledScan) -> Candidate:
@@ -158,9 +161,9 @@ def _scans_of_model(config: Config) -> tuple[list[Candidate], list[Candidate]]:
 def _pass_over_neighbours(
     frames: list[Candidate], train: list[Candidate], valid: list[Candidate], places: Places | None
 ) -> None:
-    """Pass over near-copies of a model's scans, and the frames near one of its validation scans.
+    """Rule out frames that repeat a model's labelled scans, or lie near a validation scan.
 
-    A frame is near by its look, by the time in its name, or by its pose among the `places`.
+    A frame is near by its range image, by the time in its name, or by its pose among the `places`.
     """
     vectors = profiles([*frames, *train, *valid])
     distances = scipy.spatial.distance.cdist(vectors[: len(frames)], vectors[len(frames) :])

@@ -56,7 +56,7 @@ class Candidate:
 
     @classmethod
     def of(cls, ref: ScanRef, xyz: np.ndarray, status: Status = Status.NEXT) -> Self:
-        """Describe a scan by its points (N, 3), whatever their order, unit or sensor."""
+        """Summarise a scan's points (N, 3) as a coarse image of median log ranges."""
         x, y, z = xyz[returns_of(xyz)].T.astype(np.float64)
         distance = np.sqrt(x * x + y * y + z * z)
         row = (np.arcsin((z / distance).clip(-1, 1)) / np.pi + 0.5) * ROWS
