@@ -66,7 +66,10 @@ def points_of(data: bytes, topic: Topic) -> np.ndarray:
 
 @cache
 def type_store(encoding: str) -> Any:
-    """Return ROS's standard message types. A bag's own are never used, as they become code."""
+    """Return the standard message types of ROS 2 for the `encoding` cdr, or else of ROS 1.
+
+    A bag's definitions are never used, as they would become code.
+    """
     typesys = require("rosbags.typesys", "bags")
     stores = typesys.Stores
     return typesys.get_typestore(stores.ROS2_HUMBLE if encoding == "cdr" else stores.ROS1_NOETIC)

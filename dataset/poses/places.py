@@ -38,7 +38,7 @@ class Places:
 
     @classmethod
     def of_scans(cls, refs: Sequence[ScanRef], reader: Reader, poses: Path) -> Self:
-        """Find where the scans were taken, from the pose file `poses` or by estimation."""
+        """Return the scans' positions, from the file `poses`, or by odometry for "estimate"."""
         if is_estimate(poses):
             return cls.of_drive(open_drive(refs, reader, poses))
         recordings = read_recordings(refs, poses)

@@ -148,7 +148,7 @@ def cutouts(clouds: Iterable[Cloud], wanted: np.ndarray, sensor: Sensor) -> Cuto
 def _clusters(
     cloud: Cloud, wanted: np.ndarray, sensor: Sensor
 ) -> Iterator[tuple[int, Cluster, float | None]]:
-    """Yield a scan's clusters, each with its class and, if it stands, the z of its ground."""
+    """Yield the clusters of the `wanted` classes, with their ground's z if they rest on it."""
     size, all_pixels = sensor.img_prop, pixels_in(cloud, sensor)
     in_view = all_pixels < size.height * size.width
     rare = np.flatnonzero(wanted[cloud.truth.numpy()] & in_view)

@@ -26,7 +26,10 @@ def _shifted(solid: Solid, metres: float) -> Solid:
 def drive_scans(
     seed: int, frames: int, *, step: float = 1, hard: bool = False, columns: int = 1024
 ) -> Iterator[tuple[Scan, np.ndarray]]:
-    """Yield each labelled scan with its pose (4, 4). The sensor goes `step` metres a frame."""
+    """Yield each labelled scan with its pose (4, 4). The sensor goes `step` metres a frame.
+
+    A `hard` street has more classes, which are less easy to tell apart.
+    """
     rng = np.random.default_rng(seed)
     street = Street(rng, hard, least_lane=6)
     standing = len(street.solids)

@@ -71,7 +71,7 @@ def build_trainer(start: Start, code: Sequence[UserCode], job: Job) -> tuple[Tra
     plan = EpochPlan(
         len(start.train), arch.train, np.array(start.facts.chances) if start.facts.chances else None
     )
-    if code:
+    if any(part.flag != "--loss" for part in code):  # a loss has been tried above
         first_batch = samples.batch(plan.remaining(0, 0)[0][0])
         for part in given_by("--network", code):
             try_network(train_step, first_batch, config, part)

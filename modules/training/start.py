@@ -35,7 +35,7 @@ from rangeseg.dataset.sensor.statistics import (
     with_measured_beams,
     with_measured_features,
 )
-from rangeseg.dataset.truth import Truth, truth_of
+from rangeseg.dataset.truth import Truth, labelled_scans, truth_of
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
@@ -98,6 +98,8 @@ def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     if request.minutes and (other := request.as_long_as):
         budget = Budget.stored_in(other.newest_whole()[1].facts, other.path, request.minutes)
         config = budget.applied_to(config)
+    if not config.data.split.valid:  # if that is for lack of labels, the message must say so
+        labelled_scans(Reader(config), "train")
     truths = [truth_of(Reader(config), split) for split in ("train", "valid")]
     start = _with_scans(folder, config, truths, pretrained.trained_on if pretrained else ())
     facts = replace(

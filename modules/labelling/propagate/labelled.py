@@ -36,7 +36,7 @@ LABEL_KEYS = {"label_type": "uint32"} | dict.fromkeys(
 
 
 def surveyed(refs: list[ScanRef], options: LabellerOptions) -> Config:
-    """Measure the sensor on these scans, and return a configuration for use without a model."""
+    """Estimate the scans' mount, beams and view, for a configuration without a model."""
     config = plain_config(refs, options.overrides)
     measured = survey(sample_scans(refs, config.sensor), config.sensor).keys
     wanted = {
