@@ -90,6 +90,7 @@ def metadata_of(model: SavedModel, config: Config, form: str) -> dict[str, Any]:
     classes, plain = ClassMap(config.data), config.plain()
     plain["data"] |= PRIVATE
     plain["arch"]["dataset"]["sensor"]["name"] = "sensor"  # `init` names it after the scans' folder
+    plain["arch"]["network"]["args"] = {}  # they may hold paths, such as a teacher's
     return {
         "form": form,
         "precision": "fp32",

@@ -9,6 +9,7 @@ import torch
 
 from rangeseg import Segmenter, UserError, load_network
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.predict.load_labeller import open_model
 from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import (
     CHECKOUT,
@@ -95,6 +96,7 @@ def test_a_method_trains_resumes_and_is_compared(
 def test_the_package_exports_and_its_edited_module_is_noticed(start, cli, streets, tmp_path):
     start("edges", "first")
     cli("export", "logs/first", "-o", "m.onnx", *METHODS["edges"])
+    assert open_model("m.onnx").config.arch.network.args == {}  # which could hold a private path
     points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
     in_torch = Segmenter.load("logs/first", network=METHODS["edges"][1])(points)
     assert len(set(in_torch)) > 1 and np.mean(Segmenter.load("m.onnx")(points) == in_torch) > 0.99
