@@ -85,10 +85,9 @@ def test_training_and_resuming(streets, tmp_path, precision):
 @pytest.mark.parametrize("preset", ["small", "large"])
 def test_a_unet_learns_and_labels_as_the_cpu_does(streets, tmp_path, preset, precision):
     settings = [f"train.precision={precision}", "dataset.sensor.img_prop={width: 128, height: 16}"]
-    settings += ["train={max_epochs: 1, epoch_steps: 60, channels: 8, batch_size: 2, workers: 1}"]
-    result = train(
-        preset, streets, logs=tmp_path, overrides=[*settings, "network.blocks=[1,1,1,1]"]
-    )
+    settings += ["train={max_epochs: 1, epoch_steps: 60, batch_size: 2, workers: 1}"]
+    settings += ["network={channels: 8, blocks: [1, 1, 1, 1]}"]
+    result = train(preset, streets, logs=tmp_path, overrides=settings)
     assert result.history[-1]["valid_acc"] > 0.8
     points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
     cpu, gpu = (Segmenter.load(result.folder, device=d) for d in ("cpu", "cuda"))

@@ -92,3 +92,10 @@ def test_the_miou_counts_only_the_scored_classes(loaded):
         assert np.allclose(scores.iou, [94 / 97, 3 / 6]) and "not in the mIoU" in str(scores)
     with pytest.raises(UserError, match="Did you mean 'moving'"):
         loaded("split: {}\nscored_classes: [movin]" + MOVING)
+
+
+def test_an_earlier_files_defaults_for_unet_hold_for_the_voxel_network_too(tmp_path):
+    defaults = "network_defaults: {unet: {dataset: {sensor: {img_prop: {width: 320}}}}}"
+    for version, width in ((2, 320), (3, 512)):
+        (tmp_path / "data.yaml").write_text(f"format: {version}\nsplit: {{}}\n{defaults}{MOVING}")
+        assert load_config("small", tmp_path / "data.yaml").sensor.img_prop.width == width

@@ -295,3 +295,11 @@ def test_files_for_an_editor_keep_every_field_apart_and_have_an_empty_label(cli,
         import laspy
 
         assert laspy.read(file).header.global_encoding.wkt and fields["return_number"].all()
+
+
+def test_a_bags_labels_come_from_a_field(tmp_path):
+    points = np.zeros(3, [*((name, "<f4") for name in ("x", "y", "z", "intensity")), ("id", "<u2")])
+    points["x"], points["id"] = 5, [40, 10, 70]
+    write_mcap(tmp_path / "a.mcap", [cloud(points, 0)])
+    (ref,) = loose_scans([tmp_path / "a.mcap"])
+    assert ref.labels_of(ref.read(Sensor()), Sensor(), "ID").tolist() == [40, 10, 70]
