@@ -110,9 +110,9 @@ def _of_geometry(
     if scan["returns"] * MAX_RETURNS_RATIO < expected.get("returns", 0) * min(pixel_ratio, 1):
         yield Finding(
             "returns",
-            f"it has {scan['returns']:,.0f} returns, not about {expected['returns']:,.0f}: for "
-            "another sensor, set the dataset.sensor.img_prop, rows, beams, fov_up and fov_down "
-            "that `rangeseg init` finds for it, or fine-tune with train -p",
+            f"it has {scan['returns']:,.0f} returns, not about {expected['returns']:,.0f}: check "
+            "the range limits. For another sensor, set the dataset.sensor.img_prop, rows, beams, "
+            "fov_up and fov_down that `rangeseg init` finds for it, or fine-tune with train -p",
         )
     if scan["outside"] > expected.get("outside", 0) + MAX_OUTSIDE:
         yield Finding(

@@ -36,6 +36,8 @@ def start(tmp_path):
             cwd=tmp_path,
             env=os.environ | env | {"PYTHONPATH": paths},
             start_new_session=True,
+            # A shell makes its background jobs ignore Ctrl-C, and their children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -154,7 +154,8 @@ def test_slots_without_a_return_are_no_points(write, init, cli, tmp_path):
     cli("train", *BOTH, "-n", "run", *QUICK)
     returns = sum(organised(scan)[0].any(-1).sum() for scan in sky[4:])
     assert sum(evaluate("logs/run")["points"].values()) == returns
-    near = evaluate("logs/run", overrides={"dataset.sensor.max_range": 5})
+    with pytest.warns(UserWarning, match="range limits"):
+        near = evaluate("logs/run", overrides={"dataset.sensor.max_range": 5})
     assert sum(near["points"].values()) == returns  # a return that is cut off is a miss
 
 
