@@ -68,8 +68,8 @@ def frame_of_rings(xyz: np.ndarray, ring: np.ndarray, ground: Ground | None) -> 
         offsets = xyz - frame.origin[:, None]
         height = frame.axis @ offsets
         radius = np.sqrt(np.maximum((offsets * offsets).sum(0) - height**2, 0))
-        slopes = np.bincount(ring_index, trust * height * radius)
-        slopes /= np.bincount(ring_index, trust * radius**2)
+        products = np.bincount(ring_index, trust * height * radius)
+        slopes = products / np.bincount(ring_index, trust * radius**2)
         return height - slopes[ring_index] * radius
 
     def fitted(frame: SensorPose) -> SensorPose:
