@@ -278,8 +278,9 @@ import sys, torch
 from rangeseg.cli import main
 from rangeseg.common.device import peak_memory
 run, root = sys.argv[1:]
-for name in ("few", "many"):
-    split = ["--root", root, "--set", f"split.valid={name}", "post.method=none"]
+# The first turn loads the libraries, on top of which the second one's peak then comes.
+for name, scans in (("first", "few"), ("few", "few"), ("many", "many")):
+    split = ["--root", root, "--set", f"split.valid={scans}", "post.method=none"]
     assert not main(["predict", run, "-o", f"{root}/{name}", *split])
     assert not main(["evaluate", f"{root}/{name}"])
     both = ["-c", f"{run}/arch.yaml", "-d", f"{run}/data.yaml", "-o", f"{root}/{name}.png"]
@@ -289,5 +290,5 @@ for name in ("few", "many"):
     text = subprocess.check_output(
         [sys.executable, "-c", script, trained, tmp_path], cwd=CHECKOUT, text=True
     )
-    few, many = (int(line[5:]) for line in text.splitlines() if line.startswith("peak"))
+    _, few, many = (int(line[5:]) for line in text.splitlines() if line.startswith("peak"))
     assert many - few < 30 * 2**20
