@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from rangeseg.common.distributed.cluster import joined, launched_as
 from rangeseg.common.distributed.ranks import Ranks, is_known_to_all
-from rangeseg.common.distributed.signals import handling_stop_signals
+from rangeseg.common.distributed.signals import handling_stop_signals, interrupt_once
 from rangeseg.common.streams import cores
 
 # After one rank has failed, the others get this long to notice, save and leave by themselves.
@@ -40,6 +40,8 @@ def on_ranks(work: Callable[[Ranks], None], arguments: Sequence[str], devices: i
         place = None
     if devices and devices > 1 and not place:
         return launch(arguments, devices)
+    if place:
+        interrupt_once()
     failure = None
     # No tensor passes between the GPUs, so the ranks meet as CPUs do.
     with joined(place or Ranks(), torch.device("cpu"), LABELLING_TIMEOUT) as ranks:

@@ -34,6 +34,20 @@ def handling_stop_signals(handler: Callable[[int, Any], object]) -> Iterator[Non
         yield
 
 
+def interrupt_once() -> None:
+    """Let a Ctrl-C that arrives twice, directly and through a launcher, interrupt only once."""
+    last = float("-inf")
+
+    def interrupt(_number: int, _frame: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > 2:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+
+
 class StopRequest:
     """A flag that is true once a signal has come or, with `follow_parent`, the launcher is gone."""
 
