@@ -34,13 +34,18 @@ def handling_stop_signals(handler: Callable[[int, Any], object]) -> Iterator[Non
         yield
 
 
+def _is_new_press(earlier: float) -> bool:
+    """Tell a further Ctrl-C from the `earlier` one, which a launcher may have passed on again."""
+    return time.monotonic() - earlier > 2
+
+
 def interrupt_once() -> None:
     """Let a Ctrl-C that arrives twice, directly and through a launcher, interrupt only once."""
     last = float("-inf")
 
     def interrupt(_number: int, _frame: object) -> None:
         nonlocal last
-        if time.monotonic() - last > 2:
+        if _is_new_press(last):
             last = time.monotonic()
             raise KeyboardInterrupt
 
@@ -58,8 +63,7 @@ class StopRequest:
     def receive(self, number: int, _frame: object) -> None:
         if self._since is None:
             self._since = time.monotonic()
-        # One key press can arrive twice: directly, and passed on by a launcher.
-        elif number == signal.SIGINT and time.monotonic() - self._since > 2:
+        elif number == signal.SIGINT and _is_new_press(self._since):
             raise KeyboardInterrupt
 
     def __bool__(self) -> bool:
