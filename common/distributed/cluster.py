@@ -41,6 +41,17 @@ def launched_as() -> Ranks | None:
     return Ranks(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), per_node)
 
 
+def launched_despite(devices: int | None) -> Ranks | None:
+    """Return this process's rank, unless --devices says to work without the launcher's others."""
+    place = launched_as()
+    # Tasks cannot meet without an address, so this one is meant to work alone.
+    if devices and place and place.size > 1 and "MASTER_ADDR" not in os.environ:
+        for name in ("RANK", "SLURM_STEP_NUM_TASKS"):
+            os.environ.pop(name, None)
+        return None
+    return place
+
+
 def _typed_into_srun_shell() -> bool:
     """Tell whether this command was typed into `srun --pty bash`, where it runs only once."""
     task = os.environ.get("SLURM_TASK_PID")

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from rangeseg.common.distributed.cluster import joined, launched_as
+from rangeseg.common.distributed.cluster import joined, launched_despite
 from rangeseg.common.distributed.ranks import Ranks, is_known_to_all
 from rangeseg.common.distributed.signals import handling_stop_signals, interrupt_once
 from rangeseg.common.streams import cores
@@ -35,9 +35,7 @@ def on_ranks(work: Callable[[Ranks], None], arguments: Sequence[str], devices: i
 
     Return the exit code. Only rank 0 prints, but for the error of a rank that fails.
     """
-    place = launched_as()
-    if devices == 1 or (devices and "MASTER_ADDR" not in os.environ):
-        place = None
+    place = None if devices == 1 else launched_despite(devices)
     if devices and devices > 1 and not place:
         return launch(arguments, devices)
     if place:

@@ -1,7 +1,6 @@
 """How many ranks the `train` command starts, and whether a step fits into a device's memory."""
 
 import math
-import os
 from typing import Any
 from weakref import WeakSet
 
@@ -12,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from rangeseg.common.device import DTYPES, LESS_IN_TRAINING, Compute, choose_device, total_memory
-from rangeseg.common.distributed.cluster import launched_as
+from rangeseg.common.distributed.cluster import launched_despite
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.common.errors import UserError
 from rangeseg.common.text import counted, report, warn
@@ -68,10 +67,7 @@ class StepCost(TorchDispatchMode):
 
 def ranks_to_start(request: Request, devices: int | None) -> int:
     """Return how many ranks to launch; 1 if this process trains itself, alone or as a rank."""
-    if devices and "MASTER_ADDR" not in os.environ:
-        # SLURM's tasks cannot meet without an address, so this one is meant to work alone.
-        os.environ.pop("SLURM_STEP_NUM_TASKS", None)
-    if place := launched_as():
+    if place := launched_despite(devices):
         _warn_of_unused_devices(request, devices, place)
         return 1
     return _rank_count(request, devices)
