@@ -92,6 +92,13 @@ def expand(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def user_folder(variable: str, default: str) -> Path | None:
+    """Return rangeseg's folder below an XDG `variable`, or None for a user without a home."""
+    places = os.environ.get(variable, ""), os.path.expanduser(default)
+    # XDG's specification says to ignore a relative path.
+    return next((Path(place, "rangeseg") for place in places if os.path.isabs(place)), None)
+
+
 def relative_path(path: Path, start: Path) -> str:
     """Return `path` relative to `start`, or `path` itself if they are on two Windows drives."""
     try:

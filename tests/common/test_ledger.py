@@ -1,4 +1,4 @@
-"""Where the ledger lies."""
+"""Where the ledger lies, and what it keeps."""
 
 import pytest
 
@@ -12,3 +12,25 @@ def test_a_state_folder_counts_only_if_it_is_absolute(tmp_path, monkeypatch, val
     assert ledger.folder() == tmp_path / ".local/state/rangeseg"
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / value))
     assert ledger.folder() == tmp_path / value / "rangeseg"
+
+
+def test_a_user_without_a_home_is_warned_and_gets_no_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.setattr("os.path.expanduser", str)  # as for a user whom the system does not know
+    ledger.remember("key", "value")
+    assert "XDG_STATE_HOME" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_an_entry_is_added_once_and_others_may_add_theirs(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    path = tmp_path / "rangeseg" / ledger.NAME
+    for value in ("1 2", "3", "1 2"):
+        ledger.remember("a", value)
+    assert path.read_text() == "\na 1 2;\na 3;"
+    for piece, values in (("\nb 4", []), ("5;\nc", ["45"]), ("\nb 6;", ["45", "6"])):
+        with path.open("a") as file:
+            file.write(piece)
+        assert ledger.recall("b") == values
+    path.write_text("\nb 7;")
+    assert (ledger.recall("a"), ledger.recall("b")) == ([], ["7"])
