@@ -11,7 +11,7 @@ from rangeseg.common.streams import progress, spread
 from rangeseg.common.text import counted, listed, report, warn
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.poses.alignment import Landmarks, fit_of
-from rangeseg.dataset.poses.cache import cache_file, cache_folder, load_steps, save_steps
+from rangeseg.dataset.poses.cache import StepCache
 from rangeseg.dataset.poses.drive import Drive, recordings_of
 from rangeseg.dataset.poses.files import PoseFile, as_tum
 from rangeseg.dataset.poses.levelling import Levelling
@@ -121,10 +121,8 @@ def open_drive(
 
 def has_saved_poses(refs: Sequence[ScanRef], reader: Reader, every: int = 1) -> bool:
     """Tell whether an earlier command has estimated the poses of these scans."""
-    return cache_folder().is_dir() and all(
-        load_steps(cache_file(recording.refs, reader))
-        for recording in read_recordings(refs, None, every)
-    )
+    recordings = read_recordings(refs, None, every)
+    return all(StepCache(recording.refs, reader).load() for recording in recordings)
 
 
 def _chained(steps: Sequence[Step | None]) -> np.ndarray:
@@ -202,10 +200,10 @@ class Locator:
         """Return the relative poses of consecutive scans, from the cache or by odometry."""
         if len(refs) < 2:
             return []
-        path = cache_file(refs, self.reader)
-        if (steps := load_steps(path)) is None:
+        cache = StepCache(refs, self.reader)
+        if (steps := cache.load()) is None:
             steps = self._estimate(refs)
-            save_steps(path, *steps)
+            cache.save(*steps)
         motions, holds = steps
         return list(map(Step, self.levelling.levelled(motions), holds.tolist()))
 

@@ -1,13 +1,10 @@
 """Keeps the objects that a run pastes in a file, so that it resumes without searching again."""
 
-import io
-import zipfile
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from rangeseg.common import files
+from rangeseg.common.array_cache import load_arrays, save_arrays
 from rangeseg.dataset.sampling.cutouts import Cutout, Cutouts
 
 BY_POINT = ("points", "classes", "beside", "below")
@@ -18,24 +15,18 @@ def save_objects(path: Path, key: str, objects: Cutouts) -> None:
     every = [(index, cutout) for index, cutouts in objects.items() for cutout in cutouts]
     arrays = {name: np.concatenate([getattr(c, name) for _, c in every], -1) for name in BY_POINT}
     table = [(index, len(c), *c.pixel, c.noise, c.range, c.ground) for index, c in every]
-    content = io.BytesIO()
-    np.savez(content, key=key, table=np.array(table), **arrays)  # type: ignore[arg-type]
-    files.write(path, content.getvalue())
+    save_arrays(path, key, table=np.array(table), **arrays)
 
 
 def load_objects(path: Path, key: str) -> Cutouts | None:
     """Return the objects with their classes, or None if the file is missing, damaged or stale."""
-    with (
-        suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile),
-        np.load(path) as file,
-    ):
-        if file["key"] == key:
-            table = file["table"]
-            ends = table[:-1, 1].cumsum().astype(int)
-            parts = zip(*(np.split(file[name], ends, -1) for name in BY_POINT), strict=True)
-            objects: Cutouts = {}
-            for row, (points, classes, beside, below) in zip(table, parts, strict=True):
-                cutout = Cutout(points, classes, beside, below, (row[2], row[3]), *row[4:].tolist())
-                objects.setdefault(int(row[0]), []).append(cutout)
-            return objects
-    return None
+    if not (arrays := load_arrays(path, key)):
+        return None
+    table = arrays["table"]
+    ends = table[:-1, 1].cumsum().astype(int)
+    parts = zip(*(np.split(arrays[name], ends, -1) for name in BY_POINT), strict=True)
+    objects: Cutouts = {}
+    for row, (points, classes, beside, below) in zip(table, parts, strict=True):
+        cutout = Cutout(points, classes, beside, below, (row[2], row[3]), *row[4:].tolist())
+        objects.setdefault(int(row[0]), []).append(cutout)
+    return objects
