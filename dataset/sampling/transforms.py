@@ -55,14 +55,16 @@ class OnArrays:
     stream: int  # the last number of its seed
     classes: ClassMap
 
+    def __post_init__(self) -> None:
+        self._declared = set(inspect.signature(self.function).parameters)
+
     def __call__(self, cloud: Cloud, sample: Sample) -> Cloud:
         sensor, rng = sample.sensor, np.random.default_rng([*sample.seed, self.stream])
         # Code that draws from the global generators resumes exactly too.
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             seed(int(rng.integers(2**32)))
         offered = {"class_names": list(self.classes.names), "sensor": sensor}
-        declared = inspect.signature(self.function).parameters
-        extras = {name: value for name, value in offered.items() if name in declared}
+        extras = {name: value for name, value in offered.items() if name in self._declared}
 
         def draw_scan() -> tuple[np.ndarray, np.ndarray]:
             return self._as_arrays(sample.draw_scan(rng), sensor)
