@@ -93,21 +93,25 @@ def test_predictions_of_c332879_are_done_and_keep_their_score(releases, cli):
     assert "mIoU 0.2738" in (text := cli("evaluate", folder, *flags)) and "SEEN DATA" in text
 
 
+def resuming(release, command, preset, keys):
+    """The flags that resume a release's stopped run, which began with that preset and keys."""
+    run = f"{release}/stopped"
+    files = ["-c", f"{run}/arch.yaml", "-d", f"{run}/data.yaml", "--root", "format1/scans"]
+    first = ["-c", preset, "-d", "format1/scans/data.yaml", "-l", release, "-n", "stopped"]
+    first += ["--resume", "auto", "--set", "dataset.sensor.img_prop={width: 64, height: 16}"]
+    return {
+        "run": ["--resume", run],
+        "its own files": ["--resume", run, *files],
+        "its first command": [*first, *keys],
+    }[command]
+
+
 @pytest.mark.parametrize("command", ["run", "its own files", "its first command"])
 def test_a_stopped_run_of_c332879_resumes_with_its_own_preset(releases, cli, command):
     """It began with `large`, which then meant one sector of each scan and 100 epochs."""
-    flags = ["--resume", "c332879/stopped"]
-    if command == "its own files":
-        flags += ["-c", "c332879/stopped/arch.yaml", "-d", "c332879/stopped/data.yaml"]
-        flags += ["--root", "format1/scans"]
-    if command == "its first command":
-        flags = ["-c", "large", "-d", "format1/scans/data.yaml", "-l", "c332879", "-n", "stopped"]
-        flags += ["--resume", "auto", "--set", "dataset.sensor.img_prop={width: 64, height: 16}"]
-        flags += [
-            "network={channels: 2, blocks: [1, 1, 1, 1]}",
-            "train={batch_size: 1, workers: 0}",
-        ]
-        flags += ["train={precision: fp32, save_scans: false, report_epoch: 50}"]
+    keys = ["network={channels: 2, blocks: [1, 1, 1, 1]}", "train={batch_size: 1, workers: 0}"]
+    keys += ["train={precision: fp32, save_scans: false, report_epoch: 50}"]
+    flags = resuming("c332879", command, "large", keys)
     assert "after step 191" in cli("train", *flags)
     run = releases / "c332879/stopped"
     assert history(run)[-1]["step"] == 200 and history(run)[-1]["valid_iou"] > 0.3
@@ -192,15 +196,9 @@ def test_a_run_keeps_the_data_preset_that_it_began_with():
 
 @pytest.mark.parametrize("command", ["run", "its own files", "its first command"])
 def test_a_stopped_run_of_88a7099_ends_as_it_would_have(releases, cli, command):
-    flags = ["--resume", "88a7099/stopped"]
-    if command == "its own files":
-        flags += ["-c", "88a7099/stopped/arch.yaml", "-d", "88a7099/stopped/data.yaml"]
-        flags += ["--root", "format1/scans"]
-    if command == "its first command":
-        flags = ["-c", "small", "-d", "format1/scans/data.yaml", "-l", "88a7099", "-n", "stopped"]
-        flags += ["--resume", "auto", "--set", "dataset.sensor.img_prop={width: 64, height: 16}"]
-        flags += ["train={max_epochs: 2, epoch_steps: 60, workers: 0, precision: fp32, crop: 0.5}"]
-        flags += ["network.channels=2", "logging.draw_validation=false"]
+    keys = ["train={max_epochs: 2, epoch_steps: 60, workers: 0, precision: fp32, crop: 0.5}"]
+    keys += ["network.channels=2", "logging.draw_validation=false"]
+    flags = resuming("88a7099", command, "small", keys)
     assert "after step 110" in cli("train", *flags)
     row = history(releases / "88a7099/stopped")[-1]
     assert (row["train_loss"], row["valid_loss"]) == pytest.approx((2.466378, 2.438865), rel=1e-4)

@@ -13,7 +13,7 @@ from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.bags import Bag, BagCloud, bag_files
 from rangeseg.dataset.formats.records import with_grid
 from rangeseg.dataset.formats.writing import as_file, fields_of_points
-from rangeseg.dataset.layouts.base import Layout
+from rangeseg.dataset.layouts.base import Layout, check_below
 from rangeseg.dataset.layouts.pairing import scan_files
 from rangeseg.dataset.scan import Fields, ScanRef, check_point_limit
 
@@ -94,9 +94,4 @@ class Bags(Layout):
 
     def check_entries(self, entries: list[str], root: Path, split: str) -> None:
         for entry in entries:
-            if (
-                Path(entry).is_absolute()
-                or ".." in Path(entry).parts
-                or not (root / entry).exists()
-            ):
-                raise UserError(f"split.{split} names {entry}, which is not below the root {root}.")
+            check_below(Path(entry), root, split)

@@ -82,6 +82,12 @@ class Layout(ABC):
         return {}
 
 
+def check_below(entry: Path, root: Path, split: str) -> None:
+    """Refuse an entry of a split that is no file or folder below the root."""
+    if entry.is_absolute() or ".." in entry.parts or not (root / entry).exists():
+        raise UserError(f"split.{split} names {entry}, which is not below the root {root}.")
+
+
 def preset_keys(name: str, keys: set[str]) -> dict[str, Any]:
     """Return the values that the data preset `name` has for these `keys`."""
     preset = load_config(None, name).plain()["data"]

@@ -13,7 +13,7 @@ from rangeseg.common.files import natural
 from rangeseg.config.data import Data
 from rangeseg.dataset.formats import READERS
 from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.layouts.base import Layout
+from rangeseg.dataset.layouts.base import Layout, check_below
 from rangeseg.dataset.layouts.pairing import Pairing, scan_files, stem_of
 from rangeseg.dataset.layouts.splitting import RANGE
 
@@ -77,8 +77,7 @@ class Folder(Layout):
 
     def check_entries(self, entries: list[str], root: Path, split: str) -> None:
         for end in (end for entry in entries for end in range_ends(entry)):
-            if end.is_absolute() or ".." in end.parts or not (root / end).exists():
-                raise UserError(f"split.{split} names {end}, which is not below the root {root}.")
+            check_below(end, root, split)
 
     def all_entries(self, root: Path) -> list[str]:
         return [EVERYTHING]
