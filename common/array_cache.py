@@ -1,6 +1,5 @@
 """Files of arrays that only save work. One that is missing, damaged or stale is made again."""
 
-import io
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,8 @@ from rangeseg.common.errors import UserError, reading
 
 def save_arrays(path: Path, key: str, **arrays: Any) -> None:
     """Write the `arrays` by their names. `key` stands for all that they were computed from."""
-    content = io.BytesIO()
-    np.savez(content, key=key, **arrays)
-    files.write(path, content.getvalue())
+    with files.atomic(path, shared=True) as temporary, temporary.open("wb") as file:
+        np.savez(file, key=key, **arrays)
 
 
 def load_arrays(path: Path, key: str) -> dict[str, np.ndarray] | None:

@@ -2,37 +2,34 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from rangeseg.common.errors import RunError, UserError, reading
+from rangeseg.common.errors import RunError, UserError
 from rangeseg.common.text import printable
 
 PARTIAL = ".partial"
 LOCK = ".lock"
 # The loader workers of a killed run keep its lock for up to five seconds.
 LOCK_WAIT_SECONDS = 12
-# Files with these suffixes may be checkpoints, scans, labels or bags, which no output replaces.
-DATA_SUFFIXES = (
-    *(".pt", ".pth", ".bin", ".label", ".npy", ".npz", ".pcd", ".ply", ".las", ".laz"),
-    *(".csv", ".txt", ".xyz", ".asc", ".pts", ".tsv", ".bag", ".db3", ".mcap"),
-)
-# Among those, the tables of `compare` and `suggest`, and a labelled bag, have this at their start.
-OUTPUT_SIGNATURES = (b"name,runs,seeds,", b"rank,scan,status,", b"predicted, and no ground truth")
 
 
 @contextmanager
-def atomic(path: Path, *, durable: bool = False, backup: Path | None = None) -> Iterator[Path]:
+def atomic(
+    path: Path, *, durable: bool = False, backup: Path | None = None, shared: bool = False
+) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` if the block succeeds.
 
-    `durable` also survives a power cut. The file that is replaced moves to `backup`.
+    `durable` also survives a power cut. The file that is replaced moves to `backup`. Under a lock,
+    the temporary name is fixed, so that the next job takes over what a killed one has left. A
+    `shared` file has no lock, and so gets a name that no other job has.
     """
-    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    temporary = path.with_name(f".{path.name}{f'.{uuid4().hex}' * shared}{PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -66,25 +63,31 @@ def write(
 
 
 @contextmanager
-def locked(folder: Path, *, tidy: bool = False) -> Iterator[None]:
-    """Create `folder`, and keep other jobs out of it. The lock ends with the process.
+def locked(place: Path, *, is_file: bool = False) -> Iterator[None]:
+    """Keep other jobs from writing into a folder, or one file. The lock ends with the process.
 
-    With `tidy`, the lock's file is removed at the end, for a folder that should hold only scans.
+    The lock's own file is removed at the end, and so are new folders that have stayed empty.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    lock = place.with_name(f".{place.name}{LOCK}") if is_file else place / LOCK
+    new_folders = [folder for folder in lock.parents if not folder.exists()]
+    lock.parent.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / LOCK).acquire(LOCK_WAIT_SECONDS)
+        held = FileLock(lock).acquire(0 if is_file else LOCK_WAIT_SECONDS)
     except Timeout as error:
         raise UserError(
-            f"another job is writing into {folder}. Wait for it, or stop it first."
+            f"another job is writing into {place}. Wait for it, or stop it first."
         ) from error
-    with held:
-        try:
-            yield
-        finally:
-            if tidy:
+    try:
+        with held:
+            try:
+                yield
+            finally:
                 with suppress(OSError):  # Windows removes no file that is open
-                    (folder / LOCK).unlink()
+                    lock.unlink()
+    finally:
+        for folder in new_folders:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def expand(path: str | Path) -> Path:
@@ -114,37 +117,6 @@ def check_folder(folder: Path) -> None:
         raise UserError(f"{nearest} is not a folder, so nothing can be written below it.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"{nearest} is not writable. Choose another place for the output.")
-
-
-def check_outputs(*outputs: Path | None, overwrite: bool) -> None:
-    """Refuse, before the work, output files that could not or must not be written after it."""
-    paths = [path for path in outputs if path]
-    for folder in dict.fromkeys(path.parent for path in paths):
-        check_folder(folder)
-    for name, uses in Counter(map(os.path.abspath, paths)).items():
-        if uses > 1:
-            raise UserError(f"two outputs would both be {name}. Give each its own name.")
-    for path in paths:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Give the name of a file.")
-        if path.is_file() and _may_be_data(path):
-            raise UserError(
-                f"{path} may be a checkpoint, a scan or labels, so it is never replaced. Choose "
-                "another name, or move it away."
-            )
-        if path.exists() and not overwrite:
-            raise UserError(f"{path} exists already. Choose another name, or pass --overwrite.")
-
-
-def _may_be_data(path: Path) -> bool:
-    """Tell whether a file may be a checkpoint, a scan or labels, and not an earlier output."""
-    if path.name.endswith((".sample.npz", ".zip")):  # of `export` and of `predict --zip`
-        return False
-    with reading(path), path.open("rb") as file:
-        start = file.read(256)
-    if path.suffix.lower() in DATA_SUFFIXES:
-        return not any(signature in start for signature in OUTPUT_SIGNATURES)
-    return start.startswith((b"PK", b"\x80"))  # torch's two formats, which may have any name
 
 
 def natural(name: object) -> list[str | int]:

@@ -24,10 +24,10 @@ def folder() -> Path | None:
 
 
 def remember(key: str, value: str) -> None:
-    """Add an entry to the ledger if it is new. The key has no space, and the value no line end."""
+    """Add an entry to the ledger. The key has no space, and the value no line end."""
     if not (place := folder()):
         _warn_once("there is no home folder")
-    elif value not in recall(key):
+    else:
         try:
             place.mkdir(mode=0o700, parents=True, exist_ok=True)
             # One write, which begins a line, so that a job that was killed spoils no other entry.

@@ -1,11 +1,26 @@
 """Writing the files that users ask for, without losing a file that may hold their work."""
 
 import hashlib
+import os
+from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 from rangeseg.common import files
 from rangeseg.common.errors import UserError, reading
 from rangeseg.common.text import printable, warn
+
+# Files with these suffixes may be checkpoints, scans, labels or bags, which no output replaces.
+DATA_SUFFIXES = (
+    *(".pt", ".pth", ".bin", ".label", ".npy", ".npz", ".pcd", ".ply", ".las", ".laz"),
+    *(".csv", ".txt", ".xyz", ".asc", ".pts", ".tsv", ".bag", ".db3", ".mcap"),
+)
+# The metadata of a labelled bag says this of its labels.
+PREDICTED = "predicted, and no ground truth"
+# Among those, the tables of `compare` and `suggest`, and a labelled bag, have this at their start.
+OUTPUT_SIGNATURES = (b"name,runs,seeds,", b"rank,scan,status,", PREDICTED.encode())
+# The locks on the outputs of the running command. The command line releases them.
+RESERVED = ExitStack()
 
 
 def digest(content: bytes | Path) -> str:
@@ -19,6 +34,45 @@ def digest(content: bytes | Path) -> str:
     return total.hexdigest()
 
 
+def reserve(*outputs: Path | None, overwrite: bool) -> None:
+    """Check a command's output files, and keep other jobs from writing them until it ends."""
+    check_outputs(*outputs, overwrite=overwrite)
+    for path in filter(None, outputs):
+        RESERVED.enter_context(files.locked(path, is_file=True))
+    check_outputs(*outputs, overwrite=overwrite)  # another job may just have ended
+
+
+def check_outputs(*outputs: Path | None, overwrite: bool) -> None:
+    """Refuse, before the work, output files that could not or must not be written after it."""
+    paths = [path for path in outputs if path]
+    for folder in dict.fromkeys(path.parent for path in paths):
+        files.check_folder(folder)
+    for name, uses in Counter(map(os.path.abspath, paths)).items():
+        if uses > 1:
+            raise UserError(f"two outputs would both be {name}. Give each its own name.")
+    for path in paths:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Give the name of a file.")
+        if path.is_file() and _may_be_data(path):
+            raise UserError(
+                f"{path} may be a checkpoint, a scan or labels, so it is never replaced. Choose "
+                "another name, or move it away."
+            )
+        if path.exists() and not overwrite:
+            raise UserError(f"{path} exists already. Choose another name, or pass --overwrite.")
+
+
+def _may_be_data(path: Path) -> bool:
+    """Tell whether a file may be a checkpoint, a scan or labels, and not an earlier output."""
+    if path.name.endswith((".sample.npz", ".zip")):  # of `export` and of `predict --zip`
+        return False
+    with reading(path), path.open("rb") as file:
+        start = file.read(256)
+    if path.suffix.lower() in DATA_SUFFIXES:
+        return not any(signature in start for signature in OUTPUT_SIGNATURES)
+    return start.startswith((b"PK", b"\x80"))  # torch's two formats, which may have any name
+
+
 def set_aside(path: Path) -> None:
     """Rename a file that is in the way, and that may hold somebody's work."""
     backup = files.unused(path.with_name(f"{path.name}.bak"))
@@ -27,7 +81,7 @@ def set_aside(path: Path) -> None:
 
 
 def deliver(path: Path, content: bytes | str, *, keep_earlier: bool = False) -> None:
-    """Write a file that `files.check_outputs` has allowed.
+    """Write a file that `check_outputs` has allowed.
 
     With `keep_earlier`, a file there that has other content is kept as NAME.bak.
     """

@@ -47,7 +47,13 @@ class Split(Section):
     train: list[str] = Field(default_factory=list)
     """The scans to train on."""
     valid: list[str] = Field(default_factory=list)
-    """The scans to score on."""
+    """The scans to score on. If there are none, nothing is scored."""
+    assisted: list[str] = Field(default_factory=list)
+    """Folders and bags that `propagate` or `predict` has written, relative to `root`. Their scans
+    are trained on too, unless they are near a validation scan, and are never scored."""
+    gap: Annotated[NonNegative, Affects.NOTHING] = 0
+    """The metres that new and assisted scans keep from validation scans. With 0, it is 30 m, or a
+    fifth of the drives' extent if that is less."""
     test: Annotated[list[str], Affects.NOTHING] = Field(default_factory=list)
     """Further scans to predict, which need no labels."""
     train_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_share)] = 1
@@ -111,6 +117,8 @@ class Data(Section):
     working folder."""
     topic: Annotated[str | None, Affects.TRAINING] = None
     """For `layout: bag`, the topic of the clouds, if a bag has several."""
+    poses: Annotated[list[str], Affects.NOTHING] = Field(default_factory=list)
+    """The values of `--poses` that tell where the scans were taken, relative to `root`."""
     label_root: Annotated[str | None, Affects.NOTHING] = None
     """The folder that takes the place of `root` for the labels, if they lie in another tree."""
     train_label_root: Annotated[str | None, Affects.NOTHING] = None

@@ -76,7 +76,8 @@ _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
 _KEYS_OF_FORMAT_3: Tree = {
     "arch": {"network": {"args": {}}, "optimizer": {"cosine": {"restarts": []}}},
     "data": {
-        "split": {"train_share": 1},
+        "split": {"train_share": 1, "assisted": [], "gap": 0},
+        "poses": [],
         "train_label_root": None,
         "train_label_folder": None,
         "scored_classes": [],
@@ -221,7 +222,8 @@ def _checkpoint_of_format_1(content: Tree) -> Tree:
 def lift_prediction_record(content: Tree, source: object) -> Tree:
     """Return the record of a prediction folder in today's form."""
     version = _readable(content.get("format", 1), source)
-    content = content | {"format": FORMAT, "config": _lift_config(content["config"], version)}
+    content = {"counts": {}, "inputs": []} | content
+    content |= {"format": FORMAT, "config": _lift_config(content["config"], version)}
     if "digests" not in content:
         settings = {"format": "label"} | content["settings"]
         # A scan was known by its name, size and time, and the written files had no digests.

@@ -105,9 +105,10 @@ def normalise(raw: Any, kind: Any, where: str, problems: list[str], blank_clears
     for key, value in raw.items():
         name = match(key, kind.model_fields)
         if name is None:
-            problems.append(
-                f"{where}{key}: unknown key. {did_you_mean(str(key), kind.model_fields)}"
-            )
+            advice = did_you_mean(str(key), kind.model_fields)
+            if "class" in str(key).lower() and "weight" in str(key).lower():
+                advice = "Give the class a `weight` in `classes`, or --set classes.NAME.weight=5."
+            problems.append(f"{where}{key}: unknown key. {advice}")
         elif name in result:
             problems.append(f"{where}{key}: the same key as '{name}'. Keep one of them.")
         else:

@@ -16,7 +16,7 @@ from rangeseg.common.streams import in_threads, progress
 from rangeseg.dataset.formats.writing import LAS_STEP
 from rangeseg.dataset.layouts.bag import BagScan
 from rangeseg.dataset.layouts.pairing import stem_of
-from rangeseg.dataset.layouts.splitting import name_of
+from rangeseg.dataset.layouts.times import name_of
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef, returns_of, same_points
 

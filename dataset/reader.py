@@ -55,14 +55,11 @@ class Reader:
 
     def scan(self, ref: ScanRef, *, labelled: bool = False) -> Scan:
         """Read a scan. The first one of each folder is also checked against the stated format."""
-        if labelled:
-            self._confirm(ref, self.sensor)
-            return ref.read(self.sensor, labelled=True, label_field=self.label_field)
         errors = []
         for sensor in filter(None, (self.sensor, self._without_label_column)):
             try:
                 self._confirm(ref, sensor)
-                return ref.read(sensor)
+                return ref.read(sensor, labelled=labelled, label_field=self.label_field)
             except UserError as error:
                 errors.append(error)
         raise errors[0]

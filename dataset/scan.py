@@ -138,7 +138,7 @@ class ScanRef(ABC):
         if label_field.lower() not in scan.fields:
             advice = did_you_mean(label_field, scan.fields)
             raise UserError(f"{self.source} has no field '{label_field}' (label_field). {advice}")
-        return whole_numbers(scan.fields[label_field.lower()], self.source)
+        return ids_in(scan.fields, label_field.lower(), self.source)
 
 
 def returns_of(xyz: np.ndarray) -> np.ndarray:
@@ -205,10 +205,16 @@ def whole_numbers(values: np.ndarray, source: object) -> np.ndarray:
 
 
 def ids_in(fields: Fields, name: str, source: object) -> np.ndarray:
-    """Return the label ids (N,) in the field `name`, or all `NO_LABEL` if it was left blank."""
+    """Return the label ids (N,) in the field `name`.
+
+    While it is as rangeseg wrote it, a blank field gives none, and a partly checked one only those.
+    """
     ids = whole_numbers(fields[name], source)
-    untouched = name == "label" and is_as_proposed(fields) and is_blank(ids)
-    return np.full_like(ids, NO_LABEL) if untouched else ids
+    if name != "label" or not is_as_proposed(fields):
+        return ids
+    if np.any(fields.get(CHECKED, 0)):
+        return np.where(fields[CHECKED], ids, NO_LABEL)
+    return np.full_like(ids, NO_LABEL) if is_blank(ids) else ids
 
 
 def check_counts(source: object, labels: int, points: int) -> None:
@@ -230,6 +236,8 @@ LABEL_FIELDS = (
 )
 # In a file for an editor, this field keeps the labels as rangeseg wrote them.
 PROPOSED = "proposed"
+# This one is 1 for each point whose proposed label a person has given.
+CHECKED = "checked"
 
 
 def has_editors_labels(names: Collection[str]) -> bool:

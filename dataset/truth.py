@@ -1,7 +1,9 @@
 """Which scans have true labels. Training, scoring, `check` and `init` all ask here."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -12,11 +14,16 @@ from rangeseg.common.text import counted, listed, warn
 from rangeseg.config.data import NO_LABEL
 from rangeseg.dataset.classes import on_unknown_ids
 from rangeseg.dataset.layouts import find_scans, pairing_problems
-from rangeseg.dataset.provenance import id_counts, is_prediction
+from rangeseg.dataset.provenance import corrections_in, id_counts
 from rangeseg.dataset.reader import ON_MISSING_LABELS, Reader
 from rangeseg.dataset.scan import ScanRef
 
 MAX_NAMED = 5
+MOSTLY_UNLABELLED = 0.9
+ON_BACKGROUND = (
+    "A model gives every point one of its classes, so the background must be a class too: give it "
+    "an id, and do not ignore that."
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,12 @@ class Labels:
     counts: dict[int, int]  # of the points, by id
     slots: int
     digest: str
-    predicted: bool  # they are an unchanged prediction
+    corrections: int | None  # how many differ from the prediction that they began as, if any
+
+    @property
+    def predicted(self) -> bool:
+        """Whether they are an unchanged prediction."""
+        return self.corrections == 0
 
 
 @dataclass
@@ -62,8 +74,8 @@ class Truth:
                     f"{NO_LABEL - 1}, or -1 for no label. Check label_type, or save ids "
                     "with instance ids in their upper half as uint32."
                 )
-            predicted = bool(counts) and is_prediction(ref, self.reader, counts)
-            return Labels(counts, len(ids), digest(ids.astype("<u2").tobytes()), predicted)
+            corrections = corrections_in(ref, self.reader, counts) if counts else None
+            return Labels(counts, len(ids), digest(ids.astype("<u2").tobytes()), corrections)
         except UserError as error:
             return str(error)
 
@@ -98,8 +110,31 @@ class Truth:
         return (
             f"{counted(len(names), 'unchanged prediction')} cannot serve as true labels: "
             f"{listed(names, MAX_NAMED)}. Correct each, or run `rangeseg accept FILE` "
-            "on one that you have checked and found right."
+            "on one that you have checked and found right. To train on them as they are, pass "
+            "their folder or bag to `init --assisted`."
         )
+
+    def on_corrections(self) -> list[str]:
+        """Return a line on the predictions that have been corrected, if there are any."""
+        changed = {r.id: (n, ls.slots) for r, ls in self.labels.items() if (n := ls.corrections)}
+        entries = [f"{name} in {n:,} of {slots:,}" for name, (n, slots) in changed.items()]
+        entries = [entry for _, entry in sorted(zip(changed.values(), entries, strict=True))]
+        title = counted(len(changed), "corrected prediction")
+        return [f"{title}, with labels changed: {listed(entries)}"] * bool(changed)
+
+    def on_background(self) -> str | None:
+        """Refuse labels of a single class, and return a warning if nearly all points have none."""
+        true, class_of_id = [self.labels[r] for r in self.true()], self.reader.data.class_of_id
+        points: Counter[int] = Counter()
+        for raw_id, count in chain.from_iterable(labels.counts.items() for labels in true):
+            if raw_id not in self.reader.classes.ignored_ids:
+                points[class_of_id.get(raw_id, -1 - raw_id)] += count
+        if len(points) == 1:
+            raise UserError(f"the labels have only one class that is not ignored. {ON_BACKGROUND}")
+        share = 1 - sum(points.values()) / max(1, sum(labels.slots for labels in true))
+        if points and share > MOSTLY_UNLABELLED:
+            return f"{share:.1%} of the points have no label. {ON_BACKGROUND}"
+        return None
 
     def missing(self) -> list[str]:
         """Return a sentence for each scan that has no labels, or only a file without any."""

@@ -11,7 +11,9 @@ from importlib import import_module
 from rangeseg import __version__
 from rangeseg.commands import Parser
 from rangeseg.common.cpu import allow_spin_control, tune_allocator, tune_collector
+from rangeseg.common.distributed.signals import unwinding_on_signals
 from rangeseg.common.errors import UserError, describe, did_you_mean
+from rangeseg.common.outputs import RESERVED
 from rangeseg.common.text import report
 
 # The modules of rangeseg.commands, in the order of the help.
@@ -65,7 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         tune_allocator()
         tune_collector()
         allow_spin_control()
-        return import_module(f"rangeseg.commands.{flags.command}").run(flags) or 0
+        with unwinding_on_signals(), RESERVED:
+            return import_module(f"rangeseg.commands.{flags.command}").run(flags) or 0
     except KeyboardInterrupt:
         report(traceback.format_exc() if debug else "interrupted")
         return 130

@@ -22,7 +22,7 @@ from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.dataset.truth import labelled_scans
 from tests.bags import cloud, write_mcap, xyzi
 from tests.editors import save_as_hitachi
-from tests.helpers import BOTH, TINY, history
+from tests.helpers import BOTH, TINY, history, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training data")
 UPDATE = ["init", "scans", "-o", "own", "--update"]
@@ -540,3 +540,102 @@ def test_update_keeps_a_removal_and_the_files_mode(project, cli):
         assert "removed them: round1/000.bin" in cli(*UPDATE)
     assert used("train") == ["round1/001", "round1/002", "round1/003", "round2/000"]
     assert file.stat().st_mode & 0o777 == 0o660
+
+
+# Checked labels, and frames that are labelled in part
+
+
+@pytest.mark.parametrize("where", ["beside the scan", "elsewhere, and older"])
+def test_true_labels_that_a_model_gets_right_stay_true(project, trained, cli, where):
+    cli("predict", trained, "next/000.bin", "-o", "first")
+    shutil.rmtree("state")
+    save("scans/new/a.bin", street(10)[0])
+    save("scans/new/labels/a.label", Path("first/000.label").read_bytes())
+    if where != "beside the scan":
+        os.utime("scans/new/labels/a.label", (10**9, 10**9))
+    for _ in range(2):
+        scan = "scans/new" if where == "beside the scan" else "next/000.bin"
+        cli("predict", trained, scan, "-o", "out", "--overwrite")
+        assert "prediction" not in cli(*UPDATE) and used("train")[-1] == "new/a"
+
+
+def test_a_repeated_prediction_adds_nothing_to_the_ledger(project, trained, cli):
+    sizes = set()
+    for _ in range(2):
+        cli("predict", trained, "next", "-o", "out", "--overwrite")
+        sizes.add(Path("state/rangeseg/predictions").stat().st_size)
+    assert len(sizes) == 1
+
+
+@pytest.mark.parametrize("kind", ["ply", "label"])
+def test_init_says_how_many_labels_of_a_prediction_were_changed(project, trained, cli, kind):
+    os.rename("next", "scans/new")
+    cli("predict", trained, "scans/new/000.bin", "-o", "scans/new/labels", "--format", kind)
+    path = Path(f"scans/new/labels/000.{kind}")
+    if kind == "ply":
+        fields = read_fields(path, Sensor())
+        ids = np.where(np.isin(np.arange(len(fields["x"])), [1, 2, 3]), 81, fields["label"])
+        save_fields(path, street(10)[0], label=ids, proposed=fields["proposed"])
+    else:
+        ids = np.fromfile(path, "<u4")
+        ids[1:4] = 81
+        save(path, ids)
+    assert "1 corrected prediction, with labels changed: new/000 in 3 of" in cli(*UPDATE)
+
+
+def test_the_blank_of_a_pcd_file_is_no_class(cli):
+    for seed in range(3):
+        points, labels = street(seed)
+        save(f"scans/{seed}.bin", points)
+        save_as_hitachi(
+            Path(f"scans/labels/{seed}.pcd"), points[:, :3], labels % 7 * (points[:, 0] > 0)
+        )
+    assert "ignored ids: 0" in cli("init", "scans", "-o", "own")
+
+
+def test_a_single_class_is_refused_and_sparse_labels_are_named(cli, trained):
+    for seed in range(3):
+        points, labels = street(seed)
+        save(f"scans/{seed}.bin", points)
+        save(f"scans/{seed}.label", (labels == 10).astype("<u4"))
+    assert "background must be a class" in cli("init", "scans", "-o", "own", "--ignore", 0, code=2)
+    cli("init", "scans", "-o", "own")
+    for command in ("check", "train"):
+        assert "background must be" in cli(command, *BOTH, "--set", "classes.0.ignore=true", code=2)
+    for seed in range(3):
+        labels = street(seed)[1]
+        labels[np.arange(len(labels)) % 25 != 1] = 2**32 - 1
+        save(f"scans/{seed}.label", labels)
+    assert "96.0% of the points have no label" in cli("init", "scans", "-o", "sparse")
+    assert "95.9%" in cli("check", "-c", "sparse/arch.yaml", "-d", "sparse/data.yaml")
+    assert "95.9% of the points have no label" in cli("evaluate", trained, "scans")
+
+
+@pytest.mark.parametrize("classes", [["road=40", "car=10,252"], ["classes.yaml"]])
+def test_classes_are_named_once_before_any_labelling(cli, classes):
+    Path("classes.yaml").write_text("classes: {road: 40, car: [10, 252]}")
+    for seed in range(3):
+        add_scan(f"{seed}", seed, labelled=False)
+    cli("init", "scans", "-o", "own", "--classes", *classes)
+    for seed in range(3):
+        add_scan(f"{seed}", seed)
+    cli(*UPDATE)
+    entries = load_config(None, "own/data.yaml").data.classes
+    assert [(entry.name, entry.ids) for entry in entries[:2]] == [
+        ("road", [40]),
+        ("car", [10, 252]),
+    ]
+    assert "class_50" in [entry.name for entry in entries] and used("valid") == ["2"]
+    assert "--classes" in cli("init", "scans", "-o", "other", "--classes", "a=1", "b=1", code=2)
+
+
+def test_with_few_validation_scans_or_none_the_last_weights_are_kept(project, cli):
+    line = ["train", *BOTH, "--set", "train.max_epochs=3"]
+    assert "on 1 scan. The last weights" in cli(*line, "-n", "few")
+    assert "nothing was scored" in cli(*line, "split.valid=[]", "-n", "none")
+    assert "nothing was scored" in cli("train", "--resume", "logs/none")
+    for run in ("few", "none"):
+        assert stored(Path("logs", run), "best.pt")["state"]["epoch"] == 3
+    assert {row["valid_iou"] for row in history(Path("logs/none"))} == {None}
+    cli("predict", "logs/none", "next", "-o", "out")
+    cli("bench", *BOTH, "--steps", 1, "--set", "split.valid=[]")

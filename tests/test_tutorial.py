@@ -32,7 +32,7 @@ def ouster_frames(request):
         points = real[index % 2].copy()
         xyz = np.stack([points[axis] for axis in "xyz"], -1) @ rotation(0, 0, 15 * index)
         for axis, values in zip("xyz", np.moveaxis(xyz, -1, 0), strict=True):
-            points[axis] = values * 1.04 ** (7 * index % FRAMES)
+            points[axis] = values * 1.06 ** (7 * index % FRAMES)
         yield points
 
 
@@ -73,36 +73,35 @@ def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames
         return {path.stem for path in paths}
 
     run_next_step()
-    first = label("scans/round1", "scans/round1/labels", 40, 50)
+    first = label("scans/round1", "scans/round1/labels", 1, 2)
     run_next_step()
-    data, arch = tmp_path / "mine/data.yaml", tmp_path / "mine/arch.yaml"
-    data.write_text(data.read_text().replace("class_40", "ground"))
+    arch = tmp_path / "mine/arch.yaml"
     keys = yaml.safe_load(arch.read_text())
     keys["train"] |= {"max_epochs": 1, "epoch_steps": 40}
     arch.write_text(yaml.safe_dump(keys))
     run_next_step()
     run_next_step()
     # A little higher, or a good model would leave nothing to correct.
-    second = label("proposals", "scans/round2/labels", 40, None, 0.05)
+    second = label("proposals", "scans/round2/labels", 1, None, 0.05)
     untouched = next(tmp_path.glob("proposals/*.ply"))
     cloudcompare(untouched, tmp_path / "scans/round2/labels" / untouched.name)
-    run_next_step()
     run_next_step()
 
     assert next(steps, None) is None and len(first) == 10 and len(second) >= 6
     before, after = (stored(tmp_path / f"logs/round{number}") for number in (1, 2))
-    assert len(after["trained_on"]) == len(before["trained_on"]) + len(second) - 1
-    assert len(before["trained_on"]) >= 6 and not first & second
+    checked = [key for key in after["trained_on"] if "labelled.mcap" not in key]
+    assert len(after["trained_on"]) > len(checked) == len(before["trained_on"]) + len(second) - 1
+    assert len(before["trained_on"]) >= 5 and not first & second
     assert after["validated_on"] == before["validated_on"]
-    assert untouched.stem not in str(after["trained_on"])
+    assert untouched.stem not in str(checked)
     scores = history(tmp_path / "logs/round2")[-1]
-    assert scores["valid_class_iou"].keys() == {"ground", "class_50"} and scores["valid_acc"] > 0.8
+    assert scores["valid_class_iou"].keys() == {"ground", "obstacle"} and scores["valid_acc"] > 0.8
     assert all((tmp_path / name).stat().st_size for name in ("proposals.html", "report.html"))
 
     labelled = [frame.points().ravel() for frame, _ in Bag(tmp_path / "labelled.mcap").frames()]
     points = np.concatenate(labelled)
     points = points[points["confidence"] > 0]
     assert len(labelled) == FRAMES and len(points) > 1000 * FRAMES
-    assert np.mean((points["label"] == 40) == (points["z"] < -0.1)) > 0.9
+    assert np.mean((points["label"] == 1) == (points["z"] < -0.1)) > 0.9
     assert "labelled: " in (tmp_path / "drive.html").read_text()
     assert "on 2 scans" in cli("evaluate", "model.onnx")

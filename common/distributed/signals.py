@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,13 +24,31 @@ def keeping_handler(name: str) -> Iterator[signal.Signals | None]:
 
 
 @contextmanager
-def handling_stop_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
+def handling_stop_signals(
+    handler: Callable[[int, Any], object],
+    names: Sequence[str] = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"),
+) -> Iterator[None]:
     with ExitStack() as stack:
-        for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):
+        for name in names:
             number = stack.enter_context(keeping_handler(name))
             # nohup asks for the run to go on when its terminal closes.
             if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
                 signal.signal(number, handler)
+        yield
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """Let SIGTERM and the like end a command by an exception, so that it removes partial files."""
+    stopped = False
+
+    def leave(number: int, _frame: object) -> None:
+        nonlocal stopped
+        if not stopped:  # a launcher may pass the same signal on again
+            stopped = True
+            raise SystemExit(128 + number)
+
+    with handling_stop_signals(leave, ("SIGTERM", "SIGUSR1", "SIGHUP")):
         yield
 
 

@@ -1,6 +1,7 @@
 """The clouds in a ROS bag, with no ROS installed. Nothing here needs torch."""
 
 import atexit
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -16,6 +17,7 @@ from rangeseg.common.files import natural, writing
 from rangeseg.common.text import counted, listed, warn
 from rangeseg.dataset.bags.clouds import frame_id_of, holds_clouds, points_of, stamp_of, unpacked
 from rangeseg.dataset.bags.storage import McapFile, Ros1File, SqliteFile, Storage, Topic
+from rangeseg.dataset.scan import PROPOSED
 
 STORAGES: dict[str, type[Storage]] = {
     ".bag": Ros1File,
@@ -25,6 +27,11 @@ STORAGES: dict[str, type[Storage]] = {
 }
 COMPRESSED_FILES = (".mcap.zstd", ".db3.zstd")
 MAX_LISTED_TOPICS = 30
+PACKETS = re.compile("packet|velodynescan|pandarscan|udp", re.I)
+ON_PACKETS = (
+    "Raw packets need the sensor's driver: play the bag through it (velodyne_pointcloud, "
+    "ouster_ros, nebula or the like), and record the clouds that it publishes."
+)
 
 
 def bag_files(place: Path) -> list[Path]:
@@ -47,6 +54,8 @@ class BagCloud:
     place: tuple[int, int]
     size: int
     recorded: int  # in nanoseconds
+    frame_id: str
+    bag: Path  # the whole recording, of which `storage` may be one part
 
     def data(self) -> bytes:
         """Read the serialised message from the bag again."""
@@ -56,7 +65,15 @@ class BagCloud:
     def points(self, data: bytes | None = None) -> np.ndarray:
         """Return the cloud as a structured array (height, width). `data` spares a second read."""
         with reading(f"{self.storage.path}: the cloud {self.name}"):
-            return points_of(self.data() if data is None else data, self.topic)
+            points = points_of(self.data() if data is None else data, self.topic)
+            fields = dict(points.dtype.fields or {})
+            if not self.storage.is_predicted or PROPOSED in fields:
+                return points
+            # The clouds get the trace too, so that it travels with every file made of them.
+            kinds = [(name, kind) for name, (kind, *_) in fields.items()]
+            traced = np.empty(points.shape, [*kinds, (PROPOSED, fields["label"][0])])
+            traced[list(fields)], traced[PROPOSED] = points, points["label"]
+            return traced
 
 
 class Bag:
@@ -65,7 +82,7 @@ class Bag:
     def __init__(self, place: Path, topic: str | None = None) -> None:
         require("rosbags", "bags")
         self.place = place
-        self.parts = _opened_parts(place)
+        self.parts = opened_parts(place)
         name, _, self.frame_id = (topic or "").partition("@")
         counts: Counter[Topic] = Counter()
         for part in self.parts:
@@ -91,11 +108,11 @@ class Bag:
                     if part.topics.get(channel) != self.topic:
                         continue
                     data = unpacked(packed, self.topic)
-                    if self._is_wanted(frame_id_of(data, self.topic), frame_ids):
+                    if self._is_wanted(frame_id := frame_id_of(data, self.topic), frame_ids):
                         time = stamp_of(data, self.topic) or recorded
                         uses[time] += 1
-                        name = _name(time, uses[time])
-                        yield BagCloud(name, self.topic, part, place, len(data), recorded), data
+                        name, rest = _name(time, uses[time]), (recorded, frame_id, self.place)
+                        yield BagCloud(name, self.topic, part, place, len(data), *rest), data
         if len(frame_ids) > 1 and not self.frame_id:
             warn(f"the frame_id of {self.topic.name} changes: {', '.join(frame_ids[:8])}")
         if self.frame_id and not uses:
@@ -122,7 +139,7 @@ def _name(time: int, use: int) -> str:
     return f"{seconds}_{nanoseconds:09d}" + (f"_{use}" if use > 1 else "")
 
 
-def _opened_parts(place: Path) -> list[Storage]:
+def opened_parts(place: Path) -> list[Storage]:
     if not place.exists():
         raise UserError(f"{place} does not exist.")
     paths = bag_files(place)
@@ -166,10 +183,10 @@ def _chosen(topics: dict[Topic, int], wanted: str | None, place: Path) -> Topic:
             "again as raw ones with point_cloud_transport's republish, and record those."
         )
     if not clouds:
+        has_packets = any(PACKETS.search(f"{topic.name} {topic.type}") for topic in topics)
         raise UserError(
             f"{place} has no PointCloud2 and no Livox CustomMsg. Its topics: {_listed(topics)}. "
-            "Raw packets need the sensor's driver: play the bag through it (velodyne_pointcloud, "
-            "ouster_ros, nebula or the like), and record the clouds that it publishes."
+            + (ON_PACKETS if has_packets else "Record the LiDAR's topic too.")
         )
     if wanted is None and len(clouds) == 1:
         return next(iter(clouds))

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from rangeseg.common.errors import UserError, reading, require
+from rangeseg.common.outputs import PREDICTED
 from rangeseg.common.streams import progress
 
 MAX_RECORD_BYTES = 2**30
@@ -44,6 +45,7 @@ class Storage(ABC):
 
     magic: bytes  # the first bytes of such a file
     kind: str  # its name in messages
+    is_predicted = False  # its metadata says that the clouds' labels are model-made
 
     def __init__(self, path: Path) -> None:
         self.path, self.cut_short = path, False
@@ -145,6 +147,7 @@ class McapFile(ChunkedFile):
 
     def read_index(self, file: BinaryIO) -> dict[int, int]:
         self._types: dict[int, str] = {}  # by the id of the schema
+        self.is_predicted = PREDICTED.encode() in file.read(256)
         file.seek(-len(self.magic), io.SEEK_END)
         self.cut_short = file.read() != self.magic
         file.seek(0)

@@ -7,9 +7,16 @@ import numpy as np
 
 from rangeseg.common.errors import require
 from rangeseg.dataset.bags.clouds import FIELD_TYPES, POINT_CLOUD, type_store
+from rangeseg.dataset.bags.transforms import PoseMessage
 
 # A PointField's datatype for each of numpy's. The table's first eight are known to every ROS.
 DATATYPES = {kind: number for number, kind in reversed(FIELD_TYPES.items())}
+# With this profile, a player also gives the static transforms to a viewer that starts later.
+LATCHED = (
+    "- {history: 1, depth: 1, reliability: 1, durability: 1, deadline: {sec: 0, nsec: 0}, "
+    "lifespan: {sec: 0, nsec: 0}, liveliness: 1, liveliness_lease_duration: {sec: 0, nsec: 0}, "
+    "avoid_ros_namespace_conventions: false}"
+)
 
 
 class Header(NamedTuple):
@@ -27,7 +34,7 @@ def check_bag_libraries() -> None:
 
 
 class BagWriter:
-    """Writes PointCloud2 messages of one topic into an open file. `finish` adds the index."""
+    """Writes clouds of one topic, and poses, into an open file. `finish` adds the index."""
 
     def __init__(self, file: BinaryIO, topic: str, about: Mapping[str, str]) -> None:
         """Begin the bag, with `about` as its metadata."""
@@ -35,11 +42,20 @@ class BagWriter:
         self._writer = require("mcap.writer", "bags").Writer(file)
         self._writer.start(profile="ros2")
         self._writer.add_metadata("rangeseg", dict(about))
-        definition = self._store.generate_msgdef(POINT_CLOUD, ros_version=2)[0]
-        schema = self._writer.register_schema(POINT_CLOUD, "ros2msg", definition.encode())
-        self._channel = self._writer.register_channel(
-            topic, "cdr", schema, {"offered_qos_profiles": ""}
-        )
+        self._topic, self._channels = topic, dict[str, int]()
+
+    def copy(self, message: PoseMessage) -> None:
+        """Write a message with poses as it was recorded."""
+        qos = LATCHED if message.is_static else ""
+        self._write(message.topic, message.type, message.recorded, message.data, qos)
+
+    def _write(self, topic: str, kind: str, recorded: int, data: bytes, qos: str = "") -> None:
+        if topic not in self._channels:
+            definition = self._store.generate_msgdef(kind, ros_version=2)[0]
+            schema = self._writer.register_schema(kind, "ros2msg", definition.encode())
+            about = {"offered_qos_profiles": qos}
+            self._channels[topic] = self._writer.register_channel(topic, "cdr", schema, about)
+        self._writer.add_message(self._channels[topic], recorded, data, recorded)
 
     def add(self, points: np.ndarray, header: Header) -> None:
         """Write a structured array (height, width) of little-endian fields as one message."""
@@ -64,7 +80,7 @@ class BagWriter:
             is_dense=False,
         )
         data = bytes(self._store.serialize_cdr(cloud, POINT_CLOUD))
-        self._writer.add_message(self._channel, header.recorded, data, header.recorded)
+        self._write(self._topic, POINT_CLOUD, header.recorded, data)
 
     def finish(self) -> None:
         self._writer.finish()

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from rangeseg.common.errors import UserError, reading
+from rangeseg.common.outputs import digest
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats import arrays, las, pcd, ply, text
 from rangeseg.dataset.formats.writing import SCALAR
-from rangeseg.dataset.scan import Fields, check_point_limit
+from rangeseg.dataset.scan import CHECKED, Fields, check_point_limit
 
+ACCEPTED = "accepted.sha256"
 TEXT_SUFFIXES = (".csv", ".txt", ".xyz", ".asc", ".pts", ".tsv")
 READERS: dict[str, Callable[[Path, Sensor], Fields]] = {
     ".bin": arrays.read_bin,
@@ -44,4 +48,14 @@ def read_fields(path: Path, sensor: Sensor) -> Fields:
         fields = READERS[path.suffix.lower()](path, sensor)
     # CloudCompare puts this before the name of every field that it has read.
     plain = {name.removeprefix(SCALAR): values for name, values in fields.items()}
-    return fields | {name: values for name, values in plain.items() if name not in fields}
+    fields |= {name: values for name, values in plain.items() if name not in fields}
+    if CHECKED in fields and is_accepted(path):
+        fields[CHECKED] = np.ones_like(fields[CHECKED])
+    return fields
+
+
+def is_accepted(path: Path) -> bool:
+    """Tell whether `rangeseg accept` has been run on this label file, as it is now."""
+    listing = path.with_name(ACCEPTED)
+    with reading(listing):
+        return listing.is_file() and digest(path).encode() in listing.read_bytes()

@@ -34,24 +34,22 @@ def labels_from(
 ) -> np.ndarray:
     """Return the ids (N,) that an editor's `cloud` gives to the points `xyz` (N, 3) of `scan`.
 
-    An editor may have dropped the slots without a return, and put the others in another order.
+    An editor may have put the points in another order. Those that it has dropped get no label.
     """
     fields = read_fields(cloud, sensor)
     name = class_field(fields, label_field, cloud)
     if name is None or not {"x", "y", "z"} <= fields.keys():
         raise UserError(f"{cloud} should have the fields x, y, z and label, to label {scan}.")
     edited = np.stack([fields[axis] for axis in "xyz"], 1)
-    points, edited_points = len(returns_of(xyz)), len(returns_of(edited))
-    problem = f"{cloud} cannot be the labels of {scan}"
-    if points != edited_points:
+    points, indices = len(returns_of(xyz)), same_points(xyz, edited, sensor)
+    edited_points, problem = len(returns_of(edited)), f"{cloud} cannot be the labels of {scan}"
+    if edited_points > points:
         raise UserError(
-            f"{problem}: it has {edited_points:,} points, and the scan {points:,}. Save all of "
-            "them, and only them."
+            f"{problem}: it has {edited_points:,} points, and the scan {points:,}. Save each once."
         )
-    indices = same_points(xyz, edited, sensor)
-    if missing := points - np.count_nonzero(indices >= 0):
+    if (strays := edited_points - np.count_nonzero(indices >= 0)) > 0:
         raise UserError(
-            f"{problem}: it lacks {missing:,} of the scan's {points:,} points. It is of another "
-            "scan, or the editor has moved it."
+            f"{problem}: {strays:,} of its {edited_points:,} points are not the scan's. It is of "
+            "another scan, or the editor has moved it."
         )
     return np.append(ids_in(fields, name, cloud), NO_LABEL)[indices]

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +25,8 @@ HEAD_BYTES = 65536
 MAX_LINE_BYTES = 500
 # Other programs' names for x, y and z: ParaView's and VeloView's.
 AXIS = re.compile(r"(?:points(?:_m_xyz)?[:_])([012])")
+# From a column's title, in lower case and without its unit, to its name.
+Rename = Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -64,21 +67,21 @@ def _column_name(cell: str) -> str:
     return "xyz"[int(axis[1])] if axis else name.replace(" ", "_")
 
 
-def _header_in(line: str) -> list[str]:
+def _header_in(line: str, rename: Rename) -> list[str]:
     """Return the column names if the line is a header with x, y and z, and else an empty list."""
     line = re.sub(r"\s*[(\[][^)\]]*[)\]]", "", line.lstrip("/#% "))
     for separator in (";", "\t", "|", ",", None):
-        names = [_column_name(cell) for cell in _cells(line, separator)]
+        names = [rename(_column_name(cell)) for cell in _cells(line, separator)]
         if {"x", "y", "z"} <= set(names):
             return names
     return []
 
 
-def _table_of(lines: list[str]) -> Table | None:
+def _table_of(lines: list[str], rename: Rename = str) -> Table | None:
     """Guess the separator, header and width of a text table; None if it holds no points."""
     names: list[str] = []
     for index, line in enumerate(lines[:1000]):
-        if header := _header_in(line):
+        if header := _header_in(line, rename):
             names = header
             continue
         separator = _separator_of(line)
@@ -99,12 +102,14 @@ def peek(path: Path) -> Table | None:
 
 
 def _point_lines(
-    path: Path, expected: str = "a line of numbers for each point: x, y, z, intensity"
+    path: Path,
+    expected: str = "a line of numbers for each point: x, y, z, intensity",
+    rename: Rename = str,
 ) -> tuple[Table, list[tuple[int, str]]]:
     """Return a text file's table format, and each line of a point with its line number."""
     check_point_limit(path.stat().st_size // MAX_LINE_BYTES, f"{path}, by size,")
     lines = decoded(path.read_bytes()).splitlines()
-    table = _table_of(lines)
+    table = _table_of(lines, rename)
     if table is None:
         raise UserError(f"{path} should have {expected}.")
     numbered = enumerate(lines[table.first_line :], table.first_line + 1)
@@ -137,11 +142,14 @@ def _values(table: Table, numbered: list[tuple[int, str]], path: Path) -> np.nda
     return values
 
 
-def read_numbers(path: Path) -> tuple[list[str], list[int], np.ndarray]:
+def read_numbers(path: Path, rename: Rename) -> tuple[list[str], list[int], np.ndarray]:
     """Read any table of numbers, such as poses: its columns' names, line numbers and values."""
-    table, numbered = _point_lines(path, "a line of numbers for each entry")
-    values = _values(replace(table, names=[]), numbered, path) if numbered else np.zeros((0, 0))
-    return [name for name in table.names if name], [number for number, _ in numbered], values
+    table, numbered = _point_lines(path, "a line of numbers for each entry", rename)
+    names = table.names
+    if len(names) != table.width:  # one of the two has empty outer columns
+        names, table = [name for name in names if name], replace(table, names=[])
+    values = _values(table, numbered, path) if numbered else np.zeros((0, 0))
+    return names, [number for number, _ in numbered], values
 
 
 def read_text(path: Path, sensor: Sensor) -> Fields:

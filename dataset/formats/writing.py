@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rangeseg.common.errors import require
-from rangeseg.dataset.scan import LABEL_FIELDS, PROPOSED, is_blank
+from rangeseg.config.data import NO_LABEL
+from rangeseg.dataset.scan import CHECKED, LABEL_FIELDS, PROPOSED, is_blank
 
 # Open3D skips a field of any other type.
 PLY_TYPES = {"u1": "uchar", "i4": "int", "f4": "float", "f8": "double"}
@@ -60,13 +61,17 @@ def for_labelling(
     if ids is None:
         # Hitachi's editor, which takes PCD, cannot show -1. Its own empty label is 0.
         ids = np.full(len(fields["x"]), 0 if file_format == "pcd" else -1, np.int32)
+    elif file_format != "pcd":  # an editor would stretch its scale of colours up to 65535
+        ids = np.where(ids == NO_LABEL, -1, ids.astype(np.int32))
     added = {"label": ids, "confidence": None, PROPOSED: ids} | extras
     kept = {}
     for name, values in fields.items():
-        if name == PROPOSED or (name == "label" and PROPOSED in fields and is_blank(values)):
+        if name in (PROPOSED, CHECKED) and PROPOSED in fields:
+            continue
+        if name == "label" and PROPOSED in fields and is_blank(values):
             continue
         # Only `label` may hold classes, so that any other such field is the editor's work.
-        in_the_way = name in added or (name in LABEL_FIELDS and not is_blank(values))
+        in_the_way = name in (*added, CHECKED) or (name in LABEL_FIELDS and not is_blank(values))
         kept[f"input_{name}" if in_the_way else name] = values
     return as_points(kept | {name: v for name, v in added.items() if v is not None}, height)
 

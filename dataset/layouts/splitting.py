@@ -1,16 +1,13 @@
 """Sharing scans out to the splits, so that neighbouring frames stay in one of them."""
 
-import re
 from collections.abc import Collection, Sequence
 from itertools import groupby, pairwise
-from pathlib import Path, PurePath
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 
 from rangeseg.common.files import natural
-from rangeseg.dataset.formats.file_scan import FileScan
-from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.layouts.times import MIN_GAP, gap_in, in_time_order, moments_of, near_in_time
 
 HELD_OUT = 0.2
 RANGE = " .. "
@@ -19,69 +16,6 @@ SPLIT_NAMES = {
     "valid": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
-# Frames that are fewer seconds apart see much the same place.
-MIN_GAP = 5
-# A short recording cannot spare so much, so the gap is at most this share of its length. Frames
-# that are only numbered may have been thinned out already.
-GAP_SHARE, GAP_SHARE_OF_NUMBERS = 0.2, 0.05
-FRAME_SECONDS = 0.1
-CLOCK = re.compile(r"(?<!\d)(?:(\d{1,10})_(\d{9})|(1\d{9})[._-]?(\d{0,9}))(?!\d)")
-
-
-class Moment(NamedTuple):
-    """When a frame was taken, as far as its name tells."""
-
-    seconds: float
-    # None for a time on the clock. A frame's number compares only with those of the files whose
-    # paths begin alike.
-    timeline: PurePath | None
-
-
-def name_of(ref: ScanRef) -> PurePath:
-    """Return the path whose name tells the scan's time or number."""
-    return ref.scan.absolute() if isinstance(ref, FileScan) else PurePath(ref.id)
-
-
-def moment_of(file: PurePath) -> Moment:
-    if time := CLOCK.search(file.name):
-        return Moment(float(f"{time[1] or time[3]}.{time[2] or time[4]}0"), None)
-    if numbers := re.findall(r"\d{1,18}", file.stem):
-        number = max(reversed(numbers), key=len)
-        return Moment(
-            int(number) * FRAME_SECONDS, file.parent / f"{file.stem.rpartition(number)[0]}#"
-        )
-    return Moment(0, file)
-
-
-def nanoseconds_of(ref: ScanRef) -> int | None:
-    """Return the exact time in a scan's name, or None if it has none."""
-    time = CLOCK.search(name_of(ref).name)
-    return int(f"{time[1] or time[3]}{time[2] or time[4]:0<9}") if time else None
-
-
-def _gap(moments: Sequence[Moment]) -> float:
-    """Return the least time in seconds between a training and a validation frame of a recording."""
-    share = GAP_SHARE if moments[0].timeline is None else GAP_SHARE_OF_NUMBERS
-    length = float(np.ptp([moment.seconds for moment in moments]))
-    # A frame that is just the gap away is a neighbour, however the times are rounded.
-    return min(MIN_GAP, share * (length + FRAME_SECONDS) + 1e-4) if length else 0
-
-
-def near_in_time(
-    files: Sequence[PurePath], valid: Sequence[PurePath], train: Sequence[PurePath]
-) -> np.ndarray:
-    """Return which of `files` (n,) were taken just before or after one of the `valid` frames."""
-    moments, held_out, trained = (list(map(moment_of, paths)) for paths in (files, valid, train))
-    seconds = np.array([moment.seconds for moment in moments])
-    near = np.zeros(len(files), bool)
-    for timeline in {m.timeline for m in held_out} & {m.timeline for m in moments}:
-        gap = _gap([moment for moment in (*held_out, *trained) if moment.timeline == timeline])
-        times = np.sort([moment.seconds for moment in held_out if moment.timeline == timeline])
-        within = np.searchsorted(times, seconds + gap) > np.searchsorted(
-            times, seconds - gap, "right"
-        )
-        near |= within & [moment.timeline == timeline for moment in moments]
-    return near
 
 
 def hold_out(groups: list[str]) -> dict[str, list[str]]:
@@ -146,15 +80,14 @@ def _split_in_time(files: list[Path]) -> tuple[list[Path], list[Path]]:
     """Split off about the last fifth for validation, and drop its neighbours from the rest."""
     if len(files) < 2:
         return files, []
-    if all(moment_of(file).timeline is None for file in files):
-        files = sorted(files, key=lambda file: moment_of(file).seconds)
-    moments = list(map(moment_of, files))
+    files = [files[index] for index in in_time_order(files)]
+    moments = moments_of(files)
     steps = [
         abs(after.seconds - before.seconds) if before.timeline == after.timeline else MIN_GAP
         for before, after in pairwise(moments)
     ]
     times = np.cumsum([0, *steps])
-    gap = _gap([moment for moment in moments if moment.timeline == moments[-1].timeline])
+    gap = gap_in([moment for moment in moments if moment.timeline == moments[-1].timeline])
     cuts = np.arange(max(1, len(files) // 2), len(files))
     dropped = (cuts - np.searchsorted(times, times[cuts] - gap, "right")).clip(0)
     usual = len(files) - max(1, round(len(files) * HELD_OUT))

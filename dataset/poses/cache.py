@@ -10,18 +10,31 @@ import numpy as np
 from rangeseg.common import files, outputs
 from rangeseg.common.array_cache import load_arrays, save_arrays
 from rangeseg.common.errors import UserError
+from rangeseg.common.streams import spread
 from rangeseg.common.text import warn
-from rangeseg.dataset.poses.drive import digest_of
+from rangeseg.dataset.identity import scan_key
+from rangeseg.dataset.layouts.bag import BagScan
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 
 # Raise this whenever the odometry or its checks change, so that cached steps are estimated again.
-METHOD = 1
+METHOD = 2
+SAMPLE_CLOUDS = 16
 # The sensor's keys that change where a cloud's points lie, or which of them are valid.
 CLOUD_KEYS = {
     *("columns", "value_type", "xyz_scale", "mount"),
     *("fillers", "filler_range", "min_range", "max_range"),
 }
+
+
+def digest_of(refs: Sequence[ScanRef], reader: Reader) -> str:
+    """Return a digest of the scans' contents, order and unit, which their names do not change."""
+    # A bag's cloud can only be read whole, and its name tells it apart as well.
+    clouds = [ref for ref in refs if isinstance(ref, BagScan)]
+    sample = [*spread(clouds, SAMPLE_CLOUDS), *(r for r in refs if not isinstance(r, BagScan))]
+    contents = [scan_key(ref).split(":")[-2:] for ref in sample]
+    contents += [[ref.frame.name, str(ref.size())] for ref in clouds]
+    return outputs.digest(repr((contents, reader.sensor.xyz_scale)).encode())[:24]
 
 
 class StepCache:

@@ -3,22 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from rangeseg.common import files, outputs
-from rangeseg.common.streams import spread
-from rangeseg.common.text import warn
-from rangeseg.dataset.identity import scan_key
-from rangeseg.dataset.layouts.bag import BagScan
-from rangeseg.dataset.layouts.splitting import moment_of, name_of
+from rangeseg.common import outputs
+from rangeseg.dataset.poses.cache import digest_of
 from rangeseg.dataset.poses.levelling import Levelling
+from rangeseg.dataset.poses.locator import Locator
+from rangeseg.dataset.poses.sources import Recording
+from rangeseg.dataset.poses.trajectory import POSE_FILE, write_poses
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
-
-SAMPLE_CLOUDS = 16
 
 
 @dataclass(frozen=True)
@@ -29,13 +25,23 @@ class Drive:
     one segment.
     """
 
-    refs: list[ScanRef]
-    reader: Reader
-    levelling: Levelling
+    recordings: list[Recording]  # with the poses of their files' points, each in its own map
+    locator: Locator
     poses: np.ndarray  # (n, 4, 4): of the levelled points, in their segment's first frame
     segment: np.ndarray  # (n,): each frame's segment, counted from 0 along the drive
     cuts: list[int]  # the frames that a failed step leads to
-    estimated: dict[str, str]  # for each recording whose poses were estimated, a TUM file by name
+
+    @property
+    def reader(self) -> Reader:
+        return self.locator.reader
+
+    @property
+    def levelling(self) -> Levelling:
+        return self.locator.levelling
+
+    @cached_property
+    def refs(self) -> list[ScanRef]:
+        return [ref for recording in self.recordings for ref in recording.refs]
 
     @cached_property
     def index_of(self) -> dict[ScanRef, int]:
@@ -72,32 +78,10 @@ class Drive:
         assert self.segment[target] == self.segment[source]
         return np.linalg.inv(self.poses[target]) @ self.poses[source]
 
-    def write_estimates(self, folder: Path) -> None:
-        """Write the poses that were estimated into `folder`, for --poses. No file is replaced."""
-        for name, text in self.estimated.items():
-            path = folder / name
-            if not path.exists():
-                files.write(path, text)
-            elif outputs.digest(path) != outputs.digest(text.encode()):
-                warn(f"{path} has other poses than were used here, and stays as it is")
 
-
-def recordings_of(refs: Sequence[ScanRef]) -> list[list[ScanRef]]:
-    """Group scans by their folders or bags, and sort a group by time if its names are times."""
-    recordings = [
-        list(scans) for _, scans in groupby(refs, lambda ref: PurePosixPath(ref.id).parent)
-    ]
-    for scans in recordings:
-        if all(moment_of(name_of(ref)).timeline is None for ref in scans):
-            scans.sort(key=lambda ref: moment_of(name_of(ref)).seconds)
-    return recordings
-
-
-def digest_of(refs: Sequence[ScanRef], reader: Reader) -> str:
-    """Return a digest of the scans' contents, order and unit, which their names do not change."""
-    # A bag's cloud can only be read whole, and its name tells it apart as well.
-    clouds = [ref for ref in refs if isinstance(ref, BagScan)]
-    sample = [*spread(clouds, SAMPLE_CLOUDS), *(r for r in refs if not isinstance(r, BagScan))]
-    contents = [scan_key(ref).split(":")[-2:] for ref in sample]
-    contents += [[ref.frame.name, str(ref.size())] for ref in clouds]
-    return outputs.digest(repr((contents, reader.sensor.xyz_scale)).encode())[:24]
+def write_pose_files(folder: Path, recordings: Sequence[Recording]) -> None:
+    """Write each recording's poses into an output folder, where `init` and --poses find them."""
+    for recording in recordings:
+        if recording.readings and recording.refs[1:]:
+            below = PurePosixPath(recording.refs[0].id if recordings[1:] else ".").parent
+            write_poses(folder / below / POSE_FILE, recording.refs, recording.poses)

@@ -14,8 +14,9 @@ from rangeseg.dataset.poses.alignment import (
     NEAREST,
     Fit,
     Landmarks,
+    contradict,
     fit_of,
-    is_open_ground,
+    fixes,
     searched_step,
 )
 
@@ -67,32 +68,42 @@ class Step(NamedTuple):
     recovered: bool = False  # it stands in for the one that was given or first estimated
 
 
-def checked_steps(scans: Iterable[Landmarks], poses: np.ndarray | None) -> Iterator[Step]:
+def checked_steps(scans: Iterable[Landmarks], poses: np.ndarray) -> Iterator[Step]:
     """Yield the verified motion between each two consecutive scans.
 
-    It comes from the `poses` (n, 4, 4), or without those from odometry. A doubtful one is searched
-    for anew.
+    It comes from the `poses` (n, 4, 4), or from odometry where those are NaN. A doubtful one is
+    searched for anew. A given motion stands unless the clouds contradict it, but an estimated one
+    only if they fix it.
     """
     odometry, can_recover = None, has_kiss_icp()
-    for index, (before, after) in enumerate(pairwise(scans)):
-        motion = None if poses is None else np.linalg.inv(poses[index]) @ poses[index + 1]
-        if before.are_few or after.are_few:
-            holds = motion is not None and is_open_ground(before, after, motion)
-            step, odometry = Step(np.eye(4) if motion is None else motion, holds), None
-            yield step
-            continue
-        if motion is None and odometry:
+    for index, pair in enumerate(pairwise(scans)):
+        motion: np.ndarray | None = None
+        if is_given := bool(np.isfinite(poses[index : index + 2]).all()):
+            motion, odometry = np.linalg.inv(poses[index]) @ poses[index + 1], None
+            if fit_of(*pair, motion).is_plain:
+                yield Step(motion, holds=True)
+                continue
+        before, after = pair[0].without_escorts(pair[1]), pair[1].without_escorts(pair[0])
+        can_align = can_recover and not (before.are_few or after.are_few)
+        if odometry and can_align:
             motion = odometry.step_to(after)
-        fit = Fit() if motion is None else fit_of(before, after, motion)
-        step = Step(np.eye(4) if motion is None else motion, fit.holds)
-        if can_recover and not fit.is_plain:
+        step, fit = Step(np.eye(4), holds=False), Fit()
+        if motion is not None:
+            fit = fit_of(before, after, motion)
+            if is_given:
+                step = Step(motion, contradict(*pair, motion) is False)
+            else:
+                step = Step(motion, fit.holds and fixes(before, after, motion))
+        if can_align and not (step.holds and fit.is_plain):
             fresh = Odometry(before, searched_step(before, after))
             other = fresh.step_to(after)
+            other_fit, is_fixed = fit_of(before, after, other), fixes(before, after, other)
+            # What is left beside an escort is too little to improve on a given motion.
+            may_improve = other_fit.agreement > fit.agreement + BETTER
+            is_better = not step.holds or (may_improve and (before is pair[0] or not is_given))
             if motion is not None and _are_alike(motion, other):
-                step = Step(motion, fit.holds or fit.is_passable)
-            elif (other_fit := fit_of(before, after, other)).holds and (
-                not fit.holds or other_fit.agreement > fit.agreement + BETTER
-            ):
+                step = Step(motion, step.holds or (fit.is_passable and (is_given or is_fixed)))
+            elif other_fit.holds and is_fixed and is_better:
                 step, odometry = Step(other, holds=True, recovered=motion is not None), fresh
         if not step.holds:
             odometry = None

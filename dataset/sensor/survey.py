@@ -12,6 +12,7 @@ from rangeseg.config.sensor import Mount, Sensor
 from rangeseg.dataset.formats.records import GRID_FIELDS
 from rangeseg.dataset.image.beam_rows import rows_by_elevation, runs_of
 from rangeseg.dataset.image.cloud import rotation, to_cloud
+from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.dataset.sensor import beams as beam_finding
 from rangeseg.dataset.sensor import image_size as sizing
@@ -22,7 +23,7 @@ from rangeseg.dataset.sensor.placeholders import filler_keys
 from rangeseg.dataset.sensor.rays import directions, first_returns, occluded_share
 
 RING_FIELDS = ("ring", "channel", "laser_id", "laser_number", "beam", "line", "scan_id")
-MIN_RETURNS = 100
+MIN_RETURNS, MAP_FRAME_SCANS = 100, 3
 # Where the scene is far, returns within this many metres may be the vehicle itself.
 VEHICLE_RANGE = 1.0
 # In degrees. If the ground is tilted by more, so is the sensor.
@@ -124,10 +125,22 @@ def refuse_map_frame(xyz: np.ndarray, source: str) -> None:
     if occluded_share(xyz) > 0.3:
         raise UserError(
             f"{source}: the points lie round a place {away:.0f} m from the origin, and many are "
-            "behind others, so they are in map coordinates. A range image needs each scan in the "
-            "sensor's frame: undo the poses, or set dataset.sensor.mount for a sensor that "
-            "stands still."
+            "behind others, so they are in map coordinates, in which the sensor moves away from "
+            "the origin. A range image needs each scan in the sensor's frame: undo the poses, or "
+            "set dataset.sensor.mount for a sensor that stands still."
         )
+
+
+def check_scans(refs: Sequence[ScanRef], reader: Reader) -> None:
+    """Refuse, before any long work, scans with wrong sizes or headers, or in a map's frame."""
+    reader.preflight(refs)
+    plain = reader.sensor.model_copy(update={"rows": "angle"})
+    for ref in spread(list(refs)[::-1], MAP_FRAME_SCANS):  # the last has gone furthest
+        try:
+            cloud = to_cloud(reader.scan(ref), plain, ref.source)
+        except UserError:
+            continue  # whoever labels that scan reports it
+        refuse_map_frame(cloud.points[:3].numpy().compress(cloud.valid.numpy(), 1), ref.source)
 
 
 def _far(distance: np.ndarray, least_share: float = 0.5) -> np.ndarray:

@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from rangeseg.common.text import warn
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.image.cloud import Cloud
 
 FONT_FILE = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
 
@@ -92,10 +93,22 @@ def error_colours(predicted: np.ndarray, truth: np.ndarray, classes: ClassMap) -
 
 
 def doubt_colours(confidence: np.ndarray) -> np.ndarray:
-    """Return a colour (N, 3) for each confidence, from bright yellow for 0 to dark blue for 1."""
-    levels = np.arange(255, -1, -1, dtype=np.uint8)[:, None]
+    """Return a colour (N, 3) for each confidence, from bright yellow for 0 to purple for 1."""
+    levels = np.linspace(255, 60, 256).astype(np.uint8)[:, None]  # darker would vanish on black
     scale = cv2.applyColorMap(levels, cv2.COLORMAP_PLASMA)[:, 0, ::-1]
     return scale[(confidence.clip(0, 1) * 255).astype(int)]
+
+
+def scene_colours(cloud: Cloud) -> np.ndarray:
+    """Return each point's colour (N, 3), with a hue by range and a brightness by intensity."""
+    points, valid = cloud.points.numpy(), cloud.valid.numpy()
+    ranges, intensities = (
+        np.sort(values[valid]).searchsorted(values, "right") / max(valid.sum(), 1)
+        for values in (np.linalg.norm(points[:3], axis=0), points[3])
+    )
+    return _heat(0.1 + 0.8 * ranges[:, None], 0.4 + 0.6 * intensities[:, None])[:, 0].astype(
+        np.uint8
+    )
 
 
 def with_gaps_filled(picture: np.ndarray, occupied: np.ndarray, radius: float) -> np.ndarray:

@@ -9,7 +9,7 @@ from rangeseg.common.streams import spread
 from rangeseg.modules.drive.frame import Frame
 
 # What a label mostly rests on.
-NO_LABEL, MODEL, CARRIED = range(3)
+NOTHING, MODEL, CARRIED = range(3)
 CONFIDENCE_BANDS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 # These bands of the carried weight tell a labelled voxel near by from one that is far off.
 WEIGHT_BANDS = (4, 7)
@@ -29,7 +29,7 @@ class Decision(NamedTuple):
 
     classes: np.ndarray
     confidence: np.ndarray
-    origin: np.ndarray  # NO_LABEL, MODEL or CARRIED
+    origin: np.ndarray  # NOTHING, MODEL or CARRIED
     carried: np.ndarray  # the weight that the labelled frames give the class
 
     @property
@@ -49,6 +49,7 @@ class Quality:
         shape = (3, len(CONFIDENCE_BANDS) + 1, len(WEIGHT_BANDS) + 1, len(RANGE_BANDS) + 1)
         self.points, self.expected = np.zeros((2, *shape))  # of the frames without labels
         self.offered, self.checked, self.right = np.zeros((3, *shape))  # of the labelled ones
+        self.is_partial = False  # whether those are only partly labelled
         self.doubt = np.zeros(frames)  # each frame's expected share of wrong or missing labels
 
     def _bins(self, frame: Frame, decision: Decision) -> tuple[np.ndarray, ...]:
@@ -109,10 +110,16 @@ class Quality:
                     f"  {name}: {shares[origin]:.1%} of the points, about "
                     f"{self.accuracy(origin):.1%} right, going by {basis}"
                 )
-        if shares[NO_LABEL] >= 0.0005:
-            lines.append(f"  without a label: {shares[NO_LABEL]:.1%} of the points")
+        if shares[NOTHING] >= 0.0005:
+            lines.append(f"  without a label: {shares[NOTHING]:.1%} of the points")
         if shares[CARRIED] and checked[CARRIED] < PRIOR_POINTS:
             lines.append("  carried labels can be checked once two labelled frames see one place")
+        if self.is_partial:
+            blank = 1 - checked[CARRIED] / max(self.offered[CARRIED].sum(), 1)
+            lines.append(
+                "warning: no frame is labelled whole, so this estimate cannot see labels that "
+                f"spill over a border. In its tests, {blank:.0%} fell on points without a label"
+            )
         return lines
 
 

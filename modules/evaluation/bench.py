@@ -114,7 +114,7 @@ def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[Sc
         refs = loose_scans(inputs, topic)
     else:
         try:
-            refs = find_scans(config.data, "valid")
+            refs = find_scans(config.data, "valid" if config.data.split.valid else "train")
         except UserError as error:
             raise UserError(f"name some scans to time the model on, or its own: {error}") from error
     reader = Reader(config)
@@ -136,7 +136,8 @@ def bench_training(request: Request, steps: int) -> dict[str, Any]:
         scans = sum(batch.micro_batch.real for batch in loaded)
         training = scans / _median_seconds(train, compute, steps)
         memory = peak_memory(compute.device)
-        cloud = Reader(trainer.validator.config).cloud(trainer.validator.refs[0])
+        refs = trainer.validator.refs or trainer.samples.refs
+        cloud = Reader(trainer.validator.config).cloud(refs[0])
         labelling = _time_labelling(trainer, cloud, steps)
         _, validation = time_validation(trainer, 2 * steps * labelling)
         size = _network_size(trainer.validator.config, request.network, cloud)

@@ -225,7 +225,7 @@ def print_scores(
     query: Query, json_file: Path | None, html_file: Path | None, overwrite: bool
 ) -> None:
     """Score the query's source, print the tables, and write the JSON and HTML files if asked."""
-    files.check_outputs(json_file, html_file, overwrite=overwrite)
+    query.options.ranks.on_main(lambda: outputs.reserve(json_file, html_file, overwrite=overwrite))
     with advising_on_memory(LESS_IN_LABELLING):
         evaluation = _evaluated(query, warn)
         if not query.options.ranks.is_main:

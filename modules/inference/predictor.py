@@ -9,6 +9,7 @@ import numpy as np
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import in_threads
 from rangeseg.config.load import Config
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.scan import Scan, ScanRef
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 
 class LabelledScan(NamedTuple):
-    """A scan of N slots with a class for each. The last two fields are computed only on request."""
+    """A scan of N slots with a class for each. The confidence and all after it are optional."""
 
     ref: ScanRef
     scan: Scan
@@ -28,6 +29,13 @@ class LabelledScan(NamedTuple):
     classes: np.ndarray  # (N,)
     confidence: np.ndarray | None = None  # (N,), and 0 for a slot that has got no label
     probabilities: np.ndarray | None = None  # (N, C), and all 0 for such a slot
+    checked: np.ndarray | None = None  # (N,): the ids that a person has given, and else -1
+
+    def ids(self, classes: ClassMap) -> np.ndarray:
+        """Return the ids (N,) to write. Those that a person has given stay exactly as they are."""
+        ids = classes.ids[self.classes]
+        kept = ids if self.checked is None else np.where(self.checked < 0, ids, self.checked)
+        return kept.astype("<u4")
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,15 @@ from rangeseg.common import files
 from rangeseg.common.errors import UserError
 from rangeseg.common.outputs import digest
 from rangeseg.common.text import counted, say
-from rangeseg.dataset.provenance import ACCEPTED, is_accepted
+from rangeseg.dataset.formats import ACCEPTED, is_accepted
+from rangeseg.dataset.layouts.bag import is_bag
 
 
 def accept(paths: Sequence[Path]) -> None:
     """Mark label files as checked, by adding each one's digest to a list in its folder."""
     for path in paths:
+        if path.exists() and is_bag(path):
+            raise UserError(f"{path} is a bag. Extract it, and accept the frames that you check.")
         if not path.is_file():
             raise UserError(f"{path} is no file. Name each label file that you have checked.")
         files.check_folder(path.parent)

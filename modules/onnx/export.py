@@ -13,6 +13,7 @@ from onnx import ModelProto
 from rangeseg.common import files
 from rangeseg.common.device import choose_compute
 from rangeseg.common.errors import RunError, UserError, require
+from rangeseg.common.outputs import check_outputs, reserve
 from rangeseg.common.text import say, warn
 from rangeseg.config.load import Config
 from rangeseg.dataset.layouts import loose_scans
@@ -52,8 +53,8 @@ def export(
     overwrite: bool,
 ) -> None:
     """Write a checkpoint as an ONNX file, with a sample and a note on its scans beside it."""
-    files.check_outputs(output, overwrite=overwrite)  # first, since `.` has no sample's name
-    files.check_outputs(output, sample_path(output), data_path(output), overwrite=overwrite)
+    check_outputs(output, overwrite=overwrite)  # first, since `.` has no sample's name
+    reserve(output, sample_path(output), data_path(output), overwrite=overwrite)
     import_onnxruntime()
     require("onnxscript", "onnx")
     saved = open_checkpoint(model)

@@ -41,6 +41,7 @@ PRIVATE: dict[str, Any] = {
     "label_root": None,
     "train_label_root": None,
     "topic": None,
+    "poses": [],
     "split": {},
 }
 

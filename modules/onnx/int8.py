@@ -48,7 +48,7 @@ class Int8Job:
         scans = loose_scans(wanted.calibrate, wanted.topic) if wanted.calibrate else None
         try:
             self.calibration = spread(scans or find_scans(config.data, "train"), CALIBRATION_SCANS)
-            valid = labelled_scans(reader, "valid")
+            valid = labelled_scans(reader, "valid" if config.data.split.valid else "train")
         except UserError as error:
             raise UserError(f"--int8 needs the model's scans, to score it: {error}") from error
         self.valid = spread(valid, SCORED_SCANS)

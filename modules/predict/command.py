@@ -15,6 +15,7 @@ from rangeseg.dataset.poses.locating import has_saved_poses, open_drive
 from rangeseg.dataset.poses.odometry import has_kiss_icp
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.sensor.survey import check_scans
 from rangeseg.modules.drive.fusion import fusing
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.job import Job
@@ -41,7 +42,7 @@ def predict(
         raise UserError("give either files and folders, or --root and --split.")
     if poses and not (fuse or destination.html):
         raise UserError("--poses serves --fuse and --html. Add one of them, or leave it out.")
-    destination.check(inputs)
+    options.ranks.on_main(lambda: destination.check(inputs))
     saved = list(map(open_model, models))
     config = saved[0].configured(options.overrides, root)
     if inputs:
@@ -57,7 +58,7 @@ def predict(
         warn(problem)
     if submission and not (split and text_files):
         warn(f"these scans are no benchmark's split, so {submission} is only an archive of labels")
-    options.ranks.on_main(lambda: reader.preflight(refs))
+    options.ranks.on_main(lambda: check_scans(refs, reader))
 
     with advising_on_memory(LESS_IN_LABELLING):
         labeller = options.load_together(saved, config, warn)
@@ -68,7 +69,7 @@ def predict(
             refs = drive.refs
             predictor = fusing(labeller, drive) if fuse else predictor
         job = Job(destination, predictor, refs, drive, ranks=options.ranks)
-        job.run(layout, split, partial(_pack, destination, refs, text_files))
+        job.run(inputs, topic, layout, split, partial(_pack, destination, refs, text_files))
         job.finish()
     if submission and job.kept:
         raise UserError(f"{submission} is not written. Move the changed files away first.")
@@ -80,7 +81,8 @@ def _page_shows_drive(
     """Tell whether --html can show the drive without --poses: by saved poses, or for a bag."""
     if not destination.html:
         return False
-    return (destination.is_bag and has_kiss_icp()) or has_saved_poses(refs, reader, every)
+    may_estimate = destination.is_bag and has_kiss_icp()
+    return may_estimate or has_saved_poses(refs, reader, every)
 
 
 def incomplete(data: Data, refs: Sequence[ScanRef]) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError
 from rangeseg.dataset.bags import bag_files
 from rangeseg.dataset.bags.writer import check_bag_libraries
@@ -54,7 +54,7 @@ class Destination:
         if self.submission and self.has_clouds:
             raise UserError("--zip packs label files. Leave out --format.")
         files.check_folder(self.output)
-        files.check_outputs(self.submission, self.html, overwrite=self.overwrite)
+        outputs.reserve(self.submission, self.html, overwrite=self.overwrite)
         folder = self.output.resolve()
         for flag, path in (("--zip", self.submission), ("--html", self.html)):
             if path and path.resolve() in (folder, *folder.parents):
@@ -73,4 +73,4 @@ class Destination:
         for place in (place for place in inputs if place.exists() and is_bag(place)):
             if bag in map(Path.resolve, bag_files(place)) or bag.parent == place.resolve():
                 raise UserError(f"{self.output} would be a part of {place}. Choose another -o.")
-        files.check_outputs(self.output, self.html, overwrite=self.overwrite)
+        outputs.reserve(self.output, self.html, overwrite=self.overwrite)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from rangeseg.dataset.identity import KnownScans, content_key, short_key
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.scan import CHECKED, ScanRef
 from rangeseg.modules.inference.predictor import LabelledScan, Predictor
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.editor_clouds import for_editing
@@ -34,8 +35,11 @@ class PredictionFolder:
         self.destination, self.folder = destination, destination.output
         self.predictor, self.layout = predictor, layout
         self.reader = Reader(predictor.config)
+        # A cloud that is not asked for is left alone, since an editor may be about to open it.
+        self._kinds = (destination.file_format, LABEL_FILES, *EXTRAS)
         self.kept: list[Path] = []  # changed files that stand in a new one's way
         self._trained = KnownScans(predictor.trained_on)
+        self._marker = provenance.Marker(self.reader, predictor.true_keys)
 
     def _paths(self, ref: ScanRef, kinds: Collection[str] = ()) -> dict[str, Path]:
         """Return a scan's files by kind: a format or one of `EXTRAS`. By default, the job's."""
@@ -50,13 +54,23 @@ class PredictionFolder:
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def claim(self, refs: Sequence[ScanRef], split: str | None) -> set[str]:
-        """Record this job in the folder, and return the names of the predictions yet to make."""
+    def claim(
+        self,
+        refs: Sequence[ScanRef],
+        labelled: Collection[ScanRef],
+        split: str | None,
+        inputs: dict[str, Any],
+    ) -> set[str]:
+        """Record this job in the folder, and return the names of the predictions yet to make.
+
+        The earlier predictions of the `labelled` scans are removed, unless they have been changed.
+        """
         settings = self.predictor.settings | {"format": self.destination.file_format}
         overwrite = self.destination.overwrite
         record = Record(self.predictor.weights, self.predictor.config.plain(), settings, split)
         before = Record.read(self.folder) or record
-        record.digests, record.marks = before.digests, before.marks
+        record.digests, record.marks, record.counts = before.digests, before.marks, before.counts
+        record.inputs = [each for each in before.inputs if each != inputs] + [inputs]
         self._refuse_to_harm_scans(refs, before)
         if not (differences := before.differences(record)):
             record.sources, record.seen = dict(before.sources), before.seen
@@ -70,7 +84,8 @@ class PredictionFolder:
             source = record.sources.get(ref.prediction)
             return not overwrite and source is not None and self._is_source(ref, source)
 
-        todo, obsolete = set(), []
+        earlier_files = (p for ref in labelled for p in self._paths(ref, self._kinds).values())
+        todo, obsolete = set(), [p for p in earlier_files if self._is_unchanged(p, before)]
         for ref, done in zip(refs, in_threads(is_done, refs, 8), strict=True):
             if done and not all(path.exists() for path in self._paths(ref).values()):
                 todo.add(ref.prediction)
@@ -96,15 +111,18 @@ class PredictionFolder:
         except UserError:
             return False
 
+    def _is_unchanged(self, path: Path, record: Record) -> bool:
+        """Tell whether a file is as the record has it, or of a kind that has no digest there."""
+        digest = record.digests.get(self._name(path))
+        return digest is not None and path.is_file() and digest in ("", outputs.digest(path))
+
     def _to_remove(self, ref: ScanRef, before: Record) -> list[Path] | None:
         """Return the earlier files of a scan that is to be labelled anew, or None if one must stay.
 
         They are of every kind, since an old confidence file would pass for that of the new labels.
         """
         wanted, unchanged = self._paths(ref).values(), []
-        # A cloud that is not asked for is left alone, since an editor may be about to open it.
-        kinds = (self.destination.file_format, LABEL_FILES, *EXTRAS)
-        for path in filter(os.path.lexists, self._paths(ref, kinds).values()):
+        for path in filter(os.path.lexists, self._paths(ref, self._kinds).values()):
             digest = before.digests.get(self._name(path))
             if digest is None:
                 if path in wanted:
@@ -115,7 +133,7 @@ class PredictionFolder:
                     f"{path} exists already, and is of another scan than {ref.source}. Choose "
                     "another -o, or pass --overwrite."
                 )
-            if digest in ("", outputs.digest(path)):
+            if self._is_unchanged(path, before):
                 unchanged.append(path)
             elif path in wanted:
                 self.kept.append(path)
@@ -150,13 +168,14 @@ class PredictionFolder:
         # A file that this job has kept may have been corrected.
         paths = {kind: path for kind, path in self._paths(ref).items() if not path.exists()}
         contents = {path: self._content(kind, result) for kind, path in paths.items()}
-        ids = self.reader.classes.ids[result.classes]
+        ids = result.ids(self.reader.classes)
         entry = Entry(
             prediction=ref.prediction,
             source=content_key(ref, scan),
             seen=self._trained.has_copy_of(ref, lambda: scan.xyz),
             digests={self._name(path): outputs.digest(data) for path, data in contents.items()},
-            marks=provenance.mark(scan.xyz, ids, self.predictor.true_keys),
+            marks=self._marker.mark(ref, scan, ids),
+            counts=list(provenance.id_counts(ids.astype(np.uint16)).items()),
         )
         Record.enter(self.folder, entry, rank)
         for path, content in contents.items():
@@ -171,13 +190,17 @@ class PredictionFolder:
     def _content(self, kind: str, result: LabelledScan) -> bytes:
         """Return the bytes of a scan's label file, of one of its `EXTRAS`, or of its cloud."""
         classes = self.reader.classes
-        if kind == LABEL_FILES:
+        if kind == LABEL_FILES and result.checked is None:
             return self.layout.encode(result.classes, classes)
+        if kind == LABEL_FILES:
+            return result.ids(classes).tobytes()
         if kind in EXTRAS:
             np.save(buffer := io.BytesIO(), getattr(result, kind))
             return buffer.getvalue()
         fields = {"confidence": result.confidence}
+        if result.checked is not None:
+            fields[CHECKED] = (result.checked >= 0).astype(np.uint8)
         if kind == "ply":
             fields |= zip(("red", "green", "blue"), classes.colours[result.classes].T, strict=True)
-        ids = classes.ids[result.classes]
+        ids = result.ids(classes)
         return for_editing(result.ref, result.scan, self.reader.sensor, kind, ids, **fields)

@@ -29,7 +29,7 @@ class Gallery:
 
     def note(self, result: LabelledScan) -> None:
         """Paint one scan into the drive's picture, and keep it if it is among the least sure."""
-        ref, _, cloud, classes, confidence, _ = result
+        ref, _, cloud, classes, confidence, *_ = result
         assert confidence is not None
         if self.overview:
             self.overview.paint(ref, cloud, self._colours(classes, confidence), confidence > 0)
@@ -66,6 +66,7 @@ class Gallery:
         confidence = np.asarray(result.confidence)
         colourings = {
             "classes": self._colours(result.classes, confidence),
+            "range and intensity": views.scene_colours(result.cloud),
             "confidence": views.doubt_colours(confidence),
         }
         return both_views(result.cloud, self.reader.sensor, colourings, size=512)

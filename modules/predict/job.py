@@ -14,13 +14,14 @@ from rangeseg.common.streams import in_threads, progress
 from rangeseg.common.text import counted, say, warn
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.layouts.base import Layout
-from rangeseg.dataset.poses.drive import Drive
+from rangeseg.dataset.poses.drive import Drive, write_pose_files
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.inference.predictor import LabelledScan, Predictor
 from rangeseg.modules.predict.bag_job import Message, message_maker, write_bag
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.folder import PredictionFolder
 from rangeseg.modules.predict.gallery import Gallery
+from rangeseg.modules.predict.record import inputs_of
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Job:
     predictor: Predictor
     refs: Sequence[ScanRef]
     drive: Drive | None = None
-    labelled: Collection[ScanRef] = ()  # have true labels, of which a folder gets no copy
+    labelled: Collection[ScanRef] = ()  # are wholly labelled, of which a folder gets no copy
     ranks: Ranks = field(default_factory=Ranks)
     failures: dict[ScanRef, str] = field(default_factory=dict)  # the scans that cannot be read
     kept: list[Path] = field(default_factory=list)  # changed files that stand in a new one's way
@@ -49,11 +50,16 @@ class Job:
 
     def run(
         self,
+        inputs: Sequence[Path],
+        topic: str | None,
         layout: Layout = LAYOUTS["folder"],
         split: str | None = None,
         when_whole: Callable[[], None] | None = None,
     ) -> None:
-        """Label the scans. `when_whole` runs, with the folder still locked, if none has failed."""
+        """Label the scans, which are those of `inputs` or else of `split`.
+
+        `when_whole` runs, with the folder still locked, if none has failed.
+        """
         output, ranks = self.destination.output, self.ranks
         refs = [ref for ref in self.refs if self.destination.is_bag or ref not in self.labelled]
         if self.destination.is_bag:
@@ -62,13 +68,14 @@ class Job:
             folder = PredictionFolder(self.destination, self.predictor, layout)
             # The lock is held until every rank has stopped writing, also after a failure.
             with files.locked(output) if ranks.is_main else nullcontext(), ranks.failing_together():
-                todo = ranks.on_main(lambda: folder.claim(refs, split))
+                given = inputs_of(inputs, topic, output)
+                todo = ranks.on_main(lambda: folder.claim(refs, self.labelled, split, given))
                 to_label = [ref for ref in refs if ref.prediction in todo]
                 list(self._label(to_label, "labelling", partial(folder.write, rank=ranks.rank)))
                 ranks.on_main(folder.close)
                 self.kept = folder.kept
                 if self.drive and ranks.is_main:
-                    self.drive.write_estimates(output)
+                    write_pose_files(output, self.drive.recordings)
                 if when_whole and ranks.is_main and not (self.failures or self.kept):
                     when_whole()
         done = len(self._watched - self.failures.keys())
@@ -89,7 +96,7 @@ class Job:
                 self._refuse_failed()
 
         if self.ranks.is_main:
-            write_bag(self.destination.output, messages(), self.predictor)
+            write_bag(self.destination.output, self.refs, messages(), self.predictor)
         else:
             list(messages())
 

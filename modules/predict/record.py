@@ -1,8 +1,10 @@
 """The record in a folder of predictions, which says which model and settings have made them."""
 
 import json
+import os
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +31,14 @@ class Entry(NamedTuple):
     seen: bool
     digests: dict[str, str]
     marks: dict[str, str]
+    counts: Sequence[tuple[int, int]] = ()
+
+
+def inputs_of(places: Sequence[Path], topic: str | None, folder: Path) -> dict[str, Any]:
+    """Describe a job's inputs, so that `folder` finds them if it moves alone or with them."""
+    paths = [os.path.abspath(place) for place in places]
+    relative = [files.relative_path(Path(path), folder.absolute()) for path in paths]
+    return {"places": paths, "relative": relative, "topic": topic}
 
 
 @dataclass
@@ -43,7 +53,11 @@ class Record:
     seen: list[str] = field(default_factory=list)  # the predictions of the model's training scans
     # Of each file as it was written. An empty one is not known, so that file is never deleted.
     digests: dict[str, str] = field(default_factory=dict)
-    marks: dict[str, dict[str, str]] = field(default_factory=dict)  # see `provenance.mark`
+    marks: dict[str, dict[str, str]] = field(default_factory=dict)  # see `provenance.Marker`
+    # Each prediction's ids with their numbers of points, by which its corrections are counted.
+    counts: dict[str, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    # The files, folders and bags that each job was given, as `inputs_of` describes them.
+    inputs: list[dict[str, Any]] = field(default_factory=list)
     format: int = FORMAT
 
     @classmethod
@@ -61,6 +75,7 @@ class Record:
                 entry = Entry(*json.loads(line))
                 record.sources[entry.prediction] = entry.source
                 record.marks[entry.prediction] = entry.marks
+                record.counts[entry.prediction] = entry.counts
                 record.digests |= entry.digests
                 seen[entry.prediction] = entry.seen
         record.seen = sorted(name for name in seen if seen[name])
@@ -68,10 +83,10 @@ class Record:
 
     def write(self, folder: Path) -> None:
         """Save the record, and delete the journals, whose entries it now holds."""
-        content = asdict(self)
-        for key in ("sources", "digests", "marks"):  # whichever thread or rank was first
+        content = dict(vars(self))
+        for key in ("sources", "digests", "marks", "counts"):  # whichever thread or rank was first
             content[key] = dict(sorted(content[key].items()))
-        files.write(folder / RECORD, json.dumps(content, indent=1))
+        files.write(folder / RECORD, json.dumps(content))
         for journal in folder.glob(f"{JOURNAL}*"):
             journal.unlink()
 

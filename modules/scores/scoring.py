@@ -11,11 +11,13 @@ import scipy
 import torch
 
 from rangeseg.common.distributed.ranks import Ranks
+from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress
 from rangeseg.common.text import counted, table
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import norm
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import ON_BACKGROUND
 from rangeseg.modules.inference.predictor import Predictor
 from rangeseg.modules.scores.class_matching import LeftOut
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
@@ -79,12 +81,18 @@ class Evaluation:
     facts: Facts
     blocks: list[ConfusionMatrix]  # of neighbouring scans
     left_out: LeftOut
+    returns: int
     predictor: Predictor  # by which a report labels the worst scans again
 
     @property
     def total(self) -> ConfusionMatrix:
         first, *rest = self.by_distance.values()
         return sum(rest, first)
+
+    @property
+    def unlabelled(self) -> float:
+        """The share of the returns that have no label, or an ignored one."""
+        return max(0, 1 - float(self.total.support.sum()) / max(self.returns, 1))
 
     def accuracy(self, scores: ConfusionMatrix) -> float:
         """Return the accuracy, counting a predicted class that the data lacks as wrong."""
@@ -99,7 +107,8 @@ class Evaluation:
     def notes(self) -> list[str]:
         """Return sentences on how to read the score, such as its confidence interval."""
         mean_accuracy = f"Mean class accuracy (mAcc): {self.total.mean_class_accuracy:.4f}."
-        notes = [mean_accuracy, *self.left_out.notes()]
+        unlabelled = f"{self.unlabelled:.1%} of the points have no label, and are not scored."
+        notes = [f"{mean_accuracy} {unlabelled}", *self.left_out.notes()]
         of_all, of_present = self.intervals().values()
         if not (of_all and of_present):
             return [*notes, "One scan gives no interval: the next may score very differently."]
@@ -118,6 +127,7 @@ class Evaluation:
             **figures(self.total),
             **{key: list(ends) if ends else None for key, ends in self.intervals().items()},
             "few_points": list(compress(self.total.names, self.total.few_points)),
+            "unlabelled": self.unlabelled,
             "left_out": asdict(self.left_out),
             **asdict(self.facts),
             "by_distance": {band: figures(scores) for band, scores in self.by_distance.items()},
@@ -161,18 +171,25 @@ def score(
     Of several ranks, only rank 0 gets scores.
     """
     classes = ClassMap(predictor.config.data)
+    if len(classes.scored) < 2 and not left_out.only_in_model:
+        raise UserError(
+            f"with only one class that is not ignored, every score is 1. {ON_BACKGROUND}"
+        )
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
     blocks = [ConfusionMatrix.empty(classes) for _ in range(MAX_BLOCKS)]
     worst: list[tuple[float, int]] = []
 
-    def by_band(share: Sequence[ScanRef]) -> Iterator[list[ConfusionMatrix]]:
+    def by_band(share: Sequence[ScanRef]) -> Iterator[tuple[list[ConfusionMatrix], int]]:
         for result in predictor.label(share, None):
             cloud, predicted = result.cloud, torch.from_numpy(result.classes)
             band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
             masks = (band == i for i in range(len(BANDS)))
-            yield [ConfusionMatrix.of(predicted[m], cloud.truth[m], classes) for m in masks]
+            bands = [ConfusionMatrix.of(predicted[m], cloud.truth[m], classes) for m in masks]
+            yield bands, int(np.asarray(cloud.returned).sum())
 
-    for index, bands in enumerate(progress(ranks.share_out(by_band, refs), len(refs), "scoring")):
+    results, all_returns = progress(ranks.share_out(by_band, refs), len(refs), "scoring"), 0
+    for index, (bands, returns) in enumerate(results):
+        all_returns += returns
         totals = [total + band for total, band in zip(totals, bands, strict=True)]
         whole = sum(bands[1:], bands[0])
         blocks[block_of(index, len(refs))] += whole
@@ -180,4 +197,4 @@ def score(
         worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
     by_distance = dict(zip(BANDS, totals, strict=True))
     worst_refs = [(share, refs[i]) for share, i in worst]
-    return Evaluation(by_distance, worst_refs, facts, blocks, left_out, predictor)
+    return Evaluation(by_distance, worst_refs, facts, blocks, left_out, all_returns, predictor)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rangeseg.common import files, outputs
+from rangeseg.common import outputs
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.common.text import counted, say, table
@@ -26,6 +26,7 @@ from rangeseg.dataset.sensor.drift import outside_view
 from rangeseg.dataset.sensor.statistics import Statistics, with_measured_beams
 from rangeseg.dataset.sensor.survey import refuse_map_frame
 from rangeseg.dataset.truth import Truth
+from rangeseg.modules.predict.assisted import for_training
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.setup.image_costs import (
     MAX_LOST_MIOU,
@@ -39,6 +40,7 @@ from rangeseg.modules.setup.image_costs import (
 
 # Every scan is checked for faults, and so many of each split give the table's figures.
 TALLIED_SCANS = 40
+SHARES = ("beyond_limits", "beside_view", "hidden", "unlabelled")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Tally:
 
     statistics: Statistics
     rays: RayCounts
+    labelled: int  # returns whose class is not ignored
     outside: int  # returns above or below the image, which go into its outer rows
     best: ConfusionMatrix  # of perfect pixel labels
     within_limits: ConfusionMatrix  # if only the range limits cost anything
@@ -62,13 +65,13 @@ class Tally:
 
 def check(config: Config, json_file: Path | None = None, overwrite: bool = False) -> None:
     """Read the whole data set, print its figures and warnings, and refuse it if it has errors."""
-    files.check_outputs(json_file, overwrite=overwrite)
+    outputs.reserve(json_file, overwrite=overwrite)
     audit = Audit(config)
     audit.run()
     if audit.tallies:
         say(_table(audit))
-    for warning in audit.warnings:
-        say(f"warning: {warning}")
+    for line in (*audit.notes, *(f"warning: {warning}" for warning in audit.warnings)):
+        say(line)
     if json_file:
         splits = {split: _figures(*entry) for split, entry in audit.tallies.items()}
         train = splits.get("train", {})
@@ -88,6 +91,7 @@ def _figures(scans: int, all_rays: int, tally: Tally) -> dict[str, Any]:
         "beside_view": rays.share(rays.beside_view),
         "hidden": rays.share(rays.hidden),
         "best_miou": tally.best_miou,
+        "unlabelled": 1 - tally.labelled / max(tally.statistics.points, 1),
     }
 
 
@@ -95,10 +99,10 @@ def _table(audit: "Audit") -> str:
     rows = []
     for split, entry in audit.tallies.items():
         figures = _figures(*entry)
-        shares = [f"{figures[key]:.1%}" for key in ("beyond_limits", "beside_view", "hidden")]
+        shares = [f"{figures[key]:.1%}" for key in SHARES]
         best = "" if figures["best_miou"] is None else f"{figures['best_miou']:.3f}"
         rows.append((split, f"{figures['scans']:,}", f"{figures['rays']:,}", *shares, best))
-    header = ("split", "scans", "rays", "beyond limits", "beside view", "hidden", "best mIoU")
+    header = ("split", "scans", "rays", *(key.replace("_", " ") for key in SHARES), "best mIoU")
     size = audit.config.sensor.img_prop
     return (
         f"{table(header, rows)}\nbest mIoU: of the classes present, from perfect pixel labels at "
@@ -115,6 +119,7 @@ class Audit:
     warnings: list[str] = field(default_factory=list)
     # For each split: its scans, its rays, and the tally of its sample.
     tallies: dict[str, tuple[int, int, Tally]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     labels_missing: bool = False
     wrong_rings: bool = False
 
@@ -127,7 +132,7 @@ class Audit:
         for split in SPLITS:
             if split != "train" and not getattr(data.split, split):
                 if split == "valid":
-                    self.warnings.append("split.valid is empty, and training needs it.")
+                    self.warnings.append("split.valid is empty, so nothing will be scored.")
                 continue
             try:
                 refs = find_scans(data, split)
@@ -137,6 +142,11 @@ class Audit:
             if split == "train":  # as `train` does, so that the same scans get rows
                 self.reader = Reader(with_measured_beams(self.config, refs)[0], confirms_all=True)
             self._read(split, *self._taken(split, refs))
+        if data.split.assisted:
+            try:
+                self.notes.append(for_training(self.reader, find_scans(data, "train"))[2])
+            except UserError as error:
+                self.errors.append(str(error))
         if self.wrong_rings:
             self.warnings.append(f"{ON_WRONG_RINGS.format(self.config.sensor.ring_field)}.")
         self.errors = list(dict.fromkeys(self.errors))
@@ -152,6 +162,10 @@ class Audit:
         self.errors += [*pairing_problems(data, split, refs), *truth.faults.values()]
         if on_predictions := truth.on_predictions():
             (self.warnings if data.skip_unlabelled else self.errors).append(on_predictions)
+        try:
+            self.warnings += filter(None, [truth.on_background()] if split == "train" else [])
+        except UserError as error:
+            self.errors.append(str(error))
         true, missing = truth.true(), truth.missing()
         if not data.skip_unlabelled:
             self.errors += missing
@@ -193,8 +207,10 @@ class Audit:
             best = ConfusionMatrix.of(labels, cloud.classes, classes)
             within_limits = cut_off(cloud, cloud.valid, classes)
             within_view = cut_off(cloud, image.placed | ~cloud.valid, classes)
+        statistics = Statistics.of(cloud, config.sensor, classes.count)
         return Tally(
-            statistics=Statistics.of(cloud, config.sensor, classes.count),
+            statistics=statistics,
+            labelled=int(statistics.classes[classes.scored].sum()),
             rays=count_rays(cloud, config),
             outside=int(outside_view(cloud.points[:3, image.placed].numpy(), config.sensor).sum()),
             best=best,
@@ -257,7 +273,9 @@ class Audit:
         )
         for cause, count, scores, keys in causes:
             lost_miou = 1 - scores.miou_present if scores.support.any() else 0
-            if rays.share(count) > MAX_LOST_RAYS or lost_miou > MAX_LOST_MIOU:
+            # Where labels tell, rays that have none are no loss, such as those on the vehicle.
+            lost = 1 - scores.right_share if scores.support.any() else rays.share(count)
+            if lost > MAX_LOST_RAYS or lost_miou > MAX_LOST_MIOU:
                 yield (
                     f"{cause} out {rays.share(count):.1%} of the rays{_costing(lost_miou)}. "
                     f"Unless that is meant, widen dataset.sensor.{keys}."

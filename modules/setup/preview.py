@@ -28,7 +28,8 @@ def preview(
     """Write the first `count` training samples as pictures, with their augmentation."""
     folder = output or files.unused(Path("preview"))
     paths = [folder / f"{number:03d}.png" for number in range(count)]
-    files.check_outputs(*paths, overwrite=overwrite)
+    outputs.check_outputs(*paths, overwrite=overwrite)
+    outputs.RESERVED.enter_context(files.locked(folder))
     truth = truth_of(Reader(config), "train")
     labelled = truth.is_meant_to_be_labelled()
     refs = truth.usable("train") if labelled else truth.refs

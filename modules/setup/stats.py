@@ -25,7 +25,7 @@ from rangeseg.modules.drawing.views import drawn_names
 def stats(config: Config, output: Path | None, overwrite: bool) -> None:
     """Print each split's means, stds and class shares, and plot the shares."""
     plot = output or files.unused(Path("stats.png"))
-    files.check_outputs(plot, overwrite=overwrite)
+    outputs.reserve(plot, overwrite=overwrite)
     kind = charts.plot_format(plot, "-o")
     splits = _splits(config.data)
     reader = Reader(with_measured_beams(config, splits["train"])[0])

@@ -131,7 +131,7 @@ def _earlier_validations(
 ) -> tuple[int, int]:
     """Return how many validations fit into `seconds`, and how many scans each one scores."""
     wanted = max(WANTED_VALIDATIONS, fewest)
-    affordable = (seconds / wanted - timings.epoch_end) / timings.validated_scan
+    affordable = (seconds / wanted - timings.epoch_end) / max(timings.validated_scan, 1e-9)
     scans = min(valid_scans, max(MIN_VALIDATION_SCANS, int(affordable)))
     count = int(seconds / timings.report(scans))
     return min(max(count, 0), MAX_VALIDATIONS), scans

@@ -92,10 +92,12 @@ def _time_steps(trainer: Trainer, seconds: float) -> tuple[float, float]:
     return warm - began, (time.monotonic() - warm) / max(timed, 1)
 
 
-def time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult, float]:
+def time_validation(trainer: Trainer, seconds: float) -> tuple[ValidationResult | None, float]:
     """Validate for about `seconds`. Return a result, and the time that one scan takes."""
     validator, ranks = trainer.validator, trainer.ranks
     width = trainer.arch.width_at(trainer.state.epoch)
+    if not validator.refs:
+        return None, 0
 
     def validate(scans: int) -> tuple[ValidationResult, float]:
         some = replace(validator, refs=spread(list(validator.refs), scans))

@@ -27,6 +27,7 @@ from rangeseg.modules.training.observers.console import Console
 from rangeseg.modules.training.observers.run_files import file_observers
 from rangeseg.modules.training.rehearsal import fitted_to_minutes
 from rangeseg.modules.training.request import Place, Request
+from rangeseg.modules.training.scorekeeper import MIN_CHOOSING_SCANS
 from rangeseg.modules.training.start import Start, resolve
 from rangeseg.modules.training.trainer import Trainer
 from rangeseg.modules.user_code import Given, UserCode
@@ -191,8 +192,14 @@ def _report_result(trainer: Trainer) -> None:
     part = f" on {subset:,} of {scans:,} scans" if subset < scans else ""
     seen = " on SEEN DATA" if validator.overlaps_training else ""
     best = trainer.saver.folder.path / "best.pt"
-    trainer.note(f"finished; best mIoU {state.best_valid:.4f}{part}{seen}, in {best}")
-    if trainer.ranks.is_main:
+    if scans >= MIN_CHOOSING_SCANS:
+        trainer.note(f"finished; best mIoU {state.best_valid:.4f}{part}{seen}, in {best}")
+    else:
+        score = "nothing was scored, since split.valid is empty"
+        if scans:
+            score = f"mIoU {state.history[-1]['valid_iou']:.4f} on {counted(scans, 'scan')}{seen}"
+        trainer.note(f"finished; {score}. The last weights are in {best}")
+    if trainer.ranks.is_main and scans:
         say(f"For each class's IoU: {shlex.join(['rangeseg', 'evaluate', str(best.parent)])}")
 
 

@@ -19,6 +19,9 @@ from rangeseg.modules.training.observers import Observer, Progress
 from rangeseg.modules.training.step import Outcome, TrainStep
 from rangeseg.modules.training.validation import NOT_VALIDATED, ValidationResult
 
+# A score on fewer scans chooses worse weights more often than better ones, so best.pt has the last.
+MIN_CHOOSING_SCANS = 10
+
 
 class Diverged(RunError):
     """The error for weights that give no finite results, and must not be saved."""
@@ -164,11 +167,11 @@ class Scorekeeper:
             after.best_train = last.iou
             earned.append("best_train.pt")
         if validation and validation.subset_miou > state.best_valid:
-            after.best_valid = validation.subset_miou
-            after.stale = 0
-            earned.append("best.pt")
+            after.best_valid, after.stale = validation.subset_miou, 0
         elif validation and last.epoch >= max(train.widths, default=0):
             after.stale += 1  # patience starts with the last width
+        if after.best_valid > state.best_valid or self.validation_scans < MIN_CHOOSING_SCANS:
+            earned.append("best.pt")
         if logging.save_epochs and last.epoch % logging.save_epochs == 0:
             earned.append(f"epoch_{last.epoch:04d}.pt")
         return after, earned

@@ -35,12 +35,13 @@ from rangeseg.dataset.sensor.statistics import (
     with_measured_beams,
     with_measured_features,
 )
-from rangeseg.dataset.truth import Truth, labelled_scans, truth_of
+from rangeseg.dataset.truth import Truth, truth_of
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
 from rangeseg.modules.losses.user_terms import with_user_terms
 from rangeseg.modules.networks.pretrained import check_pretrained, in_form_of
+from rangeseg.modules.predict.assisted import assisted_scans, for_training
 from rangeseg.modules.training.budget import Budget
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import (
@@ -98,9 +99,7 @@ def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     if request.minutes and (other := request.as_long_as):
         budget = Budget.stored_in(other.newest_whole()[1].facts, other.path, request.minutes)
         config = budget.applied_to(config)
-    if not config.data.split.valid:  # if that is for lack of labels, the message must say so
-        labelled_scans(Reader(config), "train")
-    truths = [truth_of(Reader(config), split) for split in ("train", "valid")]
+    truths = [truth_of(Reader(config), split) for split in _scored_splits(config)]
     start = _with_scans(folder, config, truths, pretrained.trained_on if pretrained else ())
     facts = replace(
         start.facts,
@@ -124,7 +123,7 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
         given = given and budget.applied_to(given)
     config = resumed_config(earlier, folder.path, given, request)
     changes = changes_of_rate(earlier, config, step)
-    splits = [find_scans(config.data, split, missing_ok=True) for split in ("train", "valid")]
+    splits = [find_scans(config.data, split, missing_ok=True) for split in _scored_splits(config)]
     start, notes = _with_known_scans(folder, config, splits, earlier), []
     if start is None:
         truths = [Truth.of(Reader(config), refs) for refs in splits]
@@ -151,8 +150,13 @@ def _resumed_run(request: Request, folder: RunFolder) -> Start:
     return replace(start, facts=facts, notes=notes, resumed=checkpoint)
 
 
-def _files_digest(config: Config, splits: Iterable[list[ScanRef]]) -> str:
-    stamps = [[f"{ref.id}:{ref.stamp()}" for ref in refs] for refs in splits]
+def _scored_splits(config: Config) -> list[str]:
+    return ["train", "valid"] if config.data.split.valid else ["train"]
+
+
+def _files_digest(config: Config, splits: Iterable[Sequence[ScanRef]]) -> str:
+    everything = (*splits, assisted_scans(config.data))
+    stamps = [[f"{ref.id}:{ref.stamp()}" for ref in refs] for refs in everything]
     return digest(json.dumps([config.plain()["data"], stamps]).encode())
 
 
@@ -167,10 +171,9 @@ def _with_known_scans(
     """Return a resumed run's start without reading a file, or None if any file has changed."""
     if _files_digest(config, splits) != earlier.files_digest:
         return None
-    used = KnownScans(earlier.trained_on).ids, KnownScans(earlier.validated_on).ids
-    train, valid = (
-        [r for r in refs if r.id in ids] for refs, ids in zip(splits, used, strict=True)
-    )
+    trained, validated = KnownScans(earlier.trained_on).ids, KnownScans(earlier.validated_on).ids
+    train = [ref for ref in (*splits[0], *assisted_scans(config.data)) if ref.id in trained]
+    valid = [ref for refs in splits[1:] for ref in refs if ref.id in validated]
     if _fingerprint(train, valid) != earlier.fingerprint:
         return None  # some scans have lost their labels before an earlier resume
     facts = replace(earlier, config=config.plain(), relative_root=_relative_root(folder, config))
@@ -191,7 +194,12 @@ def _with_scans(
 ) -> Start:
     """Check and measure both splits. `seen_before` are the scans behind the first weights."""
     reader = Reader(config)
-    train, valid = truths[0].usable("train"), truths[1].usable("valid")
+    train, valid = truths[0].usable("train"), [r for t in truths[1:] for r in t.usable("valid")]
+    digests = {"train": truths[0].digest(train), "valid": truths[-1].digest(valid)}
+    notes = [] if resuming else [f"warning: {text}" for text in [truths[0].on_background()] if text]
+    if config.data.split.assisted:
+        assisted, digests["assisted"], line = for_training(reader, train)
+        train, notes = [*train, *assisted], [*notes, line]
     check_last_batch(config.arch.train, len(train))
     trained_on, points = list(in_batches(scan_key, train, 8)), point_keys(reader, train)
     overlaps_training = _check_splits(reader, train, valid, [*trained_on, *points])
@@ -200,7 +208,7 @@ def _with_scans(
     config, on_beams = (config, []) if resuming else with_measured_beams(config, train)
     config, on_features = with_measured_features(config, train)
     config, on_shares = with_class_shares(config, train)
-    notes = [*on_features, *on_beams, *on_shares]
+    notes += [*on_features, *on_beams, *on_shares]
     reader = Reader(config)
     sample = spread(train, PROFILE_SCANS)
     profile = typical(in_threads(lambda ref: profile_of(reader.cloud(ref), config.sensor), sample))
@@ -219,7 +227,7 @@ def _with_scans(
         validated_on=list(in_batches(scan_key, valid, 8)),
         also_seen=list(dict.fromkeys([*points, *seen_before])),
         fingerprint=_fingerprint(train, valid),
-        label_digests={"train": truths[0].digest(train), "valid": truths[1].digest(valid)},
+        label_digests=digests,
         relative_root=_relative_root(folder, config),
         files_digest=_files_digest(config, (truth.refs for truth in truths)),
         overlaps_training=overlaps_training,

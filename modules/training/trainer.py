@@ -125,7 +125,8 @@ class Trainer:
     @property
     def validation_due(self) -> bool:
         train, finished_epochs = self.arch.train, self.state.epoch + 1
-        return finished_epochs % train.validate_epochs == 0 or finished_epochs == train.max_epochs
+        is_due = finished_epochs % train.validate_epochs == 0 or finished_epochs == train.max_epochs
+        return is_due and bool(self.validator.refs)
 
     def validate(self) -> ValidationResult:
         def before_each_batch(done: int, total: int) -> None:

@@ -73,8 +73,8 @@ SHARED_FLAGS: dict[str, dict[str, Any]] = {
     },
     "--poses": {
         "type": Path,
-        "metavar": "FILE",
-        "help": "the scans' poses as a KITTI or TUM file, or the word estimate",
+        "metavar": "SOURCE",
+        "help": "the scans' poses: FILE, FILE:COLUMNS, a topic, BAG, BAG:TOPIC or estimate",
     },
     "--ignore": {
         "type": int,

@@ -19,12 +19,12 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from rangeseg.common import files, outputs
+    from rangeseg.common import outputs
     from rangeseg.modules.evaluation.bench import bench_labelling, bench_training
     from rangeseg.modules.predict.load_labeller import LabellerOptions
     from rangeseg.modules.training.request import Request
 
-    files.check_outputs(flags.json, overwrite=flags.overwrite)
+    outputs.reserve(flags.json, overwrite=flags.overwrite)
     if flags.model:
         if flags.arch or flags.data or flags.loss or flags.augment:
             raise UserError(

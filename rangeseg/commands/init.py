@@ -12,6 +12,18 @@ def declare(parser: Parser) -> None:
     parser.output("DIR", "where to write")
     parser.flag("-c", "--arch", help="preset or file to start from, such as large (default: small)")
     parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
+    classes = "the classes, as in road=1 car=2, or a data file or preset that has them"
+    parser.flag("--classes", nargs="+", default=[], metavar="NAME=ID", help=classes)
+    assisted = "also train on what propagate or predict has written, and never score it"
+    parser.flag(
+        "--assisted",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=Path,
+        metavar="OUT",
+        help=assisted,
+    )
     parser.shared("--ignore", "--poses", "--topic", "--set")
 
 
@@ -29,11 +41,13 @@ def run(flags: Namespace) -> None:
             flags.set,
             flags.topic,
             flags.poses,
+            flags.classes,
+            flags.assisted,
             flags.overwrite,
         )
         return
-    for name in ("arch", "set", "overwrite", "topic"):
+    for name in ("arch", "set", "overwrite", "topic", "classes"):
         if getattr(flags, name):
             flag = "-c" if name == "arch" else f"--{name}"
             raise UserError(f"--update keeps what the files say. Leave out {flag}, and edit them.")
-    update(root, output, flags.ignore, flags.poses)
+    update(root, output, flags.ignore, flags.poses, flags.assisted)

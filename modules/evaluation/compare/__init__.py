@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rangeseg.common import files, outputs
+from rangeseg.common import outputs
 from rangeseg.common.text import as_cell, listed, say, table, warn
 from rangeseg.modules.evaluation.compare.groups import Group, Key, Spread, grouped, read_results
 
@@ -36,7 +36,7 @@ def compare(
     overwrite: bool,
 ) -> None:
     """Print a comparison of the results in `places`, and write it into the files that are given."""
-    files.check_outputs(json_file, csv_file, latex_file, plot_file, overwrite=overwrite)
+    outputs.reserve(json_file, csv_file, latex_file, plot_file, overwrite=overwrite)
     groups = grouped(read_results(places))
     plot = as_plot(groups, plot_file) if plot_file else b""  # first, since it may refuse the format
     say(as_text(groups))

@@ -36,7 +36,7 @@ def settings_of(config: Config, facts: RunFacts) -> dict[str, Any]:
         settings[flag] = ", ".join(sorted(names) if flag == "--loss" else names)
     settings["changed on resume"] = "; ".join(facts.changes) or None
     settings["scans"] = facts.fingerprint[:8]
-    for split in ("train", "valid"):
+    for split in ("train", "valid", "assisted"):
         settings[f"{split} labels"] = facts.label_digests.get(split, "")[:8] or None
     return settings
 

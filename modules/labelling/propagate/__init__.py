@@ -7,11 +7,14 @@ from rangeseg.common import outputs
 from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
 from rangeseg.common.text import counted, listed, say, warn
+from rangeseg.config.load import load_config
 from rangeseg.dataset.identity import copies_among
 from rangeseg.dataset.layouts import loose_scans
-from rangeseg.dataset.poses.drive import recordings_of
 from rangeseg.dataset.poses.locating import open_drive
+from rangeseg.dataset.poses.places import near_validation, remembered_sources
+from rangeseg.dataset.poses.sources import recordings_of
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.sensor.survey import check_scans
 from rangeseg.modules.drive.propagation import Propagation
 from rangeseg.modules.drive.quality import worth_labelling
 from rangeseg.modules.inference.labeller import Labeller
@@ -43,33 +46,41 @@ def propagate(
     saved = open_model(model) if model else None
     refs = [ref for scans in recordings_of(loose_scans([place], topic)) for ref in scans]
     base_config = saved.configured(options.overrides) if saved else surveyed(refs, options)
-    Reader(base_config).preflight(refs)
+    check_scans(refs, Reader(base_config))
     truth = labels_in(labelled, base_config, options)
     config = with_classes(base_config, truth, ignore, data, of_model=bool(saved))
     sources = Sources.find(truth, refs, config, labelled, place)
-    reader = sources.reader
+    reader, data_file = sources.reader, (load_config(None, data) if data else base_config).data
+    blank_ids = {*ignore, *reader.classes.ignored_ids & {0}}
 
     with advising_on_memory(LESS_IN_LABELLING):
         labeller = options.load(saved, base_config, warn) if saved else None
         if labeller:
             labeller.prepare(["confidence"])
-        drive = open_drive(refs, reader, poses)
+        drive = open_drive(refs, reader, poses, known=remembered_sources(data_file))
         true_refs = [drive.refs[number] for number in sorted(sources.scans)]
         learnt = copies_among(true_refs, saved.trained_on, reader) if saved else []
         propagation = Propagation(
             drive,
             reader.classes,
             sources.scans,
-            sources.classes_of,
+            sources.ids_of,
+            blank_ids,
             labeller,
             [drive.index_of[ref] for ref in learnt],
         )
+        if len(propagation.whole) == len(refs):
+            raise UserError(f"every frame of {place} has labels, so there is none to propagate to.")
         predictor = _predictor(propagation, sources, labeller, labelled)
-        job = Job(destination, predictor, drive.refs, drive, set(true_refs))
-        job.run()
+        job = Job(
+            destination, predictor, drive.refs, drive, {drive.refs[i] for i in propagation.whole}
+        )
+        job.run([place], topic)
         job.look_at_the_rest()
 
-        doubt = propagation.quality.doubt
+        # A frame near a validation scan could not be trained on, however much it would help here.
+        is_near = near_validation(drive.locator, drive.recordings, data_file, quickly=True)
+        doubt = propagation.quality.doubt * ~is_near
         proposed = worth_labelling(drive.places, drive.segment, doubt, PROPOSED_FRAMES)
         notes = propagation.quality.lines()
         if proposed:
@@ -87,7 +98,7 @@ def _predictor(
     settings = (alone.settings if alone else {"width": None, "precision": None}) | {
         "post_processing": "propagated",
         "drive": outputs.digest(f"{drive.digest}{sources.digest()}".encode())[:16],
-        "labelled": [drive.refs[number].prediction for number in propagation.labelled],
+        "labelled": [drive.refs[number].prediction for number in sorted(sources.scans)],
     }
     return Predictor(
         name=f"from {frames}" + (f", and the model with {alone.name}" if alone else ""),

@@ -9,7 +9,7 @@ import numpy as np
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.text import listed, warn
-from rangeseg.config.data import MAX_CLASSES, NO_LABEL
+from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import Config, load_config
 from rangeseg.dataset import provenance
 from rangeseg.dataset.identity import find_frames
@@ -22,7 +22,7 @@ from rangeseg.modules.predict.load_labeller import LabellerOptions
 from rangeseg.modules.setup.init.discover import (
     discover_classes,
     discover_layout,
-    new_class,
+    new_classes,
     plain_config,
     scan_keys,
 )
@@ -68,16 +68,10 @@ def with_classes(
         if not truth.ids() - set(ignore):
             return config  # and there is no labelled frame, which is refused next
         return config.changed({"content": {}} | discover_classes(truth, ignore))
-    classes, known = list(config.data.classes), config.data.class_of_id
-    if learnt := [i for i in ignore if i in known and not classes[known[i]].ignore]:
-        raise UserError(f"--ignore {learnt[0]}: that id means {classes[known[learnt[0]]].name}.")
-    new = sorted(truth.ids() - known.keys())
-    if len(classes) + len(new) > MAX_CLASSES:
-        raise UserError(f"the labels hold {len(new):,} new ids, and the limit is 1,024 classes.")
-    if carried := [str(i) for i in new if i not in ignore]:
+    added = new_classes(config.data.classes, truth, ignore)
+    if carried := [str(entry.ids[0]) for entry in added if not entry.ignore]:
         warn(f"no class has the ids {listed(carried)}, so only the labelled frames can give them")
-    classes += [new_class(i, index, i in ignore) for index, i in enumerate(new, len(classes))]
-    return config.with_data(classes=classes)
+    return config.with_data(classes=[*config.data.classes, *added])
 
 
 @dataclass(frozen=True)
@@ -115,24 +109,21 @@ class Sources:
         sources = cls({number: ref for ref, number in frame_of.items()}, truth, frames, config)
         for ref, number in frame_of.items():
             if sources.scans[number] != ref and not np.array_equal(
-                sources.classes_of(number), replace(sources, scans={number: ref}).classes_of(number)
+                sources.ids_of(number), replace(sources, scans={number: ref}).ids_of(number)
             ):
                 raise UserError(
                     f"{ref.source} and {sources.scans[number].source} are the same frame, with "
                     "other labels. Keep the right one, and move the other away."
                 )
-        if len(sources.scans) == len(frames):
-            raise UserError(f"every frame of {drive} has labels, so there is none to propagate to.")
         return sources
 
-    def classes_of(self, number: int) -> np.ndarray:
-        """Return the true classes (N,) of the slots of the drive's frame `number`."""
+    def ids_of(self, number: int) -> np.ndarray:
+        """Return the true ids (N,) of the slots of the drive's frame `number`."""
         ref = self.scans[number]
         labelled = self.truth.reader.scan(ref, labelled=True)
         frame = self.reader.scan(self.frames[number])
         indices = same_points(frame.xyz, labelled.xyz, self.reader.sensor)
-        ids = np.append(np.asarray(labelled.labels), NO_LABEL)[indices]
-        return self.reader.classes.to_classes(ids, ref.label_source)
+        return np.append(np.asarray(labelled.labels), NO_LABEL)[indices]
 
     def digest(self) -> str:
         """Return a text that changes with the labelled frames, and with any of their labels."""

@@ -2,30 +2,36 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import compress
 from pathlib import Path, PurePath, PurePosixPath
 
 import numpy as np
 import scipy
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress, spread
 from rangeseg.common.text import counted, say, warn
-from rangeseg.config.load import Config
+from rangeseg.config.data import Data
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.writing import check_format
-from rangeseg.dataset.identity import KnownScans
+from rangeseg.dataset.identity import KnownScans, point_keys
 from rangeseg.dataset.layouts import find_scans, loose_scans
+from rangeseg.dataset.layouts.bag import BagScan
+from rangeseg.dataset.layouts.folder import EVERYTHING
 from rangeseg.dataset.layouts.pairing import stem_of
-from rangeseg.dataset.layouts.splitting import name_of, near_in_time
-from rangeseg.dataset.poses.locating import has_saved_poses, open_drive
-from rangeseg.dataset.poses.places import Places
+from rangeseg.dataset.layouts.times import name_of, near_in_time
+from rangeseg.dataset.poses.drive import write_pose_files
+from rangeseg.dataset.poses.locating import has_saved_poses
+from rangeseg.dataset.poses.odometry import has_kiss_icp
+from rangeseg.dataset.poses.places import Places, near_validation, remembered_sources, with_poses
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.sensor.survey import check_scans
 from rangeseg.dataset.truth import Truth
+from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.predictor import Failures, LabelledScan, read_ahead
 from rangeseg.modules.labelling.suggest.choice import Candidate, Status, profiles, ranked
@@ -56,7 +62,7 @@ def suggest(
     overwrite: bool,
 ) -> None:
     """Copy the `count` scans that are most worth labelling into `output`, with a ranking."""
-    files.check_outputs(output / RANKING, overwrite=overwrite)
+    outputs.reserve(output / RANKING, overwrite=overwrite)
     check_format(file_format)
     saved = open_model(model) if model else None
     everything = loose_scans(inputs, topic)
@@ -69,28 +75,33 @@ def suggest(
     overrides = options.overrides
     config = saved.configured(overrides) if saved else plain_config(refs, overrides)
     reader = Reader(config)
-    reader.preflight(refs)
-    drive = None
-    if poses or has_saved_poses(everything, reader, every):
-        drive = open_drive(everything, reader, poses, every)
-        refs = drive.refs
+    check_scans(refs, reader)
+    data = saved.configured().data if saved else None
+    known = remembered_sources(data) if data else []
+    is_drive = bool(known) or isinstance(refs[0], BagScan)
+    estimate = (is_drive and has_kiss_icp()) or has_saved_poses(everything, reader, every)
+    locator, recordings = with_poses(everything, reader, poses, known, every, estimate=estimate)
+    places = Places(locator, recordings)
+    refs, has_poses = places.refs, places.known.any()
 
     failures: dict[ScanRef, str] = {}
     train: list[Candidate] = []
     valid: list[Candidate] = []
     if saved:
+        train, valid, labelled = _scans_of_model(saved)
         with advising_on_memory(LESS_IN_LABELLING):
-            frames = _with_uncertainty(refs, options.load(saved, config, warn), failures)
-        train, valid = _scans_of_model(saved.configured())
+            labeller = options.load(saved, config, warn)
+            frames = _with_uncertainty(refs, labeller, KnownScans(labelled), failures)
     else:
         frames = _described(refs, reader, failures)
     if not frames:
         raise UserError(failures[refs[0]])
-    places = Places.of_drive(drive).of([frame.ref for frame in frames]) if drive else None
-    for frame, place in zip(frames, places.points if places else (), strict=False):
-        frame.place = place
-    if train and valid:
-        _pass_over_neighbours(frames, train, valid, places)
+    place_of = dict(compress(zip(refs, places.points, strict=True), places.known))
+    for frame in frames:
+        frame.place = place_of.get(frame.ref, frame.place)
+    if data and train:
+        is_near = near_validation(locator, recordings, data, quickly=True) if has_poses else ()
+        _pass_over_neighbours(frames, train, valid, set(compress(refs, is_near)))
     ranking = ranked(frames, [*train, *valid], count)
     for ref, cause in failures.items():
         warn(f"passed over: {cause}")
@@ -102,12 +113,11 @@ def suggest(
         name = f"{stem_of(PurePosixPath(ref.prediction).name)}.{file_format}"
         return {name: for_editing(ref, reader.scan(ref), reader.sensor, file_format)}
 
-    with files.locked(output, tidy=True):
+    with files.locked(output):
         write_choice(output, ranking, as_files)
-        if drive:
-            drive.write_estimates(output)
+        write_pose_files(output, recordings)
     statuses = Counter(frame.status for frame in ranking)
-    chosen, how = statuses.pop(Status.CHOSEN, 0), ", by their places" if drive else ""
+    chosen, how = statuses.pop(Status.CHOSEN, 0), ", by their places" if has_poses else ""
     say(f"copied {chosen:,} of {counted(len(refs), 'scan')} into {output}{how}; see {RANKING}")
     if chosen < count:
         reasons = "; ".join(f"{status.value}: {number:,}" for status, number in statuses.items())
@@ -126,16 +136,15 @@ def _described(
 
 
 def _with_uncertainty(
-    refs: list[ScanRef], labeller: Labeller, failures: Failures
+    refs: list[ScanRef], labeller: Labeller, labelled: KnownScans, failures: Failures
 ) -> list[Candidate]:
-    """Summarise each scan with the model's uncertainty, and mark copies of training scans."""
-    trained = KnownScans(labeller.model.trained_on)
+    """Summarise each scan with the model's uncertainty, and mark copies of the `labelled` scans."""
 
     def candidate(result: LabelledScan) -> Candidate:
         frame = Candidate.of(result.ref, result.scan.xyz)
         confidence = np.asarray(result.confidence)
         frame.uncertainty = 1 - float(confidence[confidence > 0].mean()) if confidence.any() else 0
-        if trained.has_copy_of(result.ref, lambda: result.scan.xyz):
+        if labelled.has_copy_of(result.ref, lambda: result.scan.xyz):
             frame.pass_over(Status.LABELLED)
         return frame
 
@@ -143,45 +152,53 @@ def _with_uncertainty(
     return list(map(candidate, progress(results, len(refs), "labelling")))
 
 
-def _scans_of_model(config: Config) -> tuple[list[Candidate], list[Candidate]]:
-    """Return a model's training scans and its validation scans, or none if they have moved."""
-    reader = Reader(config)
+def _scans_of_model(model: SavedModel) -> tuple[list[Candidate], list[Candidate], list[str]]:
+    """Return a model's training and validation scans, and keys of all labelled ones beside them.
 
-    def of_split(split: str) -> list[Candidate]:
-        refs = Truth.of(reader, find_scans(config.data, split)).true()
-        return _described(spread(refs, MAX_LABELLED), reader, None, Status.LABELLED)
+    If they have moved, only the model's own keys are left, unless those include assisted scans.
+    """
+    config = model.configured()
+    reader, data = Reader(config), config.data
+
+    def of_split(data: Data, split: str) -> list[ScanRef]:
+        refs = find_scans(data, split) if split == "train" or data.split.valid else []
+        return spread(Truth.of(reader, refs).true(), MAX_LABELLED)
 
     try:
-        return of_split("train"), of_split("valid")
+        train, valid = (
+            _described(of_split(data, split), reader, None, Status.LABELLED)
+            for split in ("train", "valid")
+        )
+        if data.layout != "folder":
+            return train, valid, []
+        # `init` may have left some labelled scans out of both splits.
+        everything = config.changed({"split": {"train": [EVERYTHING], "train_share": 1}}).data
+        return train, valid, point_keys(reader, of_split(everything, "train"))
     except UserError as error:
         warn(f"the model's scans cannot be read, so only copies are passed over: {error}")
-        return [], []
+        return [], [], [] if data.split.assisted else model.trained_on
 
 
 def _pass_over_neighbours(
-    frames: list[Candidate], train: list[Candidate], valid: list[Candidate], places: Places | None
+    frames: list[Candidate], train: list[Candidate], valid: list[Candidate], near: Set[ScanRef]
 ) -> None:
     """Rule out frames that repeat a model's labelled scans, or lie near a validation scan.
 
-    A frame is near by its range image, by the time in its name, or by its pose among the `places`.
+    A frame is so by its range image, by the time in its name, or by its pose, as those in `near`.
     """
-    vectors = profiles([*frames, *train, *valid])
+    labelled, vectors = [*train, *valid], profiles([*frames, *train, *valid])
     distances = scipy.spatial.distance.cdist(vectors[: len(frames)], vectors[len(frames) :])
-    to_train, to_valid = np.hsplit(distances, [len(train)])
-    is_valid = np.zeros(len(frames), bool)
-    for index, frame in enumerate(frames):
-        is_valid[index] = frame.is_near_copy(valid[to_valid[index].argmin()])
-        if is_valid[index] or frame.is_near_copy(train[to_train[index].argmin()]):
+    held_out = list(valid)
+    for frame, nearest in zip(frames, distances.argmin(1), strict=True):
+        if frame.is_near_copy(labelled[nearest]):
             frame.pass_over(Status.LABELLED)
-
-    # A validation scan's frame tells its time in this recording, whatever its file is called.
-    held_out = _names([*valid, *compress(frames, is_valid)])
-    is_near = near_in_time(_names(frames), held_out, _names([*train, *frames]))
-    if places:
-        # If --every has left that frame out, the most similar one of its time has its place.
-        most_similar = np.isin(np.arange(len(frames)), to_valid.argmin(0))
-        is_near |= places.near(is_valid | (is_near & most_similar))
-    is_near |= to_valid.min(1) < SAME_PLACE * to_train.min(1)
+            # It tells a validation scan's time in this recording, whatever its file is called.
+            held_out += [frame] * int(nearest >= len(train))
+    to_train, to_valid = (
+        part.min(1, initial=np.inf) for part in np.hsplit(distances, [len(train)])
+    )
+    is_near = near_in_time(_names(frames), _names(held_out), _names([*train, *frames]))
+    is_near |= (to_valid < SAME_PLACE * to_train) | [frame.ref in near for frame in frames]
     for frame in compress(frames, is_near):
         frame.pass_over(Status.NEAR_VALID)
 

@@ -42,7 +42,7 @@ def write_choice(
         for path, content in placed(ref).items()
         if path not in earlier and outputs.needs_writing(path, content)
     ]
-    files.check_outputs(*new, overwrite=False)
+    outputs.check_outputs(*new, overwrite=False)
     for path in earlier:
         path.unlink()
     copies: dict[ScanRef, tuple[str, str]] = {}

@@ -18,8 +18,8 @@ from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.setup.image_costs import RayCounts, count_rays
-from rangeseg.modules.setup.init.new_scans import MEMORY, remember_scans
-from rangeseg.modules.setup.init.propose import Draft, propose
+from rangeseg.modules.setup.init.new_scans import MEMORY, remember_scans, with_assisted
+from rangeseg.modules.setup.init.propose import NO_CLASSES, Draft, propose
 
 DEFAULT_RECIPE = "small"
 
@@ -32,6 +32,8 @@ def init(
     overrides: Sequence[str],
     topic: str | None,
     poses: Path | None,
+    classes: Sequence[str],
+    assisted: Sequence[Path],
     overwrite: bool,
 ) -> None:
     """Measure the scans at `root`, and write arch.yaml and data.yaml into `output`."""
@@ -41,10 +43,11 @@ def init(
             f"{data} exists already. Pass --update to add new scans and ids to it, or --overwrite "
             "to start again."
         )
-    files.check_outputs(arch, data, overwrite=overwrite)
+    outputs.reserve(arch, data, overwrite=overwrite)
     recipe = recipe or DEFAULT_RECIPE
-    draft = propose(files.expand(root), recipe, ignore, overrides, topic, poses)
-    config = draft.config()
+    draft = propose(files.expand(root), recipe, ignore, overrides, topic, poses, classes)
+    config, on_assisted = with_assisted(draft.config(), assisted)
+    draft.findings += on_assisted
     losses = _losses(config, draft.train)
     for name, text in render(config, output).items():
         outputs.deliver(output / name, text, keep_earlier=True)
@@ -66,16 +69,18 @@ def _summary(config: Config, draft: Draft, losses: RayCounts) -> list[str]:
     """Return a line each on the splits, the classes, the image, and the sensor."""
     sensor, split, classes = config.sensor, config.data.split, ClassMap(config.data)
     lines = [f"train: {listed(split.train)}", f"valid: {listed(split.valid)}"]
-    if draft.labelled:
+    if config.plain()["data"]["classes"] != NO_CLASSES:
         ignored = ", ".join(map(str, sorted(classes.ignored_ids))) or "none (see --ignore)"
         lines.append(f"classes: {classes.count}; ignored ids: {ignored}")
     if merged := [f"{entry.name} {entry.ids}" for entry in config.data.classes if entry.ids[1:]]:
         lines.append(f"as the benchmark has it, these merge several ids: {', '.join(merged)}")
     lost = {"beside the view": losses.beside_view, "beyond the range limits": losses.beyond_limits}
     shares = "".join(f", {losses.share(n):.1%} {cause}" for cause, n in lost.items() if n)
+    # Without beams, the rays are so dense that one pixel is meant to stand for several.
+    meant = ", as is meant for this sensor" if draft.hides_by_design else ""
     lines.append(
         f"image: {sensor.img_prop.height} x {sensor.img_prop.width}, rows by {sensor.rows}; "
-        f"of the rays, {losses.share(losses.hidden):.1%} are hidden{shares}"
+        f"of the rays, {losses.share(losses.hidden):.1%} are hidden{meant}{shares}"
     )
     return [*lines, f"found: {'; '.join(draft.findings)}"]
 

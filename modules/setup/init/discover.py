@@ -9,10 +9,10 @@ import numpy as np
 from rangeseg.common.errors import UserError, reading
 from rangeseg.common.streams import spread
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
-from rangeseg.config.load import Config, Overrides, load_config
+from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
-from rangeseg.dataset.formats import READERS, count_points
+from rangeseg.dataset.formats import READERS, count_points, read_fields
 from rangeseg.dataset.formats.arrays import guess_bin, usual_columns
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import type_that_fits
@@ -20,7 +20,13 @@ from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.provenance import id_counts
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
-from rangeseg.dataset.scan import INTENSITY_FIELDS, ScanRef, check_point_limit, class_field
+from rangeseg.dataset.scan import (
+    INTENSITY_FIELDS,
+    PROPOSED,
+    ScanRef,
+    check_point_limit,
+    class_field,
+)
 from rangeseg.dataset.sensor.statistics import SAMPLE_SCANS
 from rangeseg.dataset.truth import Truth
 
@@ -51,35 +57,70 @@ def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:
     return of_slots - of_points if len(of_slots) == 1 else set()
 
 
+def _has_blank_zero(ref: ScanRef, reader: Reader) -> bool:
+    """Tell whether a scan's labels are a PCD file in which 0 is the editor's "no label"."""
+    for path in (path for path in ref.label_paths() if path.suffix.lower() == ".pcd"):
+        fields = read_fields(path, reader.sensor)
+        if "object" in fields or not np.any(fields.get(PROPOSED, 1)):  # Hitachi's, or `suggest`'s
+            return True
+    return False
+
+
 def ids_to_ignore(truth: Truth, ignore: Sequence[int]) -> list[int]:
-    """Return the ids to ignore: those of --ignore, and the one that marks empty slots."""
+    """Return the ids to ignore: those of --ignore, and those that mark empty or blank slots."""
     ignore = [i for i in ignore if i != -1]  # that is no class to begin with
     if not all(0 <= i < NO_LABEL for i in ignore):
         raise UserError(f"--ignore takes ids from 0 to {NO_LABEL - 1}.")
-    return [*ignore, *_ids_of_no_returns(truth.reader, truth.true(ignore))]
+    true = truth.true(ignore)
+    blank = [0] * any(_has_blank_zero(ref, truth.reader) for ref in spread(true, SAMPLE_SCANS))
+    return [*ignore, *blank, *_ids_of_no_returns(truth.reader, true)]
 
 
-def new_class(raw_id: int, index: int, ignored: bool) -> ClassEntry:
-    """Return a class for one id, with a name and a colour that the user may improve."""
-    if ignored:
-        return ClassEntry(name="ignored", ids=[raw_id], color=IGNORED_COLOUR, ignore=True)
-    return ClassEntry(name=f"class_{raw_id}", ids=[raw_id], color=default_colour(index))
+def new_classes(
+    classes: Sequence[ClassEntry], truth: Truth, ignore: Sequence[int]
+) -> list[ClassEntry]:
+    """Return a class for each id of the labels or of --ignore that none of `classes` has."""
+    known = {raw_id: entry for entry in classes for raw_id in entry.ids}
+    if learnt := [i for i in ignore if i in known and not known[i].ignore]:
+        raise UserError(
+            f"--ignore {learnt[0]}: that is {known[learnt[0]].name}. Ignore its class instead."
+        )
+    ignored, names = ids_to_ignore(truth, ignore), {entry.name for entry in classes}
+    new = sorted((truth.ids() | set(ignored)) - known.keys())
+    if len(classes) + len(new) > MAX_CLASSES:
+        raise UserError(f"the labels hold {len(new):,} new ids, and the limit is 1,024 classes.")
+    entries = []
+    for index, raw_id in enumerate(new, len(classes)):
+        name, colour = f"class_{raw_id}", default_colour(index)
+        if raw_id in ignored:
+            name, colour = "ignored", IGNORED_COLOUR
+        name += f"_{raw_id}" * (name in names)
+        entries.append(ClassEntry(name=name, ids=[raw_id], color=colour, ignore=raw_id in ignored))
+    return entries
 
 
 def discover_classes(truth: Truth, ignore: Sequence[int]) -> dict[str, Any]:
     """Return a class for each id that occurs, or SemanticKITTI's classes if the ids are its own."""
-    ids, ignore = truth.ids(), ids_to_ignore(truth, ignore)
-    kitti = load_config(None, "semantic-kitti").data
+    ids, kitti = truth.ids(), load_config(None, "semantic-kitti").data
     if ids <= kitti.class_of_id.keys() and ids >= {40, 48, 50, 70}:
         classes = [entry.plain() for entry in kitti.classes]
-        for raw_id in ignore:
+        for raw_id in ids_to_ignore(truth, ignore):
             classes[kitti.class_of_id.get(raw_id, 0)]["ignore"] = True
         return {"classes": classes}
-    order = sorted(ids | set(ignore))
-    if len(order) > MAX_CLASSES:
-        raise UserError(f"the labels hold {len(order):,} ids, and the limit is 1,024 classes.")
-    classes = [new_class(i, index, i in ignore).plain() for index, i in enumerate(order)]
-    return {"scoring": "present", "classes": classes}
+    return {"scoring": "present", "classes": [c.plain() for c in new_classes([], truth, ignore)]}
+
+
+def read_classes(given: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the classes of --classes: NAME=ID for each, or a file or a preset that has them."""
+    if len(given) == 1 and "=" not in given[0]:
+        classes = load_config(None, given[0], {"split": {}}).data.classes
+    else:
+        pairs = [entry.strip(", ").rpartition("=") for entry in given]
+        entries = [{"name": name.strip(), "ids": ids} for name, _, ids in pairs]
+        classes = restore_config(
+            {"arch": {}, "data": {"classes": entries, "split": {}}}, "--classes"
+        ).data.classes
+    return [entry.plain() for entry in classes]
 
 
 MAX_POINT_BYTES = 64

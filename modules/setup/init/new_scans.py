@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from itertools import chain, compress
 from pathlib import Path
 
-import numpy as np
-
 from rangeseg.common import files
 from rangeseg.common.errors import reading, refuse
 from rangeseg.common.text import listed, warn
@@ -16,11 +14,13 @@ from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import copies_among, point_keys, scan_key
 from rangeseg.dataset.layouts import find_scans, layout_of, pairing_problems
 from rangeseg.dataset.layouts.folder import EVERYTHING, Folder, files_by_entry
-from rangeseg.dataset.layouts.splitting import as_entries, near_in_time, split_folder
-from rangeseg.dataset.poses.places import Places
+from rangeseg.dataset.layouts.splitting import as_entries, split_folder
+from rangeseg.dataset.layouts.times import near_in_time
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
+from rangeseg.modules.predict.assisted import for_training
+from rangeseg.modules.setup.init.by_place import places_of
 
 # The ids of all scans that have been in a split. They tell a removed scan from a new one.
 MEMORY = "rangeseg-splits.json"
@@ -49,49 +49,60 @@ def scans_named(config: Config, entry: str) -> list[ScanRef]:
     return find_scans(config.with_data(split=split).data, "valid")
 
 
+def with_assisted(config: Config, outputs: Sequence[Path]) -> tuple[Config, list[str]]:
+    """Add folders or bags to `split.assisted`, and say how many of their scans will train."""
+    if not outputs:
+        return config, []
+    root = Path(config.data.root or ".")
+    added = [files.relative_path(files.expand(output).resolve(), root) for output in outputs]
+    entries = list(dict.fromkeys([*config.data.split.assisted, *added]))
+    config = config.changed({"split.assisted": entries})
+    return config, [for_training(Reader(config), scans_of(config, ["train"]))[2]]
+
+
 def changed_splits(
     config: Config, known: set[str], poses: Path | None
-) -> tuple[dict[str, list[str]], list[str]]:
-    """Return the entries of each split, and lines on what has been left out.
+) -> tuple[dict[str, list[str]], list[str], list[str]]:
+    """Return the entries of each split, the data file's `poses`, and lines on what is left out.
 
     New scans are for training, so that the scores before and after compare.
     """
     splits = config.data.split.model_dump(include=set(SPLITS))
     layout, root = layout_of(config.data), Path(config.data.root or ".")
     if isinstance(layout, Folder):
-        return splits, _add_files(config, splits, known, poses)
+        return splits, *_add_files(config, splits, known, poses)
     known = known | {ref.id for ref in scans_of(config)}
     detected, notes = (layout.detect(root) or {}).get("split", {}), []
-    for entry in [*detected.get("train", []), *detected.get("valid", [])]:
-        is_listed = any(entry in entries for entries in splits.values())
-        if not is_listed and known.isdisjoint(ref.id for ref in scans_named(config, entry)):
-            scans, valid = scans_named(config, entry), scans_of(config, ["valid"])
-            if _near_in_place(config, scans, valid, [], poses).any():
-                notes.append(f"left out, as it passes a place of validation: {entry}")
-            else:
-                splits["train"].append(entry)
-    return splits, notes
+    listed_entries = list(chain.from_iterable(splits.values()))
+    entries = [*detected.get("train", []), *detected.get("valid", [])]
+    new = {entry: scans_named(config, entry) for entry in entries if entry not in listed_entries}
+    new = {entry: scans for entry, scans in new.items() if known.isdisjoint(r.id for r in scans)}
+    valid = scans_of(config, ["valid"])
+    near, sources = _near_in_place(config, [*valid, *chain(*new.values())], valid, poses)
+    for entry, scans in new.items():
+        if near.isdisjoint(scans):
+            splits["train"].append(entry)
+        else:
+            notes.append(f"left out, as it passes a place of validation: {entry}")
+    return splits, sources, notes
 
 
 def _near_in_place(
-    config: Config,
-    scans: Sequence[ScanRef],
-    valid: Sequence[ScanRef],
-    others: Sequence[ScanRef],
-    poses: Path | None,
-) -> np.ndarray:
-    """Tell which `scans` (n,) lie near a `valid` one. `others` are the rest of their drives."""
-    if not (poses and scans and valid):
-        return np.zeros(len(scans), bool)
-    refs = [*scans, *valid, *others]
-    places = Places.of_scans(refs, Reader(config), poses).of(refs)
-    return places.near(len(scans) + np.arange(len(valid)))[: len(scans)]
+    config: Config, refs: Sequence[ScanRef], valid: Sequence[ScanRef], poses: Path | None
+) -> tuple[set[ScanRef], list[str]]:
+    """Return those `refs` that lie near the `valid` ones among them, and the key `poses`."""
+    places, sources = places_of(refs, config, poses) if refs else (None, config.data.poses)
+    is_near = places.near(places.indices(valid)) if places and valid else ()
+    return set(compress(places.refs if places else (), is_near)), sources
 
 
 def _add_files(
     config: Config, splits: dict[str, list[str]], known: set[str], poses: Path | None
-) -> list[str]:
-    """Add the new labelled scans of plain folders to `splits`. Return lines on those left out."""
+) -> tuple[list[str], list[str]]:
+    """Add the new labelled scans of plain folders to `splits`.
+
+    Return the data file's `poses`, and lines on the scans that are left out.
+    """
     whole, reader = config.changed({"split.train": [EVERYTHING]}).data, Reader(config)
     refs, root = find_scans(whole, "train"), Path(config.data.root or ".")
     refuse(pairing_problems(whole, "train", refs))
@@ -123,13 +134,14 @@ def _add_files(
     copies = [file for file in new if by_file[file] in copied]
     # The user has chosen the split of a scan in a folder that is named like one.
     free = [file for file in new if file not in copies and not split_folder(file)]
-    others = [by_file[file] for file in sorted(set(every) - {*free, *valid})]
-    is_near = near_in_time(free, valid, [*files_in("train"), *free])
-    is_near |= _near_in_place(config, [by_file[f] for f in free], held_out, others, poses)
-    near = list(compress(free, is_near))
+    in_place, sources = _near_in_place(config, refs, held_out if free else [], poses)
+    in_time = near_in_time(free, valid, [*files_in("train"), *free])
+    near = [
+        f for f, is_near in zip(free, in_time, strict=True) if is_near or by_file[f] in in_place
+    ]
 
     new = [file for file in new if file not in (*copies, *near)]
-    if new and not valid:  # the first scan was alone
+    if new and not valid and len(known) < 2:  # the first scan was alone
         splits["valid"] = [new.pop().as_posix()]
     for split in SPLITS:
         splits[split] += as_entries([file for file in new if split_of(file) == split], every)
@@ -138,7 +150,7 @@ def _add_files(
         "as copies of validation scans": copies,
         "as neighbours of validation scans": near,
     }
-    return [
+    return sources, [
         f"left out, {why}: {listed([file.as_posix() for file in paths])}"
         for why, paths in left_out.items()
         if paths

@@ -17,7 +17,6 @@ from rangeseg.dataset.layouts import find_scans, pairing_problems
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.folder import EVERYTHING
 from rangeseg.dataset.layouts.splitting import split_folder, split_of_files
-from rangeseg.dataset.poses.places import Places
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
 from rangeseg.dataset.sensor.image_size import MIN_WIDTH
@@ -26,14 +25,16 @@ from rangeseg.dataset.sensor.survey import sample_scans, survey
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.networks import suited_to_network
-from rangeseg.modules.setup.init.by_place import split_entries, split_files
+from rangeseg.modules.setup.init.by_place import places_of, split_entries, split_files
 from rangeseg.modules.setup.init.discover import (
     discover_classes,
     discover_layout,
     label_keys,
+    new_classes,
+    read_classes,
     scan_keys,
 )
-from rangeseg.modules.setup.init.new_scans import scans_of
+from rangeseg.modules.setup.init.new_scans import scans_named, scans_of
 
 ROW_KEYS = ("rows", "rings", "beams")
 # Stands in until the classes are known, since a data file needs some.
@@ -52,6 +53,7 @@ class Draft:
     findings: list[str] = field(default_factory=list)  # sentences for the user
     train: list[ScanRef] = field(default_factory=list)
     labelled: list[ScanRef] = field(default_factory=list)  # of both splits
+    hides_by_design: bool = False  # the sensor has no beams
 
     def config(self) -> Config:
         arch = {**self.arch, "dataset": {**self.arch["dataset"], "sensor": self.sensor}}
@@ -66,12 +68,14 @@ def propose(
     overrides: Overrides,
     topic: str | None = None,
     poses: Path | None = None,
+    classes: Sequence[str] = (),
 ) -> Draft:
     """Measure a folder or a bag, and draft its configuration. `overrides` win over the findings."""
     start = configure(recipe, "semantic-kitti")
     name = root.resolve().name
     sensor = {"name": name, "wrap": start.sensor.wrap, "features": list(start.sensor.features)}
     sensor |= {"img_means": [], "img_stds": []}
+    data: dict[str, Any]
     if root.exists() and is_bag(root):
         data = {"name": name, "layout": "bag", "split": {"train": [name]}, "topic": topic}
         root = root.resolve().parent
@@ -79,6 +83,7 @@ def propose(
         raise UserError(f"--topic is for bags, and {root} is none.")
     else:
         data = {"name": name, **discover_layout(root)}
+    data |= {"classes": read_classes(classes)} if classes else {}
     draft = Draft(root, overrides, start.plain()["arch"], sensor, data)
 
     config = suited_to_network(draft.config())
@@ -103,7 +108,7 @@ def propose(
     if statistics.classes.any():
         draft.data["content"] = reader.classes.content(statistics.classes)
     if labelled and not config.data.split.valid:
-        warn("split.valid is empty, and training needs a second labelled scan to score on")
+        warn("split.valid is empty, so nothing can be scored. That takes a second labelled scan")
     return draft
 
 
@@ -140,11 +145,19 @@ def share_out(
     draft: Draft, truth: Truth, ignore: Sequence[int], poses: Path | None
 ) -> list[ScanRef]:
     """Set the classes and, for plain folders, the splits. Return the scans that have labels."""
-    if truth.ids() - set(ignore) and draft.data.get("classes", NO_CLASSES) == NO_CLASSES:
-        draft.data |= discover_classes(replace(truth, reader=Reader(draft.config())), ignore)
+    config = draft.config()
+    truth = replace(truth, reader=Reader(config))
+    if draft.data.get("classes", NO_CLASSES) != NO_CLASSES:
+        classes = [*config.data.classes, *new_classes(config.data.classes, truth, ignore)]
+        draft.data["classes"] = [entry.plain() for entry in classes]
+    elif truth.ids() - set(ignore):
+        draft.data |= discover_classes(truth, ignore)
     config = draft.config()
     labelled = draft.labelled = truth.true(ClassMap(config.data).ignored_ids | set(ignore))
-    places = Places.of_scans(truth.refs, Reader(config), poses) if poses else None
+    if labelled and (on_background := replace(truth, reader=Reader(config)).on_background()):
+        warn(on_background)
+    draft.findings += truth.on_corrections()
+    places, draft.data["poses"] = places_of(truth.refs, config, poses)
     by_place = None
     if config.data.layout == "folder" and draft.data["split"] == {"train": [EVERYTHING]}:
         root = Path(config.data.root or ".")
@@ -155,13 +168,14 @@ def share_out(
         chosen, others = [paths.pop(ref) for ref in refs], list(paths.values())
         draft.data["split"] = split_of_files(chosen, others)
         if places and any(map(split_folder, chosen)):
-            warn("the folders are named like the splits, so --poses does not change those")
+            warn("the folders are named like the splits, so the poses do not change those")
         elif places:
-            by_place = split_files(places.of(refs), chosen, others)
-    elif places and config.data.split.valid:
-        by_place = split_entries(places, config)
-    if by_place:
-        draft.data["split"] |= by_place[0]
+            by_place = split_files(places, dict(zip(refs, chosen, strict=True)), others)
+    elif places and (split := config.data.split).valid:
+        scans = {entry: scans_named(config, entry) for entry in (*split.train, *split.valid)}
+        by_place = split_entries(places, scans, split.valid)
+    if places and by_place:
+        draft.data["split"] |= by_place[0] | {"gap": places.gap}
         draft.findings.append(by_place[1])
 
     if len(labelled) < len(truth.refs):
@@ -191,5 +205,6 @@ def _measure_sensor(draft: Draft, train: list[ScanRef]) -> None:
         found.keys |= {"rows": "angle", "rings": [], "beams": []}
     draft.sensor |= found.keys
     draft.findings += found.findings
+    draft.hides_by_design = found.hidden_by_design > 0
     for warning in found.warnings:
         warn(warning)

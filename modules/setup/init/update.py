@@ -1,13 +1,13 @@
 """`init --update`: new scans and ids go into a data file, and all else in it stays."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from rangeseg.common import files
+from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError, refuse
-from rangeseg.common.text import counted, listed, say
+from rangeseg.common.text import counted, listed, say, warn
 from rangeseg.config import cenet
-from rangeseg.config.data import MAX_CLASSES
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.edited import field_names
@@ -16,23 +16,27 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.setup.init.data_file import DataFile
-from rangeseg.modules.setup.init.discover import discover_layout, ids_to_ignore, new_class
+from rangeseg.modules.setup.init.discover import discover_layout, new_classes
 from rangeseg.modules.setup.init.new_scans import (
+    MEMORY,
     changed_splits,
     known_scans,
     remember_scans,
     scans_of,
+    with_assisted,
 )
 from rangeseg.modules.setup.init.propose import NO_CLASSES, Draft, find_labels, share_out
 
 
-def update(root: Path, folder: Path, ignore: Sequence[int], poses: Path | None) -> None:
+def update(
+    root: Path, folder: Path, ignore: Sequence[int], poses: Path | None, assisted: Sequence[Path]
+) -> None:
     """Add the new scans and ids below `root` to the data file in `folder`."""
     arch, data = folder / "arch.yaml", folder / "data.yaml"
     for path in (arch, data):
         if not path.is_file():
             raise UserError(f"{path} does not exist. Leave out --update to have it written.")
-    files.check_folder(folder)
+    outputs.reserve(data, overwrite=True)
     config, file = configure(arch, data), DataFile(data)
     root, split = files.expand(root).resolve(), config.data.split
     if split.train_share < 1 or any(
@@ -43,7 +47,8 @@ def update(root: Path, folder: Path, ignore: Sequence[int], poses: Path | None) 
         )
 
     notes: list[str] = []
-    if config.plain()["data"]["classes"] == NO_CLASSES:
+    had_no_labels = (folder / MEMORY).is_file() and not known_scans(folder)
+    if had_no_labels or config.plain()["data"]["classes"] == NO_CLASSES:
         config, changes = _first_labels(config, root, file, ignore, poses)
     else:
         config, changes, notes = _add_scans(config, root, file, known_scans(folder), poses)
@@ -51,7 +56,16 @@ def update(root: Path, folder: Path, ignore: Sequence[int], poses: Path | None) 
     refuse(list(truth.faults.values()))
     config, of_classes = _add_ids(config, file, truth, ignore)
     changes += of_classes
-    labelled = truth.true(ClassMap(config.data).ignored_ids)
+    truth = replace(truth, reader=Reader(config))
+    labelled, notes = truth.true(), [*notes, *truth.on_corrections()]
+    if not had_no_labels and (on_background := truth.on_background()):
+        warn(on_background)
+    before = config.data.split.assisted
+    config, on_assisted = with_assisted(config, assisted)
+    if (entries := config.data.split.assisted) != before:
+        file.set_split("assisted", before, entries)
+        changes.append(f"new in assisted: {listed(entries[len(before) :])}")
+    notes += on_assisted
     if len(labelled) < len(truth.refs) and not config.data.skip_unlabelled:
         file.set("skip_unlabelled", True)
         changes.append("some scans have no labels; skip_unlabelled: true passes over them")
@@ -72,7 +86,7 @@ def _first_labels(
 ) -> tuple[Config, list[str]]:
     """Write the split and the classes into a data file that was made before any labels existed."""
     before = config.plain()
-    data = before["data"] | {"skip_unlabelled": False, "topic": None, "split": {}}
+    data = before["data"] | {"skip_unlabelled": False, "topic": None, "split": {}, "poses": []}
     arch = before["arch"]
     draft = Draft(root, (), arch, arch["dataset"]["sensor"], data | discover_layout(root))
     labelled = share_out(draft, find_labels(draft), ignore, poses)
@@ -105,14 +119,17 @@ def _add_scans(
         _set_root(file, root)
         config = config.changed({}, root)
         changes.append(f"the root is now {root}")
-    splits, notes = changed_splits(config, known, poses)
+    splits, sources, notes = changed_splits(config, known, poses)
+    if sources != config.data.poses:
+        file.set("poses", sources)
+        changes.append(f"new in poses: {listed(sources[len(config.data.poses) :])}")
     for split, entries in splits.items():
         if entries != (before := getattr(config.data.split, split)):
             file.set_split(split, before, entries)
             added = listed([entry for entry in entries if entry not in before])
             is_extended = entries[: len(before)] == before
             changes.append(f"new in {split}: {added}" if is_extended else f"{split} keeps {added}")
-    return config.changed({"split": splits}), changes, notes
+    return config.changed({"split": splits, "poses": sources}), changes, notes
 
 
 def _refuse_positions(truth: Truth, known: Collection[int]) -> None:
@@ -133,25 +150,12 @@ def _add_ids(
     config: Config, file: DataFile, truth: Truth, ignore: Sequence[int]
 ) -> tuple[Config, list[str]]:
     """Add a class for each new id. They come last, so that the others keep their numbers."""
-    reader = truth.reader
-    ids, ignored = truth.ids(), ids_to_ignore(truth, ignore)
     _refuse_positions(truth, config.data.class_of_id)
-    known = config.data.class_of_id
-    if learnt := [i for i in ignore if i in known and not reader.classes.ignored[known[i]]]:
-        raise UserError(f"--ignore {learnt[0]}: {file.path} has that id. Ignore its class there.")
-    new = sorted((ids | set(ignore)) - known.keys())
-    if reader.classes.count + len(new) > MAX_CLASSES:
-        raise UserError(f"the labels hold {len(new):,} new ids, and the limit is 1,024 classes.")
-
-    classes, changes = list(config.data.classes), []
-    for raw_id in new:
-        entry = new_class(raw_id, len(classes), raw_id in ignored)
-        if any(other.name == entry.name for other in classes):
-            entry = entry.model_copy(update={"name": f"{entry.name}_{raw_id}"})
-        file.add_class(entry, len(classes))
-        classes.append(entry)
-        changes.append(f"new id {raw_id}, named {entry.name}")
+    classes, new = config.data.classes, new_classes(config.data.classes, truth, ignore)
+    for index, entry in enumerate(new, len(classes)):
+        file.add_class(entry, index)
+    changes = [f"new id {entry.ids[0]}, named {entry.name}" for entry in new]
     if new and config.data.content:
         file.set("content", {})
         changes.append("content lacked those ids, and is now left for training to measure")
-    return config.with_data(classes=classes), changes
+    return config.with_data(classes=[*classes, *new]), changes

@@ -24,6 +24,10 @@ def steps_of(poses):
     return np.linalg.inv(poses[:-1]) @ poses[1:]
 
 
+def worst_step(found, true):
+    return np.linalg.norm((np.linalg.inv(steps_of(found)) @ steps_of(true))[:, :3, 3], axis=1).max()
+
+
 def opened(folder, poses=None, settings=()):
     refs = loose_scans([folder])
     return open_drive(refs, Reader(plain_config(refs, settings)), poses)

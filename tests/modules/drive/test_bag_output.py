@@ -73,7 +73,15 @@ def test_a_bag_comes_back_with_its_stamps_frames_and_fields(cli, trained, drive,
         points = np.frombuffer(own.data, kind | {"names": [*layout], "itemsize": own.point_step})
         for name, theirs in zip(layout, given.dtype.names, strict=False):
             assert np.array_equal(points[name], given.ravel()[theirs], equal_nan=True)
-        assert [*layout][3:] == ["Intensity", "input_label", "t", "label", "confidence", "rgb"]
+        assert [*layout][3:] == [
+            "Intensity",
+            "input_label",
+            "t",
+            "label",
+            "confidence",
+            "rgb",
+            "proposed",
+        ]
         labels = np.fromfile(f"files/{name_of(index)}.label", "<u4")
         assert np.array_equal(points["label"], labels)
         assert np.array_equal(

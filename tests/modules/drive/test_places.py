@@ -11,7 +11,7 @@ from rangeseg import train
 from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.simulate.drive import drive_scans, write_drive
-from tests.helpers import TINY
+from tests.helpers import TINY, read_points
 from tests.modules.drive.drives import poses_in, save_poses
 
 # The frames of the way out, in the order in which they are driven. It stands for a while at first.
@@ -99,3 +99,34 @@ def test_suggest_covers_the_drive_and_keeps_away_from_the_validation_place(cli, 
     near = [i for i, own in enumerate(ROUTE) if abs(own - ROUTE[5]) <= 2]
     assert {found[i] for i in near} == {"near validation", "labelled already"} and 23 in near
     assert "chosen" in found.values()
+
+
+def test_poses_are_remembered_and_an_unknown_distance_is_looked_up_in_the_clouds(cli, loop):
+    """The way back is another map, or lies beyond a cut, and shows the validation place again."""
+    poses = poses_in(loop)
+    save_poses(
+        picked(loop, [4, 7, 10, 13, 16], Path("set/a")) / "poses.txt", poses[[4, 7, 10, 13, 16]]
+    )
+    split = "split={train: [a/velodyne/000013.bin], valid: [a/velodyne/000004.bin], gap: 10}"
+    cli("init", "set", "-o", "own", "--poses", "poses.txt", "--set", split)
+    leaps = np.tile(np.eye(4), (2, 1, 1))
+    leaps[:, 0, 3] = 5000, 6000
+    save_poses(picked(loop, [18, 22], Path("set/b")) / "poses.txt", leaps)
+    picked(loop, [23], Path("set/c"))  # with no pose at all
+    text = cli("init", "set", "-o", "own", "--update")
+    assert "b/velodyne/000018.bin" in text.partition("left out")[0]
+    assert "b/velodyne/000022.bin, c/velodyne/000023.bin" in text.partition("neighbours")[2]
+
+
+def test_poses_in_centimetres_are_refused(cli, loop):
+    save_poses(Path("poses.txt"), poses_in(loop)[4:17] * [1, 1, 1, 100])
+    picked(loop, range(4, 17), Path("set"))
+    assert "does not fit" in cli("init", "set", "-o", "own", "--poses", "poses.txt", code=2)
+
+
+def test_clouds_in_the_odometrys_frame_are_refused(cli, trained, loop):
+    for frame in (4, 10, 16):
+        points, pose = read_points(loop / f"velodyne/{frame:06d}.bin"), poses_in(loop)[frame]
+        points[:, :3] = points[:, :3] @ pose[:3, :3].T + pose[:3, 3] - poses_in(loop)[4, :3, 3]
+        points.tofile(f"{frame}.bin")
+    assert "moves away from the origin" in cli("predict", trained, ".", "-o", "out", code=2)

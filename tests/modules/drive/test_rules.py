@@ -18,7 +18,7 @@ from rangeseg.modules.drive.propagation import decide, sources_for
 from rangeseg.modules.drive.quality import (
     CARRIED,
     MODEL,
-    NO_LABEL,
+    NOTHING,
     Decision,
     Quality,
     worth_labelling,
@@ -239,7 +239,7 @@ def test_carried_labels_beat_the_model_which_alone_is_never_sure():
 
 
 def test_without_a_model_weak_evidence_gives_no_label():
-    assert decided([0, 0.7, 0, 0]) == [COUNT, 0, NO_LABEL]
+    assert decided([0, 0.7, 0, 0]) == [COUNT, 0, NOTHING]
     assert decided([0, 0.8, 0, 0])[::2] == [CAR, CARRIED]
 
 
@@ -247,11 +247,11 @@ def test_labels_come_from_the_neighbours_on_the_path_and_from_verified_second_vi
     travelled = 10.0 * np.arange(21)
     places = np.c_[100 - abs(travelled - 100), np.zeros((21, 2))]  # out and back
     drive = SimpleNamespace(segment=np.zeros(21), travelled=travelled, places=places)
-    assert sources_for(drive, 2, [0, 1, 2, 5, 6], lambda _: False) == [1, 5, 0]
-    assert sources_for(drive, 2, [11, 18], lambda _: False) == []
-    assert sources_for(drive, 2, [11, 18], lambda _: True) == [18]
+    assert sources_for(drive, 2, dict.fromkeys([0, 1, 2, 5, 6], 1), lambda _: False) == [1, 5, 0]
+    assert sources_for(drive, 2, {11: 1, 18: 1}, lambda _: False) == []
+    assert sources_for(drive, 2, {11: 1, 18: 1}, lambda _: True) == [18]
     drive.segment[4:] = 1
-    assert sources_for(drive, 2, [1, 5, 18], lambda _: True) == [1]
+    assert sources_for(drive, 2, {1: 1, 5: 1, 18: 1}, lambda _: True) == [1]
 
 
 def one_label(confidence=0.6, origin=CARRIED, weight=2):

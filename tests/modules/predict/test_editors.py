@@ -8,6 +8,7 @@ import pytest
 
 from rangeseg import Segmenter
 from rangeseg.cli import main
+from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import load_config
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
@@ -147,7 +148,9 @@ def test_a_file_without_the_fields_labels_the_original_scan(project, cli):
     save_as_hitachi(edited, kept[:, :3] + noise, kept[:, 4])
     assert "of another scan" in cli("train", *BOTH, code=2)
     save_as_hitachi(edited, kept[9:, :3], kept[9:, 4])
-    assert "Save all of them" in cli("train", *BOTH, code=2)
+    assert (training_scans(project)["train/d"].labels == NO_LABEL).sum() == 9 + 1
+    save_as_hitachi(edited, kept[[0, *range(len(kept))], :3], kept[[0, *range(len(kept))], 4])
+    assert "Save each once" in cli("train", *BOTH, code=2)
 
     original.unlink()
     save_as_hitachi(project / "scans/train/d.pcd", kept[:, :3], kept[:, 4])
@@ -177,7 +180,7 @@ def test_the_page_shows_the_least_confident_scan_first(trained, cli, tmp_path):
         for name, mean in zip(["a", "&lt;b&gt;", "c"], means, strict=True)
     ]
     assert list(np.argsort(places)) == list(np.argsort(means))
-    assert page.count("data:image/") == 12 and "</span>building<" in page
+    assert page.count("data:image/") == 18 and "</span>building<" in page
 
 
 def test_a_pcd_keeps_its_viewpoint(trained, cli, tmp_path):

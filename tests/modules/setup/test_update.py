@@ -125,6 +125,6 @@ def test_mistakes_leave_the_file_alone(cli, tmp_path):
     content = (tmp_path / "own/data.yaml").read_bytes()
     assert "--update" in cli(*INIT, code=2)
     assert "Leave out -c" in cli(*UPDATE, "-c", "small", code=2)
-    assert "Ignore its class there" in cli(*UPDATE, "--ignore", 40, code=2)
+    assert "Ignore its class instead" in cli(*UPDATE, "--ignore", 40, code=2)
     assert "is for the scans in" in cli("init", "own", "-o", "own", "--update", code=2)
     assert (tmp_path / "own/data.yaml").read_bytes() == content

@@ -109,7 +109,6 @@ def cut(path, count):
             "000003.label has .* labels, but its scan",
         ),
         (None, "learning_map={}", "learning_map"),
-        (None, "split.valid=[]", "split.valid is empty"),
         (None, "split.valid=[4]", "names the sequences 04.*it has: 00, 01"),
         (None, "root=nowhere", "nowhere is not a folder"),
         (None, "train.freeze=[stem]", "matches no part.*conv1"),
