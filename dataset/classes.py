@@ -91,7 +91,7 @@ class ClassMap:
             self.submitted[self.void] = self.scored[self.shares[self.scored].argmax()]
 
     def to_classes(self, ids: np.ndarray, source: object, *, predicted: bool = False) -> np.ndarray:
-        """Map label ids (N,) to class indices, and refuse unknown ids. No label becomes `void`."""
+        """Map label ids (N,) to class indices, refusing unknown ids. `NO_LABEL` gives `void`."""
         classes = self._classes.take(ids, mode="clip")
         classes[ids == NO_LABEL] = self.count if predicted else self.void
         if len(ids) and (classes.min() < 0 or ids.min() < 0):

@@ -33,7 +33,7 @@ class RangeImage(Pixels):
         return self.pixel < self.occupied.shape[-2:].numel()
 
     def pixel_in_batch(self) -> Tensor:
-        """Return each point's index (N,) among a batch's pixels, or any one if it has none."""
+        """Return each point's flat index (N,) among a batch's pixels; arbitrary if unplaced."""
         size = self.occupied.shape[-2:].numel()
         pixel = self.pixel.clamp(max=size - 1)
         if pixel.dim() == 1:

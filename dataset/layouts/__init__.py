@@ -115,7 +115,7 @@ def loose_scans(inputs: Sequence[Path], topic: str | None = None) -> list[ScanRe
 
 
 def _loose_files(inputs: Sequence[Path]) -> list[ScanRef]:
-    """Return the scans in these files and folders. Those in a data set's tree keep its names."""
+    """Return the scans in these paths, named as in their data set, or else by their paths."""
     files: dict[Path, None] = {}
     for place in inputs:
         if not place.exists():

@@ -74,7 +74,7 @@ class Levelling:
         return xyz.compress(cost < np.partition(cost, SAMPLE_POINTS)[SAMPLE_POINTS], 1)
 
     def places(self, poses: np.ndarray) -> np.ndarray:
-        """Return each scan's centre (n, 3) in the world, given the levelled poses (n, 4, 4)."""
+        """Return where each scan's `middle` point lies (n, 3), by the levelled poses (n, 4, 4)."""
         return poses[:, :3] @ [*self.middle, 1]
 
     def levelled(self, poses: np.ndarray) -> np.ndarray:

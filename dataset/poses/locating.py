@@ -61,7 +61,10 @@ def locate(
 def _by_default(
     refs: list[ScanRef], kept: slice, known: Sequence[Path], locator: Locator, least: int
 ) -> Recording | None:
-    """Return the `kept` scans with the first poses that fit: their bag's, or `known` ones."""
+    """Return the `kept` scans with their bag's poses, or else with those of a `known` file.
+
+    Poses under which at `least` so many pairs of clouds misalign are passed over.
+    """
     problems = []
     try:
         for recording in from_bag(refs, None) if has_poses(refs[0]) else ():

@@ -64,7 +64,10 @@ class Locator:
         return Outline(partial(self.landmarks, ref))
 
     def verified(self, recording: Recording, least: int) -> Recording:
-        """Keep the reading that fits a few pairs of scans best, or refuse it if most misalign."""
+        """Keep that interpretation of the poses under which a few pairs of clouds align best.
+
+        It is refused if most of the pairs misalign, and at `least` so many.
+        """
         poses = {how: self.levelling.levelled(each) for how, each in recording.readings.items()}
         places = max(poses.values(), key=lambda each: is_known(each).sum())[:, :3, 3]
         pairs = spread(list(_near_pairs(places)), TRIED_PAIRS)

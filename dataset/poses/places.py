@@ -170,13 +170,13 @@ class Places:
                 self._add_positions(around, transform, self._map[a])
 
     def _within_gap(self, scans: np.ndarray) -> np.ndarray:
-        """Return the mask (n,) of the scans that are known to lie near one of these."""
+        """Mask all n scans that are known to be within `gap` metres of the indexed `scans`."""
         tree = scipy.spatial.KDTree(self._positions[np.isin(self._owners, scans)])
         is_near = tree.query(self._positions, distance_upper_bound=max(self.gap, 1))[0] < np.inf
         return np.isin(np.arange(len(self.refs)), self._owners[is_near])
 
     def near(self, scans: np.ndarray) -> np.ndarray:
-        """Return the mask (n,) of the scans too near to one of these, in place or in time."""
+        """Mask all n scans within `gap` metres or a few seconds of the indexed `scans`."""
         self._compare_clouds(scans)
         names = list(map(name_of, self.refs))
         return self._within_gap(scans) | near_in_time(names, [names[i] for i in scans], names)

@@ -1,4 +1,7 @@
-"""From the value of --poses to the poses of each recording's scans, in each possible reading."""
+"""From the value of --poses to the poses of each recording's scans, in each way to read them.
+
+A *reading* is one interpretation of a source, such as with or without a calibration file.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -37,7 +40,7 @@ class Recording:
 
     @property
     def poses(self) -> np.ndarray:
-        """The poses (n, 4, 4) of the first reading, which are NaN where one is lacking."""
+        """The scans' poses (n, 4, 4) by the likeliest way to read the source; NaN if lacking."""
         return next(iter(self.readings.values()), np.full((len(self.refs), 4, 4), np.nan))
 
     def part(self, kept: slice) -> "Recording":

@@ -40,7 +40,7 @@ class Objects:
 
 @dataclass(frozen=True)
 class Frame:
-    """A scan of N slots, whose n valid points lie in M voxels. No voxel is partly ground."""
+    """A scan of N points, whose n valid ones lie in M voxels. No voxel is partly ground."""
 
     xyz: np.ndarray  # (3, M): the means of their points, levelled
     heights: np.ndarray  # (M,): above the ground

@@ -39,7 +39,7 @@ CLASS_BITS, VOTE_STEPS, TALLY_SHAPE = 11, 2**20, (1, 2**62)
 
 
 class Ballot(NamedTuple):
-    """The votes of a frame of N slots and M voxels, which lie in V cubes of the grids."""
+    """The votes of a frame of N points and M voxels, which lie in V cubes of the grids."""
 
     frame: Frame
     classes: np.ndarray  # (N,): the model's, for this frame alone

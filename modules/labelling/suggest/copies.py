@@ -54,7 +54,7 @@ def write_choice(
 
 
 def _untouched_copies(output: Path) -> set[Path]:
-    """Return the frames of the earlier ranking that have neither been changed nor got labels."""
+    """Return the scans that an earlier `suggest` copied here, if unchanged and unlabelled."""
     if not (output / RANKING).is_file():
         return set()
     with reading(output / RANKING), (output / RANKING).open(encoding="utf-8", newline="") as file:
