@@ -187,6 +187,9 @@ class Augment(Section):
     """The chance that every point gets the mean intensity."""
     beam_drop: Fraction = 0
     """Up to this share of the image's rows is dropped."""
+    faults: Chance = 0
+    """The chance that a scan gets each of a sensor's faults: noise in the range, returns from
+    behind a surface, snow or dust, fog, dark materials, dead beams, and another gain."""
     polar_swap: Chance = 0
     """The chance that about half of a sector's columns come from another scan (PolarMix)."""
     polar_paste: Chance = 0
@@ -229,6 +232,9 @@ class Train(Section):
     0 turns early stopping off."""
     max_skipped: Annotated[Count, Affects.NOTHING] = 20
     """The run fails after this many steps in a row whose loss or gradient was not finite."""
+    pretrained: Annotated[Literal["none", "starter"], Affects.NOTHING] = "none"
+    """The weights that a new run starts from, unless `-p` names others or `none`. A network that
+    differs from that of `starter` starts at random."""
     freeze: list[str] = Field(default_factory=list)
     """The parts that do not learn, by their names in the run's `model.txt`. `*` is a wildcard."""
     batch_size: Count = 6

@@ -74,7 +74,11 @@ _KEYS_OF_FORMAT_2: Tree = {"network": {"voxel_size": 0}, "train": {"augment": {"
 _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
 # The keys that format 3 has added, with the values that describe the runs before them.
 _KEYS_OF_FORMAT_3: Tree = {
-    "arch": {"network": {"args": {}}, "optimizer": {"cosine": {"restarts": []}}},
+    "arch": {
+        "network": {"args": {}},
+        "optimizer": {"cosine": {"restarts": []}},
+        "train": {"pretrained": "none", "augment": {"faults": 0}},
+    },
     "data": {
         "split": {"train_share": 1, "assisted": [], "gap": 0},
         "poses": [],

@@ -151,6 +151,7 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
     "log_range": log_range,
     "elevation": elevation,
     "height_above_ground": lambda pixels: pixels.surroundings.height_above_ground(),
+    "robust_height": lambda pixels: pixels.surroundings.robust_height(),
     "reach_step_up": lambda pixels: pixels.surroundings.horizontal_step("up"),
     "reach_step_down": lambda pixels: pixels.surroundings.horizontal_step("down"),
     "reach_step_left": lambda pixels: pixels.surroundings.horizontal_step("left"),
@@ -167,7 +168,13 @@ FEATURES: dict[str, Callable[[Pixels], Tensor]] = {
 ALWAYS_FINITE = frozenset(
     (
         *("range", "x", "y", "z", "log_range", "elevation", "height_above_ground", "roughness"),
-        *("reach_step_up", "reach_step_down", "reach_step_left", "reach_step_right"),
+        *(
+            "robust_height",
+            "reach_step_up",
+            "reach_step_down",
+            "reach_step_left",
+            "reach_step_right",
+        ),
         *("z_step_up", "z_step_down", "slope_up", "slope_down", "slope_left", "slope_right"),
     )
 )

@@ -22,6 +22,8 @@ FINE_ROUGHNESS, FINE_STEP, FINE_HEIGHT = 0.005, 0.025, 0.1
 # with the distance, as the gaps between the points do, so that the square holds any range.
 GROUND_CELLS = 128
 NOTHING = 1e9
+# A point counts as at most this many metres below the ground, as it does where none is known.
+DEEPEST = 0.5
 
 
 def softened(metres: Tensor, fine: float) -> Tensor:
@@ -83,8 +85,12 @@ class Surroundings:
     def _with_border(self, name: str) -> Tensor:
         """Return the channel `name` with a border of empty pixels all round.
 
-        "filled" is 1 at a point and "empty" is 1 elsewhere. "horizontal" and "z" are 0 where empty.
+        "filled" is 1 at a point and "empty" is 1 elsewhere. "horizontal" and "z" are 0 where empty,
+        and "z or low" is -`NOTHING` there.
         """
+        if name == "z or low" and name not in self._bordered:
+            empty = self._with_border("empty")
+            self._bordered[name] = self._with_border("z").sub(empty, alpha=NOTHING)
         if name not in self._bordered:
             if name == "empty":
                 self._bordered[name] = 1 - self._with_border("filled")
@@ -151,8 +157,23 @@ class Surroundings:
     def height_above_ground(self) -> Tensor:
         """Return each pixel's height over the lowest point nearby, on a logarithmic scale."""
         cells = self._ground_cells()
-        ground = look_up_by_scan(self._ground(cells), cells)
+        ground = look_up_by_scan(self._ground(cells, robust=False), cells)
         return softened(self.z - ground.view_as(self.z), FINE_HEIGHT)
+
+    def robust_height(self) -> Tensor:
+        """Return `height_above_ground`, for a ground that stray returns below it cannot lower."""
+        cells = self._ground_cells()
+        ground = look_up_by_scan(self._ground(cells, robust=True), cells)
+        return softened((self.z - ground.view_as(self.z)).clamp_(min=-DEEPEST), FINE_HEIGHT)
+
+    def _supported_z(self) -> Tensor:
+        """Return the highest z among each point and its neighbours in the row.
+
+        A stray return lies lower than those. It is `NOTHING` for a point that has no neighbours.
+        """
+        left, right, far_left, far_right = (self._shifted("z or low", 0, c) for c in (-1, 1, -2, 2))
+        beside = left.maximum(right).maximum(far_left.maximum(far_right))
+        return self.z.maximum(beside).maximum(-NOTHING - 2 * beside)
 
     def _ground_cells(self) -> Tensor:
         """Return the cell (H * W,) that each pixel's point lies in, in a grid from above."""
@@ -163,9 +184,13 @@ class Surroundings:
         )
         return (row * GROUND_CELLS + column).long().flatten(-2)
 
-    def _ground(self, cells: Tensor) -> Tensor:
+    def _ground(self, cells: Tensor, *, robust: bool) -> Tensor:
         """Return the lowest z in each cell of a grid from above and in its eight neighbours."""
-        z = self.z.add(1 - self.filled, alpha=NOTHING).flatten(-2)
+        z = (
+            (self._supported_z() if robust else self.z)
+            .add(1 - self.filled, alpha=NOTHING)
+            .flatten(-2)
+        )
         lowest = z.new_full((*z.shape[:-1], GROUND_CELLS**2), NOTHING)
         lowest = lowest.scatter_reduce(-1, cells, z, "amin")
         return _lowest_neighbour(lowest.unflatten(-1, (GROUND_CELLS, GROUND_CELLS))).flatten(-2)
@@ -190,8 +215,8 @@ class _OfSomePixels(Surroundings):
             self._looked_up[name, rows, columns] = look_up(self._whole._with_border(name), places)
         return self._looked_up[name, rows, columns]
 
-    def _ground(self, cells: Tensor) -> Tensor:
-        return self._whole._ground(self._whole._ground_cells())
+    def _ground(self, cells: Tensor, *, robust: bool) -> Tensor:
+        return self._whole._ground(self._whole._ground_cells(), robust=robust)
 
 
 def _sign(number: int) -> int:

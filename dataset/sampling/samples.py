@@ -21,6 +21,7 @@ from rangeseg.dataset.sampling.augment import as_tensors, draw_changes
 from rangeseg.dataset.sampling.batches import Batch, ScanBatch, build_batch, network_inputs
 from rangeseg.dataset.sampling.cutouts import Cutouts, cutouts
 from rangeseg.dataset.sampling.epoch_plan import MicroBatch, balanced_chances
+from rangeseg.dataset.sampling.faults import with_faults
 from rangeseg.dataset.sampling.mixing import as_mixing, draw_swap, pasted_classes
 from rangeseg.dataset.sampling.objects import ObjectBank
 from rangeseg.dataset.sampling.sectors import draw_sectors
@@ -30,8 +31,8 @@ from rangeseg.dataset.scan import ScanRef
 CPU = torch.device("cpu")
 # On a CPU, a set that fits into this is kept in memory. The loader's workers share the amount.
 KEPT_BYTES = 1.5e9
-# The last number in the seed of a planned scan's generator, a spare one's, and that of its objects.
-PLANNED, SPARE, OBJECTS = 1, 3, 4
+# The last number in the seed of a planned scan, a spare one, a scan's objects, and its faults.
+PLANNED, SPARE, OBJECTS, FAULTS = 1, 3, 4, 5
 # The user's augmentations have the numbers from this one on.
 USERS = 16
 # The objects to paste are cut out of at most so many scans.
@@ -77,7 +78,7 @@ class TrainingSamples:
             for stream, (where, function) in enumerate((augmentations or {}).items(), USERS)
         ]
         # Each scan passes through these in turn. Pasted objects must hide whatever lies behind.
-        self.transforms: list[Transform] = [drop_points, *users, self._paste_objects]
+        self.transforms: list[Transform] = [drop_points, *users, self._paste_objects, self._spoil]
 
     def _objects(self) -> Cutouts:
         """Cut the objects to paste out of up to `OBJECT_SCANS` evenly spaced training scans."""
@@ -91,6 +92,10 @@ class TrainingSamples:
     def _paste_objects(self, cloud: Cloud, sample: Sample) -> Cloud:
         rng = np.random.default_rng([*sample.seed, OBJECTS])
         return self.bank.pasted(cloud, sample.sectors, self.arch.train.augment, sample.sensor, rng)
+
+    def _spoil(self, cloud: Cloud, sample: Sample) -> Cloud:
+        rng, chance = np.random.default_rng([*sample.seed, FAULTS]), self.arch.train.augment.faults
+        return with_faults(cloud, chance, sample.sensor, self.reader.classes, rng)
 
     def load(self, micro_batch: MicroBatch) -> Loaded:
         if self.device == CPU and not self.arch.train.compile:

@@ -13,6 +13,7 @@ from tests.helpers import cloud_of
 
 ON_SURROUNDINGS = [
     "height_above_ground",
+    "robust_height",
     *(f"reach_step_{side}" for side in ("up", "down", "left", "right")),
     *(f"{kind}_{side}" for kind in ("z_step", "slope") for side in ("up", "down")),
     "roughness",
@@ -109,3 +110,22 @@ def test_a_straight_wall_recedes_by_the_azimuth_at_any_distance(distance):
     for name, side in (("slope_left", 1), ("slope_right", -1)):
         found = image.feature(name)[0, 3:-3]
         np.testing.assert_allclose(found, side * np.sin(azimuth[3:-3]), atol=0.015)
+
+
+def test_stray_returns_under_the_ground_leave_the_robust_height_as_it_was():
+    scan, sensor = street_scan(0), Sensor(img_prop={"width": 1024}, wrap=True)
+    clean = project(cloud_of(np.column_stack([scan.xyz, scan.intensity]), sensor), sensor)
+    is_stray = torch.from_numpy(np.random.default_rng(0).random((64, 1024)) < 0.01)
+    values = clean.values.clone()
+    values[3] -= 2 * (is_stray & clean.occupied)
+    spoilt, others = Pixels(values, clean.occupied, sensor), clean.occupied & ~is_stray
+
+    def moved(name):
+        heights = [metres(image.feature(name)[others].numpy(), 0.1) for image in (clean, spoilt)]
+        return np.mean(np.abs(heights[0] - heights[1]) > 0.1)
+
+    assert moved("robust_height") < 0.02 and moved("height_above_ground") > 0.5
+    true_height = (clean.xyz[2] + 1.73).numpy()
+    is_low = clean.occupied.numpy() & (true_height < 1) & (clean.range < 15).numpy()
+    errors = metres(clean.feature("robust_height").numpy(), 0.1) - true_height
+    assert np.quantile(np.abs(errors[is_low]), 0.9) < 0.2
