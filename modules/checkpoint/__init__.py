@@ -119,15 +119,11 @@ class Checkpoint:
     optimizer: OptimizerState | None
 
     def save(self, path: Path, backup: Path | None = None) -> None:
-        assert self.state and self.optimizer
-        content = {
-            "rangeseg_format": FORMAT,
-            **asdict(self.facts),
-            **vars(self.optimizer),  # `asdict` would copy every tensor
-            "state_dict": self.weights,
-            "state": asdict(self.state),
-            "width": self.width,
-        }
+        content = {"rangeseg_format": FORMAT, **asdict(self.facts), "width": self.width}
+        content["state_dict"] = self.weights
+        if self.state and self.optimizer:
+            # `asdict` would copy every tensor of the optimiser.
+            content |= {"state": asdict(self.state), **vars(self.optimizer)}
         # Or a plain `torch.load` would fail on a machine without a GPU.
         tensor_file.save(map_tensors(Tensor.cpu, content), path, backup)
 

@@ -1,0 +1,1 @@
+"""The simulator that the model `starter` learns from, and its training."""
