@@ -18,6 +18,7 @@ optimizer:
   schedule: one_cycle
   one_cycle: {max_lr: 0.01, warmup: 0.1}
 train:
+  pretrained: starter
   max_epochs: 10
   epoch_steps: 400
   batch_size: 2
@@ -32,6 +33,7 @@ train:
     intensity_scale: 0.3
     intensity_drop: 0.1
     objects: 2
+    faults: 0.2
     polar_swap: 0.5
     laser_mix: 0.5
 post:
@@ -40,6 +42,6 @@ dataset:
   sensor:
     wrap: true
     coordinates: true
-    features: [log_range, intensity, height_above_ground, reach_step_up, reach_step_down,
+    features: [log_range, intensity, robust_height, reach_step_up, reach_step_down,
       reach_step_left, reach_step_right, z_step_up, z_step_down, slope_up, slope_down, slope_left,
       slope_right, roughness]

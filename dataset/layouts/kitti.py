@@ -143,4 +143,5 @@ class SemanticKitti(Layout):
 
     def submission_extras(self, split: str | None, method: MethodDescription) -> dict[str, str]:
         name, pdf, code = (" ".join(text.split()) for text in method[:3])  # one line for each
-        return {"description.txt": f"name: {name}\npdf url: {pdf}\ncode url: {code}\n"}
+        external = "external data: it began from pretrained weights\n" * method.external_data
+        return {"description.txt": f"name: {name}\npdf url: {pdf}\ncode url: {code}\n{external}"}

@@ -8,6 +8,7 @@ from rangeseg.common.errors import UserError, reading
 from rangeseg.common.files import expand
 from rangeseg.config import cenet, yaml_io
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
+from rangeseg.config.presets import PRESETS
 from rangeseg.config.sensor import BASIC_FEATURES
 from rangeseg.modules.checkpoint import Checkpoint, CodeRecord, Weights, is_rangesegs, tensor_file
 
@@ -17,6 +18,9 @@ CENET_NAMES = tuple(
 )
 TORCH_STARTS = (b"PK", b"\x80")  # a zip archive, or the pickle of an older torch
 CENET_CONFIGS = ("arch_cfg.yaml", "data_cfg.yaml")
+# The model that comes with rangeseg. A checkpoint or a run folder of that name goes before it.
+STARTER = "starter"
+STARTER_PATH = PRESETS / "starter.pt"
 
 
 def find_checkpoint(place: Path) -> Path | None:
@@ -45,6 +49,11 @@ class SavedModel:
         """The names of the input channels that the weights take."""
         return self.config.sensor.features if self.config else BASIC_FEATURES
 
+    @property
+    def is_for_any_sensor(self) -> bool:
+        """Whether it has been trained on many sensors, and so has none of its own."""
+        return self.profile.get("sensors", 1) > 1
+
     def configured(self, overrides: Overrides = (), root: Path | None = None) -> Config:
         if self.config is None:
             raise UserError(
@@ -62,8 +71,11 @@ class SavedModel:
 def read_model_file(place: str | Path) -> tuple[Path, bytes]:
     """Return the path and the content of the checkpoint or ONNX file that `place` means."""
     path = find_checkpoint(expand(place))
+    path = path or (STARTER_PATH if str(place).lower() == STARTER else None)
     if path is None:
-        raise UserError(f"{place} is neither a checkpoint nor a run folder that holds one.")
+        raise UserError(
+            f"{place} is neither a checkpoint nor a run folder that holds one, nor `{STARTER}`."
+        )
     _refuse_scans(path)
     return path, tensor_file.read_bytes(path)
 

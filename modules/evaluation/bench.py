@@ -24,14 +24,15 @@ from rangeseg.common.device import (
 )
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress, spread
-from rangeseg.common.text import counted, say, table, warn
+from rangeseg.common.text import counted, report, say, table, warn
 from rangeseg.config.load import Config
 from rangeseg.dataset.image.cloud import Cloud, to_cloud
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans, loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.samples import Loaded
-from rangeseg.dataset.scan import Scan, ScanRef
+from rangeseg.dataset.scan import ScanRef
+from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.networks import CUSTOM, build_network
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
@@ -55,8 +56,10 @@ def bench_labelling(
 ) -> dict[str, Any]:
     """Label `count` scans. Print and return the median and the worst time of each stage."""
     saved = open_model(model)
+    refs = _scans(saved.configured(options.overrides, root), inputs, topic)
+    saved = adapted(saved, refs, options.overrides, report)
     config = saved.configured(options.overrides, root)
-    scans = _scans(config, inputs, topic)
+    scans = {ref: Reader(config).scan(ref) for ref in refs}  # so that the disk takes no part
     times: dict[str, list[float]] = defaultdict(list)
 
     @contextmanager
@@ -108,8 +111,8 @@ def _network_size(config: Config, network: Given | None, cloud: Cloud) -> dict[s
     return {"parameters": parameters, "flops": flops}
 
 
-def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[ScanRef, Scan]:
-    """Read a few scans to time the model on into memory, so that the disk takes no part."""
+def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> list[ScanRef]:
+    """Return a few scans to time the model on."""
     if inputs:
         refs = loose_scans(inputs, topic)
     else:
@@ -117,8 +120,7 @@ def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> dict[Sc
             refs = find_scans(config.data, "valid" if config.data.split.valid else "train")
         except UserError as error:
             raise UserError(f"name some scans to time the model on, or its own: {error}") from error
-    reader = Reader(config)
-    return {ref: reader.scan(ref) for ref in spread(refs, MAX_SCANS)}
+    return spread(refs, MAX_SCANS)
 
 
 def bench_training(request: Request, steps: int) -> dict[str, Any]:

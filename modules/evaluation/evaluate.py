@@ -25,9 +25,10 @@ from rangeseg.dataset.provenance import RECORD
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
-from rangeseg.modules.checkpoint.saved_model import find_checkpoint
+from rangeseg.modules.checkpoint.saved_model import SavedModel, find_checkpoint
 from rangeseg.modules.drive.fusion import fusing
 from rangeseg.modules.evaluation.compare.runs import digest_of_scans, run_behind
+from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.predictor import Failures, LabelledScan, Predictor, read_ahead
 from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
 from rangeseg.modules.predict.record import LABEL_FILES, Record
@@ -87,13 +88,22 @@ def _with_data(config: Config, query: Query) -> Config:
 def _of_model(query: Query, warn: Callable[[str], None]) -> Evaluation:
     """Score the mean of the query's models, with their classes matched to those of the data."""
     models, ranks = list(map(open_model, query.sources)), query.options.ranks
+    split, stated = query.split or "valid", load_config(None, query.data) if query.data else None
+    if models[0].is_for_any_sensor and not (stated or query.scans):
+        raise UserError(f"{query.sources[0]} has no scans of its own. Name some, or pass -d DATA.")
+
+    def for_these_scans() -> list[SavedModel]:
+        scans = find_scans(_with_data(models[0].configured(), query).data, split)
+        sensor, overrides = stated.sensor if stated else None, query.options.overrides
+        return [adapted(model, scans, overrides, warn, sensor) for model in models]
+
+    models = ranks.on_main(for_these_scans)
     trained = models[0].configured()
     config = of_network = _with_data(trained, query)
     match = None
     if query.data and ClassMap(config.data).names != ClassMap(trained.data).names:
         match = match_classes(trained.data, config.data, query.data)
         config, of_network = replace(config, data=match.data), replace(config, data=trained.data)
-    split = query.split or "valid"
     reader = Reader(config)
     refs = ranks.on_main(lambda: labelled_scans(reader, split))
     labeller = query.options.load_together(models, of_network, warn)

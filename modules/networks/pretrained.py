@@ -1,5 +1,7 @@
 """Starting from the weights of another model."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.config.load import Config, Overrides, sets
 from rangeseg.config.migrate import UNETS
 from rangeseg.dataset.classes import ClassMap, matched_classes, matched_names
-from rangeseg.modules.checkpoint.saved_model import SavedModel
+from rangeseg.modules.checkpoint.saved_model import STARTER_PATH, SavedModel, open_checkpoint
 from rangeseg.modules.networks import CUSTOM, suited_to_network
 from rangeseg.modules.networks.layers import InputConv
 from rangeseg.modules.networks.traits import traits_of
@@ -17,6 +19,20 @@ HEADS = ("semantic_output.", "aux_head")
 
 def _parts(keys: list[str]) -> str:
     return ", ".join(dict.fromkeys(key.split(".")[0] for key in keys))
+
+
+def first_weights(named: str | Path | None, config: Config) -> tuple[SavedModel | None, list[str]]:
+    """Return the model that -p has `named`, or else that of `train.pretrained`, and any note."""
+    if named:
+        return None if str(named).lower() == "none" else open_checkpoint(named), []
+    if config.arch.train.pretrained == "none":
+        return None, []
+    starter = open_checkpoint(STARTER_PATH)
+    wanted, stored = config.arch.network, starter.configured().arch.network
+    for key in ("name", "channels", "blocks", "activation"):
+        if getattr(wanted, key) != getattr(stored, key):
+            return None, [f"weights: random, since starter has another network.{key}"]
+    return starter, []
 
 
 def in_form_of(trained: Config, config: Config, overrides: Overrides) -> Config:
@@ -102,6 +118,8 @@ def load_pretrained(network: nn.Module, model: SavedModel, config: Config) -> li
         )
     network.load_state_dict(loaded, strict=False)
 
+    if model.path == STARTER_PATH:
+        return ["weights: from starter, which knows simulated scans; -p none starts at random"]
     notes = [f"weights: {len(loaded)} of {len(initial)} tensors from {model.path}"]
     if missing := [key for key in initial if key not in loaded]:
         notes.append(f"not loaded, so starting at random: {_parts(missing)}")

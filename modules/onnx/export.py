@@ -14,11 +14,12 @@ from rangeseg.common import files
 from rangeseg.common.device import choose_compute
 from rangeseg.common.errors import RunError, UserError, require
 from rangeseg.common.outputs import check_outputs, reserve
-from rangeseg.common.text import say, warn
+from rangeseg.common.text import report, say, warn
 from rangeseg.config.load import Config
 from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.onnx.exported_model import (
     data_note,
@@ -58,6 +59,10 @@ def export(
     import_onnxruntime()
     require("onnxscript", "onnx")
     saved = open_checkpoint(model)
+    if saved.is_for_any_sensor:
+        if sample is None:
+            raise UserError("an exported file has one sensor. Name a scan of it with --sample.")
+        saved = adapted(saved, loose_scans([sample]), overrides, report)
     config = saved.configured(
         [*overrides, "train.precision=fp32", "train.cpu_speedups=false"], root
     )

@@ -2,13 +2,14 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from rangeseg.common import files
 from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
-from rangeseg.common.text import printable, say, warn
+from rangeseg.common.text import printable, report, say, warn
 from rangeseg.config.data import Data
 from rangeseg.dataset.layouts import LAYOUTS, find_scans, layout_of, loose_scans
 from rangeseg.dataset.poses.locating import has_saved_poses, open_drive
@@ -17,6 +18,7 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.sensor.survey import check_scans
 from rangeseg.modules.drive.fusion import fusing
+from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.job import Job
 from rangeseg.modules.predict.load_labeller import LabellerOptions, models_and_scans, open_model
@@ -51,7 +53,12 @@ def predict(
         split = split or "valid"
         config = config.with_data(topic=topic or config.data.topic)
         everything, layout = find_scans(config.data, split), layout_of(config.data, split)
-    refs, reader = everything[::every], Reader(config)
+    refs = everything[::every]
+    saved = options.ranks.on_main(
+        lambda: [adapted(m, refs, options.overrides, report) for m in saved]
+    )
+    config = replace(saved[0].configured(options.overrides), data=config.data)
+    reader = Reader(config)
     method = destination.method._replace(external_data=any(model.pretrained for model in saved))
     text_files = layout.submission_extras(split, method)
     if submission and (problem := incomplete(config.data, refs)):

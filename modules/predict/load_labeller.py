@@ -15,6 +15,7 @@ from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.pairing import scan_files
 from rangeseg.modules.checkpoint.saved_model import (
     CENET_NAMES,
+    STARTER,
     SavedModel,
     find_checkpoint,
     is_onnx,
@@ -49,6 +50,8 @@ def models_and_scans(places: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """Part a command's paths into the models, which come first, and the scans."""
 
     def is_model(place: Path) -> bool:
+        if str(place).lower() == STARTER and not place.exists():
+            return True
         if not (place.is_dir() and find_checkpoint(place)):
             return place.suffix.lower() in (".pt", ".pth", ".onnx") or place.name in CENET_NAMES
         # A folder of scans stays one, although a checkpoint lies in it.

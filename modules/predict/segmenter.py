@@ -1,7 +1,9 @@
 """`Segmenter`: a trained model as a function from points to labels."""
 
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any, overload
@@ -13,31 +15,51 @@ from typing_extensions import Self
 
 from rangeseg.common.errors import UserError
 from rangeseg.config.load import Overrides, sets
+from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.formats.arrays import fields_of
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.image.features import file_fields, input_columns
-from rangeseg.dataset.scan import scan_from
+from rangeseg.dataset.scan import Fields
+from rangeseg.modules.checkpoint.saved_model import SavedModel
+from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
 from rangeseg.modules.user_code import Given
 
 Points = np.ndarray | Tensor
-# This names the caller's points in messages. It is never read.
-INPUT = FileScan("the input", "", Path("the input"), None)
+# The sensor is looked at again once the number of points has changed by this factor.
+OTHER_SIZE = 1.5
 
 
 def _warn(text: str) -> None:
     warnings.warn(text, stacklevel=4)  # at the line that called the segmenter
 
 
+@dataclass(frozen=True, eq=False)
+class _Input(FileScan):
+    """The caller's points, as a scan that needs no reading."""
+
+    points: np.ndarray
+    columns: Callable[[np.ndarray, Sensor], list[str]]
+
+    def read_fields(self, sensor: Sensor) -> Fields:
+        return fields_of(self.points, self.columns(self.points, sensor), self.source)
+
+    def size(self) -> int:
+        return self.points.nbytes
+
+
 class Segmenter:
     """A trained model as a function: `labels = Segmenter.load(path)(points)`."""
 
-    def __init__(self, labeller: Labeller, *, has_stated_columns: bool = False) -> None:
-        self._labeller = labeller
-        self._has_stated_columns = has_stated_columns  # the order of the caller's arrays
+    def __init__(self, models: Sequence[SavedModel], options: LabellerOptions) -> None:
+        self._models, self._options = models, options
+        # That is the order of the caller's arrays.
+        self._has_stated_columns = sets(options.overrides, "dataset.sensor.columns")
         self._told_order = False
+        self._labeller = self._as_trained = self._loaded(models)
+        self._size = 0  # of the input for which the labeller was chosen
 
     @classmethod
     def load(
@@ -51,10 +73,30 @@ class Segmenter:
     ) -> Self:
         """Open a model, or a list of models to average. docs/python.md has the arguments."""
         models = list(map(open_model, as_paths(path)))
-        options = LabellerOptions(overrides, network, device, runtime)
-        labeller = options.load_together(models, models[0].configured(overrides), _warn)
+        return cls(models, LabellerOptions(overrides, network, device, runtime))
+
+    def _loaded(self, models: Sequence[SavedModel]) -> Labeller:
+        config = models[0].configured(self._options.overrides)
+        labeller = self._options.load_together(models, config, _warn)
         labeller.prepare()
-        return cls(labeller, has_stated_columns=sets(overrides, "dataset.sensor.columns"))
+        return labeller
+
+    def _labeller_for(self, given: _Input) -> Labeller:
+        """Return the labeller that suits the input's sensor, which is measured on first sight."""
+        labeller, size = self._labeller, given.points.size
+        if not self._size / OTHER_SIZE < size < self._size * OTHER_SIZE:
+            notes: list[str] = []
+            models = [
+                adapted(m, [given], self._options.overrides, notes.append) for m in self._models
+            ]
+            if models[0].is_for_any_sensor:
+                return labeller  # it has next to no returns
+            is_own = all(map(operator.is_, models, self._models))
+            labeller = self._as_trained if is_own else self._loaded(models)
+            self._labeller, self._size = labeller, size
+            for note in notes[: not self._models[0].is_for_any_sensor]:
+                _warn(note)
+        return labeller
 
     @property
     def class_names(self) -> dict[int, str]:
@@ -83,18 +125,17 @@ class Segmenter:
         With `confidence` (N,) or `probabilities` (N, C), return a tuple in that order.
         """
         extras = list(compress(("confidence", "probabilities"), (confidence, probabilities)))
-        sensor = self._labeller.config.sensor
         # The checks of a scan run on the host, wherever a tensor lies.
         points = points.numpy(force=True) if isinstance(points, Tensor) else np.asarray(points)
-        source = INPUT.source
-        scan = scan_from(fields_of(points, self._columns(points), source), sensor, source)
-        (result,) = self._labeller.label([(INPUT, scan, to_cloud(scan, sensor, source))], extras)
-        ids = self._labeller.classes.ids[result.classes]
+        given = _Input("the input", "", Path("the input"), None, points, self._columns)
+        labeller = self._labeller_for(given)
+        scan = given.read(sensor := labeller.config.sensor)
+        (result,) = labeller.label([(given, scan, to_cloud(scan, sensor, given.source))], extras)
+        ids = labeller.classes.ids[result.classes]
         return (ids, *(getattr(result, name) for name in extras)) if extras else ids
 
-    def _columns(self, points: np.ndarray) -> list[str]:
+    def _columns(self, points: np.ndarray, sensor: Sensor) -> list[str]:
         """Name the array's columns: x, y, z, intensity and so on, or as in the training files."""
-        sensor = self._labeller.config.sensor
         if self._has_stated_columns or points.dtype.names or points.ndim < 2:
             return sensor.columns
         width = points.shape[-1]

@@ -38,9 +38,9 @@ from rangeseg.dataset.sensor.statistics import (
 from rangeseg.dataset.truth import Truth, truth_of
 from rangeseg.modules.checkpoint import Checkpoint, RunFacts
 from rangeseg.modules.checkpoint.run_folder import RunFolder
-from rangeseg.modules.checkpoint.saved_model import SavedModel, open_checkpoint
+from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.losses.user_terms import with_user_terms
-from rangeseg.modules.networks.pretrained import check_pretrained, in_form_of
+from rangeseg.modules.networks.pretrained import check_pretrained, first_weights, in_form_of
 from rangeseg.modules.predict.assisted import assisted_scans, for_training
 from rangeseg.modules.training.budget import Budget
 from rangeseg.modules.training.request import Request
@@ -91,11 +91,11 @@ def _new_run(request: Request, folder: RunFolder, config: Config) -> Start:
     folder.refuse_if_used()
     check_accumulation(config.arch.train)
     refuse_unused_keys(config, request.network_keys(config))
-    pretrained = open_checkpoint(request.pretrained) if request.pretrained else None
+    pretrained, warnings = first_weights(request.pretrained, config)
     if pretrained and pretrained.config:
         config = in_form_of(pretrained.config, config, request.overrides)
     config = without_unread_keys(config, request.network_keys(config))
-    warnings = check_pretrained(pretrained, config) if pretrained else []
+    warnings += check_pretrained(pretrained, config) if pretrained else []
     if request.minutes and (other := request.as_long_as):
         budget = Budget.stored_in(other.newest_whole()[1].facts, other.path, request.minutes)
         config = budget.applied_to(config)

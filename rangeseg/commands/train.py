@@ -21,7 +21,12 @@ def declare(parser: Parser) -> None:
         "-l", "--log", default="logs", metavar="LOGS", help="folder of the runs (default: logs)"
     )
     parser.flag("-n", "--name", help="the run's name (default: date and time)")
-    parser.flag("-p", "--pretrained", metavar="WEIGHTS", help="start from these weights")
+    parser.flag(
+        "-p",
+        "--pretrained",
+        metavar="WEIGHTS",
+        help="start from these weights, `starter` or `none`",
+    )
     parser.flag(
         "--resume", metavar="RUN", help="continue RUN; 'auto' continues LOGS/NAME if it exists"
     )

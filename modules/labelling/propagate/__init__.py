@@ -6,7 +6,7 @@ from pathlib import Path
 from rangeseg.common import outputs
 from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
-from rangeseg.common.text import counted, listed, say, warn
+from rangeseg.common.text import counted, listed, report, say, warn
 from rangeseg.config.load import load_config
 from rangeseg.dataset.identity import copies_among
 from rangeseg.dataset.layouts import loose_scans
@@ -17,12 +17,14 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sensor.survey import check_scans
 from rangeseg.modules.drive.propagation import Propagation
 from rangeseg.modules.drive.quality import worth_labelling
+from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.predictor import Predictor
 from rangeseg.modules.labelling.propagate.labelled import Sources, labels_in, surveyed, with_classes
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.job import Job
 from rangeseg.modules.predict.load_labeller import LabellerOptions, open_model
+from rangeseg.modules.setup.init.discover import are_kittis
 
 PROPOSED_FRAMES = 5
 
@@ -45,9 +47,16 @@ def propagate(
         raise UserError("-d names the classes where there is no model. Leave it out.")
     saved = open_model(model) if model else None
     refs = [ref for scans in recordings_of(loose_scans([place], topic)) for ref in scans]
+    has_other_ids = bool(saved and saved.is_for_any_sensor)
+    saved = saved and adapted(saved, refs, options.overrides, report)
     base_config = saved.configured(options.overrides) if saved else surveyed(refs, options)
     check_scans(refs, Reader(base_config))
     truth = labels_in(labelled, base_config, options)
+    if has_other_ids and not are_kittis(truth.ids() - set(ignore)):
+        raise UserError(
+            f"{model} gives SemanticKITTI's ids, and {labelled} has others. Train a model on "
+            "those frames first, or leave --model out."
+        )
     config = with_classes(base_config, truth, ignore, data, of_model=bool(saved))
     sources = Sources.find(truth, refs, config, labelled, place)
     reader, data_file = sources.reader, (load_config(None, data) if data else base_config).data

@@ -16,6 +16,7 @@ from rangeseg.dataset.identity import find_frames
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
 from rangeseg.dataset.scan import ScanRef, same_points
+from rangeseg.dataset.sensor.file_keys import scan_keys
 from rangeseg.dataset.sensor.survey import sample_scans, survey
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.predict.load_labeller import LabellerOptions
@@ -24,7 +25,6 @@ from rangeseg.modules.setup.init.discover import (
     discover_layout,
     new_classes,
     plain_config,
-    scan_keys,
 )
 from rangeseg.modules.setup.init.new_scans import scans_of
 from rangeseg.modules.setup.init.propose import Draft, find_labels
@@ -118,7 +118,7 @@ class Sources:
         return sources
 
     def ids_of(self, number: int) -> np.ndarray:
-        """Return the true ids (N,) of the slots of the drive's frame `number`."""
+        """Return the label id (N,) that a person gave each point of the drive's frame `number`."""
         ref = self.scans[number]
         labelled = self.truth.reader.scan(ref, labelled=True)
         frame = self.reader.scan(self.frames[number])

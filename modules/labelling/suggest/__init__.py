@@ -13,7 +13,7 @@ from rangeseg.common import files, outputs
 from rangeseg.common.device import LESS_IN_LABELLING, advising_on_memory
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress, spread
-from rangeseg.common.text import counted, say, warn
+from rangeseg.common.text import counted, report, say, warn
 from rangeseg.config.data import Data
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.writing import check_format
@@ -32,6 +32,7 @@ from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.sensor.survey import check_scans
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.checkpoint.saved_model import SavedModel
+from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.inference.predictor import Failures, LabelledScan, read_ahead
 from rangeseg.modules.labelling.suggest.choice import Candidate, Status, profiles, ranked
@@ -72,7 +73,8 @@ def suggest(
             f"these are {len(refs):,} scans, and the limit is {MAX_CANDIDATES:,}. Add --every "
             f"{every * math.ceil(len(refs) / MAX_CANDIDATES)}."
         )
-    overrides = options.overrides
+    overrides, has_scans = options.overrides, bool(saved and not saved.is_for_any_sensor)
+    saved = saved and adapted(saved, refs, overrides, report)
     config = saved.configured(overrides) if saved else plain_config(refs, overrides)
     reader = Reader(config)
     check_scans(refs, reader)
@@ -88,7 +90,7 @@ def suggest(
     train: list[Candidate] = []
     valid: list[Candidate] = []
     if saved:
-        train, valid, labelled = _scans_of_model(saved)
+        train, valid, labelled = _scans_of_model(saved) if has_scans else ([], [], [])
         with advising_on_memory(LESS_IN_LABELLING):
             labeller = options.load(saved, config, warn)
             frames = _with_uncertainty(refs, labeller, KnownScans(labelled), failures)

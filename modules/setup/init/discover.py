@@ -6,27 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from rangeseg.common.errors import UserError, reading
+from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
 from rangeseg.dataset.formats import READERS, count_points, read_fields
-from rangeseg.dataset.formats.arrays import guess_bin, usual_columns
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.formats.labels import type_that_fits
 from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.provenance import id_counts
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
-from rangeseg.dataset.scan import (
-    INTENSITY_FIELDS,
-    PROPOSED,
-    ScanRef,
-    check_point_limit,
-    class_field,
-)
+from rangeseg.dataset.scan import PROPOSED, ScanRef, class_field
+from rangeseg.dataset.sensor.file_keys import scan_keys
 from rangeseg.dataset.sensor.statistics import SAMPLE_SCANS
 from rangeseg.dataset.truth import Truth
 
@@ -99,10 +93,15 @@ def new_classes(
     return entries
 
 
+def are_kittis(ids: set[int]) -> bool:
+    """Tell whether labels with these ids are SemanticKITTI's: all are its own, and one its road."""
+    return ids <= load_config(None, "semantic-kitti").data.class_of_id.keys() and 40 in ids
+
+
 def discover_classes(truth: Truth, ignore: Sequence[int]) -> dict[str, Any]:
     """Return a class for each id that occurs, or SemanticKITTI's classes if the ids are its own."""
     ids, kitti = truth.ids(), load_config(None, "semantic-kitti").data
-    if ids <= kitti.class_of_id.keys() and ids >= {40, 48, 50, 70}:
+    if are_kittis(ids) and ids >= {48, 50, 70}:
         classes = [entry.plain() for entry in kitti.classes]
         for raw_id in ids_to_ignore(truth, ignore):
             classes[kitti.class_of_id.get(raw_id, 0)]["ignore"] = True
@@ -121,26 +120,6 @@ def read_classes(given: Sequence[str]) -> list[dict[str, Any]]:
             {"arch": {}, "data": {"classes": entries, "split": {}}}, "--classes"
         ).data.classes
     return [entry.plain() for entry in classes]
-
-
-MAX_POINT_BYTES = 64
-
-
-def scan_keys(refs: list[ScanRef], given: Sensor) -> dict[str, Any]:
-    """Guess the keys of `dataset.sensor` that are needed to read these scans' files."""
-    ref = max(spread(refs, 8), key=lambda ref: ref.size())  # since one may be empty
-    keys: dict[str, Any] = {}
-    if isinstance(ref, FileScan) and ref.scan.suffix.lower() == ".bin":
-        check_point_limit(ref.size() // MAX_POINT_BYTES, f"{ref.scan}, by size,")
-        with reading(ref.scan):
-            kind, count = guess_bin(ref.scan, given)
-        keys["value_type"] = kind or given.value_type
-        if count and count != 4 and not given.columns:
-            keys["columns"] = usual_columns(count)
-    fields = ref.read_fields(given.model_copy(update=keys))
-    if given.intensity_field == "auto" and not any(name in fields for name in INTENSITY_FIELDS):
-        keys["intensity_field"] = "reflectivity" if "reflectivity" in fields else "none"
-    return keys
 
 
 def label_keys(refs: list[ScanRef], sensor: Sensor) -> dict[str, Any]:

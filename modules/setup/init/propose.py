@@ -19,6 +19,7 @@ from rangeseg.dataset.layouts.folder import EVERYTHING
 from rangeseg.dataset.layouts.splitting import split_folder, split_of_files
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
+from rangeseg.dataset.sensor.file_keys import scan_keys
 from rangeseg.dataset.sensor.image_size import MIN_WIDTH
 from rangeseg.dataset.sensor.statistics import SAMPLE_SCANS, measure, with_measured_beams
 from rangeseg.dataset.sensor.survey import sample_scans, survey
@@ -32,7 +33,6 @@ from rangeseg.modules.setup.init.discover import (
     label_keys,
     new_classes,
     read_classes,
-    scan_keys,
 )
 from rangeseg.modules.setup.init.new_scans import scans_named, scans_of
 

@@ -15,8 +15,8 @@ from benchmarks.drive import picked
 from rangeseg import evaluate
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import load_config
-from rangeseg.dataset.bags import Bag
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.bags import Bag
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
