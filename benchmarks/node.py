@@ -12,14 +12,17 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.checkouts import CHECKOUT
 from benchmarks.runs import rangeseg
 
 EXAMPLES = CHECKOUT / "examples/robot"
+SCRIPT = (sys.executable, "-B", EXAMPLES / "ros2_node.py")
 ONLY_THIS_MACHINE = {
     "ROS_AUTOMATIC_DISCOVERY_RANGE": "LOCALHOST",
     "ROS_STATIC_PEERS": "",
@@ -40,6 +43,18 @@ class Sensor:
         self.executor.add_node(self.node)
         self.publisher = self.node.create_publisher(PointCloud2, "points", qos)
         self.subscription = self.node.create_subscription(PointCloud2, "labelled", self._keep, qos)
+        self.latest = {}  # by topic
+
+    def listen_to_all(self) -> None:
+        """Keep the latest message of each further topic, which the node only then computes."""
+        from diagnostic_msgs.msg import DiagnosticArray
+        from rclpy.qos import qos_profile_sensor_data as qos
+        from sensor_msgs.msg import PointCloud2
+        from visualization_msgs.msg import MarkerArray
+
+        kinds = {"obstacles": PointCloud2, "ground": PointCloud2, "objects": MarkerArray}
+        for topic, kind in (kinds | {"diagnostics": DiagnosticArray}).items():
+            self.node.create_subscription(kind, topic, partial(self.latest.__setitem__, topic), qos)
 
     def _keep(self, cloud) -> None:
         self.answers[cloud.header.stamp.sec] = cloud, time.monotonic()
@@ -65,7 +80,7 @@ class Sensor:
 
     def ask(self, points: np.ndarray, number: int) -> None:
         """Publish again and again until the answer is there, as while the node starts."""
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 30
         while number not in self.answers:
             if time.monotonic() > deadline:
                 raise TimeoutError("the node does not answer")
@@ -91,18 +106,11 @@ def ros(*arguments: str) -> Iterator[Sensor]:
 
 
 @contextmanager
-def running_node(model: Path, *prefix: str) -> Iterator[None]:
-    line = [
-        *prefix,
-        sys.executable,
-        EXAMPLES / "ros2_node.py",
-        "--ros-args",
-        "-p",
-        f"model:={model}",
-    ]
+def running_node(model: Path, *command: object) -> Iterator[subprocess.Popen]:
+    line = [*(command or SCRIPT), "--ros-args", "-p", f"model:={model}"]
     with subprocess.Popen(line) as process:
         try:
-            yield
+            yield process
         finally:
             process.terminate()
             try:
@@ -126,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="an exported point form")
     parser.add_argument("scans", type=Path, help="a folder of .bin files")
-    parser.add_argument("--rate", type=float, default=10)
+    parser.add_argument("--rate", type=float, default=20)
     parser.add_argument("--seconds", type=float, default=60)
     flags = parser.parse_args()
     paths, model = sorted(flags.scans.resolve().glob("*.bin")), flags.model.resolve()
@@ -137,8 +145,9 @@ def main() -> None:
     scans, count = list(map(read_scan, paths)), round(flags.rate * flags.seconds)
     *others, core = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
-    delays = []
-    with ros() as sensor, running_node(model, "taskset", "-c", str(core)):
+    delays, memory = [], []
+    with ros() as sensor, running_node(model, "taskset", "-c", str(core), *SCRIPT) as node:
+        sensor.listen_to_all()
         sensor.ask(scans[0], count)
         sensor.answers.clear()
         began = time.monotonic()
@@ -146,6 +155,8 @@ def main() -> None:
             if number < count:
                 sensor.publish(scans[number % len(scans)], number)
             sensor.listen_until(began + (number + 1) / flags.rate)
+            if number in (count // 6, count):
+                memory.append(psutil.Process(node.pid).memory_info().rss / 1e6)
             while sensor.answers:
                 answered, (cloud, moment) = sensor.answers.popitem()
                 if not np.array_equal(points_of(cloud)["label"], wanted[answered % len(scans)]):
@@ -154,6 +165,9 @@ def main() -> None:
     median, worst = np.quantile(delays, (0.5, 0.99))
     print(f"{len(delays)} of {count} scans came back, all with predict's labels")
     print(f"from publishing to the answer: median {median:.0f} ms, 99th percentile {worst:.0f} ms")
+    print(
+        "its memory after a sixth of the time and at the end: {:.0f} and {:.0f} MB".format(*memory)
+    )
 
 
 if __name__ == "__main__":

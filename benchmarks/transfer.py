@@ -6,7 +6,7 @@ all training places and on two frames of each drive. `faults` spoils the test sc
 
 import argparse
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -60,9 +60,8 @@ def coarse(name: str, root: Path, model: str) -> list[str]:
 
     def pairs() -> Iterator[Frame]:
         for points, ids in frames(root, TEST_PLACES[name]):
-            scored = np.isin(ids, np.concatenate(true_ids)) & (
-                np.linalg.norm(points[:, :3], axis=1) > 3
-            )
+            is_far = np.linalg.norm(points[:, :3], axis=1) > 3
+            scored = is_far & np.isin(ids, np.concatenate(true_ids))
             yield ids[scored], segmenter(points)[scored]
 
     scores = ious(pairs(), true_ids, of_kitti)
@@ -125,19 +124,15 @@ def few_frames(root: Path, output: Path) -> list[str]:
     return [f"split.{split}={output / split}.txt" for split in ("train", "valid")]
 
 
-def fine_tuned(flags: argparse.Namespace, start: str) -> Callable[[], dict[str, list[float]]]:
-    """Begin all runs from `start`, and return a function that waits for each seed's scores."""
+def fine_tuned(flags: argparse.Namespace, start: str) -> dict[str, list[float]]:
+    """Train all runs from `start`, and return each seed's scores."""
     pool, jobs = ThreadPoolExecutor(cores()), {}
 
     def submit(name: str, title: str, seed: int, settings: list[str]) -> None:
-        root, run = (
-            runs.unpacked(name, flags.data, flags.output),
-            f"{title}-{Path(start).stem}-{seed}",
-        )
+        root = runs.unpacked(name, flags.data, flags.output)
+        run = flags.output / f"{title}-{Path(start).stem}-{seed}"
         arguments = ["-c", "small", *steps.data_flags(root), "-p", start, "--set", *settings]
-        jobs[name, title, seed] = pool.submit(
-            runs.trained, flags.output / run, arguments + flags.set
-        )
+        jobs[name, title, seed] = pool.submit(runs.trained, run, arguments + flags.set)
 
     for seed, (name, data_set) in product(flags.seeds, SETS.items()):
         for valid in data_set.folds:
@@ -145,29 +140,22 @@ def fine_tuned(flags: argparse.Namespace, start: str) -> Callable[[], dict[str, 
             submit(name, f"{name}-{valid[0]}", seed, settings)
         if name == "nuscenes-199":
             lists = few_frames(runs.unpacked(name, flags.data, flags.output), flags.output)
-            submit(
-                name,
-                "few",
-                seed,
-                [*runs.SETTINGS, f"train.seed={seed}", *lists, *runs.length(FEW_STEPS)],
-            )
+            settings = [*runs.SETTINGS, f"train.seed={seed}", *lists, *runs.length(FEW_STEPS)]
+            submit(name, "few", seed, settings)
 
     def pooled(name: str, titles: Sequence[str], classes: Sequence[str] = ()) -> list[float]:
         results = ([jobs[name, title, seed].result() for title in titles] for seed in flags.seeds)
         return [fmean(runs.ious(each, classes or SETS[name].classes)) for each in results]
 
-    def scores() -> dict[str, list[float]]:
-        drives = [f"nuscenes-199-{valid[0]}" for valid in SETS["nuscenes-199"].folds]
-        few = jobs["nuscenes-199", "few", flags.seeds[0]].result()
-        common = [c for c, row in zip(few.classes, few.confusion, strict=False) if sum(row) >= 1000]
-        return {
-            "kitti-90": pooled("kitti-90", ["kitti-90-8"]),
-            "nuscenes-199, pooled": pooled("nuscenes-199", drives),
-            "its drives 5 and 6": pooled("nuscenes-199", drives[2:]),
-            "two frames of each drive": pooled("nuscenes-199", ["few"], common),
-        }
-
-    return scores
+    drives = [f"nuscenes-199-{valid[0]}" for valid in SETS["nuscenes-199"].folds]
+    few = jobs["nuscenes-199", "few", flags.seeds[0]].result()
+    common = [c for c, row in zip(few.classes, few.confusion, strict=True) if sum(row) >= 1000]
+    return {
+        "kitti-90": pooled("kitti-90", ["kitti-90-8"]),
+        "nuscenes-199, pooled": pooled("nuscenes-199", drives),
+        "its drives 5 and 6": pooled("nuscenes-199", drives[2:]),
+        "two frames of each drive": pooled("nuscenes-199", ["few"], common),
+    }
 
 
 def main() -> None:
@@ -189,7 +177,7 @@ def main() -> None:
         rows = [coarse(name, root, flags.starts[0]) for name, root in roots.items()]
         print(table(("", "mIoU-5", *COARSE), rows), flush=True)
     for start in flags.starts if "fine" in flags.parts else ():
-        rows = [(title, runs.summary(s, 3)) for title, s in fine_tuned(flags, start)().items()]
+        rows = [(title, runs.summary(s, 3)) for title, s in fine_tuned(flags, start).items()]
         print(table((f"from {start}", "mIoU"), rows), flush=True)
     if "faults" in flags.parts:
         rows = []

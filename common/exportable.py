@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _exporting = False  # torch 2.6's own `is_in_onnx_export` stays false while its exporter traces
+_fixed = False
 
 
 def exporting() -> bool:
@@ -26,6 +27,21 @@ def as_in_a_graph() -> Iterator[None]:
         yield
     finally:
         _exporting = before
+
+
+def has_fixed_shapes() -> bool:
+    return _fixed
+
+
+@contextmanager
+def fixed_shapes(wanted: bool) -> Iterator[None]:
+    """Within this context, if `wanted`, no shape in a graph depends on the values of its input."""
+    global _fixed
+    before, _fixed = _fixed, wanted
+    try:
+        yield
+    finally:
+        _fixed = before
 
 
 def finite(values: Tensor) -> Tensor:

@@ -154,6 +154,8 @@ class Optimizer(Section):
     """The gradient's norm is clipped to this. 0 turns clipping off."""
     ema: Fraction = 0
     """The decay of a moving average of the weights, which is then validated and saved. 0 is off."""
+    fine_tuning: Annotated[Positive, Affects.COURSE] = 1
+    """A factor on the learning rate, for a run that starts from `starter` or from `-p` weights."""
     schedule: Annotated[Literal["cosine", "decay", "one_cycle"], Affects.COURSE] = "cosine"
     """The schedule of the learning rate. Its settings are in the section of that name."""
     cosine: Annotated[Cosine, Affects.COURSE] = Cosine()

@@ -89,11 +89,22 @@ class ClassEntry(Section):
     aliases: list[str] = Field(default_factory=list)
     """Further names, by which the classes of another model or data set are matched with it."""
 
+    ground: bool | None = None
+    """Whether a robot may take the class for free ground. Without it, `train` finds that from the
+    labels, and otherwise a name such as road or grass decides."""
+    size: tuple[NonNegative, NonNegative] | None = None
+    """The usual length and width of the class's objects in metres, or zeros if it has no objects.
+    Without it, a name such as car or person decides."""
+
     @model_validator(mode="after")
     def _has_an_id(self) -> Self:
         if not (self.ids or self.ignore):
             raise ValueError("ids is empty. Only an ignored class can do without an id.")
         return self
+
+    def found_ground(self, ground: bool | None) -> Self:
+        """Return the entry with that value of `ground`, unless it has its own."""
+        return self.model_copy(update={"ground": ground}) if self.ground is None else self
 
     @model_serializer
     def plain(self) -> Tree:
@@ -101,6 +112,8 @@ class ClassEntry(Section):
         color = {"color": list(self.color)} if self.color else {}
         entry = {"name": self.name, "ids": list(self.ids), **color, "ignore": self.ignore}
         entry |= {"weight": self.weight} if self.weight != 1 else {}
+        entry |= {} if self.ground is None else {"ground": self.ground}
+        entry |= {} if self.size is None else {"size": list(self.size)}
         return entry | ({"aliases": list(self.aliases)} if self.aliases else {})
 
 

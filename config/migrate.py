@@ -76,7 +76,8 @@ _ADDED_IN_FORMAT_2: Tree = {"also_seen": [], "label_digests": {}}
 _KEYS_OF_FORMAT_3: Tree = {
     "arch": {
         "network": {"args": {}},
-        "optimizer": {"cosine": {"restarts": []}},
+        "optimizer": {"cosine": {"restarts": []}, "fine_tuning": 1},
+        "dataset": {"sensor": {"body": []}},
         "train": {"pretrained": "none", "augment": {"faults": 0}},
     },
     "data": {

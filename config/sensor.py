@@ -15,7 +15,8 @@ BASIC_FEATURES = ("range", "x", "y", "z", "intensity")
 MAX_FEATURES = 64
 # Across less than this angle, the step between two points is mostly the sensor's noise.
 COARSE_DEGREES = 0.7
-MAX_STRIDE = 16
+MAX_STRIDE, MAX_BODY_BOXES = 16, 16
+BodyBox = tuple[float, float, float, float, float, float]
 
 
 class ImageSize(Section):
@@ -95,8 +96,12 @@ class Sensor(Section):
     up: tuple[float, float, float] = (0, 0, 1)
     """The direction away from the ground, in the sensor's frame. The features on a point's
     surroundings take their heights along it."""
+    body: Annotated[list[BodyBox], Field(max_length=MAX_BODY_BOXES)] | None = None
+    """Boxes round the sensor's carrier, each as its least x, y and z and then its greatest, after
+    the mount. Returns in them count as none. Without it, `init` and `train` measure it."""
     min_range: NonNegative = 0
-    """Returns nearer than this many metres, after the mount, get no label, and count as misses."""
+    """Returns nearer than this many metres, after the mount, get no label, and count as misses.
+    They are obstacles."""
     max_range: Positive = 1000
     """Returns further away than this are left out likewise."""
 
@@ -114,6 +119,9 @@ class Sensor(Section):
             "fov_up must be above fov_down.": self.fov_up > self.fov_down,
             "fov_left must exceed fov_right, by at most 360.": 0 < self.span <= 360,
             "up must point to the side of z. Turn the sensor over with mount.": self.up[2] > 0,
+            "each box of body needs its least x, y and z first.": all(
+                box[axis] < box[axis + 3] for box in self.body or () for axis in range(3)
+            ),
             "min_range must be below max_range.": self.min_range < self.max_range,
             f"img_means and img_stds need one value for each of {', '.join(self.features)}. "
             "Set both to [] to have them measured.": self._statistics_fit(),

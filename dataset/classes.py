@@ -1,18 +1,56 @@
 """The translation between a data set's ids and the network's classes."""
 
 import colorsys
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from rangeseg.common.errors import UserError
-from rangeseg.config.data import LAYOUTS_WITHOUT_IGNORED_CLASS, NO_LABEL, Data
+from rangeseg.config.data import LAYOUTS_WITHOUT_IGNORED_CLASS, NO_LABEL, ClassEntry, Data
 
 # torch's own `ignore_index`, so that its losses leave such a pixel out by themselves.
 NO_CLASS = -100
 IGNORED_COLOUR = (70, 70, 70)
 ON_NEW_IDS = "Add them to the data file, as `rangeseg init --update` does."
+# A class that does not say what it is goes by the words of its name.
+GROUND_WORDS = {
+    *("ground", "road", "street", "lane", "parking", "sidewalk", "pavement", "path", "floor"),
+    *("terrain", "grass", "drivable", "driveable", "flat", "asphalt", "concrete", "dirt", "gravel"),
+}
+# The usual length and width of such an object, in metres. The first word that a name has counts.
+OBJECT_SIZES = {
+    **dict.fromkeys(("bicyclist", "motorcyclist", "cyclist", "rider"), (1.9, 0.7)),
+    **dict.fromkeys(("person", "people", "pedestrian", "human"), (0.85, 0.85)),
+    **dict.fromkeys(("bicycle", "bike", "motorcycle", "scooter"), (2.0, 0.7)),
+    **dict.fromkeys(
+        ("truck", "lorry", "bus", "trailer", "construction", "other vehicle"), (10.0, 3.0)
+    ),
+    **dict.fromkeys(("car", "van", "vehicle"), (4.6, 1.8)),
+    "cone": (0.4, 0.4),
+    "object": (2.0, 0.6),
+}
+
+
+def _words(name: str) -> str:
+    """Return a name's words in the singular, each with a space on either side."""
+    words = re.findall("[a-z]+", name.lower())
+    return f" {' '.join(w if w in ('bus', 'grass') else w.removesuffix('s') for w in words)} "
+
+
+def _is_ground(entry: ClassEntry) -> bool:
+    words = set(_words(entry.name).split())
+    # "road sign" and "not drivable" are no ground.
+    by_name = bool(words & GROUND_WORDS) and words <= GROUND_WORDS | {"other", "surface", "marking"}
+    return not entry.ignore and (by_name if entry.ground is None else entry.ground)
+
+
+def _object_size(entry: ClassEntry) -> tuple[float, float] | None:
+    names = map(_words, (entry.name, *entry.aliases))
+    usual = (OBJECT_SIZES[word] for name in names for word in OBJECT_SIZES if f" {word} " in name)
+    size = entry.size or next(usual, None)
+    return (max(size), min(size)) if size and all(size) and not entry.ignore else None
 
 
 def on_unknown_ids(source: object, ids: Iterable[int], advice: str = ON_NEW_IDS) -> str:
@@ -64,6 +102,9 @@ class ClassMap:
         self.in_miou = np.array(
             [not wanted or entries[c].name.lower() in wanted for c in self.scored]
         )
+        self.is_ground = np.array(list(map(_is_ground, entries)))
+        # For each class that has objects, their usual length and width.
+        self.sizes = {c: size for c, size in enumerate(map(_object_size, entries)) if size}
         self._factors = np.array([entry.weight for entry in entries])
         self.ignored_ids = {raw_id for entry in entries if entry.ignore for raw_id in entry.ids}
         self.ids = np.array([*ids, NO_LABEL], np.uint32)

@@ -1,4 +1,7 @@
-"""Voxels, the ground and free space, on points (3, N) whose z axis is upright."""
+"""Voxels, the ground and free space, on points (3, N) whose z axis is upright.
+
+examples/robot has a copy of this file, so it needs only numpy and scipy.
+"""
 
 import numpy as np
 import scipy

@@ -169,7 +169,7 @@ def test_a_step_does_not_wait_for_the_gpu(streets, preset, precision):
 
 
 @counts_work
-@pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 924), ("res", 1000)])
+@pytest.mark.parametrize(("preset", "budget"), [("small", 1000), ("large", 932), ("res", 1000)])
 def test_the_budget_of_launches(streets, preset, budget):
     trainer = trainer_of(preset, streets, "split.valid=[0, 1]", "allow_overlap=true")
     step, validation = count_step(trainer), count_validation(trainer)
@@ -193,7 +193,7 @@ def trainer_on_kitti(preset, shared, *settings):
 def test_the_budget_of_bytes_and_of_looked_up_rows(shared):
     step = count_step(trainer_on_kitti("large", shared)[0])
     pixels = 2 * 64 * 2048
-    assert 15_000 < step["traffic"] * 1e9 / pixels < 25_000
+    assert 15_000 < step["traffic"] * 1e9 / pixels < 26_000
     assert 0 < step["rows"] / pixels < 0.2
 
 

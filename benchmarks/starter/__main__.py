@@ -20,7 +20,7 @@ from rangeseg.modules.checkpoint import Checkpoint
 
 SCANS = 3000
 # Real streets have fewer of these than the simulated ones, so their logits are lowered.
-PRIORS = {"person": -1.0, "bicyclist": -1.5, "truck": -1.0, "other-object": -1.0}
+PRIORS = {"person": -1.25, "bicyclist": -1.0, "truck": -1.5, "other-object": -1.5}
 
 
 def published(trained: Checkpoint, config: Config, scans: int) -> Checkpoint:
@@ -29,7 +29,7 @@ def published(trained: Checkpoint, config: Config, scans: int) -> Checkpoint:
     for name, change in PRIORS.items():
         weights["semantic_output.bias"][ClassMap(config.data).names.index(name)] += change
     weights = {name: w.half() if w.is_floating_point() else w for name, w in weights.items()}
-    facts = replace(trained.facts, profile={"sensors": scans})
+    facts = replace(trained.facts, config=config.plain(), profile={"sensors": scans})
     return Checkpoint(facts, weights, trained.width, None, None)
 
 

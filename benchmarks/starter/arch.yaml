@@ -8,7 +8,7 @@ optimizer:
 train:
   pretrained: none
   max_epochs: 1
-  epoch_steps: 40000
+  epoch_steps: 30000
   augment: {drop: 0, scale: 0.08, objects: 0, faults: 0.08, polar_swap: 0, laser_mix: 0}
 dataset:
   sensor:

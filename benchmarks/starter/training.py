@@ -15,6 +15,7 @@ from benchmarks.starter.sensors import KINDS, Kind
 from rangeseg.common.device import Compute
 from rangeseg.common.distributed.ranks import Ranks
 from rangeseg.config.load import Config, Overrides, load_config
+from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.sampling.batches import Batch
@@ -56,7 +57,7 @@ class SimulatedSamples(TrainingSamples):
         super().__init__(config_for(KINDS[kind], config), range(scans.count_of(kind)))
         self.kind, self.scans = kind, scans
 
-    def _cloud(self, scan, sensor) -> Cloud:
+    def _cloud(self, scan: int, sensor: Sensor) -> Cloud:
         xyz, pixels, ids = self.scans.read(self.kind, scan)
         points = torch.from_numpy(np.r_[xyz, np.zeros_like(xyz[:1])])
         rows, columns = torch.from_numpy(pixels).float()

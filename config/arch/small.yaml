@@ -10,11 +10,12 @@ loss:
   terms: {cross_entropy: 1, lovasz: 1.5}
   aux_weight: 0.4
   pixels: 3000
-  weight_epsilon: 0.2
+  weight_epsilon: 0.7
 optimizer:
   name: muon
-  weight_decay: 0.3
+  weight_decay: 0.1
   decay_norms: false  # their decay kills channels
+  fine_tuning: 0.45
   schedule: one_cycle
   one_cycle: {max_lr: 0.01, warmup: 0.1}
 train:
@@ -29,11 +30,11 @@ train:
     drop: 0.1
     shift: 0
     rotate: 0
-    scale: 0.15
+    scale: 0.08
     intensity_scale: 0.3
     intensity_drop: 0.1
-    objects: 2
-    faults: 0.2
+    objects: 1
+    faults: 0.12
     polar_swap: 0.5
     laser_mix: 0.5
 post:

@@ -59,6 +59,15 @@ def read_labels(path: Path, label_type: str = "uint32") -> np.ndarray:
     return whole_numbers(np.frombuffer(content, f"<{np.dtype(kind).char}"), path)
 
 
+def read_instances(path: Path, points: int) -> np.ndarray | None:
+    """Return a .label file's whole values (N,), if their upper 16 bits number some objects."""
+    with reading(path):
+        if path.suffix.lower() != ".label" or path.stat().st_size != 4 * points:
+            return None
+        values = np.fromfile(path, "<u4")
+    return values if ((values >> 16 > 0) & (values != 2**32 - 1)).any() else None
+
+
 def type_that_fits(path: Path, points: int) -> str | None:
     """Guess the `label_type` under which a raw file has one id for each of `points` points."""
     if path.suffix.lower() not in (".label", ".bin") or not points:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,6 @@ MAX_MEDIAN_RANGE = 250
 ORIGIN = 1e-6
 # A point within this share of a placeholder point is one too, which a text file has rounded.
 SAME_VALUE = 1e-5
-# An intensity above this many times the 99th percentile is a glitch. Retroreflectors stay below.
-WILD = 100
 
 
 @dataclass(frozen=True)
@@ -81,16 +80,6 @@ def norm(xyz: Tensor) -> Tensor:
     return (xyz[0] * xyz[0]).add_(xyz[1] * xyz[1]).add_(xyz[2] * xyz[2]).sqrt_()
 
 
-def without_wild(intensity: np.ndarray) -> np.ndarray:
-    """Return `intensity` (N,) with its median in the place of a few extreme outliers."""
-    magnitude = np.abs(intensity)
-    sample = magnitude[:: max(1, len(intensity) // 4096) | 1]
-    limit = WILD * float(np.quantile(sample, 0.99, method="lower")) if len(sample) else 0
-    if limit == 0 or magnitude.max() <= limit:
-        return intensity
-    return np.where(magnitude > limit, np.median(intensity), intensity)
-
-
 def rotation(roll: float, pitch: float, yaw: float) -> np.ndarray:
     """Return the matrix (3, 3) that turns about x, then y, then z, by these angles in degrees."""
     return Rotation.from_euler("xyz", [roll, pitch, yaw], degrees=True).as_matrix()
@@ -117,6 +106,17 @@ def _are_returns(points: Tensor, distance: Tensor, sensor: Sensor) -> Tensor:
     return returned
 
 
+def beside_body(xyz: Tensor, boxes: Sequence[Sequence[float]]) -> Tensor:
+    """Mask the points (3 or more, N) that lie in none of the carrier's `boxes`."""
+
+    def beyond(box: Sequence[float]) -> Tensor:
+        sides = [(box[axis], box[axis + 3]) for axis in range(3)]
+        x, y, z = ((xyz[i] - (a + b) / 2).abs() - (b - a) / 2 for i, (a, b) in enumerate(sides))
+        return x.maximum(y).maximum(z)
+
+    return reduce(torch.minimum, map(beyond, boxes)) > 0
+
+
 def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Cloud:
     """Apply the sensor's scales and mount to a file's values (4 + F, N), and mask the returns.
 
@@ -129,6 +129,8 @@ def calibrate(points: Tensor, sensor: Sensor, rows: Tensor | None = None) -> Clo
         matrix = rotation(*mount.rotation) * sensor.xyz_scale
         points = transform(points, matrix, np.array(mount.translation))
         distance = norm(points)
+    if sensor.body:
+        returned = returned & beside_body(points, sensor.body)
     valid = returned & (distance >= max(sensor.min_range, ORIGIN)) & (distance <= sensor.max_range)
     if sensor.intensity_scale != 1:
         points = torch.cat([points[:3], points[3:4] * sensor.intensity_scale, points[4:]])

@@ -85,12 +85,8 @@ class Surroundings:
     def _with_border(self, name: str) -> Tensor:
         """Return the channel `name` with a border of empty pixels all round.
 
-        "filled" is 1 at a point and "empty" is 1 elsewhere. "horizontal" and "z" are 0 where empty,
-        and "z or low" is -`NOTHING` there.
+        "filled" is 1 at a point and "empty" is 1 elsewhere. "horizontal" and "z" are 0 where empty.
         """
-        if name == "z or low" and name not in self._bordered:
-            empty = self._with_border("empty")
-            self._bordered[name] = self._with_border("z").sub(empty, alpha=NOTHING)
         if name not in self._bordered:
             if name == "empty":
                 self._bordered[name] = 1 - self._with_border("filled")
@@ -167,13 +163,16 @@ class Surroundings:
         return softened((self.z - ground.view_as(self.z)).clamp_(min=-DEEPEST), FINE_HEIGHT)
 
     def _supported_z(self) -> Tensor:
-        """Return the highest z among each point and its neighbours in the row.
+        """Return the highest z among each point and the two pixels on either side of it.
 
-        A stray return lies lower than those. It is `NOTHING` for a point that has no neighbours.
+        A stray return lies lower than those. It is `NOTHING` without a point or any neighbour.
         """
-        left, right, far_left, far_right = (self._shifted("z or low", 0, c) for c in (-1, 1, -2, 2))
-        beside = left.maximum(right).maximum(far_left.maximum(far_right))
-        return self.z.maximum(beside).maximum(-NOTHING - 2 * beside)
+        (top, side), width = self._border, self.z.shape[-1]
+        z_or_low = self._with_border("z").sub(self._with_border("empty"), alpha=NOTHING)
+        rows = z_or_low[..., top:-top, side - 2 : side + width + 2]
+        pairs, own = rows[..., :-1].maximum(rows[..., 1:]), rows[..., 2:-2]
+        beside = pairs[..., :-3].maximum(pairs[..., 3:])
+        return own.maximum(beside).where(own.minimum(beside) > -NOTHING / 2, constant(NOTHING, own))
 
     def _ground_cells(self) -> Tensor:
         """Return the cell (H * W,) that each pixel's point lies in, in a grid from above."""
@@ -186,11 +185,8 @@ class Surroundings:
 
     def _ground(self, cells: Tensor, *, robust: bool) -> Tensor:
         """Return the lowest z in each cell of a grid from above and in its eight neighbours."""
-        z = (
-            (self._supported_z() if robust else self.z)
-            .add(1 - self.filled, alpha=NOTHING)
-            .flatten(-2)
-        )
+        z = self._supported_z() if robust else self.z.add(1 - self.filled, alpha=NOTHING)
+        z = z.flatten(-2)
         lowest = z.new_full((*z.shape[:-1], GROUND_CELLS**2), NOTHING)
         lowest = lowest.scatter_reduce(-1, cells, z, "amin")
         return _lowest_neighbour(lowest.unflatten(-1, (GROUND_CELLS, GROUND_CELLS))).flatten(-2)

@@ -1,17 +1,22 @@
-"""Noticing that scans are unlike a model's training data, and naming the key that would mend it."""
+"""Noticing that scans are unlike a model's training data, and naming the key that would mend it.
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+examples/robot has a copy of this file, so it needs only numpy and scipy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 from warnings import catch_warnings, simplefilter
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.beam_rows import elevations
-from rangeseg.dataset.image.cloud import Cloud, without_wild
-from rangeseg.dataset.image.features import file_fields
 from rangeseg.dataset.sensor.ground import MIN_DEPTH, angle_between, fit_ground, written
+
+if TYPE_CHECKING:
+    from rangeseg.config.sensor import Sensor
 
 # A few figures that follow the sensor more than the scene. Stored ones may lack some.
 Profile = dict[str, float]
@@ -23,6 +28,9 @@ MAX_RISE = 0.8  # metres
 MAX_OUTSIDE = 0.13  # the share of the points above or below the image
 MAX_RETURNS_RATIO = 1.8
 MAX_SCALE_RATIO = 4
+# An intensity above this many times the 99th percentile is a glitch. Retroreflectors stay below.
+WILD = 100
+FIELD = "field "  # begins the name of a further field's mean
 
 
 class Finding(NamedTuple):
@@ -30,6 +38,16 @@ class Finding(NamedTuple):
 
     kind: str
     text: str
+
+
+def without_wild(intensity: np.ndarray) -> np.ndarray:
+    """Return `intensity` (N,) with its median in the place of a few extreme outliers."""
+    magnitude = np.abs(intensity)
+    sample = magnitude[:: max(1, len(intensity) // 4096) | 1]
+    limit = WILD * float(np.quantile(sample, 0.99, method="lower")) if len(sample) else 0
+    if limit == 0 or magnitude.max() <= limit:
+        return intensity
+    return np.where(magnitude > limit, np.median(intensity), intensity)
 
 
 def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
@@ -40,22 +58,28 @@ def outside_view(xyz: np.ndarray, sensor: Sensor) -> np.ndarray:
     return (pitch > sensor.fov_up + 1) | (pitch < sensor.fov_down - 1)
 
 
-def profile_of(cloud: Cloud, sensor: Sensor, earlier: Profile | None = None) -> Profile:
-    """Measure a scan's mean range, height and intensity, its returns and its ground plane.
+def profile_of_points(
+    points: np.ndarray,
+    valid: np.ndarray,
+    fields: Sequence[str],
+    sensor: Sensor,
+    earlier: Profile | None,
+) -> Profile:
+    """Measure the mean range, height and intensity of points (4 + fields, N), and their ground.
 
     The result is empty for too few returns. The plane takes milliseconds to find, so that of an
     `earlier` profile stands while the points' heights stay alike.
     """
-    step = max(1, len(cloud.valid) // 4096) | 1  # odd, to meet all beams of an interleaved order
-    sample = cloud.points.numpy()[:, ::step][:, cloud.valid.numpy()[::step]]
+    step = max(1, len(valid) // 4096) | 1  # odd, to meet all beams of an interleaved order
+    sample = points[:, ::step][:, valid[::step]]
     if sample.shape[1] < MIN_RETURNS:
         return {}
-    xyz, names = sample[:3], ["intensity", *(f"field {name}" for name in file_fields(sensor))]
+    xyz, names = sample[:3], ["intensity", *(FIELD + name for name in fields)]
     profile = {
         "height": float(xyz[2].mean()),
         "relief": float(xyz[2].std()),
         "range": float(np.linalg.norm(xyz, axis=0).mean()),
-        "returns": float(np.count_nonzero(cloud.valid.numpy())),
+        "returns": float(np.count_nonzero(valid)),
         "outside": float(outside_view(xyz, sensor).mean()),
         **{name: float(without_wild(v).mean()) for name, v in zip(names, sample[3:], strict=True)},
     }
@@ -82,11 +106,15 @@ def drift(scan: Profile, trained: Profile, sensor: Sensor, pixel_ratio: float = 
     """
     if not scan:
         return []
-    names = {"z": "height", **{name: f"field {name}" for name in file_fields(sensor)}}
+    names = {"z": "height", **{name: FIELD + name for name in _fields(scan)}}
     expected = {names.get(name, name): mean for name, mean in sensor.means.items()} | trained
     # Each fault of the geometry shows in the later figures too, so only the first is named.
     cause = next(_of_geometry(scan, expected, sensor, pixel_ratio), None)
     return [*filter(None, [cause]), *_of_values(scan, expected, sensor)]
+
+
+def _fields(profile: Profile) -> list[str]:
+    return [key.removeprefix(FIELD) for key in profile if key.startswith(FIELD)]
 
 
 def _differs(value: float, usual: float, ratio: float) -> bool:
@@ -111,8 +139,8 @@ def _of_geometry(
         yield Finding(
             "returns",
             f"it has {scan['returns']:,.0f} returns, not about {expected['returns']:,.0f}: check "
-            "the range limits. For another sensor, set the dataset.sensor.img_prop, rows, beams, "
-            "fov_up and fov_down that `rangeseg init` finds for it, or fine-tune with train -p",
+            "the range limits. For another sensor, use a checkpoint without setting its image, or "
+            "fine-tune with train -p",
         )
     if scan["outside"] > expected.get("outside", 0) + MAX_OUTSIDE:
         yield Finding(
@@ -122,13 +150,21 @@ def _of_geometry(
         )
 
 
-def _of_mount(scan: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding]:
-    """Yield the mount that would put a scan's ground where the expected one is, if it is not."""
+def _tilt_and_rise(scan: Profile, expected: Profile) -> tuple[float, float]:
+    """Return by how many degrees a scan's ground is tilted, and by how many metres it is higher."""
     up, wanted = (np.array([profile[key] for key in UP]) for profile in (scan, expected))
-    tilt, rise = angle_between(up, wanted), expected["depth"] - scan["depth"]
+    return angle_between(up, wanted), expected["depth"] - scan["depth"]
+
+
+def fitting_mount(scan: Profile, expected: Profile, sensor: Sensor) -> dict[str, np.ndarray]:
+    """Return the mount that would put a scan's ground where the expected one is, if it is not."""
+    if "depth" not in scan or "depth" not in expected:
+        return {}
+    up, wanted = (np.array([profile[key] for key in UP]) for profile in (scan, expected))
+    tilt, rise = _tilt_and_rise(scan, expected)
     is_tilted, has_risen = tilt > MAX_TILT, abs(rise) > MAX_RISE
     if not (is_tilted or has_risen):
-        return
+        return {}
     # Upside down, the turn begins with a roll, which keeps what is ahead.
     turn = Rotation.from_euler("x", 180 if tilt > 120 else 0, degrees=True)
     if is_tilted:
@@ -141,13 +177,18 @@ def _of_mount(scan: Profile, expected: Profile, sensor: Sensor) -> Iterator[Find
     square = 90 * np.round(angles / 90)
     is_square = tilt > 45 and np.abs(angles - square).max() < MAX_TILT
     shift = turn.apply(sensor.mount.translation) - rise * has_risen * wanted
-    yield Finding(
-        "mount",
-        f"the ground is tilted by {tilt:.0f} degrees and lies {abs(rise):.1f} m "
-        f"{'higher' if rise > 0 else 'lower'} than expected: try "
-        f"dataset.sensor.mount.rotation={written(square if is_square else angles.round(1))} "
-        f"dataset.sensor.mount.translation={written(shift.round(2))}",
-    )
+    return {"rotation": square if is_square else angles.round(1), "translation": shift.round(2)}
+
+
+def _of_mount(scan: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding]:
+    if mount := fitting_mount(scan, expected, sensor):
+        tilt, rise = _tilt_and_rise(scan, expected)
+        keys = " ".join(f"dataset.sensor.mount.{key}={written(mount[key])}" for key in mount)
+        yield Finding(
+            "mount",
+            f"the ground is tilted by {tilt:.0f} degrees and lies {abs(rise):.1f} m "
+            f"{'higher' if rise > 0 else 'lower'} than expected: try {keys}",
+        )
 
 
 def _of_values(scan: Profile, expected: Profile, sensor: Sensor) -> Iterator[Finding]:
@@ -162,8 +203,8 @@ def _of_values(scan: Profile, expected: Profile, sensor: Sensor) -> Iterator[Fin
         yield Finding(
             "intensity", f"the mean intensity is {mean:.3g}, not about {usual:.3g}: {advice}"
         )
-    for name in file_fields(sensor):
-        mean, usual, std = scan[f"field {name}"], expected[f"field {name}"], sensor.stds[name]
+    for name in _fields(scan):
+        mean, usual, std = scan[FIELD + name], expected[FIELD + name], sensor.stds[name]
         # A ratio says nothing about a field whose mean is near 0.
         if abs(mean - usual) > 3 * std or (
             usual > std / 2 and _differs(mean, usual, MAX_SCALE_RATIO)

@@ -1,4 +1,4 @@
-"""The ground plane under a scan."""
+"""The ground plane under a scan. examples/robot has a copy of this file."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

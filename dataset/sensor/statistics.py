@@ -14,13 +14,14 @@ from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.config.load import Config
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.beam_rows import SAMPLE_POINTS, elevations, sample_of
-from rangeseg.dataset.image.cloud import Cloud, without_wild
+from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.image.features import file_fields
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.sensor.beams import median_elevations
+from rangeseg.dataset.sensor.drift import Profile, profile_of_points, without_wild
 
 # Enough for means and stds that a network cannot tell from those of all scans.
 SAMPLE_SCANS = 200
@@ -28,6 +29,12 @@ BEAM_SCANS = 16
 CONTENT_SCANS = 2000  # the classes' shares are measured on so many
 # Further from 0 than this many stds, the 32 bits of a value leave it few distinct levels.
 MAX_MEAN_IN_STDS = 1e4
+
+
+def profile_of(cloud: Cloud, sensor: Sensor, earlier: Profile | None = None) -> Profile:
+    """Return the figures by which `drift` compares a scan with others."""
+    points, valid = cloud.points.numpy(), cloud.valid.numpy()
+    return profile_of_points(points, valid, file_fields(sensor), sensor, earlier)
 
 
 def feature_values(cloud: Cloud, sensor: Sensor) -> list[np.ndarray]:

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from rangeseg.common.errors import UserError
 from rangeseg.common.streams import spread
 from rangeseg.config.sensor import Mount, Sensor
 from rangeseg.dataset.formats.records import GRID_FIELDS
 from rangeseg.dataset.image.beam_rows import rows_by_elevation, runs_of
-from rangeseg.dataset.image.cloud import rotation, to_cloud
+from rangeseg.dataset.image.cloud import beside_body, rotation, to_cloud
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
 from rangeseg.dataset.sensor import beams as beam_finding
 from rangeseg.dataset.sensor import image_size as sizing
+from rangeseg.dataset.sensor.body import find_body, on_body
 from rangeseg.dataset.sensor.frame import AT_ORIGIN, SensorPose, frame_of_beams, frame_of_rings
 from rangeseg.dataset.sensor.ground import MAX_TILT, MIN_DEPTH, Ground, fit_ground, written
 from rangeseg.dataset.sensor.image_size import Image, Rays, Rows
@@ -74,6 +76,11 @@ def survey(scans: dict[str, Scan], given: Sensor) -> Survey:
         samples = _in_sensor_frame(samples, result)
     for sample in samples:
         refuse_map_frame(sample.xyz, sample.source)
+
+    if given.body is None and (body := find_body([sample.xyz for sample in samples])):
+        result.keys["body"] = body
+        result.findings.append(on_body(body))
+        samples = [s.where(beside_body(torch.from_numpy(s.xyz), body).numpy()) for s in samples]
 
     image, rays = _best_image(samples, given, result)
     result.keys |= {**image.rows.keys, "fov_left": rays.left, "fov_right": rays.right}

@@ -5,15 +5,12 @@ SCAN is a .bin file, or a binary .pcd file such as `rangeseg extract` writes.
 
 from __future__ import annotations
 
-import json
-import os
 import sys
 
 import numpy as np
-from model_input import model_input
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-import onnxruntime
+from rangeseg_ros.model import open_model
+from rangeseg_ros.model_input import calibrated, model_input
 
 
 def read_bin(path: str, sensor: dict) -> dict[str, np.ndarray]:
@@ -46,13 +43,12 @@ def read_pcd(path: str) -> dict[str, np.ndarray]:
 
 
 model, scan, output = sys.argv[1:]
-session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-about = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
 try:
+    session, about = open_model(model)
     if not scan.lower().endswith((".bin", ".pcd")):
         raise ValueError("only .bin and .pcd files are read")
     fields = read_pcd(scan) if scan.lower().endswith(".pcd") else read_bin(scan, about["sensor"])
-    points = model_input(fields, about)
+    points = model_input(fields, about, calibrated(fields, about["sensor"]))
 except (KeyError, ValueError) as error:
     print(f"error: {scan} cannot be labelled: {error}", file=sys.stderr)  # noqa: T201
     sys.exit(2)

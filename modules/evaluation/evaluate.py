@@ -18,6 +18,7 @@ from rangeseg.config.data import SPLITS, Split
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.schema import choose
 from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.formats.labels import read_instances
 from rangeseg.dataset.identity import copies_among, scan_key
 from rangeseg.dataset.layouts import find_scans, layout_of
 from rangeseg.dataset.poses.locating import open_drive
@@ -170,7 +171,8 @@ def _of_folder(folder: Path, query: Query) -> Evaluation:
     def read(ref: ScanRef) -> LabelledScan:
         scan, cloud = reader.scan_and_cloud(ref)
         classes = layout.decode(folder / ref.prediction, len(scan), reader.classes)
-        return LabelledScan(ref, scan, cloud, classes.astype(int))
+        instances = read_instances(folder / ref.prediction, len(scan))
+        return LabelledScan(ref, scan, cloud, classes.astype(int), instances=instances)
 
     settings = record.settings if record else {}
     predictor = Predictor(partial(read_ahead, read), config, str(folder), settings=settings)

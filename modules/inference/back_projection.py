@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rangeseg.common.device import constant
-from rangeseg.common.exportable import exporting, least, look_up
+from rangeseg.common.exportable import exporting, has_fixed_shapes, least, look_up
 from rangeseg.config.arch import Knn, Post
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.features import FAR
@@ -73,6 +73,9 @@ def _by_point(
     `answer(pixel, distance, xyz)` takes some points of any scans, with their pixels counted through
     the whole batch. A GPU asks it about all points.
     """
+    if has_fixed_shapes():
+        pixel = image.pixel.clamp(max=image.occupied.numel() - 1)
+        return answer(pixel, image.distance, image.points).where(image.placed, by_pixel)
     if exporting():  # a graph takes any number of points, so has no loop
         index = unsure().nonzero().flatten()
         # One more point, since an empty tensor would crash the TopK of onnxruntime 1.23.

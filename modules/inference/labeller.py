@@ -13,7 +13,8 @@ from rangeseg.dataset.image.cloud import Cloud
 from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import Scan, ScanRef
-from rangeseg.dataset.sensor.drift import Finding, Profile, drift, profile_of
+from rangeseg.dataset.sensor.drift import Finding, Profile, drift
+from rangeseg.dataset.sensor.statistics import profile_of
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.pipeline import Extras, Outputs
 from rangeseg.modules.inference.predictor import Failures, LabelledScan, Predictor, read_ahead
@@ -107,6 +108,11 @@ class Labeller(ABC):
                 return []
             self._warned.update(finding.kind for finding in findings)
         return [finding.text for finding in findings]
+
+    @property
+    def misses_beams(self) -> bool:
+        """Whether the latest scan has clearly more points above or below the image than usual."""
+        return self._latest.get("outside", 0) > self.model.profile.get("outside", 0) + 0.02
 
     def settings(self) -> dict[str, Any]:
         """Return the settings on which a score depends, apart from the weights."""

@@ -30,6 +30,7 @@ class LabelledScan(NamedTuple):
     confidence: np.ndarray | None = None  # (N,), and 0 for a slot that has got no label
     probabilities: np.ndarray | None = None  # (N, C), and all 0 for such a slot
     checked: np.ndarray | None = None  # (N,): the ids that a person has given, and else -1
+    instances: np.ndarray | None = None  # (N,): each point's object, if a file has given that
 
     def ids(self, classes: ClassMap) -> np.ndarray:
         """Return the ids (N,) to write. Those that a person has given stay exactly as they are."""

@@ -137,7 +137,15 @@ def _numbered(
 
     Return the table (size,) of each place's row, and the place (M,) of each row. M is the `limit`.
     """
-    taken = parents.new_zeros(size).scatter_(0, places, parents)
+    if exporting():  # ONNX allows an index twice only with a reduction
+        taken = parents.new_zeros(size).scatter_reduce(0, places, parents, "amax")
+    else:
+        taken = parents.new_zeros(size).scatter_(0, places, parents)
+    if limit is not None and exporting():  # which has no operator for a search
+        counts = taken.sign().cumsum(0, dtype=torch.int32)
+        table = counts * (taken.sign() * (counts < limit))
+        own = torch.arange(size) * table.sign()
+        return table, own.new_zeros(limit).scatter_reduce(0, table.long(), own, "amax")
     if limit is not None:
         rows = counting(limit, dtype=torch.int32, device=places.device)
         # A row's place is where the count reaches it. For padding, that is one beyond the table.
@@ -174,10 +182,7 @@ def _of_pixels(neighbours: Tensor, voxels: Tensor, slot: Tensor) -> Level:
     places = slot.add(voxels, alpha=SLOTS)
     rows = counting(1, len(places) + 1, device=places.device) * voxels.sign()
     children = places.new_zeros(neighbours.shape[0] * SLOTS)
-    if exporting():  # the same in a runtime that writes in order, and it suits an older opset
-        children = children.scatter(0, places, rows)
-    else:
-        children.scatter_reduce_(0, places, rows, "amax")
+    children.scatter_reduce_(0, places, rows, "amax")
     slots = places[:0]
     if torch.is_grad_enabled():  # nothing but the gradient reads them
         # Row 0 gets any empty slot, and its gradient is thrown away.

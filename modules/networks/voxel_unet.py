@@ -38,6 +38,8 @@ AVERAGED = ("intensity", "roughness")
 USUAL_ROOM = (0.002, 0.015, 0.05, 0.12, 0.26, 0.46)
 # How many standard deviations its room lies above the mean need. The planes and lines cost little.
 SPARE_DEVIATIONS = (4, 4, 2.2, 2.2, 2.2, 2.2)
+# A graph of fixed shapes has this many times the room that its sample or a usual street needs.
+STATIC_SPARE = 3
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -176,3 +178,10 @@ class VoxelUNet(GroupedNetwork):
         logs = torch.tensor(shares).log()
         room = (logs.mean(0) + torch.tensor(SPARE_DEVIATIONS) * logs.std(0)).exp()
         self.room = tuple(room.clamp(max=1).tolist())
+
+    def fix_shapes(self, images: Tensor) -> None:
+        """Give a graph room for far more voxels than a street or these `images` have."""
+        groups = ColumnGroups(images, self.stride)
+        _, sizes = self._octree(groups.nearest(), occupied := groups.any_occupied(), None)
+        needs = map(max, (size / occupied.numel() for size in sizes), USUAL_ROOM)
+        self.room = tuple(min(STATIC_SPARE * need, 1) for need in needs)

@@ -13,6 +13,7 @@ from onnx import ModelProto
 from rangeseg.common import files
 from rangeseg.common.device import choose_compute
 from rangeseg.common.errors import RunError, UserError, require
+from rangeseg.common.exportable import fixed_shapes
 from rangeseg.common.outputs import check_outputs, reserve
 from rangeseg.common.text import report, say, warn
 from rangeseg.config.load import Config
@@ -22,6 +23,7 @@ from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.onnx.exported_model import (
+    NEEDS_32_BITS,
     data_note,
     data_path,
     graph_columns,
@@ -46,6 +48,7 @@ def export(
     output: Path,
     *,
     points: bool,
+    static: bool,
     sample: Path | None,
     int8: Int8Options | None,
     root: Path | None,
@@ -59,28 +62,32 @@ def export(
     import_onnxruntime()
     require("onnxscript", "onnx")
     saved = open_checkpoint(model)
-    if saved.is_for_any_sensor:
-        if sample is None:
-            raise UserError("an exported file has one sensor. Name a scan of it with --sample.")
-        saved = adapted(saved, loose_scans([sample]), overrides, report)
+    own_sample = sample if saved.is_for_any_sensor else None
+    if own_sample:
+        saved = adapted(saved, loose_scans([own_sample]), overrides, report)
+    elif saved.is_for_any_sensor:
+        raise UserError("an exported file has one sensor. Name a scan of it with --sample.")
     config = saved.configured(
         [*overrides, "train.precision=fp32", "train.cpu_speedups=false"], root
     )
     if points and np.abs(config.sensor.mount.translation).max() > MAX_MOUNT_SHIFT:
         warn("the file takes 32-bit points, which lose their detail in these map coordinates")
     sample_points = _sample_points(config, sample)
-    job = Int8Job(int8, config) if int8 else None
+    job = Int8Job(int8, config, own_sample) if int8 else None
 
     labeller = TorchLabeller(saved, config, choose_compute("fp32", "cpu"), network, warn)
     spell_out_norms(labeller.pipeline.network)
     form: Form = PointForm(labeller) if points else ImageForm(labeller)
+    if static:
+        form.fix_shapes(sample_points)
     example = form.input_of(sample_points)
     with torch.no_grad():
         outputs = [tensor.numpy() for tensor in form(torch.from_numpy(example))]
     graph = None
-    with suppress(Exception), tracing_once():  # whatever fails here, the long way mends or names
-        graph = _checked_graph(form, example, outputs)
-    graph = graph or _checked_graph(form, example, outputs)
+    with fixed_shapes(static):
+        with suppress(Exception), tracing_once():  # what fails here, the long way mends or names
+            graph = _checked_graph(form, example, outputs)
+        graph = graph or _checked_graph(form, example, outputs)
     metadata = metadata_of(saved, config, form.name)
     onnx.helper.set_model_props(graph, {key: json.dumps(metadata[key]) for key in metadata})
     if job:
@@ -101,6 +108,7 @@ def export(
             np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
     files.write(data_path(output), data_note(content, config))
     say(f"wrote {output}, {sample_path(output)} and {data_path(output)}")
+    say(f"its runtime must compute in {NEEDS_32_BITS}")
     if points:
         say(f"its input has the columns {', '.join(graph_columns(config.sensor))}")
 

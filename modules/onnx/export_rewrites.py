@@ -21,7 +21,7 @@ def use_gather_elements(model: ModelProto) -> None:
             node.op_type = "GatherElements"  # the same here, and ten times as fast in onnxruntime
 
 
-def keep_from_tensorrt_8(model: ModelProto) -> None:
+def keep_from_tensorrt_8(model: ModelProto, output_type: type) -> None:
     """Pass the first output through an operator that TensorRT 8 lacks, so that it refuses the file.
 
     It would load the scatters, ignore that they take a minimum, and give wrong labels.
@@ -31,12 +31,12 @@ def keep_from_tensorrt_8(model: ModelProto) -> None:
     for node in graph.nodes:
         for names in (node.input, node.output):
             names[:] = [before if name == output else name for name in names]
-    like = graph.constant(f"{output} type", np.zeros(1, np.int32))
+    like = graph.constant(f"{output} type", np.zeros(1, output_type))
     model.graph.node.append(graph.node("CastLike", [before, like], output))
 
 
 def at_opset_17(model: ModelProto) -> ModelProto:
-    """Return `model` in opset 17, the newest of TensorRT 8, or unchanged if it needs 18."""
+    """Return `model` in opset 17, the newest of TensorRT 8, unless it needs 18."""
     older = deepcopy(model)
     graph = Graph(older)
     for node in graph.nodes:
@@ -49,6 +49,7 @@ def at_opset_17(model: ModelProto) -> ModelProto:
         onnx.checker.check_model(older)
     except (ValueError, onnx.checker.ValidationError):
         warn("this network has an operator that needs opset 18, and so TensorRT 10")
+        keep_from_tensorrt_8(model, np.float32)
         return model
     return older
 

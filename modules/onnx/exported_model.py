@@ -34,6 +34,10 @@ from rangeseg.modules.onnx.runtimes import Session, StagedGraph, choose_runtime
 # The column after x, y, z and the intensity, if rows do not follow from the angle.
 RING_COLUMN = 4
 IMAGE_ROW = "image row"
+NEEDS_32_BITS = (
+    "32-bit floats, since 16 bits move points into other pixels and voxels. In OpenVINO set "
+    "INFERENCE_PRECISION_HINT to f32, and in TensorRT leave fp16 off"
+)
 # Exported files get shared, so these keys of the data file are cleared in them.
 PRIVATE: dict[str, Any] = {
     "name": "data",
@@ -103,6 +107,9 @@ def metadata_of(model: SavedModel, config: Config, form: str) -> dict[str, Any]:
         "class_ids": classes.ids[:-1].tolist(),
         "class_colors_rgb": classes.colours[:-1].tolist(),
         "ignored_classes": np.flatnonzero(classes.ignored).tolist(),
+        "ground_classes": np.flatnonzero(classes.is_ground).tolist(),
+        "object_sizes": [classes.sizes.get(index) for index in range(classes.count)],
+        "needs": NEEDS_32_BITS,
         "rangeseg": {
             "format": FORMAT,
             "config": plain,

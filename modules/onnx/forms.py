@@ -17,6 +17,7 @@ from rangeseg.dataset.image.rows import ring_order, ring_table
 from rangeseg.dataset.scan import MAX_POINTS, Scan
 from rangeseg.dataset.simulate.streets import street_scan
 from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.obstacles import obstacles
 from rangeseg.modules.inference.pipeline import PointPipeline
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.onnx.export_rewrites import at_opset_17, keep_from_tensorrt_8
@@ -115,6 +116,16 @@ class Form(nn.Module, ABC):
         fields = [columns[names.index(name)] for name in file_fields(sensor)]
         return calibrate(torch.stack([*columns[:4], *fields]), sensor, rows)
 
+    def images_of(self, points: np.ndarray) -> Tensor:
+        """Return the network's input (K, channels, H, W) for points (N, columns)."""
+        features = project(self.cloud(torch.from_numpy(points)), self.sensor).features
+        return split_columns(features, self.source.pipeline.post.interleave).contiguous()
+
+    def fix_shapes(self, points: np.ndarray) -> None:
+        """Let a network whose shapes follow the scan fix them, by these points (N, columns)."""
+        if fix := getattr(self.source.pipeline.network, "fix_shapes", None):
+            fix(self.images_of(points))
+
     def input_of(self, points: np.ndarray) -> np.ndarray:
         """Return the graph's input for the points (N, columns) that `graph_input` gives."""
         return points
@@ -135,7 +146,7 @@ class Form(nn.Module, ABC):
 class PointForm(Form):
     """The whole pipeline, from the sensor's points to their labels."""
 
-    name, outputs = "points", ("labels", "pixels", "confidence")
+    name, outputs = "points", ("labels", "pixels", "confidence", "obstacle")
     ids: Tensor
 
     def __init__(self, labeller: TorchLabeller) -> None:
@@ -144,20 +155,22 @@ class PointForm(Form):
         self.register_buffer("ids", torch.from_numpy(labeller.classes.ids.astype(np.int32)))
 
     def forward(self, points: Tensor) -> list[Tensor]:
-        """Return the ids, pixels and confidences, each (N,), of points (N, columns)."""
-        image = project(self.cloud(points), self.sensor)
+        """Return the ids, pixels, confidences and obstacles, each (N,), of points (N, columns)."""
+        image = project(cloud := self.cloud(points), self.sensor)
         outputs = self.pipeline.label(image, ["confidence"])
-        return [self.ids.index_select(0, outputs["classes"]), image.pixel, outputs["confidence"]]
+        ids = self.ids.index_select(0, outputs["classes"])
+        is_obstacle = obstacles(cloud, outputs["classes"], self.source.classes, self.sensor)
+        return [ids, image.pixel, outputs["confidence"], is_obstacle]
 
     def traced(self, example: np.ndarray) -> ModelProto:
         any_count = {0: torch.export.Dim("N", max=MAX_POINTS)}  # torch 2.6 needs a bound
         model = trace(self, example, self.name, self.outputs, any_count)
-        keep_from_tensorrt_8(model)
+        keep_from_tensorrt_8(model, np.int32)
         return model
 
     def agreement(self, actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
         pairs = zip(actual, expected, strict=True)
-        return min(float(np.mean(abs(a - b) <= SAME_CONFIDENCE)) for a, b in pairs)
+        return min(float(np.mean(abs(1.0 * a - b) <= SAME_CONFIDENCE)) for a, b in pairs)
 
     def labeller(self, graph: ModelProto, runtime: type[Session]) -> Labeller:
         exported = read_exported(self.source.model.path, graph.SerializeToString())
@@ -178,8 +191,7 @@ class ImageForm(Form):
         return self.network(image).heads[:1]
 
     def input_of(self, points: np.ndarray) -> np.ndarray:
-        features = project(self.cloud(torch.from_numpy(points)), self.sensor).features
-        return split_columns(features, self.source.pipeline.post.interleave).contiguous().numpy()
+        return self.images_of(points).numpy()
 
     def traced(self, example: np.ndarray) -> ModelProto:
         return at_opset_17(trace(self, example, self.name, self.outputs, {}))

@@ -5,6 +5,7 @@ import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,10 +43,15 @@ class Int8Options:
 class Int8Job:
     """One quantisation. It finds its scans when it is made, so that a mistake shows early."""
 
-    def __init__(self, wanted: Int8Options, config: Config) -> None:
+    def __init__(self, wanted: Int8Options, config: Config, sample: Path | None) -> None:
+        """A model that has no scans of its own gets a `sample`, and is held to its own labels."""
         self.max_loss, self.runtime = wanted.max_loss, choose_runtime(wanted.runtime)
         self.reader = reader = Reader(config)
         scans = loose_scans(wanted.calibrate, wanted.topic) if wanted.calibrate else None
+        self.valid: list[ScanRef] = []
+        if sample:
+            self.calibration = spread(scans or loose_scans([sample]), CALIBRATION_SCANS)
+            return
         try:
             self.calibration = spread(scans or find_scans(config.data, "train"), CALIBRATION_SCANS)
             valid = labelled_scans(reader, "valid" if config.data.split.valid else "train")
@@ -60,16 +66,18 @@ class Int8Job:
         all_layers = inner_convolutions(graph)
         if not all_layers:
             raise UserError("this network has no convolution between its first and its last one.")
-        say(
-            f"calibrated on {counted(len(inputs), 'scan')}; scoring with {self.runtime.name} on "
-            f"{counted(len(self.valid), 'validation scan')}"
+        scored = (
+            counted(len(self.valid), "validation scan") if self.valid else "their labels in fp32"
         )
-        before = self._score(graph, form, "fp32")
+        calibrated = counted(len(inputs), "scan")
+        say(f"calibrated on {calibrated}; scoring with {self.runtime.name} on {scored}")
+        score = self._score if self.valid else partial(_agreement, graph, inputs)
+        before = score(graph, form, "fp32")
         losses = []
         for layers in _choices(graph, form, inputs[len(inputs) // 2]):
             candidate = quantise(graph, layers, inputs)
             title = f"int8 in {len(layers)} of {counted(len(all_layers), 'layer')}"
-            losses.append(100 * (before - self._score(candidate, form, title)))
+            losses.append(100 * (before - score(candidate, form, title)))
             if losses[-1] <= self.max_loss:
                 return candidate
         raise RunError(
@@ -92,6 +100,16 @@ class Int8Job:
             )
         say(f"{title}: mIoU {total.miou:.4f}, of the classes present {total.miou_present:.4f}")
         return total.miou_present
+
+
+def _agreement(
+    exact: ModelProto, inputs: list[np.ndarray], graph: ModelProto, form: Form, title: str
+) -> float:
+    """Return the share of the `exact` graph's labels for `inputs` that another `graph` gives."""
+    one, other = (Onnxruntime(each.SerializeToString()) for each in (exact, graph))
+    share = float(np.mean([form.agreement(one(x)[:1], other(x)[:1]) for x in inputs]))
+    say(f"{title}: {share:.2%} of the labels are the same")
+    return share
 
 
 def inner_convolutions(model: ModelProto) -> list[str]:

@@ -18,7 +18,8 @@ from rangeseg.dataset.layouts.bag import BagScan
 from rangeseg.dataset.layouts.times import FRAME_PERIOD, moments_of, name_of
 from rangeseg.dataset.provenance import Marker
 from rangeseg.dataset.reader import Reader
-from rangeseg.dataset.scan import CHECKED, PROPOSED, ScanRef
+from rangeseg.dataset.scan import CHECKED, PROPOSED, Fields, ScanRef
+from rangeseg.modules.inference.planning import planning_fields
 from rangeseg.modules.inference.predictor import LabelledScan, Predictor
 from rangeseg.modules.predict.editor_clouds import fields_to_keep, height_of
 
@@ -29,7 +30,7 @@ Message = tuple[np.ndarray, Header]
 
 
 def message_maker(
-    refs: Sequence[ScanRef], predictor: Predictor
+    refs: Sequence[ScanRef], predictor: Predictor, instances: bool
 ) -> Callable[[LabelledScan], Message]:
     """Return the function that turns one of `refs`, once it is labelled, into its message."""
     reader = Reader(predictor.config)
@@ -44,7 +45,8 @@ def message_maker(
         if result.checked is None or result.checked.min(initial=0) < 0:
             marker.mark(result.ref, result.scan, result.ids(reader.classes))
         points, header = _as_recorded(result, reader.sensor, times[result.ref])
-        return _with_labels(points, result, reader.classes), header
+        further = planning_fields(result, reader, instances)
+        return _with_labels(points, result, reader.classes, further), header
 
     return message
 
@@ -83,7 +85,9 @@ def _as_recorded(result: LabelledScan, sensor: Sensor, time: int) -> Message:
     return as_points(fields, height_of(scan)), Header(time, FRAME_ID, time)
 
 
-def _with_labels(points: np.ndarray, result: LabelledScan, classes: ClassMap) -> np.ndarray:
+def _with_labels(
+    points: np.ndarray, result: LabelledScan, classes: ClassMap, further: Fields
+) -> np.ndarray:
     """Add the labels with their confidence, colour and trace. A field in the way is renamed."""
     colours = (classes.colours @ np.array([65536, 256, 1])).astype("<u4")
     added = {
@@ -91,6 +95,7 @@ def _with_labels(points: np.ndarray, result: LabelledScan, classes: ClassMap) ->
         "confidence": np.asarray(result.confidence, "<f4"),
         # RViz and PCL expect a colour's three bytes in a field that is declared as a float.
         "rgb": colours[result.classes].view("<f4"),
+        **further,
         PROPOSED: result.ids(classes),
         **({} if result.checked is None else {CHECKED: result.checked >= 0}),
     }

@@ -54,6 +54,8 @@ def predict(
         config = config.with_data(topic=topic or config.data.topic)
         everything, layout = find_scans(config.data, split), layout_of(config.data, split)
     refs = everything[::every]
+    if destination.instances and layout is LAYOUTS["nuscenes"] and not destination.has_clouds:
+        raise UserError("nuScenes' label files have no room for --instances. Add --format pcd.")
     saved = options.ranks.on_main(
         lambda: [adapted(m, refs, options.overrides, report) for m in saved]
     )

@@ -28,6 +28,7 @@ class Destination:
     overwrite: bool = False
     submission: Path | None = None  # the zip file for a benchmark's server
     method: MethodDescription = UNNAMED_METHOD  # what the submission says of it
+    instances: bool = False  # whether each point also gets the number of its object
 
     @property
     def is_bag(self) -> bool:

@@ -20,6 +20,7 @@ from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import CHECKED, ScanRef
+from rangeseg.modules.inference.planning import instances_of, planning_fields
 from rangeseg.modules.inference.predictor import LabelledScan, Predictor
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.editor_clouds import for_editing
@@ -66,6 +67,7 @@ class PredictionFolder:
         The earlier predictions of the `labelled` scans are removed, unless they have been changed.
         """
         settings = self.predictor.settings | {"format": self.destination.file_format}
+        settings |= {"instances": True} if self.destination.instances else {}
         overwrite = self.destination.overwrite
         record = Record(self.predictor.weights, self.predictor.config.plain(), settings, split)
         before = Record.read(self.folder) or record
@@ -190,6 +192,9 @@ class PredictionFolder:
     def _content(self, kind: str, result: LabelledScan) -> bytes:
         """Return the bytes of a scan's label file, of one of its `EXTRAS`, or of its cloud."""
         classes = self.reader.classes
+        if kind == LABEL_FILES and self.destination.instances:
+            numbers = instances_of(result, classes, self.reader.sensor)
+            return (result.ids(classes) | numbers.astype("<u4") << 16).tobytes()
         if kind == LABEL_FILES and result.checked is None:
             return self.layout.encode(result.classes, classes)
         if kind == LABEL_FILES:
@@ -198,6 +203,7 @@ class PredictionFolder:
             np.save(buffer := io.BytesIO(), getattr(result, kind))
             return buffer.getvalue()
         fields = {"confidence": result.confidence}
+        fields |= planning_fields(result, self.reader, self.destination.instances)
         if result.checked is not None:
             fields[CHECKED] = (result.checked >= 0).astype(np.uint8)
         if kind == "ply":

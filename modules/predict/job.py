@@ -91,7 +91,11 @@ class Job:
         """Label all scans into one bag, which rank 0 writes."""
 
         def messages() -> Iterator[Message]:
-            yield from self._label(self.refs, "labelling", message_maker(self.refs, self.predictor))
+            yield from self._label(
+                self.refs,
+                "labelling",
+                message_maker(self.refs, self.predictor, self.destination.instances),
+            )
             if len(self.failures) == len(self.refs):  # an empty bag is not kept
                 self._refuse_failed()
 

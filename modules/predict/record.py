@@ -119,5 +119,6 @@ class Record:
             "--fuse, the poses, the drive or its labelled frames": self.settings.get("drive"),
             "the models' sensors or post-processing": self.settings.get("members"),
             "--format": self.file_format,
+            "--instances": self.settings.get("instances"),
             **restore_config(self.config, RECORD).flat(Affects.READING),
         }

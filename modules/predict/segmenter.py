@@ -1,6 +1,7 @@
 """`Segmenter`: a trained model as a function from points to labels."""
 
 import operator
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ from rangeseg.dataset.scan import Fields
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.labeller import Labeller
+from rangeseg.modules.inference.pipeline import Extras
+from rangeseg.modules.inference.planning import Object, objects_of, obstacles_of
+from rangeseg.modules.inference.predictor import LabelledScan
 from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
 from rangeseg.modules.user_code import Given
 
@@ -33,7 +37,7 @@ OTHER_SIZE = 1.5
 
 
 def _warn(text: str) -> None:
-    warnings.warn(text, stacklevel=4)  # at the line that called the segmenter
+    warnings.warn(text, stacklevel=5)  # at the line that called the segmenter
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +64,7 @@ class Segmenter:
         self._told_order = False
         self._labeller = self._as_trained = self._loaded(models)
         self._size = 0  # of the input for which the labeller was chosen
+        self._lock = threading.Lock()
 
     @classmethod
     def load(
@@ -84,7 +89,9 @@ class Segmenter:
     def _labeller_for(self, given: _Input) -> Labeller:
         """Return the labeller that suits the input's sensor, which is measured on first sight."""
         labeller, size = self._labeller, given.points.size
-        if not self._size / OTHER_SIZE < size < self._size * OTHER_SIZE:
+        # Beams that met nothing in the measured scan may have begun to return.
+        is_outgrown = labeller is not self._as_trained and labeller.misses_beams
+        if is_outgrown or not self._size / OTHER_SIZE < size < self._size * OTHER_SIZE:
             notes: list[str] = []
             models = [
                 adapted(m, [given], self._options.overrides, notes.append) for m in self._models
@@ -125,14 +132,29 @@ class Segmenter:
         With `confidence` (N,) or `probabilities` (N, C), return a tuple in that order.
         """
         extras = list(compress(("confidence", "probabilities"), (confidence, probabilities)))
+        result, labeller = self._labelled(points, extras)
+        ids = labeller.classes.ids[result.classes]
+        return (ids, *(getattr(result, name) for name in extras)) if extras else ids
+
+    def obstacles(self, points: Points) -> np.ndarray:
+        """Return a mask (N,) of the returns among points (N, columns) that are no free ground."""
+        result, labeller = self._labelled(points, [])
+        return obstacles_of(result, labeller.classes, labeller.config.sensor)
+
+    def objects(self, points: Points) -> list[Object]:
+        """Return the people, vehicles and unknown obstacles among points (N, columns)."""
+        result, labeller = self._labelled(points, ["confidence"])
+        return objects_of(result, labeller.classes, labeller.config.sensor)
+
+    def _labelled(self, points: Points, extras: Extras) -> tuple[LabelledScan, Labeller]:
         # The checks of a scan run on the host, wherever a tensor lies.
         points = points.numpy(force=True) if isinstance(points, Tensor) else np.asarray(points)
         given = _Input("the input", "", Path("the input"), None, points, self._columns)
-        labeller = self._labeller_for(given)
+        with self._lock:
+            labeller = self._labeller_for(given)
         scan = given.read(sensor := labeller.config.sensor)
         (result,) = labeller.label([(given, scan, to_cloud(scan, sensor, given.source))], extras)
-        ids = labeller.classes.ids[result.classes]
-        return (ids, *(getattr(result, name) for name in extras)) if extras else ids
+        return result, labeller
 
     def _columns(self, points: np.ndarray, sensor: Sensor) -> list[str]:
         """Name the array's columns: x, y, z, intensity and so on, or as in the training files."""
@@ -155,6 +177,6 @@ class Segmenter:
             warnings.warn(
                 f"the input is read as {', '.join(order)}, but the training files held "
                 f"{', '.join(files)}. For that order, override dataset.sensor.columns.",
-                stacklevel=3,
+                stacklevel=6,
             )
         return order

@@ -21,6 +21,7 @@ from rangeseg.dataset.truth import ON_BACKGROUND
 from rangeseg.modules.inference.predictor import Predictor
 from rangeseg.modules.scores.class_matching import LeftOut
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
+from rangeseg.modules.scores.panoptic import Panoptic, have_instances, matches
 
 # Neighbouring frames show the same things, so blocks of them are left out, and not single scans.
 MAX_BLOCKS = 10
@@ -83,6 +84,7 @@ class Evaluation:
     left_out: LeftOut
     returns: int
     predictor: Predictor  # by which a report labels the worst scans again
+    panoptic: Panoptic | None  # if the labels number their objects
 
     @property
     def total(self) -> ConfusionMatrix:
@@ -128,6 +130,7 @@ class Evaluation:
             **{key: list(ends) if ends else None for key, ends in self.intervals().items()},
             "few_points": list(compress(self.total.names, self.total.few_points)),
             "unlabelled": self.unlabelled,
+            "panoptic": self.panoptic and self.panoptic.summary(),
             "left_out": asdict(self.left_out),
             **asdict(self.facts),
             "by_distance": {band: figures(scores) for band, scores in self.by_distance.items()},
@@ -160,7 +163,8 @@ class Evaluation:
             if scores.support.any()
         ]
         bands = table(("distance", "mIoU", "mIoU of present", "accuracy", "points"), rows)
-        return "\n".join([str(self.total), "", bands, "", *self.notes(), self.headline()])
+        objects = [str(self.panoptic), ""] if self.panoptic else []
+        return "\n".join([str(self.total), "", bands, "", *objects, *self.notes(), self.headline()])
 
 
 def score(
@@ -178,18 +182,22 @@ def score(
     totals = [ConfusionMatrix.empty(classes) for _ in BANDS]
     blocks = [ConfusionMatrix.empty(classes) for _ in range(MAX_BLOCKS)]
     worst: list[tuple[float, int]] = []
+    has_objects, all_objects = have_instances(refs, predictor.config), np.zeros((classes.count, 4))
 
-    def by_band(share: Sequence[ScanRef]) -> Iterator[tuple[list[ConfusionMatrix], int]]:
+    def by_band(
+        share: Sequence[ScanRef],
+    ) -> Iterator[tuple[list[ConfusionMatrix], int, np.ndarray]]:
         for result in predictor.label(share, None):
             cloud, predicted = result.cloud, torch.from_numpy(result.classes)
             band = torch.bucketize(norm(cloud.points), torch.tensor(EDGES), right=True)
             masks = (band == i for i in range(len(BANDS)))
             bands = [ConfusionMatrix.of(predicted[m], cloud.truth[m], classes) for m in masks]
-            yield bands, int(np.asarray(cloud.returned).sum())
+            objects = matches(result, classes, predictor.config.sensor) if has_objects else 0
+            yield bands, int(np.asarray(cloud.returned).sum()), np.asarray(objects)
 
     results, all_returns = progress(ranks.share_out(by_band, refs), len(refs), "scoring"), 0
-    for index, (bands, returns) in enumerate(results):
-        all_returns += returns
+    for index, (bands, returns, objects) in enumerate(results):
+        all_returns, all_objects = all_returns + returns, all_objects + objects
         totals = [total + band for total, band in zip(totals, bands, strict=True)]
         whole = sum(bands[1:], bands[0])
         blocks[block_of(index, len(refs))] += whole
@@ -197,4 +205,7 @@ def score(
         worst = heapq.nlargest(WORST, [*worst, (float(wrong), index)])
     by_distance = dict(zip(BANDS, totals, strict=True))
     worst_refs = [(share, refs[i]) for share, i in worst]
-    return Evaluation(by_distance, worst_refs, facts, blocks, left_out, all_returns, predictor)
+    panoptic = Panoptic(all_objects, classes) if has_objects else None
+    return Evaluation(
+        by_distance, worst_refs, facts, blocks, left_out, all_returns, predictor, panoptic
+    )

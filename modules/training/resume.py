@@ -57,6 +57,12 @@ def _with_measurements(config: Config, stored: Config) -> Config:
         config = config.with_data(content=stored.data.content)
     if config.sensor.rows_are_given and not config.sensor.knows_beams:
         config = config.changed({"dataset.sensor.beams": stored.sensor.beams})
+    if config.sensor.body is None:
+        config = config.changed({"dataset.sensor.body": stored.sensor.body})
+    ground = {entry.name: entry.ground for entry in stored.data.classes}
+    config = config.with_data(
+        classes=[c.found_ground(ground.get(c.name)) for c in config.data.classes]
+    )
     sensor = config.sensor
     if sensor.unmeasured and sensor.features == stored.sensor.features:
         given = len(sensor.img_means)

@@ -29,8 +29,10 @@ from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import check_accumulation, check_last_batch
 from rangeseg.dataset.sampling.samples import sampling_chances
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.dataset.sensor.drift import drift, profile_of, typical
+from rangeseg.dataset.sensor.drift import drift, typical
+from rangeseg.dataset.sensor.drivable import with_ground_and_body
 from rangeseg.dataset.sensor.statistics import (
+    profile_of,
     with_class_shares,
     with_measured_beams,
     with_measured_features,
@@ -206,9 +208,10 @@ def _with_scans(
 
     # A run that continues keeps the rows that it began with.
     config, on_beams = (config, []) if resuming else with_measured_beams(config, train)
+    config, on_ground = (config, []) if resuming else with_ground_and_body(config, train)
     config, on_features = with_measured_features(config, train)
     config, on_shares = with_class_shares(config, train)
-    notes += [*on_features, *on_beams, *on_shares]
+    notes += [*on_features, *on_beams, *on_shares, *on_ground]
     reader = Reader(config)
     sample = spread(train, PROFILE_SCANS)
     profile = typical(in_threads(lambda ref: profile_of(reader.cloud(ref), config.sensor), sample))

@@ -112,9 +112,9 @@ class Trainer:
             observer.progress(self.scores.progress(state, lr, report))
 
     def learning_rate(self, position: int) -> float:
-        return learning_rate(
-            self.arch.optimizer, position, self.plan.steps, self.arch.train.max_epochs
-        )
+        config, epochs = self.arch.optimizer, self.arch.train.max_epochs
+        factor = config.fine_tuning if self.saver.facts.pretrained else 1
+        return factor * learning_rate(config, position, self.plan.steps, epochs)
 
     def show_first_scan(self, batch: Batch, outcome: Outcome) -> None:
         name = self.scores.scan_names[batch.micro_batch.scans[0]]

@@ -12,6 +12,7 @@ def declare(parser: Parser) -> None:
     parser.flag("model", type=Path, help="checkpoint or run folder")
     parser.output("FILE", "the ONNX file")
     parser.switch("--image", "write the network alone, from a range image to its logits")
+    parser.switch("--static", "let no shape depend on the points' values, as TensorRT needs")
     parser.flag("--sample", type=Path, metavar="SCAN", help="check the file on this scan")
     parser.switch("--int8", "quantise the network, and score it before and after")
     parser.flag(
@@ -50,6 +51,7 @@ def run(flags: Namespace) -> None:
         flags.model,
         flags.output,
         points=not flags.image,
+        static=flags.static,
         sample=flags.sample,
         int8=int8 if flags.int8 else None,
         root=flags.root,

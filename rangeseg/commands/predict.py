@@ -17,6 +17,7 @@ def declare(parser: Parser) -> None:
     parser.flag("--html", type=Path, metavar="FILE", help="show the drive and the least sure scans")
     parser.switch("--confidence", "also write each point's confidence")
     parser.switch("--probabilities", "also write each point's probability of every class")
+    parser.switch("--instances", "also number the objects, as SemanticKITTI's instance ids do")
     parser.flag("--zip", type=Path, metavar="FILE", help="also write the benchmark's submission")
     parser.flag("--method-name", default="rangeseg", metavar="NAME", help="for the leaderboard")
     parser.flag("--pdf-url", default="", metavar="URL", help="the paper, for the leaderboard")
@@ -40,6 +41,7 @@ def run(flags: Namespace) -> int:
         flags.overwrite,
         flags.zip,
         MethodDescription(flags.method_name, flags.pdf_url, flags.code_url),
+        flags.instances,
     )
     return on_ranks(
         lambda ranks: predict(

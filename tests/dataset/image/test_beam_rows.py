@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from examples.copy_to_robot import copies
 from rangeseg import UserError
 from rangeseg.config.load import load_config
 from rangeseg.dataset.image.cloud import to_cloud
@@ -65,8 +66,8 @@ def orders(xyz, rows):
 
 
 def test_the_examples_have_the_same_file():
-    copy = CHECKOUT / "examples/robot/beam_rows.py"
-    assert copy.read_text() == (CHECKOUT / "dataset/image/beam_rows.py").read_text()
+    for copy, text in copies().items():
+        assert copy.read_text() == text, "run python -m examples.copy_to_robot"
 
 
 def test_any_order_gives_the_true_rows(scan, rows_of):

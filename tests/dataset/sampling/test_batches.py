@@ -30,7 +30,7 @@ def raw(streets):
 
 @pytest.fixture(scope="module")
 def small(streets):
-    config = load_config("small", streets, [SIZE, "train.augment.objects=0"])
+    config = load_config("small", streets, [SIZE, "train.augment={objects: 0, faults: 0}"])
     return with_measured_features(config, find_scans(config.data, "train")[:3])[0]
 
 

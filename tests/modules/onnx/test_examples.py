@@ -1,13 +1,16 @@
 """The examples for a robot give the labels of `predict`, without torch and without rangeseg."""
 
 import importlib
+import itertools
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
 import venv
 from importlib import metadata
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -54,6 +57,7 @@ def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_pat
         ({"fillers": [[1, 0, 0]]}, [1, 0, 0]),
         ({"filler_range": 200}, [200, 0, 0]),
         ({"min_range": 0.5}, [0.1, 0, 0]),
+        ({"body": [[0, -1, -1, 1, 1, 0]]}, [0.5, 0, -0.5]),
         ({"max_range": 150}, [-200, 0, 0]),
         ({"max_range": 170, "xyz_scale": 2}, [100, 0, 0]),
         ({"max_range": 6}, [0, 0, 0]),  # whole beams lie beyond it
@@ -74,8 +78,9 @@ def test_the_examples_unfold_as_predict_does(scan, keys, no_return, monkeypatch)
     points = read_points(scan)
     points[5::20, :3] = no_return
     cloud = cloud_of(points, sensor)
-    image_rows = importlib.import_module("model_input").image_rows
-    rows = image_rows(dict(zip("xyz", points.T, strict=False)), sensor.model_dump())
+    example = importlib.import_module("rangeseg_ros.model_input")
+    fields, keys = dict(zip("xyz", points.T, strict=False)), sensor.model_dump()
+    rows = example.image_rows(fields, keys, example.calibrated(fields, keys))
     assert not cloud.valid[5::20].any() and rows.max() == 63
     np.testing.assert_array_equal(rows[cloud.valid], cloud.rows[cloud.valid])
 
@@ -106,7 +111,7 @@ def test_the_node_drops_the_scans_that_came_while_it_was_busy(exported, scan, mo
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     with ros("-p", f"model:={exported}") as sensor:
-        sensor.executor.add_node(importlib.import_module("ros2_node").Labeller())
+        sensor.executor.add_node(importlib.import_module("rangeseg_ros.node").Labeller())
         sensor.ask(read_scan(scan), 0)
         for number in range(1, 6):  # nothing spins meanwhile
             sensor.publish(read_scan(scan), number)
@@ -117,7 +122,7 @@ def test_the_node_drops_the_scans_that_came_while_it_was_busy(exported, scan, mo
 def test_the_node_stops_for_a_signal_that_comes_outside_a_wait(exported):
     pytest.importorskip("rclpy", reason="needs ROS 2's rclpy and sensor_msgs")
     script = (
-        "import signal, ros2_node\n"
+        "import signal, rangeseg_ros.node as ros2_node\n"
         "plain = ros2_node.SingleThreadedExecutor.spin_once\n"
         "def spin_once(*arguments, **options):\n"
         f"    signal.raise_signal({signal.SIGTERM.value})\n"
@@ -128,3 +133,67 @@ def test_the_node_stops_for_a_signal_that_comes_outside_a_wait(exported):
     line = [sys.executable, "-B", "-c", script, "--ros-args", "-p", f"model:={exported}"]
     with ros():
         subprocess.run(line, cwd=EXAMPLES, check=True, timeout=120)
+
+
+def test_the_examples_stop_if_they_do_not_give_the_sample(exported, scan, tmp_path):
+    model, sample = (
+        shutil.copy(exported, tmp_path),
+        dict(np.load(exported.with_suffix(".sample.npz"))),
+    )
+    np.savez(tmp_path / "small.sample.npz", **sample | {"labels": sample["labels"][::-1]})
+    line = [sys.executable, "-B", EXAMPLES / "label_scan.py", model, scan, tmp_path / "out.label"]
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode == 2 and "32-bit floats" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_package_that_colcon_builds_checks_its_input(exported, scan, tmp_path, monkeypatch):
+    pytest.importorskip("rclpy", reason="needs ROS 2's rclpy and its messages")
+    shutil.copytree(EXAMPLES, tmp_path / "src/robot")
+    subprocess.run([sys.executable, "-m", "colcon", "build"], cwd=tmp_path, check=True)
+    prefix = tmp_path / "install/rangeseg_ros"
+    share = prefix / "share/rangeseg_ros"
+    launched = ElementTree.parse(share / "launch/node.launch.xml").find("node").attrib
+    program = prefix / "lib" / launched["pkg"] / launched["exec"]
+    monkeypatch.setenv("PYTHONPATH", str(next(prefix.glob("lib/python*/site-packages"))))
+    command = [program, "--ros-args", "--params-file", share / "config/node.yaml", "--"]
+
+    good, segmenter = read_scan(scan), Segmenter.load(exported, runtime="onnxruntime")
+    upturned, rescaled, numbers = good.copy(), good.copy(), itertools.count(1)
+    upturned["y"], upturned["z"] = -good["y"], -good["z"]
+    rescaled["intensity"] *= 255
+    is_road = np.fromfile(scan.parents[1] / "labels/000000.label", "<u4") == 40
+
+    def answer_to(points, words):
+        """Publish until the diagnostics have those words, and every topic has answered."""
+        sensor.latest.clear()
+        for number in itertools.islice(numbers, 30):
+            sensor.ask(points, number)
+            status = sensor.latest["diagnostics"].status[0] if len(sensor.latest) == 4 else None
+            if status and words in status.message:
+                return points_of(sensor.answers[number][0])["obstacle"] > 0, status
+        raise AssertionError(f"no report says {words!r}")
+
+    with ros() as sensor, running_node(exported, *command):
+        sensor.listen_to_all()
+        found, status = answer_to(good, "late")  # by these stamps
+        assert np.mean(found == segmenter.obstacles(good)) > 0.999 and status.level == status.WARN
+        assert [pair.key for pair in status.values] == [
+            "rate in Hz",
+            "delay in s",
+            "dropped clouds",
+        ]
+        for topic, mask in (("obstacles", found), ("ground", ~found)):
+            assert points_of(sensor.latest[topic]).tolist() == good[0, mask].tolist()
+        boxes, objects = sensor.latest["objects"].markers[1:], segmenter.objects(good)
+        assert objects and [box.ns for box in boxes] == [each.name for each in objects]
+        np.testing.assert_allclose(
+            [b.pose.position.x for b in boxes], [o.centre[0] for o in objects], atol=0.01
+        )
+
+        for points, words in ((upturned, "tilted by 180"), (rescaled, "intensity_scale")):
+            found, status = answer_to(points, words)
+            assert status.level == status.ERROR and "geometry alone" in status.message
+            assert found[is_road].mean() < 0.1 and found[~is_road].mean() > 0.85
+        found, status = answer_to(good[:, :0], "only 0 returns")
+        assert status.level == status.ERROR and not len(found)

@@ -9,6 +9,7 @@ from rangeseg.dataset.image.projection import project
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.onnx import forms as traced_modules
+from rangeseg.modules.onnx.graph import Graph
 from rangeseg.modules.onnx.runtimes import RUNTIMES, OpenVino
 from rangeseg.modules.user_code import UserCode
 from tests.helpers import CHECKOUT, SHARED, TINY, TINY_IMAGE, cloud_of, read_points
@@ -47,7 +48,8 @@ def test_the_point_form_agrees_with_pytorch(trained_res, streets, cli, tmp_path,
     )
     sensor = config.sensor.at_width(256 * config.arch.post.interleave)
     for points in scans(streets):
-        labels, pixels, _ = session.run(None, {"points": points})
+        labels, pixels, _, found = session.run(None, {"points": points})
+        assert (found == segmenter.obstacles(points)).mean() >= 0.999
         wanted = project(cloud_of(points, sensor), sensor).pixel.numpy()
         assert (labels == segmenter(points)).mean() >= 0.999 and (pixels == wanted).mean() >= 0.999
         np.testing.assert_array_equal(pixels[-8:], wanted[-8:])
@@ -218,7 +220,7 @@ def test_beams_a_unit_and_a_filler_go_into_the_graph(trained_res, streets, cli, 
     settings = [f"dataset.sensor={json.dumps(keys)}", "post.method=none"]
     cli("export", trained_res, "-o", "m.onnx", "--set", *settings)
     points = np.vstack([scans(streets)[0] * [100, 100, 100, 1], [900, 0, 0, 0]]).astype("f4")
-    labels, pixels, _ = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
+    labels, pixels, *_ = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
         None, {"points": points}
     )
     assert (labels == Segmenter.load(trained_res, overrides=settings)(points)).mean() >= 0.999
@@ -230,9 +232,35 @@ def test_beams_a_unit_and_a_filler_go_into_the_graph(trained_res, streets, cli, 
 def test_both_forms_of_small(small, exported, cli, tmp_path, monkeypatch):
     monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")  # the slow way's step
     cli("export", small, "-o", "mirrored.onnx", "--set", "post.mirror=true")
-    cli("export", small, "-o", "m.onnx", "--image")
-    assert_tensorrt_lists(onnx.load(tmp_path / "m.onnx"))
+    assert "TensorRT 10" in cli("export", small, "-o", "m.onnx", "--image")
     assert_tensorrt_lists(onnx.load(exported))
+    for path in (exported, tmp_path / "m.onnx"):
+        for node in onnx.load(path).graph.node:
+            if node.op_type == "ScatterElements" and "reduction" not in str(node.attribute):
+                # Only the back-projection writes without one, at the distinct places of a NonZero.
+                assert path == exported and node.output[0] not in before_network(path)
+
+
+def before_network(path):
+    graph = Graph(onnx.load(path))
+    return graph.upstream(node.output[0] for node in graph.convolutions)
+
+
+def test_a_static_export_has_no_shape_that_follows_the_data(small, exported, streets, cli):
+    assert "32-bit floats" in cli("export", small, "-o", "static.onnx", "--static")
+    model = onnx.load("static.onnx")
+    assert_tensorrt_lists(model)
+    assert not {"NonZero", "Compress", "Unique"} & {node.op_type for node in model.graph.node}
+    graph = Graph(model)
+    assert all(None not in graph.shape(node.output[0]) for node in graph.convolutions)
+    static, usual = map(onnxruntime.InferenceSession, ("static.onnx", exported))
+    points = np.load("static.sample.npz")["points"]
+    for count in (len(points), 5000, 0):
+        pairs = zip(
+            *(s.run(None, {"points": points[:count]}) for s in (static, usual)), strict=True
+        )
+        for given, wanted in pairs:
+            np.testing.assert_allclose(given, wanted, atol=1e-4)
 
 
 def test_a_file_that_only_openvino_gets_wrong_is_kept_with_a_warning(trained_res, cli, monkeypatch):

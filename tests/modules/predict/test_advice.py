@@ -110,7 +110,9 @@ def test_a_narrower_image_ends_the_warning_of_fewer_rays(cli, tmp_path):
     settings = [*TINY, "dataset.sensor={rows: unfold, img_prop: {width: 512, height: 64}}"]
     run = train("res", data, overrides=settings).folder
     read_points(data.parent / "sequences/01/velodyne/000000.bin")[::4].tofile("a.bin")
-    assert "dataset.sensor.img_prop" in cli("predict", run, "a.bin", "-o", "one")
+    assert "Its image is 64 x 128" in cli("predict", run, "a.bin", "-o", "one")
+    chosen = "dataset.sensor.rows=unfold"
+    assert "returns, not about" in cli("predict", run, "a.bin", "-o", "own", "--set", chosen)
     narrower = "dataset.sensor.img_prop.width=128"
     assert "warning" not in cli("predict", run, "a.bin", "-o", "two", "--set", narrower)
 

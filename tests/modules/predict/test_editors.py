@@ -109,6 +109,7 @@ def test_every_field_and_the_order_are_kept(trained, cli, tmp_path):
         "label",
         "confidence",
         "proposed",
+        "obstacle",
     )
     np.testing.assert_array_equal(xyz_of(found), xyz_of(points.ravel()))
     for fields in (found, laspy.read(tmp_path / f"las/{name_of(0)}.las")):

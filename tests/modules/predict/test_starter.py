@@ -77,7 +77,17 @@ def test_its_export_is_fixed_to_the_sample(cli, tmp_path):
     assert "--sample" in cli("export", "starter", "-o", "model.onnx", code=2)
     for name in ("16 beams", "solid state"):
         points_of(SENSORS[name](0)).tofile(tmp_path / f"{name}.bin")
-    cli("export", "starter", "-o", "model.onnx", "--sample", "16 beams.bin")
+    cli(
+        "export",
+        "starter",
+        "-o",
+        "model.onnx",
+        "--sample",
+        "16 beams.bin",
+        "--int8",
+        "--max-loss",
+        5,
+    )
     scan = SENSORS["16 beams"](5)
     assert right(Segmenter.load(tmp_path / "model.onnx")(points_of(scan)), scan.label) > 0.8
     assert "unlike the training data" in cli(
@@ -165,3 +175,10 @@ def test_evaluate_brings_the_data_files_sensor_along(cli, from_starter, tmp_path
     (tmp_path / "data.yaml").write_text(json.dumps(keys | {"format": 3}))
     with pytest.warns(UserWarning, match="16 evenly spaced beams"):
         assert evaluate(from_starter, data=tmp_path / "data.yaml")["iou"]["ground"] > 0.5
+
+
+def test_a_segmenter_takes_in_the_beams_that_its_first_scan_lacked():
+    segmenter, scan = Segmenter.load("starter"), Spinner(np.linspace(-25, 10, 32), 1024).scan(2)
+    segmenter(points_of(scan[scan.ring < 25]))
+    segmenter(points := points_of(scan))
+    assert np.array_equal(segmenter(points), Segmenter.load("starter")(points))

@@ -1,0 +1,64 @@
+"""Which returns a robot must not drive into. Prediction and the exported graph both run this code.
+
+A return is free only if the model calls it ground, and it does not stand out of the ground round
+it. That ground is a morphological opening of a map of heights, which keeps slopes and kerbs as they
+are, and levels whatever is narrower than its window.
+"""
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from rangeseg.common.device import constant
+from rangeseg.common.exportable import look_up
+from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.classes import ClassMap
+from rangeseg.dataset.image.cloud import Cloud, transform
+from rangeseg.dataset.image.surroundings import levelling_matrix
+
+# The map has cells of this many metres at the sensor. They grow with the distance, as the gaps
+# between the points do, so that it holds any range.
+CELL, CELLS = 0.2, 192
+# In cells: the opening's window, and how far the higher side of a kerb reaches over the lower.
+WINDOW, KERB = 7, 1
+# A point stands out by this many metres, and by this share of its distance more.
+RISE, RISE_BY_DISTANCE = 0.07, 0.002
+NOTHING = 1e4
+
+
+def _highest(grid: Tensor, size: int) -> Tensor:
+    """Return the maximum (1, 1, S, S) in each square of an odd `size`."""
+    along_x = F.max_pool2d(grid, (size, 1), 1, (size // 2, 0))
+    return F.max_pool2d(along_x, (1, size), 1, (0, size // 2))
+
+
+def stands_out(xyz: Tensor, is_ground: Tensor) -> Tensor:
+    """Mask the upright points (3, N) that rise above the surface of those with `is_ground` 1."""
+    x, y, z = xyz[0], xyz[1], xyz[2]
+    distance, middle = (x * x + y * y).sqrt(), CELLS / 2
+    shrink = 1 / (distance * (1 / middle) + CELL)
+    row, column = ((axis * shrink + middle).floor().clamp(0, CELLS - 1) for axis in (x, y))
+    cells = (row * CELLS + column).long()
+    # A cell's highest point is that of a kerb's upper side, and no reflection under the ground.
+    heights = z + (is_ground - 1) * (2 * NOTHING)
+    tops = z.new_full((CELLS**2,), -NOTHING).scatter_reduce(0, cells, heights, "amax")
+    tops = tops.view(1, 1, CELLS, CELLS)
+    is_filled = tops > -NOTHING / 2
+    eroded = -_highest(-tops.where(is_filled, NOTHING), WINDOW)
+    # A window in the shadow of a thing may hold nothing but that thing, and must not count.
+    is_seen = _highest(is_filled.float(), 3) > 0
+    ground = _highest(eroded.where(is_seen, -NOTHING), WINDOW + 2 * KERB)
+    return z - look_up(ground, cells) > distance * RISE_BY_DISTANCE + RISE
+
+
+def upright(cloud: Cloud, sensor: Sensor) -> Tensor:
+    """Return the cloud's points (3, N) with z along `sensor.up`."""
+    xyz = cloud.points[:3]
+    return transform(xyz, levelling_matrix(sensor), np.zeros(3)) if any(sensor.up[:2]) else xyz
+
+
+def obstacles(cloud: Cloud, predicted: Tensor, classes: ClassMap, sensor: Sensor) -> Tensor:
+    """Mask the returns (N,) that are not free ground, given each one's `predicted` class (N,)."""
+    assert cloud.returned is not None
+    is_ground = look_up(constant([*classes.is_ground.tolist(), 0], cloud.points), predicted)
+    return cloud.returned & ((is_ground < 0.5) | stands_out(upright(cloud, sensor), is_ground))
