@@ -36,12 +36,13 @@ def rows_of(monkeypatch):
     """Gives the rows of some points, after checking that the robot examples find the same."""
     monkeypatch.syspath_prepend(CHECKOUT / "examples/robot")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    example = importlib.import_module("model_input")
+    example = importlib.import_module("rangeseg_ros.model_input")
 
     def rows(points, sensor, ring=None):
         cloud = to_cloud(Scan(points[:, :3], points[:, 3], ring), sensor, "scan")
         fields = dict(zip("xyz", points.T, strict=False)) | {"ring": ring}
-        on_a_robot = example.image_rows(fields, sensor.model_dump())
+        plain = sensor.model_dump()
+        on_a_robot = example.image_rows(fields, plain, example.calibrated(fields, plain))
         np.testing.assert_array_equal(on_a_robot[cloud.valid], cloud.rows[cloud.valid])
         return cloud.rows.numpy()
 

@@ -80,6 +80,7 @@ def test_a_bag_comes_back_with_its_stamps_frames_and_fields(cli, trained, drive,
             "label",
             "confidence",
             "rgb",
+            "obstacle",
             "proposed",
         ]
         labels = np.fromfile(f"files/{name_of(index)}.label", "<u4")

@@ -40,7 +40,7 @@ def test_the_point_form_in_int8(small, exported, cli, tmp_path):
     # The geometry is untouched, and the runtimes round alike.
     sample, exact = np.load(tmp_path / "m.sample.npz"), np.load(exported.with_suffix(".sample.npz"))
     for runtime in RUNTIMES.values():
-        labels, pixels, _ = runtime(model.SerializeToString())(sample["points"])
+        labels, pixels, *_ = runtime(model.SerializeToString())(sample["points"])
         assert (pixels == exact["pixels"]).mean() > 0.999 and (
             labels == sample["labels"]
         ).mean() > 0.98

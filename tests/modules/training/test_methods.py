@@ -94,7 +94,7 @@ def test_a_method_trains_resumes_and_is_compared(
 
 
 def test_the_package_exports_and_its_edited_module_is_noticed(start, cli, streets, tmp_path):
-    start("edges", "first", "train.augment.faults=0")
+    start("edges", "first", "train.epoch_steps=20")
     cli("export", "logs/first", "-o", "m.onnx", *METHODS["edges"])
     assert open_model("m.onnx").config.arch.network.args == {}  # which could hold a private path
     points = read_points(streets.parent / "sequences/01/velodyne/000000.bin")
@@ -110,7 +110,7 @@ def test_the_package_exports_and_its_edited_module_is_noticed(start, cli, street
 
     loss.write_text(loss.read_text().replace("left != right", "left == right"))
     assert "differs in edges.loss" in cli("evaluate", "logs/first", *METHODS["edges"])
-    start("edges", "second", "train.seed=1", "train.augment.faults=0")
+    start("edges", "second", "train.seed=1", "train.epoch_steps=20")
     cli("compare", "logs", "--json", "table.json")
     groups = json.loads((tmp_path / "table.json").read_text())["groups"]
     assert [list(group["differences"]) for group in groups] == [["--network"]] * 2
