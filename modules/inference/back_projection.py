@@ -77,7 +77,7 @@ def _by_point(
         pixel = image.pixel.clamp(max=image.occupied.numel() - 1)
         return answer(pixel, image.distance, image.points).where(image.placed, by_pixel)
     if exporting():  # a graph takes any number of points, so has no loop
-        index = unsure().nonzero().flatten()
+        index = unsure().bool().nonzero().flatten()  # a runtime is slow to search floats
         # One more point, since an empty tensor would crash the TopK of onnxruntime 1.23.
         values = (image.pixel, image.distance, *(image.points[axis] for axis in range(3)))
         pixel, distance, *axes = (F.pad(look_up(row, index), (0, 1)) for row in values)

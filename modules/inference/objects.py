@@ -5,11 +5,12 @@ large for the class is parted at its widest gaps (as in ALPINE, Sautier et al. 2
 examples/robot has a copy of this file, so it needs only numpy and scipy.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import scipy
+from scipy.spatial.transform import Rotation
 
 # The usual length and width of a class's objects in metres, by the class's number.
 Sizes = Mapping[int, tuple[float, float]]
@@ -21,8 +22,9 @@ TOO_LARGE, SHORTER_LINKS = 1.3, 0.75
 MIN_POINTS, UNKNOWN_LINK = 4, 0.5
 # It lies within this range, and not in a cell of this side beside something that has a class.
 UNKNOWN_RANGE, BESIDE = 40, 0.2
-YAWS = np.radians(np.arange(0, 90, 5))
-DIRECTIONS = np.array([np.cos([YAWS, YAWS + np.pi / 2]), np.sin([YAWS, YAWS + np.pi / 2])])
+# A box is turned by one of these angles, which is chosen on about so many of its points.
+YAWS, YAW_POINTS = np.radians(np.arange(0, 90, 5)), 100
+DIRECTIONS = np.array([f([YAWS, YAWS + np.pi / 2]) for f in (np.cos, np.sin)], "f4")
 
 
 class Box(NamedTuple):
@@ -33,73 +35,79 @@ class Box(NamedTuple):
     axes: np.ndarray  # (3, 3): the directions of those, in columns
 
 
-def _extents(xy: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return the least and the greatest coordinates (2,) of points (n, 2) in their tightest box.
+def _runs(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start and the length of each run of equal `numbers` (n,)."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    return starts, np.diff(starts, append=len(numbers))
 
-    They are along the third result's entry of `YAWS`, and across it.
+
+def _tightest_boxes(xy: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a box to each run of `numbers` among points (2, n).
+
+    Return each box's two sides (2, boxes), and its entry of `YAWS` (boxes,).
     """
-    turned = xy @ DIRECTIONS.reshape(2, -1)
-    least, most = turned.min(0).reshape(2, -1), turned.max(0).reshape(2, -1)
+    starts, lengths = _runs(numbers)
+    turned = np.einsum("aiy,an->iyn", DIRECTIONS, xy)
+    least, most = (end.reduceat(turned, starts, 2) for end in (np.minimum, np.maximum))
     # A sensor sees two sides of a car. The box along those has the points nearest to its edges.
-    to_edge = np.minimum(turned - least.ravel(), most.ravel() - turned).reshape(len(xy), 2, -1)
-    best = int(to_edge.min(1).sum(0).argmin())
-    return least[:, best], most[:, best], best
+    to_edge = np.minimum(turned - least.repeat(lengths, 2), most.repeat(lengths, 2) - turned)
+    best = np.add.reduceat(np.minimum(*to_edge), starts, 1).argmin(0)
+    return (most - least)[:, best, np.arange(len(best))], best
 
 
-def _components(count: int, links: np.ndarray) -> np.ndarray:
-    graph = scipy.sparse.coo_array((np.ones(links.shape[1], bool), tuple(links)), (count, count))
+def _components(others: np.ndarray) -> np.ndarray:
+    """Number n nodes by their connected component. Each is linked to its `others` (n, k)."""
+    rows = np.arange(0, others.size + 1, others.shape[1], dtype=np.int32)
+    graph = scipy.sparse.csr_array((np.ones(others.size), others.ravel(), rows), (len(others),) * 2)
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
-def _members(numbers: np.ndarray) -> list[np.ndarray]:
-    """Return the indices of each number's entries."""
-    return np.split(numbers.argsort(kind="stable"), np.bincount(numbers).cumsum()[:-1])
+def _clusters(xy: np.ndarray, longest: np.ndarray | None = None) -> np.ndarray:
+    """Number the points (2, n), in units of the longest link, by their cluster.
 
-
-def _clusters(xy: np.ndarray, link: float, largest: tuple[float, float]) -> np.ndarray:
-    """Number the points (2, n) by their cluster, of which none exceeds the size `largest`."""
-    steps = np.floor(xy / (link * CELL_SHARE)).astype(np.int64)
+    If each point's `longest` cluster (n,) is given, none is longer, or wider than `TOO_LARGE`.
+    """
+    steps = np.floor(xy / CELL_SHARE).astype(np.int64)
     _, first, cell_of = np.unique(steps[0] << 32 | steps[1] & 2**32 - 1, True, True)
     places = xy.T[first]
-    lengths, others = scipy.spatial.KDTree(places).query(
-        places, NEIGHBOURS, distance_upper_bound=link
-    )
-    cells = np.nonzero(lengths < link)
-    links, lengths = np.array([cells[0], others[cells]]), lengths[cells]
-    limits, is_open = np.full(len(places), link), np.ones(len(places), bool)
-    while True:
-        numbers = _components(len(places), links[:, lengths < limits[links[0]]])
-        for part in _members(numbers):
-            if is_open[part[0]]:
-                is_open[part] = len(part) > 4 and _exceeds(places[part], largest)
-        is_open &= limits > 2 * link * CELL_SHARE
-        if not is_open.any():
-            return numbers[cell_of]
-        limits[is_open] *= SHORTER_LINKS
-
-
-def _exceeds(xy: np.ndarray, largest: tuple[float, float]) -> bool:
-    least, most, _ = _extents(xy)
-    return bool((np.sort(most - least)[::-1] > largest).any())
+    tree = scipy.spatial.KDTree(places, balanced_tree=False)
+    lengths, others = tree.query(places, NEIGHBOURS, distance_upper_bound=1)
+    numbers, cells, link = np.empty(len(places), int), np.arange(len(places)), 1.0
+    while len(cells):
+        # The cells that are still open link only to each other, and get new numbers for that.
+        renumbered = np.zeros(len(places) + 1, np.int32)
+        renumbered[cells] = np.arange(len(cells))
+        linked = np.where(lengths[cells] < link, others[cells], cells[:, None])
+        parts = _components(renumbered[linked])
+        numbers[cells] = cells[np.unique(parts, return_index=True)[1]][parts]
+        if longest is None or link <= 2 * CELL_SHARE:
+            break
+        order = parts.argsort(kind="stable")
+        cells, parts = cells[order], parts[order]
+        sides, counts = _tightest_boxes(places[cells].T.astype("f4"), parts)[0], np.bincount(parts)
+        limits = longest[first[cells[counts.cumsum() - 1]]]
+        too_large = (counts > 4) & ((sides.max(0) > limits) | (sides.min(0) > TOO_LARGE))
+        cells, link = cells[too_large[parts]], link * SHORTER_LINKS
+    return np.unique(numbers, return_inverse=True)[1][cell_of]
 
 
 def instances(xyz: np.ndarray, classes: np.ndarray, sizes: Sizes) -> np.ndarray:
     """Number the upright points (3, N) by their object from 1 on, and 0 where they are of none."""
-    numbers, count = np.zeros(len(classes), np.int64), 0
-    is_thing = np.zeros(max(classes.max(initial=0), *sizes, 0) + 1, bool)
-    is_thing[list(sizes)] = True
-    things = np.flatnonzero(is_thing.take(classes))
-    for number in np.unique(classes[things]):
-        points, (length, width) = things[classes[things] == number], sizes[number]
-        found = _clusters(xyz[:2, points], width, (length * TOO_LARGE, width * TOO_LARGE))
-        numbers[points], count = found + count + 1, count + found.max() + 1
+    usual = np.zeros((2, max(classes.max(initial=0), *sizes, 0) + 1))
+    for number, size in sizes.items():
+        usual[:, number] = size
+    numbers, things = np.zeros(len(classes), np.int64), np.flatnonzero((usual[1] > 0)[classes])
+    if len(things):
+        length, width = usual.take(classes[things], 1)
+        xy = xyz[:2].take(things, 1) / width
+        # All classes are clustered at once, each in a strip of its own.
+        xy[0] += classes[things] * np.ceil(np.ptp(xy[0]) + 2)
+        numbers[things] = 1 + _clusters(xy, length / width * TOO_LARGE)
     return numbers
 
 
-def unknown_objects(
-    xyz: np.ndarray, is_unknown: np.ndarray, is_known: np.ndarray
-) -> Iterator[np.ndarray]:
-    """Yield the indices of each cluster of the obstacles (3, N) that have no class.
+def unknown_instances(xyz: np.ndarray, is_unknown: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+    """Number the obstacles (3, N) that have no class by their cluster from 1 on, and others 0.
 
     Those at the foot of an obstacle that `is_known` belong to that.
     """
@@ -109,31 +117,34 @@ def unknown_objects(
         row, column = (xyz[:2].take(points, 1) / BESIDE + side / 2).clip(1, side - 2).astype(int)
         return row * side + column
 
-    points = np.flatnonzero(is_unknown)
+    numbers, points = np.zeros(len(is_unknown), np.int64), np.flatnonzero(is_unknown)
     points = points[np.abs(xyz[:2, points]).max(0, initial=0) < UNKNOWN_RANGE]
-    if len(points) < MIN_POINTS:
-        return
     lowest, known = np.full(side * side, np.inf, xyz.dtype), np.flatnonzero(is_known)
-    np.minimum.at(lowest, cells_of(known), xyz[2, known])
-    around = cells_of(points)[:, None] + np.add.outer([-side, 0, side], [-1, 0, 1]).ravel()
-    points = points[lowest[around].min(1) > xyz[2, points] + 1]  # a tree's crown is no neighbour
+    np.minimum.at(lowest, cells_of(known), xyz[2].take(known))
+    around = cells_of(points) + np.add.outer([-side, 0, side], [-1, 0, 1]).reshape(-1, 1)
+    points = points[lowest[around].min(0) > xyz[2, points] + 1]  # a tree's crown is no neighbour
     if len(points):
-        clusters = _members(_clusters(xyz[:2, points], UNKNOWN_LINK, (np.inf, np.inf)))
-        yield from (points[cluster] for cluster in clusters if len(cluster) >= MIN_POINTS)
+        numbers[points] = 1 + _clusters(xyz[:2, points] / UNKNOWN_LINK)
+    return numbers
 
 
-def box_of(xyz: np.ndarray, to_input: np.ndarray) -> Box:
-    """Fit a box to upright points (3, n), and move it by the matrix `to_input` (3, 4)."""
-    sample = xyz[:2, :: 1 + xyz.shape[1] // 100].T
-    cos, sin = DIRECTIONS[:, 0, _extents(sample)[2]]
-    axes = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
-    turned = axes.T @ xyz
-    least, most = turned.min(1), turned.max(1)
-    centre, size = axes @ (least + most) / 2, most - least
-    if size[1] > size[0]:
-        axes, size = axes[:, [1, 0, 2]] * (1, -1, 1), size[[1, 0, 2]]
+def boxes_of(xyz: np.ndarray, numbers: np.ndarray, to_input: np.ndarray) -> list[Box]:
+    """Fit a box to each run of `numbers` among upright points (3, n).
+
+    The boxes are moved by the matrix `to_input` (3, 4).
+    """
+    starts, lengths = _runs(numbers)
+    within = np.arange(len(numbers)) - starts.repeat(lengths)
+    sample = np.flatnonzero(within % (1 + lengths // YAW_POINTS).repeat(lengths) == 0)
+    sides, best = _tightest_boxes(xyz[:2, sample], numbers[sample])
+    yaws = YAWS[best] + (sides[1] > sides[0]) * (np.pi / 2)
+    cos, sin = np.cos(yaws).repeat(lengths), np.sin(yaws).repeat(lengths)
+    turned = np.array([cos * xyz[0] + sin * xyz[1], cos * xyz[1] - sin * xyz[0], xyz[2]])
+    least, most = (end.reduceat(turned, starts, 1).T for end in (np.minimum, np.maximum))
+    axes = to_input[:, :3] @ Rotation.from_rotvec(np.outer(yaws, [0, 0, 1])).as_matrix()
+    centres = np.einsum("bij,bj->bi", axes, (least + most) / 2) + to_input[:, 3]
     scale = np.linalg.norm(to_input[:, 0])
-    return Box(to_input @ np.append(centre, 1), size * scale, to_input[:, :3] @ axes / scale)
+    return list(map(Box, centres, (most - least) * scale, axes / scale))
 
 
 class Found(NamedTuple):
@@ -158,11 +169,18 @@ def find_objects(
 
     A point `is_named` if its class says what stands there, as neither ground nor "no label" do.
     """
-    numbers = instances(xyz, classes, sizes)
-    things = np.flatnonzero(numbers)
-    found = [
-        Found(int(classes[p[0]]), float(confidence[p].mean()), box_of(xyz[:, p], to_input), p)
-        for p in (things[part] for part in _members(numbers[things]) if len(part) >= MIN_POINTS)
+    named = instances(xyz, classes, sizes)
+    unknown = unknown_instances(xyz, is_obstacle & ~is_named, is_obstacle & is_named)
+    numbers = np.where(unknown, unknown + named.max(initial=0), named)
+    points = np.flatnonzero(numbers)
+    points = points[np.bincount(numbers[points])[numbers[points]] >= MIN_POINTS]
+    if not len(points):
+        return []
+    points = points[numbers[points].argsort(kind="stable")]
+    boxes = boxes_of(xyz.take(points, 1), numbers[points], to_input)
+    return [
+        Found(-1, 0.0, box, own)
+        if unknown[own[0]]
+        else Found(int(classes[own[0]]), float(confidence[own].mean()), box, own)
+        for box, own in zip(boxes, np.split(points, _runs(numbers[points])[0][1:]), strict=True)
     ]
-    unknown = unknown_objects(xyz, is_obstacle & ~is_named, is_obstacle & is_named)
-    return found + [Found(-1, 0.0, box_of(xyz[:, p], to_input), p) for p in unknown]

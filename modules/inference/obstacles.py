@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rangeseg.common.device import constant
-from rangeseg.common.exportable import look_up
+from rangeseg.common.exportable import exporting, look_up
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.image.cloud import Cloud, transform
@@ -28,6 +28,9 @@ NOTHING = 1e4
 
 def _highest(grid: Tensor, size: int) -> Tensor:
     """Return the maximum (1, 1, S, S) in each square of an odd `size`."""
+    if not exporting():  # torch pools along the last axis alone ten times as fast
+        along_y = F.max_pool1d(grid[0], size, 1, size // 2)
+        return F.max_pool1d(along_y.mT, size, 1, size // 2).mT[None]
     along_x = F.max_pool2d(grid, (size, 1), 1, (size // 2, 0))
     return F.max_pool2d(along_x, (1, size), 1, (0, size // 2))
 
