@@ -116,7 +116,7 @@ def lift_file(content: Tree, kind: str, source: object, preset_format: int) -> t
     and means the presets of `preset_format`.
     """
     stated = take(content, "format")
-    version = _readable(stated[0] if stated else 1, source)
+    version = readable_format(stated[0] if stated else 1, source)
     if version < 3 and kind == "arch":
         # Beside these presets, `unet` was their own network, which has voxels.
         if any(match(name, ["small", "large"]) for name in take(dict(content), "preset")):
@@ -175,7 +175,7 @@ def with_unet_named(below: Tree, keys: Tree) -> Tree:
 
 def lift_checkpoint(content: Tree, source: object) -> Tree:
     """Return a checkpoint's dict in today's form."""
-    version = _readable(content["rangeseg_format"], source)
+    version = readable_format(content["rangeseg_format"], source)
     if version == FORMAT:
         return content
     lifted = _ADDED_IN_FORMAT_2 | (_checkpoint_of_format_1(content) if version == 1 else content)
@@ -226,7 +226,7 @@ def _checkpoint_of_format_1(content: Tree) -> Tree:
 
 def lift_prediction_record(content: Tree, source: object) -> Tree:
     """Return the record of a prediction folder in today's form."""
-    version = _readable(content.get("format", 1), source)
+    version = readable_format(content.get("format", 1), source)
     content = {"counts": {}, "inputs": []} | content
     content |= {"format": FORMAT, "config": _lift_config(content["config"], version)}
     if "digests" not in content:
@@ -256,7 +256,7 @@ def lift_export(stored: dict[str, str], source: object) -> Tree:
         metadata["rangeseg"] if "rangeseg" in metadata else _from_public_metadata(metadata)
     )
     entry = {"pretrained": False} | entry
-    version = _readable(entry["format"], source)
+    version = readable_format(entry["format"], source)
     if version == 1:
         entry["trained_on"] = _lift_scan_keys(entry["trained_on"])
     entry |= {"format": FORMAT, "config": _lift_config(entry["config"], version)}
@@ -316,7 +316,7 @@ def _lift_scan_keys(keys: list[str]) -> list[str]:
     return [key if key.rpartition(":")[2].startswith("#") else f"{key}:#" for key in keys]
 
 
-def _readable(stated: object, source: object) -> int:
+def readable_format(stated: object, source: object) -> int:
     """Return the stated format as a number, and refuse one that this release does not know."""
     text = str(stated)
     if not (text.isdecimal() and len(text) < 10 and int(text) > 0):

@@ -20,6 +20,8 @@ from rangeseg.dataset.scan import ScanRef
 
 MAX_NAMED = 5
 MOSTLY_UNLABELLED = 0.9
+# A score on fewer labelled points, as on those that `label` asks for, cannot choose between models.
+MIN_CHOOSING_POINTS = 1000
 ON_BACKGROUND = (
     "A model gives every point one of its classes, so the background must be a class too: give it "
     "an id, and do not ignore that."
@@ -91,6 +93,11 @@ class Truth:
     def is_meant_to_be_labelled(self) -> bool:
         """Tell whether any scan has labels, or the data file demands that all have some."""
         return bool(self.true() or self.faults) or not self.reader.data.skip_unlabelled
+
+    def points(self) -> int:
+        """Count the points of the true labels, but for those that are ignored."""
+        ignored, true = self.reader.classes.ignored_ids, map(self.labels.__getitem__, self.true())
+        return sum(n for labels in true for i, n in labels.counts.items() if i not in ignored)
 
     def ids(self) -> set[int]:
         """Return the ids that occur in the true labels."""
@@ -171,7 +178,8 @@ class Truth:
             warn(f"split.{split}: {on_predictions}")
         if not skips:
             refuse(self.missing(), ON_MISSING_LABELS, most=MAX_NAMED)
-        if not any(self.labels[ref].slots for ref in true):
+        are_all_assisted = split == "train" and not self.refs and self.reader.data.split.assisted
+        if not (are_all_assisted or any(self.labels[ref].slots for ref in true)):
             cause = next(iter(self.missing()), "they have no points.")
             raise UserError(
                 f"no scan of split.{split} has labels: {cause} Label some and run "
@@ -189,4 +197,6 @@ def truth_of(reader: Reader, split: str) -> Truth:
 
 def labelled_scans(reader: Reader, split: str) -> list[ScanRef]:
     """Return a split's scans that have real labels, and refuse a split with faulty ones."""
-    return truth_of(reader, split).usable(split)
+    if not (refs := truth_of(reader, split).usable(split)):
+        raise UserError(f"split.{split} is empty, and assisted labels are never scored.")
+    return refs

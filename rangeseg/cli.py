@@ -18,8 +18,8 @@ from rangeseg.common.text import report
 
 # The modules of rangeseg.commands, in the order of the help.
 COMMANDS = (
-    *("train", "predict", "evaluate", "compare", "export", "extract", "suggest", "propagate"),
-    *("accept", "init", "check", "stats", "preview", "bench"),
+    *("train", "predict", "evaluate", "compare", "export", "view", "label", "extract"),
+    *("suggest", "propagate", "accept", "init", "check", "stats", "preview", "bench"),
 )
 
 

@@ -50,6 +50,7 @@ class Storage(ABC):
     def __init__(self, path: Path) -> None:
         self.path, self.cut_short = path, False
         self.topics: dict[int, Topic] = {}  # by channel
+        self.about: dict[str, str] = {}  # the metadata of a bag that rangeseg has labelled
         with reading(path), path.open("rb") as file:
             if file.read(len(self.magic)) != self.magic:
                 raise UserError(f"{path} is no {self.kind}.")
@@ -152,6 +153,8 @@ class McapFile(ChunkedFile):
         self.cut_short = file.read() != self.magic
         file.seek(0)
         reader = require("mcap.reader", "bags").SeekingReader(file)
+        if self.is_predicted and not self.cut_short:
+            self.about = next(reader.iter_metadata()).metadata
         # A summary is optional, and so is each of its parts.
         if self.cut_short or not (summary := reader.get_summary()) or not summary.statistics:
             return {}

@@ -40,7 +40,8 @@ def layout_of(data: Data, split: str | None = None) -> Layout:
 def find_scans(data: Data, split: str, *, missing_ok: bool = False) -> list[ScanRef]:
     """Return the scans of a split, in a fixed order. Refuse an empty split, or a scan twice.
 
-    With `missing_ok`, those that a list names but that are not there are left out.
+    `train` may be empty beside assisted scans. With `missing_ok`, those that a list names but
+    that are not there are left out.
     """
     if data.root is None:
         raise UserError("where are the scans? Pass --root DIR, or set root: in the data file.")
@@ -48,6 +49,8 @@ def find_scans(data: Data, split: str, *, missing_ok: bool = False) -> list[Scan
         if (place := getattr(data, key)) and not Path(place).is_dir():
             raise UserError(f"the {key} {place} is not a folder. Correct it with --set {key}=DIR.")
     if not getattr(data.split, split):
+        if split == "train" and data.split.assisted:
+            return []
         raise UserError(f"split.{split} is empty. List its sequences or folders in the data file.")
     refs = _named_scans(data, split, missing_ok)
     if data.train_label_folder:

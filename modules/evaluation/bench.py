@@ -26,6 +26,7 @@ from rangeseg.common.errors import UserError
 from rangeseg.common.streams import progress, spread
 from rangeseg.common.text import counted, report, say, table, warn
 from rangeseg.config.load import Config
+from rangeseg.dataset.assisted import scans_to_train
 from rangeseg.dataset.image.cloud import Cloud, to_cloud
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.layouts import find_scans, loose_scans
@@ -117,7 +118,8 @@ def _scans(config: Config, inputs: Sequence[Path], topic: str | None) -> list[Sc
         refs = loose_scans(inputs, topic)
     else:
         try:
-            refs = find_scans(config.data, "valid" if config.data.split.valid else "train")
+            data = config.data
+            refs = find_scans(data, "valid") if data.split.valid else [*scans_to_train(data)]
         except UserError as error:
             raise UserError(f"name some scans to time the model on, or its own: {error}") from error
     return spread(refs, MAX_SCANS)

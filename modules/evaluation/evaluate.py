@@ -24,6 +24,7 @@ from rangeseg.dataset.layouts import find_scans, layout_of
 from rangeseg.dataset.poses.locating import open_drive
 from rangeseg.dataset.provenance import RECORD
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
+from rangeseg.dataset.record import LABEL_FILES, Record
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import labelled_scans
 from rangeseg.modules.checkpoint.saved_model import SavedModel, find_checkpoint
@@ -32,7 +33,6 @@ from rangeseg.modules.evaluation.compare.runs import digest_of_scans, run_behind
 from rangeseg.modules.inference.adaptation import adapted
 from rangeseg.modules.inference.predictor import Failures, LabelledScan, Predictor, read_ahead
 from rangeseg.modules.predict.load_labeller import LabellerOptions, as_paths, open_model
-from rangeseg.modules.predict.record import LABEL_FILES, Record
 from rangeseg.modules.scores.class_matching import LeftOut, match_classes
 from rangeseg.modules.scores.report import render
 from rangeseg.modules.scores.scoring import Evaluation, Facts, score

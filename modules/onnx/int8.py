@@ -17,10 +17,11 @@ from rangeseg.common.errors import RunError, UserError, require
 from rangeseg.common.streams import in_threads, progress, spread
 from rangeseg.common.text import counted, say
 from rangeseg.config.load import Config
-from rangeseg.dataset.layouts import find_scans, loose_scans
+from rangeseg.dataset.assisted import scans_to_train
+from rangeseg.dataset.layouts import loose_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
-from rangeseg.dataset.truth import labelled_scans
+from rangeseg.dataset.truth import MIN_CHOOSING_POINTS, truth_of
 from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.forms import Form
 from rangeseg.modules.onnx.graph import Graph
@@ -53,11 +54,12 @@ class Int8Job:
             self.calibration = spread(scans or loose_scans([sample]), CALIBRATION_SCANS)
             return
         try:
-            self.calibration = spread(scans or find_scans(config.data, "train"), CALIBRATION_SCANS)
-            valid = labelled_scans(reader, "valid" if config.data.split.valid else "train")
+            self.calibration = spread(scans or [*scans_to_train(config.data)], CALIBRATION_SCANS)
+            truth = truth_of(reader, split := "valid" if config.data.split.valid else "train")
+            valid = truth.usable(split)
         except UserError as error:
             raise UserError(f"--int8 needs the model's scans, to score it: {error}") from error
-        self.valid = spread(valid, SCORED_SCANS)
+        self.valid = spread(valid, SCORED_SCANS) if truth.points() >= MIN_CHOOSING_POINTS else []
         reader.preflight(self.calibration)
 
     def quantised(self, graph: ModelProto, form: Form) -> ModelProto:

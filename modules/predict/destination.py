@@ -11,7 +11,7 @@ from rangeseg.dataset.bags.writer import check_bag_libraries
 from rangeseg.dataset.formats.writing import check_format
 from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.base import MethodDescription
-from rangeseg.modules.predict.record import LABEL_FILES
+from rangeseg.dataset.record import LABEL_FILES
 
 BAG_SUFFIX = ".mcap"
 UNNAMED_METHOD = MethodDescription("rangeseg")

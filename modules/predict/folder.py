@@ -19,12 +19,12 @@ from rangeseg.dataset.identity import KnownScans, content_key, short_key
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.layouts.pairing import Pairing
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.record import LABEL_FILES, Entry, Record
 from rangeseg.dataset.scan import CHECKED, ScanRef
 from rangeseg.modules.inference.planning import instances_of, planning_fields
 from rangeseg.modules.inference.predictor import LabelledScan, Predictor
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.editor_clouds import for_editing
-from rangeseg.modules.predict.record import LABEL_FILES, Entry, Record
 
 EXTRAS = ("confidence", "probabilities")
 

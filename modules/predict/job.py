@@ -15,13 +15,13 @@ from rangeseg.common.text import counted, say, warn
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.layouts.base import Layout
 from rangeseg.dataset.poses.drive import Drive, write_pose_files
+from rangeseg.dataset.record import inputs_of
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.modules.inference.predictor import LabelledScan, Predictor
 from rangeseg.modules.predict.bag_job import Message, message_maker, write_bag
 from rangeseg.modules.predict.destination import Destination
 from rangeseg.modules.predict.folder import PredictionFolder
 from rangeseg.modules.predict.gallery import Gallery
-from rangeseg.modules.predict.record import inputs_of
 
 T = TypeVar("T")
 

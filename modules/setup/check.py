@@ -17,6 +17,7 @@ from rangeseg.common.streams import cores, in_threads, progress, spread
 from rangeseg.common.text import counted, say, table
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
+from rangeseg.dataset.assisted import for_training
 from rangeseg.dataset.image.projection import project
 from rangeseg.dataset.image.rows import ON_WRONG_RINGS
 from rangeseg.dataset.layouts import find_scans, pairing_problems
@@ -26,7 +27,6 @@ from rangeseg.dataset.sensor.drift import outside_view
 from rangeseg.dataset.sensor.statistics import Statistics, with_measured_beams
 from rangeseg.dataset.sensor.survey import refuse_map_frame
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.predict.assisted import for_training
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.setup.image_costs import (
     MAX_LOST_MIOU,
@@ -138,6 +138,8 @@ class Audit:
                 refs = find_scans(data, split)
             except UserError as error:
                 (self.warnings if split == "test" else self.errors).append(str(error))
+                continue
+            if not refs:  # all that trains is assisted
                 continue
             if split == "train":  # as `train` does, so that the same scans get rows
                 self.reader = Reader(with_measured_beams(self.config, refs)[0], confirms_all=True)

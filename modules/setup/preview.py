@@ -9,6 +9,7 @@ import numpy as np
 from rangeseg.common import files, outputs
 from rangeseg.common.text import say
 from rangeseg.config.load import Config
+from rangeseg.dataset.assisted import assisted_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.dataset.sampling.samples import TrainingSamples, sampling_chances
@@ -31,8 +32,8 @@ def preview(
     outputs.check_outputs(*paths, overwrite=overwrite)
     outputs.RESERVED.enter_context(files.locked(folder))
     truth = truth_of(Reader(config), "train")
-    labelled = truth.is_meant_to_be_labelled()
-    refs = truth.usable("train") if labelled else truth.refs
+    labelled = truth.is_meant_to_be_labelled() or not truth.refs
+    refs = (truth.usable("train") or [*assisted_scans(config.data)]) if labelled else truth.refs
     config, on_beams = with_measured_beams(config, refs)
     config, notes = with_measured_features(config, refs)
     if labelled:

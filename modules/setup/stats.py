@@ -12,6 +12,7 @@ from rangeseg.config import yaml_io
 from rangeseg.config.data import Data
 from rangeseg.config.load import Config
 from rangeseg.config.sensor import BASIC_FEATURES
+from rangeseg.dataset.assisted import scans_to_train
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.sampling.epoch_plan import balanced_chances
@@ -33,8 +34,11 @@ def stats(config: Config, output: Path | None, overwrite: bool) -> None:
     labelled = {}
     for split, refs in splits.items():
         reader.preflight(refs)
-        truth = Truth.of(reader, refs if split != "test" else [])
-        if truth.refs and truth.is_meant_to_be_labelled():
+        is_assisted = not getattr(config.data.split, split)
+        truth = Truth.of(reader, [] if split == "test" or is_assisted else refs)
+        if is_assisted:
+            labelled[split] = refs
+        elif truth.refs and truth.is_meant_to_be_labelled():
             labelled[split] = truth.usable(split)
     splits |= labelled
     found = {
@@ -72,7 +76,7 @@ def stats(config: Config, output: Path | None, overwrite: bool) -> None:
 
 def _splits(data: Data) -> dict[str, list[ScanRef]]:
     """Return the scans of each split, leaving out a `valid` or `test` that cannot be found."""
-    splits = {"train": find_scans(data, "train")}
+    splits = {"train": [*scans_to_train(data)]}
     for split in ("valid", "test"):
         if getattr(data.split, split):
             try:

@@ -13,6 +13,7 @@ from torch import Tensor
 from rangeseg.common.errors import RunError
 from rangeseg.dataset.sampling.epoch_plan import EpochPlan
 from rangeseg.dataset.scan import ScanRef
+from rangeseg.dataset.truth import MIN_CHOOSING_POINTS
 from rangeseg.modules.checkpoint import TrainState
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 from rangeseg.modules.training.observers import Observer, Progress
@@ -170,7 +171,10 @@ class Scorekeeper:
             after.best_valid, after.stale = validation.subset_miou, 0
         elif validation and last.epoch >= max(train.widths, default=0):
             after.stale += 1  # patience starts with the last width
-        if after.best_valid > state.best_valid or self.validation_scans < MIN_CHOOSING_SCANS:
+        cannot_choose = self.validation_scans < MIN_CHOOSING_SCANS or (
+            validation and validation.points.support.sum() < MIN_CHOOSING_POINTS
+        )
+        if after.best_valid > state.best_valid or cannot_choose:
             earned.append("best.pt")
         if logging.save_epochs and last.epoch % logging.save_epochs == 0:
             earned.append(f"epoch_{last.epoch:04d}.pt")

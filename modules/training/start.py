@@ -16,6 +16,7 @@ from rangeseg.common.streams import in_batches, in_threads, spread
 from rangeseg.config.load import Config, restore_config
 from rangeseg.config.migrate import FORMAT
 from rangeseg.config.unused_keys import refuse_unused_keys, without_unread_keys
+from rangeseg.dataset.assisted import assisted_scans, for_training
 from rangeseg.dataset.identity import (
     KnownScans,
     copies_among,
@@ -43,7 +44,6 @@ from rangeseg.modules.checkpoint.run_folder import RunFolder
 from rangeseg.modules.checkpoint.saved_model import SavedModel
 from rangeseg.modules.losses.user_terms import with_user_terms
 from rangeseg.modules.networks.pretrained import check_pretrained, first_weights, in_form_of
-from rangeseg.modules.predict.assisted import assisted_scans, for_training
 from rangeseg.modules.training.budget import Budget
 from rangeseg.modules.training.request import Request
 from rangeseg.modules.training.resume import (
@@ -202,6 +202,8 @@ def _with_scans(
     if config.data.split.assisted:
         assisted, digests["assisted"], line = for_training(reader, train)
         train, notes = [*train, *assisted], [*notes, line]
+        if not train:
+            raise UserError(f"{line}, which leaves none. Lower split.gap, or empty split.valid.")
     check_last_batch(config.arch.train, len(train))
     trained_on, points = list(in_batches(scan_key, train, 8)), point_keys(reader, train)
     overlaps_training = _check_splits(reader, train, valid, [*trained_on, *points])

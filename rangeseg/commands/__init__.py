@@ -83,6 +83,18 @@ SHARED_FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "ID",
         "help": "ids that are no class, such as one for unlabelled points",
     },
+    "--classes": {
+        "nargs": "+",
+        "default": [],
+        "metavar": "NAME=ID",
+        "help": "the classes, as in road=1 car=2, or a data file or preset that has them",
+    },
+    "--port": {
+        "type": whole_number(0, 65535),
+        "default": 0,
+        "help": "the page's port on this machine, as for an SSH tunnel (default: any free one)",
+    },
+    "--no-browser": {"action": "store_true", "help": "only print the page's address"},
     "--overwrite": {"action": "store_true", "help": "replace earlier output, but never your data"},
     "--set": {
         "nargs": "+",

@@ -8,12 +8,12 @@ from rangeseg.common.errors import UserError
 
 
 def declare(parser: Parser) -> None:
-    parser.flag("root", type=Path, metavar="ROOT", help="the scans' folder, or a bag")
+    parser.flag(
+        "root", type=Path, metavar="ROOT", help="the scans' folder, a bag, or a folder of `label`"
+    )
     parser.output("DIR", "where to write")
     parser.flag("-c", "--arch", help="preset or file to start from, such as large (default: small)")
     parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
-    classes = "the classes, as in road=1 car=2, or a data file or preset that has them"
-    parser.flag("--classes", nargs="+", default=[], metavar="NAME=ID", help=classes)
     assisted = "also train on what propagate or predict has written, and never score it"
     parser.flag(
         "--assisted",
@@ -24,7 +24,7 @@ def declare(parser: Parser) -> None:
         metavar="OUT",
         help=assisted,
     )
-    parser.shared("--ignore", "--poses", "--topic", "--set")
+    parser.shared("--classes", "--ignore", "--poses", "--topic", "--set")
 
 
 def run(flags: Namespace) -> None:

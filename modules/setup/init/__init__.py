@@ -68,7 +68,10 @@ def init(
 def _summary(config: Config, draft: Draft, losses: RayCounts) -> list[str]:
     """Return a line each on the splits, the classes, the image, and the sensor."""
     sensor, split, classes = config.sensor, config.data.split, ClassMap(config.data)
-    lines = [f"train: {listed(split.train)}", f"valid: {listed(split.valid)}"]
+    lines = [
+        f"train: {listed(split.train or ['the assisted scans'])}",
+        f"valid: {listed(split.valid)}",
+    ]
     if config.plain()["data"]["classes"] != NO_CLASSES:
         ignored = ", ".join(map(str, sorted(classes.ignored_ids))) or "none (see --ignore)"
         lines.append(f"classes: {classes.count}; ignored ids: {ignored}")

@@ -11,6 +11,7 @@ from rangeseg.common.streams import spread
 from rangeseg.config.data import MAX_CLASSES, NO_LABEL, ClassEntry
 from rangeseg.config.load import Config, Overrides, load_config, restore_config
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.assisted import ON_UNFINISHED
 from rangeseg.dataset.classes import IGNORED_COLOUR, default_colour
 from rangeseg.dataset.formats import READERS, count_points, read_fields
 from rangeseg.dataset.formats.file_scan import FileScan
@@ -19,6 +20,7 @@ from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import LAYOUTS
 from rangeseg.dataset.provenance import id_counts
 from rangeseg.dataset.reader import ONLY_XYZ, Reader
+from rangeseg.dataset.record import CHECKED_SCANS, Record
 from rangeseg.dataset.scan import PROPOSED, ScanRef, class_field
 from rangeseg.dataset.sensor.file_keys import scan_keys
 from rangeseg.dataset.sensor.statistics import SAMPLE_SCANS
@@ -33,6 +35,15 @@ def discover_layout(root: Path) -> dict[str, Any]:
         if found := layout.detect(root):
             return {"layout": name, **found}
     raise UserError(f"{root} holds no {', '.join(READERS)} file.")
+
+
+def clicked_keys(root: Path) -> dict[str, Any]:
+    """Return the data file's keys for a folder of `label`, in which only answers are scored."""
+    if not (record := Record.read(root)):
+        raise UserError(f"{root} has clicks, but no labels yet. {ON_UNFINISHED}")
+    valid = [CHECKED_SCANS] * any(root.glob(f"{CHECKED_SCANS}/**/*.pcd"))
+    classes, split = record.config["data"]["classes"], {"valid": valid, "assisted": ["."]}
+    return {"layout": "folder", "label_field": "label", "classes": classes, "split": split}
 
 
 def _ids_of_no_returns(reader: Reader, refs: Sequence[ScanRef]) -> set[int]:

@@ -10,6 +10,7 @@ from rangeseg.common.errors import reading, refuse
 from rangeseg.common.text import listed, warn
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
+from rangeseg.dataset.assisted import for_training
 from rangeseg.dataset.formats.file_scan import FileScan
 from rangeseg.dataset.identity import copies_among, point_keys, scan_key
 from rangeseg.dataset.layouts import find_scans, layout_of, pairing_problems
@@ -19,7 +20,6 @@ from rangeseg.dataset.layouts.times import near_in_time
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
-from rangeseg.modules.predict.assisted import for_training
 from rangeseg.modules.setup.init.by_place import places_of
 
 # The ids of all scans that have been in a split. They tell a removed scan from a new one.

@@ -10,6 +10,7 @@ from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.streams import spread
 from rangeseg.common.text import counted, warn
 from rangeseg.config.load import Config, Overrides, restore_config, sets
+from rangeseg.dataset.assisted import assisted_scans, for_training, scans_to_train
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.edited import field_names
 from rangeseg.dataset.formats.file_scan import FileScan
@@ -18,6 +19,7 @@ from rangeseg.dataset.layouts.bag import is_bag
 from rangeseg.dataset.layouts.folder import EVERYTHING
 from rangeseg.dataset.layouts.splitting import split_folder, split_of_files
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.record import CLICKS
 from rangeseg.dataset.scan import LABEL_FIELDS, ScanRef
 from rangeseg.dataset.sensor.file_keys import scan_keys
 from rangeseg.dataset.sensor.image_size import MIN_WIDTH
@@ -28,6 +30,7 @@ from rangeseg.modules.configure import configure
 from rangeseg.modules.networks import suited_to_network
 from rangeseg.modules.setup.init.by_place import places_of, split_entries, split_files
 from rangeseg.modules.setup.init.discover import (
+    clicked_keys,
     discover_classes,
     discover_layout,
     label_keys,
@@ -76,7 +79,11 @@ def propose(
     sensor = {"name": name, "wrap": start.sensor.wrap, "features": list(start.sensor.features)}
     sensor |= {"img_means": [], "img_stds": []}
     data: dict[str, Any]
-    if root.exists() and is_bag(root):
+    if is_clicked := (root / CLICKS).is_file():
+        if classes or poses or topic or ignore:
+            raise UserError(f"{root} is of `label`, and knows its classes, poses and topic itself.")
+        data = {"name": name, **clicked_keys(root)}
+    elif root.exists() and is_bag(root):
         data = {"name": name, "layout": "bag", "split": {"train": [name]}, "topic": topic}
         root = root.resolve().parent
     elif topic:
@@ -88,14 +95,16 @@ def propose(
 
     config = suited_to_network(draft.config())
     draft.sensor["coordinates"] = config.sensor.coordinates
-    refs = scans_of(config, ("train", "valid"))
-    draft.sensor |= scan_keys(refs, config.sensor)
-    truth = find_labels(draft)
-    # Placeholders decide which slots are empty, and so the sensor comes before the classes.
-    _measure_sensor(draft, find_scans(draft.config().data, "train"))
-    labelled = share_out(draft, truth, ignore, poses)
+    if is_clicked:
+        labelled = _take_clicked(draft)
+    else:
+        draft.sensor |= scan_keys(scans_of(config, ("train", "valid")), config.sensor)
+        truth = find_labels(draft)
+        # Placeholders decide which slots are empty, and so the sensor comes before the classes.
+        _measure_sensor(draft, find_scans(draft.config().data, "train"))
+        labelled = share_out(draft, truth, ignore, poses)
 
-    train = find_scans(draft.config().data, "train")
+    train = [*scans_to_train(draft.config().data)]
     config, _ = with_measured_beams(draft.config(), train)
     reader, draft.sensor["beams"] = Reader(config), config.sensor.beams
     draft.train, in_training = train, {ref.id for ref in train}
@@ -108,8 +117,24 @@ def propose(
     if statistics.classes.any():
         draft.data["content"] = reader.classes.content(statistics.classes)
     if labelled and not config.data.split.valid:
-        warn("split.valid is empty, so nothing can be scored. That takes a second labelled scan")
+        cure = "more answers on the page of `label`" if is_clicked else "a second labelled scan"
+        warn(f"split.valid is empty, so nothing can be scored. That takes {cure}")
     return draft
+
+
+def _take_clicked(draft: Draft) -> list[ScanRef]:
+    """Measure the drive behind a folder of `label`, and return its scans."""
+    assisted = assisted_scans(draft.config().data)
+    scans = [ref.scan for ref in assisted]
+    draft.sensor |= scan_keys(scans, draft.config().sensor)
+    _measure_sensor(draft, scans)
+    kept, _, line = for_training(Reader(draft.config()), [])
+    if not kept:
+        warn("the drive shows only one place, so no part of it is held out")
+        draft.data["split"]["valid"] = []
+    draft.labelled = [*assisted]
+    draft.findings += [line] * bool(kept)
+    return draft.labelled
 
 
 def find_labels(draft: Draft) -> Truth:

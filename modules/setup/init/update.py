@@ -8,15 +8,17 @@ from rangeseg.common import files, outputs
 from rangeseg.common.errors import UserError, refuse
 from rangeseg.common.text import counted, listed, say, warn
 from rangeseg.config import cenet
+from rangeseg.config.data import ClassEntry
 from rangeseg.config.load import Config
 from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.formats.edited import field_names
 from rangeseg.dataset.layouts.list_files import is_list_file
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.record import CLICKS
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.configure import configure
 from rangeseg.modules.setup.init.data_file import DataFile
-from rangeseg.modules.setup.init.discover import discover_layout, new_classes
+from rangeseg.modules.setup.init.discover import clicked_keys, discover_layout, new_classes
 from rangeseg.modules.setup.init.new_scans import (
     MEMORY,
     changed_splits,
@@ -48,7 +50,9 @@ def update(
 
     notes: list[str] = []
     had_no_labels = (folder / MEMORY).is_file() and not known_scans(folder)
-    if had_no_labels or config.plain()["data"]["classes"] == NO_CLASSES:
+    if (root / CLICKS).is_file():
+        config, changes = _add_clicks(config, root, file)
+    elif had_no_labels or config.plain()["data"]["classes"] == NO_CLASSES:
         config, changes = _first_labels(config, root, file, ignore, poses)
     else:
         config, changes, notes = _add_scans(config, root, file, known_scans(folder), poses)
@@ -58,7 +62,7 @@ def update(
     changes += of_classes
     truth = replace(truth, reader=Reader(config))
     labelled, notes = truth.true(), [*notes, *truth.on_corrections()]
-    if not had_no_labels and (on_background := truth.on_background()):
+    if config.data.split.train and not had_no_labels and (on_background := truth.on_background()):
         warn(on_background)
     before = config.data.split.assisted
     config, on_assisted = with_assisted(config, assisted)
@@ -75,6 +79,25 @@ def update(
     say(
         "\n".join([*changes, *notes, f"Updated {data}." if changes else f"{data} needs no change."])
     )
+
+
+def _add_clicks(config: Config, root: Path, file: DataFile) -> tuple[Config, list[str]]:
+    """Take over the classes and the checked scans that a folder of `label` has gained."""
+    if config.data.root != str(root):
+        raise UserError(f"{file.path} is not for {root}. Add that folder with --assisted.")
+    keys, changes, data = clicked_keys(root), [], config.data
+    if new := [c for c in keys["classes"] if data.class_of_id.keys().isdisjoint(c["ids"])]:
+        for index, entry in enumerate(new, len(data.classes)):
+            file.add_class(ClassEntry(**entry), index)
+        changes.append(f"new classes: {listed([entry['name'] for entry in new])}")
+    if new and data.content:
+        file.set("content", {})  # for training to measure
+    valid = data.split.valid or keys["split"]["valid"]
+    if valid != data.split.valid:
+        file.set_split("valid", [], valid)
+        changes.append(f"new in valid: {listed(valid)}")
+    classes = [*(entry.plain() for entry in data.classes), *new]
+    return config.changed({"classes": classes, "split.valid": valid}), changes
 
 
 def _set_root(file: DataFile, root: Path) -> None:

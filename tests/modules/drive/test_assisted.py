@@ -16,13 +16,13 @@ from rangeseg import evaluate
 from rangeseg.config.data import NO_LABEL
 from rangeseg.config.load import load_config
 from rangeseg.config.sensor import Sensor
+from rangeseg.dataset.assisted import for_training
 from rangeseg.dataset.bags import Bag
 from rangeseg.dataset.formats import read_fields
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.reader import Reader
 from rangeseg.dataset.simulate.drive import drive_scans
 from rangeseg.dataset.simulate.streets import CAR, ROAD
-from rangeseg.modules.predict.assisted import for_training
 from rangeseg.modules.training.trainer import Trainer
 from tests.helpers import BOTH, TINY, same_weights, signal_at, stored
 from tests.modules.drive.drives import FRAMES, labels_in, right_share

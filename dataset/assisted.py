@@ -10,7 +10,7 @@ import numpy as np
 from rangeseg.common.errors import UserError
 from rangeseg.common.outputs import digest
 from rangeseg.common.streams import in_threads, progress, spread
-from rangeseg.common.text import counted
+from rangeseg.common.text import counted, warn
 from rangeseg.config.data import Data
 from rangeseg.config.load import restore_config
 from rangeseg.config.sensor import Sensor
@@ -22,12 +22,13 @@ from rangeseg.dataset.poses.odometry import has_kiss_icp
 from rangeseg.dataset.poses.places import near_validation, remembered_sources, with_poses
 from rangeseg.dataset.poses.trajectory import POSE_FILE
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.record import CLICKS, LABEL_FILES, Record, as_clicked
 from rangeseg.dataset.scan import Fields, Scan, ScanRef, whole_numbers
-from rangeseg.modules.predict.record import LABEL_FILES, Record
 
 # So many of a folder's scans are read, to see that they still are those that were labelled.
 VERIFIED_SCANS = 3
-ON_LOST_SCANS = "Run the `propagate` or `predict` that wrote it again, on the scans' present place."
+ON_LOST_SCANS = "Run the command that wrote it again, on the scans' present place."
+ON_UNFINISHED = "Run the same `rangeseg label` again, and finish on its page."
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,19 @@ def assisted_scans(data: Data) -> list[AssistedScan]:
     """Return the scans of `split.assisted`. Of two outputs for one scan, the later one counts."""
     scans = {}
     for entry in data.split.assisted:
-        output = Path(data.root or ".", entry).resolve()
-        for ref in _of_bag(output) if output.exists() and is_bag(output) else _of_folder(output):
+        for ref in scans_of_output(Path(data.root or ".", entry).resolve()):
             scans[ref.scan.origin()] = replace(ref, id=f"{entry}/{ref.id}")
     return list(scans.values())
+
+
+def scans_to_train(data: Data) -> Sequence[ScanRef]:
+    """Return the scans of `split.train`, or the assisted ones if those are all that there is."""
+    return find_scans(data, "train") or assisted_scans(data)
+
+
+def scans_of_output(output: Path) -> list[AssistedScan]:
+    """Return the labelled scans of a folder or bag of `predict`, `propagate` or `label`."""
+    return _of_bag(output) if output.exists() and is_bag(output) else _of_folder(output)
 
 
 def _of_bag(bag: Path) -> list[AssistedScan]:
@@ -91,7 +101,11 @@ def _of_bag(bag: Path) -> list[AssistedScan]:
 
 def _of_folder(folder: Path) -> list[AssistedScan]:
     if not (record := Record.read(folder)):
-        raise UserError(f"split.assisted: {folder} is no output of `propagate` or `predict`.")
+        if (folder / CLICKS).exists():
+            raise UserError(f"{folder} has clicks, but no labels yet. {ON_UNFINISHED}")
+        raise UserError(
+            f"split.assisted: {folder} is no output of `label`, `propagate` or `predict`."
+        )
     paths = {name: record.path(folder, name) for name in record.sources}
     paths = {name: path for name, path in paths.items() if path.is_file()}
     scans: list[tuple[ScanRef, Path | None]]
@@ -99,7 +113,10 @@ def _of_folder(folder: Path) -> list[AssistedScan]:
         refs = {ref.origin(): ref for ref in loose_scans([*paths.values()] or [folder])}
         scans = [(refs[path.resolve()], None) for path in paths.values()]
     else:
-        inputs = {ref.prediction: ref for ref in _inputs(folder, record)}
+        given = list(_inputs(folder, record))
+        if "clicks" in record.settings:  # each of its jobs was on the one drive
+            given = as_clicked(list({ref.id: ref for ref in given}.values()))
+        inputs = {ref.prediction: ref for ref in given}
         scans = [(ref, paths[name]) for name, ref in inputs.items() if name in paths]
         reader = Reader(restore_config(record.config, str(folder)))
         for ref, _ in spread(scans, VERIFIED_SCANS):
@@ -107,7 +124,7 @@ def _of_folder(folder: Path) -> list[AssistedScan]:
                 raise UserError(f"{ref.source} is not the scan of {folder}. {ON_LOST_SCANS}")
     if not scans or any(Path(ref.prediction).suffix != ".label" for ref, _ in scans):
         raise UserError(f"split.assisted: no scans are found for {folder}. {ON_LOST_SCANS}")
-    is_propagated = "labelled" in record.settings
+    is_propagated = not {"labelled", "clicks"}.isdisjoint(record.settings)
     return [AssistedScan(r.id, r.prediction, r, path, folder, is_propagated) for r, path in scans]
 
 
@@ -128,6 +145,10 @@ def for_training(reader: Reader, train: Sequence[ScanRef]) -> tuple[list[ScanRef
     Left out are those near a validation scan, and a model's guesses for the scans in `train`.
     """
     every, data = assisted_scans(reader.data), reader.data
+    for folder in {ref.output for ref in every if (ref.output / CLICKS).is_file()}:
+        record = Record.read(folder)
+        if record and record.settings.get("clicks") != (folder / CLICKS).stat().st_size:
+            warn(f"the labels in {folder} lack the latest clicks. {ON_UNFINISHED[:-1]}")
     guesses = [ref for ref in every if not ref.is_propagated]
     keys = [*map(scan_key, train), *point_keys(reader, train)] if guesses else []
     copies, near = set(copies_among(guesses, keys, reader)), set[ScanRef]()

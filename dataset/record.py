@@ -4,8 +4,8 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from typing_extensions import Self
@@ -16,11 +16,14 @@ from rangeseg.config.load import restore_config
 from rangeseg.config.migrate import FORMAT, lift_prediction_record
 from rangeseg.config.schema import Affects
 from rangeseg.dataset.provenance import RECORD
+from rangeseg.dataset.scan import ScanRef
 
 # The entries of a running job, one on each line. They survive if it is killed. Each rank has its
 # own file, since a network's file system would mix up what several machines append.
 JOURNAL = ".rangeseg.journal"
 LABEL_FILES = "label"  # the value of --format that gives no clouds
+# In a folder of `label`: the user's actions, the scans' labels, and the scans to validate on.
+CLICKS, CLICKED_LABELS, CHECKED_SCANS = "clicks.jsonl", "labels", "checked"
 
 
 class Entry(NamedTuple):
@@ -39,6 +42,18 @@ def inputs_of(places: Sequence[Path], topic: str | None, folder: Path) -> dict[s
     paths = [os.path.abspath(place) for place in places]
     relative = [files.relative_path(Path(path), folder.absolute()) for path in paths]
     return {"places": paths, "relative": relative, "topic": topic}
+
+
+def short_names(refs: Sequence[ScanRef]) -> list[str]:
+    """Return the scans' names without their suffixes, and with their folders if two are alike."""
+    names = [PurePosixPath(ref.prediction).stem for ref in refs]
+    return names if len(set(names)) == len(names) else [ref.id for ref in refs]
+
+
+def as_clicked(refs: Sequence[ScanRef]) -> list[ScanRef]:
+    """Return a drive's scans with the paths that their labels have in a folder of `label`."""
+    pairs = zip(refs, short_names(refs), strict=True)
+    return [replace(ref, prediction=f"{CLICKED_LABELS}/{name}.label") for ref, name in pairs]
 
 
 @dataclass
