@@ -40,16 +40,13 @@ class Editing(Scene):
         self.tiled, self.classes = session.tiled, session.classes
         self.first_tile = session.latest_tile
         self.modes = ["class", "doubt", "intensity", "height"]
-        self._frames_voxels: tuple[int, np.ndarray] = (-1, np.zeros(0))
 
     def _slots(self, place: Place) -> np.ndarray:
         """Open the place's tile, and return the voxel (N,) of each slot of its frame, or -1."""
         self.session.open(place.tile)
         if place.frame is None:  # each voxel is its own dot
             return np.arange(len(self.session.tile.xyz))
-        if self._frames_voxels[0] != place.frame:
-            self._frames_voxels = place.frame, self.session.tile.voxels_of(place.frame, self.tiled)
-        return self._frames_voxels[1]
+        return self.session.frame_voxels(place.frame)
 
     def _voxels(self, place: Place) -> np.ndarray:
         """Return the voxel (n,) of each of the place's dots."""
@@ -92,7 +89,7 @@ class Editing(Scene):
         voxels, labels = self._voxels(place), self.session.labels
         classes = labels.classes
         if place.frame is not None:
-            classes = self.session.classes_of(place.frame, slots := self._slots(place))[slots >= 0]
+            classes = self.session.classes_of(place.frame)[self._slots(place) >= 0]
         return Colours(classes, labels.doubt[voxels], labels.is_set[voxels] * SET_BY_USER)
 
     def _checked_dot(self, place: Place, dot: int) -> int:

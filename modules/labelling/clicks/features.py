@@ -8,10 +8,10 @@ from rangeseg.modules.labelling.clicks.merging import Voxels
 from rangeseg.modules.labelling.clicks.segments import Segments
 
 # What a step between two segments costs, by what changes on the way. A click's hold fades as these
-# add up to 1. On the ground: for each metre, a metre of height, the votes and the brightness.
-GROUND_COSTS = (0.13, 2, 3, 1)
+# add up. On the ground: for each metre, a metre of height, the votes and the brightness.
+GROUND_COSTS = (0.11, 2.4, 3.5, 1)
 # Above it: each metre, a metre of empty space, the votes, the brightness, motion and the object.
-STANDING_COSTS = (0.1, 1, 0.7, 0.2, 1.3, 0.7)
+STANDING_COSTS = (0.09, 1.1, 0.5, 0.3, 1.5, 0.6)
 # Points lie further apart with the range, so metres count less by this power of it.
 THINNING = 0.7
 

@@ -14,26 +14,33 @@ import scipy
 from sklearn.tree import ExtraTreeClassifier
 
 from rangeseg.common.streams import cores, in_threads
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.modules.labelling.clicks.groups import means
 from rangeseg.modules.labelling.clicks.tile import Tile
 
 # In the graph's costs: how far a click takes segments, how far those serve as the forest's
 # examples, how far the model's other answers do not, and how far it sways the forest's answer.
-TAKES, TEACHES, CONTRADICTS, SWAYS = 0.25, 0.55, 2, 4
+TAKES, TEACHES, CONTRADICTS, SWAYS = 0.25, 0.5, 2.2, 4
 # A click multiplies the odds of its class by e to this power, which fades over this cost.
-SWAY, FADING = 3.8, 1.45
+SWAY, FADING = 4.3, 2
 # A click on the ground is out of place if less than this share of its class is known to lie there,
 # and likewise above the ground. If the other side is within so many metres, it was meant for that.
-OUT_OF_PLACE, MEANT_WITHIN = 0.45, 0.5
+OUT_OF_PLACE, MEANT_WITHIN = 0.45, 0.6
+# As so many clicks count towards that share: a class's name such as road or car, the model's
+# votes, and a click that is near the other side.
+NAME_WEIGHT, VOTES_WEIGHT, BORDER_WEIGHT = 10, 3, 0.15
 # The forest's examples, by their numbers and their weights beside a click's 1.
-AROUND_EACH_CLICK, AROUND_WEIGHT = 8, 0.13
-MODEL_EXAMPLES, MODEL_WEIGHT = 450, 0.1
+AROUND_EACH_CLICK, AROUND_WEIGHT = 8, 0.12
+MODEL_EXAMPLES, MODEL_WEIGHT = 600, 0.1
 MOST_PAINTED, PAINTED_WEIGHT = 500, 0.3
 MOST_CARRIED, CARRIED_WEIGHT = 700, 0.5
 MOST_EXAMPLES = 2500
 TREES, FEATURE_SHARE = 24, 0.25
 # The model's share in the forest's answer, and what is added to each probability.
-MODEL_SHARE, LEAST_PROBABILITY = 0.15, 0.03
+MODEL_SHARE, LEAST_PROBABILITY = 0.15, 0.025
+# Rare classes get far more than their share of the clicks, and would be found where they are not.
+# So the odds are multiplied by the root of a class's share of the points, between these limits.
+RAREST, COMMON = 0.001, 0.05
 # Before the first click, a segment has no label unless the model gives one of the classes this.
 LEAST_VOTE = 0.25
 SMOOTHING_STEPS, SMOOTHING = 4, 0.85
@@ -77,9 +84,10 @@ class Labels(NamedTuple):
 class Learner:
     """Labels one tile with C classes. Its answer depends only on its arguments."""
 
-    def __init__(self, tile: Tile, matches: dict[int, int], class_count: int) -> None:
+    def __init__(self, tile: Tile, matches: dict[int, int], classes: ClassMap) -> None:
         """`matches` gives the class of each of the model's classes that has one."""
-        self.tile, self.class_count, count = tile, class_count, len(tile.points)
+        self.tile, count = tile, len(tile.points)
+        self.class_count = class_count = classes.count
         both_ways = np.tile(tile.costs, 2), np.c_[tile.links, tile.links[::-1]].astype(np.int32)
         self._graph = scipy.sparse.csr_array(both_ways, (count, count))
         likeness = self._graph.astype(np.float32)
@@ -92,8 +100,11 @@ class Learner:
             prior[:, of_user] += tile.votes[:, of_model]
         self._prior = self._smoothed(prior)
         on_ground = means(tile.segment_of, tile.is_ground) * tile.points
-        self._ground_shares = on_ground @ prior / (tile.points @ prior + 1e-9)
-        self._is_matched = prior.any(0)
+        is_named = classes.is_ground | np.isin(range(class_count), [*classes.sizes])
+        by_model = on_ground @ prior / (tile.points @ prior + 1e-9)
+        weights = np.where(is_named, NAME_WEIGHT, VOTES_WEIGHT * prior.any(0))
+        # For each class, what is known before any click: as so many on the ground, of so many.
+        self._expected = weights * np.where(is_named, classes.is_ground, by_model), weights
 
         self._draws = np.random.default_rng(0).exponential(size=count)
         sure, guess = self._prior.max(1), self._prior.argmax(1)
@@ -123,19 +134,17 @@ class Learner:
 
         A click on a tyre may fall into a voxel of the road, and must not spread over that.
         """
-        voxels, classes = np.array([*clicks], int), np.array([*clicks.values()], int)
-        is_ground, count = self.tile.is_ground[voxels], self.class_count
-        # The model's view of where a class lies counts as much as three clicks.
-        on_ground = np.bincount(classes, is_ground, count) + 3 * self._ground_shares
-        shares = (
-            on_ground[classes] / (np.bincount(classes, None, count) + 3 * self._is_matched)[classes]
+        classes, is_ground = np.array([*clicks.values()], int), self.tile.is_ground[[*clicks]]
+        across = np.array([self._across(voxel, MEANT_WITHIN) for voxel in clicks], int)
+        weights = np.where(across < 0, 1, BORDER_WEIGHT)
+        on_ground, total = (
+            np.bincount(classes, w, self.class_count) for w in (weights * is_ground, weights)
         )
-        are_out_of_place = np.where(is_ground, shares, 1 - shares) < OUT_OF_PLACE
-        starts = {}
-        for voxel, is_out in zip(clicks, are_out_of_place, strict=True):
-            meant = self._across(voxel, MEANT_WITHIN) if is_out else None
-            starts[voxel] = voxel if meant is None else meant
-        return starts
+        shares = (on_ground + self._expected[0])[classes] / (total + self._expected[1])[classes]
+        are_out_of_place = (np.where(is_ground, shares, 1 - shares) < OUT_OF_PLACE) & (across >= 0)
+        return dict(
+            zip(clicks, np.where(are_out_of_place, across, [*clicks]).tolist(), strict=True)
+        )
 
     def _seeds(self, clicks: dict[int, int]) -> dict[int, int]:
         """Return the class of each segment from which a click spreads. The latest one counts."""
@@ -199,8 +208,10 @@ class Learner:
         probabilities = (1 - MODEL_SHARE) * votes + MODEL_SHARE * self._prior
         segments, classes = self._painted_segments(marks.painted)
         probabilities[segments] = 2 * np.eye(self.class_count)[classes]
-        sway = np.exp(SWAY * np.exp(-costs.T / FADING))
-        return (self._smoothed(probabilities) + LEAST_PROBABILITY) * sway
+        odds = self._smoothed(probabilities) + LEAST_PROBABILITY
+        odds *= np.exp(SWAY * np.exp(-costs.T / FADING))
+        points = np.bincount(odds.argmax(1), self.tile.points, self.class_count)
+        return odds * np.sqrt((points / points.sum()).clip(RAREST, COMMON), dtype=np.float32)
 
     def labels(self, marks: Marks, carried: Sequence[Examples] = ()) -> Labels:
         """Label the tile by the user's marks in it, and by the examples `carried` from others."""

@@ -4,12 +4,14 @@ The model tells the ground from what stands on it far better than a height does:
 barrier and a grassy bank are equally high. So no voxel holds both.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from rangeseg.common.streams import in_threads
+from rangeseg.dataset.classes import ClassMap
 from rangeseg.dataset.geometry import FreeSpace, connected, heights_above_ground, moved
 from rangeseg.modules.drive.frame import GROUND_THICKNESS, OBJECT_BOX, VOXEL
 from rangeseg.modules.inference.labeller import Labeller
@@ -48,23 +50,31 @@ class Voxels:
     slots: np.ndarray  # how many each key frame has
 
 
+def sense(tiled: TiledDrive, frames: Sequence[int], labeller: Labeller) -> Iterator[LabelledScan]:
+    """Let the model label these frames. An exported one gives its best class alone."""
+    predictor = labeller.predictor(["probabilities" if labeller.model.weights else "confidence"])
+    for result in predictor.label([tiled.drive.refs[frame] for frame in frames], None):
+        if result.probabilities is None:
+            count = labeller.classes.count
+            votes = np.eye(count + 1, count, dtype=np.float32)[result.classes]
+            result = result._replace(probabilities=votes * (np.c_[result.confidence] > 0))
+        yield result
+
+
+def ground_of(votes: np.ndarray, height: np.ndarray, classes: ClassMap) -> np.ndarray:
+    """Mask the ground (n,) by the model's `votes` (n, K), or if it has no say by the `height`."""
+    has_a_say = votes.any(1) & classes.is_ground.any()
+    return np.where(has_a_say, votes[:, classes.is_ground].sum(1) > 0.5, height < GROUND_THICKNESS)
+
+
 def _sight(
-    result: LabelledScan, tiled: TiledDrive, labeller: Labeller
+    result: LabelledScan, tiled: TiledDrive, classes: ClassMap
 ) -> tuple[Sightings, np.ndarray, FreeSpace]:
     """Return what one frame sees, each slot's row (N,) in that or -1, and its free space."""
-    valid, classes = result.cloud.valid.numpy(), labeller.classes
-    upright = tiled.drive.levelling.points(result.cloud)
+    valid, upright = result.cloud.valid.numpy(), tiled.drive.levelling.points(result.cloud)
     xyz = moved(tiled.pose(tiled.drive.index_of[result.ref]), upright).T
-    if result.probabilities is None:  # an exported model gives only its best class
-        votes = np.eye(classes.count + 1, classes.count, dtype="f4")[result.classes[valid]]
-        votes *= np.asarray(result.confidence)[valid, None] > 0
-    else:
-        votes = result.probabilities[valid]
-    height = heights_above_ground(upright)
-    has_a_say = votes.any(1) & classes.is_ground.any()
-    is_ground = np.where(
-        has_a_say, votes[:, classes.is_ground].sum(1) > 0.5, height < GROUND_THICKNESS
-    )
+    votes, height = np.asarray(result.probabilities)[valid], heights_above_ground(upright)
+    is_ground = ground_of(votes, height, classes)
 
     rows = np.full(len(valid), -1, np.int32)
     rows[valid] = voxel = in_cubes(xyz / VOXEL, is_ground)
@@ -84,9 +94,8 @@ def _sight(
 
 def merge(tiled: TiledDrive, frames: list[int], labeller: Labeller) -> Voxels:
     """Let the model label these frames of one tile, and merge them."""
-    predictor = labeller.predictor(["probabilities" if labeller.model.weights else "confidence"])
-    results = predictor.label([tiled.drive.refs[frame] for frame in frames], None)
-    by_frame = in_threads(lambda result: _sight(result, tiled, labeller), results, threads=1)
+    results = sense(tiled, frames, labeller)
+    by_frame = in_threads(lambda result: _sight(result, tiled, labeller.classes), results, 1)
     parts, rows, free_spaces = zip(*by_frame, strict=True)
     # An empty tile gets one voxel that has no points, so that nothing after this need care.
     filler = Sightings(*(np.ones((1, *values.shape[1:]), values.dtype) for values in parts[0]))

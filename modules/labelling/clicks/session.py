@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +56,8 @@ class Session:
         self._read_classes()
         self._verify(journal.path)
         self.number = -1
+        # The open tile's voxel (N,) of each slot of one of its frames, or -1.
+        self.frame_voxels = lru_cache(32)(lambda frame: self.tile.voxels_of(frame, tiled, labeller))
         self._carried: dict[int, Examples] = {}
         self._labels: Labels | None = None
         self._voxels: dict[int, tuple[Action, np.ndarray]] = {}  # of the open tile's actions
@@ -118,12 +120,13 @@ class Session:
             return
         # The last tile must be gone before the next one is made, which takes the most memory.
         self.number, self._labels, self._voxels = -1, None, {}
+        self.frame_voxels.cache_clear()
         for name in ("tile", "learner"):
             vars(self).pop(name, None)
         if self.tiled.tiles[1:] and self.tiled.tiles[number][1:]:
             report(f"opening tile {number + 1} of {len(self.tiled.tiles)}")
         self.tile = Tile.of(self.tiled, number, self.labeller, self.journal.path.parent / CACHE)
-        self.learner = Learner(self.tile, self.matches, self.classes.count)
+        self.learner = Learner(self.tile, self.matches, self.classes)
         self.number = number
 
     def add(self, actions: Sequence[Action]) -> None:
@@ -132,7 +135,7 @@ class Session:
         before, self._labels = (self.classes.count, self.matches), None
         self._read_classes()
         if self.number >= 0 and before != (self.classes.count, self.matches):
-            self.learner = Learner(self.tile, self.matches, self.classes.count)
+            self.learner = Learner(self.tile, self.matches, self.classes)
         if others := set(map(self.tile_of, actions)) - {None, self.number}:
             self._carried = {
                 n: of for n, of in self._carried.items() if n not in {*others, self.number}
@@ -142,10 +145,7 @@ class Session:
     def voxels_of(self, action: Action) -> np.ndarray:
         """Return the open tile's voxels that hold the action's points, and -1 for any in none."""
         if id(action) not in self._voxels:
-            parts = [
-                self.tile.voxels_of(self.frame_of[at.scan], self.tiled, at.indices)
-                for at in action.at
-            ]
+            parts = [self.frame_voxels(self.frame_of[at.scan])[at.indices] for at in action.at]
             # The action is kept too, so that no other gets its `id`.
             self._voxels[id(action)] = action, np.flatnonzero(np.bincount(np.hstack(parts) + 1)) - 1
         return self._voxels[id(action)][1]
@@ -176,14 +176,13 @@ class Session:
             self._labels = self.learner.labels(self.marks(), carried)
         return self._labels
 
-    def classes_of(self, frame: int, voxels: np.ndarray | None = None) -> np.ndarray:
-        """Return the class (N,) or `NO_CLASS` of each slot of a frame, which lie in those `voxels`.
+    def classes_of(self, frame: int) -> np.ndarray:
+        """Return the class (N,) or `NO_CLASS` of each slot of a frame.
 
         A point that the user has set keeps its class, whatever has become of its voxel.
         """
         self.open(self.tiled.tile_of[frame])
-        voxels = self.tile.voxels_of(frame, self.tiled) if voxels is None else voxels
-        classes = np.append(self.labels.classes, NO_CLASS)[voxels]
+        classes = np.append(self.labels.classes, NO_CLASS)[self.frame_voxels(frame)]
         for action in self.actions("click", "paint"):
             for at in (at for at in action.at if at.scan == self.tiled.names[frame]):
                 classes[at.indices] = self._class_of(action)

@@ -10,17 +10,17 @@ import scipy
 from rangeseg import __version__
 from rangeseg.common.array_cache import load_arrays, save_arrays
 from rangeseg.common.streams import cores
+from rangeseg.dataset.geometry import heights_above_ground
+from rangeseg.modules.drive.frame import VOXEL
 from rangeseg.modules.inference.labeller import Labeller
 from rangeseg.modules.labelling.clicks.features import costs_of, features_of
-from rangeseg.modules.labelling.clicks.groups import means
-from rangeseg.modules.labelling.clicks.merging import merge
-from rangeseg.modules.labelling.clicks.segments import cut
+from rangeseg.modules.labelling.clicks.groups import in_cubes, means
+from rangeseg.modules.labelling.clicks.merging import ground_of, merge, sense
+from rangeseg.modules.labelling.clicks.segments import cut, with_side
 from rangeseg.modules.labelling.page.tiles import TiledDrive
 
-# In metres. A point that no key frame has seen this near may be of something that has moved there.
-# It takes the label of what moves within the second distance, or else of anything within the third.
-SAME_PLACE, MOVED, FURTHEST = 0.4, 5, 3
-ALL = slice(None)
+# In metres. A point of another frame takes the label of the nearest voxel that is at most so far.
+FURTHEST = 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,6 @@ class Tile:
 
     xyz: np.ndarray  # (V, 3)
     is_ground: np.ndarray  # (V,)
-    moves: np.ndarray  # (V,)
     height: np.ndarray  # (V,)
     intensity: np.ndarray  # (V,)
     segment_of: np.ndarray  # (V,)
@@ -56,7 +55,6 @@ class Tile:
         tile = cls(
             xyz=seen.xyz,
             is_ground=seen.is_ground,
-            moves=voxels.motion > 0.5,
             height=seen.height,
             intensity=seen.intensity,
             segment_of=segments.of_voxel,
@@ -74,33 +72,31 @@ class Tile:
         return tile
 
     @cached_property
-    def _trees(self) -> list[tuple[np.ndarray, "scipy.spatial.KDTree"]]:
-        """All voxels and those that move, each with a tree for searching them."""
-        parts = np.arange(len(self.xyz)), np.flatnonzero(self.moves)
-        return [(v, scipy.spatial.KDTree(self.xyz[v], balanced_tree=False)) for v in parts]
+    def _tree(self) -> "scipy.spatial.KDTree":
+        return scipy.spatial.KDTree(with_side(self.xyz, self.is_ground), balanced_tree=False)
 
-    def voxels_of(
-        self, frame: int, tiled: TiledDrive, slots: np.ndarray | slice = ALL
-    ) -> np.ndarray:
-        """Return the voxel whose label each of these `slots` of a frame takes, or -1."""
+    def voxels_of(self, frame: int, tiled: TiledDrive, labeller: Labeller) -> np.ndarray:
+        """Return the voxel (N,) whose label each slot of a frame takes, or -1."""
         if frame in self.frames:
             place = self.frames.searchsorted(frame)
-            return self.voxel_of[self.starts[place] : self.starts[place + 1]][slots]
-        cloud = tiled.drive.reader.cloud(tiled.drive.refs[frame], labelled=False)
-        valid = cloud.valid.numpy()
-        xyz = tiled.placed(frame, cloud).T[(valid.cumsum() - 1)[slots][valid[slots]]]
-        voxels, (every, moving) = np.full(len(xyz), -1), self._trees
-        for (among, tree), within in ((every, SAME_PLACE), (moving, MOVED), (every, FURTHEST)):
-            left = np.flatnonzero(voxels < 0)
-            nearest = tree.query(xyz[left], distance_upper_bound=within, workers=cores())[1]
-            voxels[left] = np.append(among, -1)[nearest]
-        of_slot = np.full(len(valid[slots]), -1, np.int32)
-        of_slot[valid[slots]] = voxels
+            return self.voxel_of[self.starts[place] : self.starts[place + 1]]
+        (result,) = sense(tiled, [frame], labeller)
+        valid, xyz = result.cloud.valid.numpy(), tiled.placed(frame, result.cloud).T
+        votes = np.asarray(result.probabilities)[valid]
+        height = heights_above_ground(tiled.drive.levelling.points(result.cloud))
+        is_ground = ground_of(votes, height, labeller.classes)
+        # The points of one small cube get the same answer, and are searched for only once.
+        cube = in_cubes(xyz / (VOXEL / 2), is_ground)
+        places = with_side(means(cube, xyz), means(cube, is_ground))
+        distances, nearest = self._tree.query(
+            places, distance_upper_bound=FURTHEST, workers=cores()
+        )
+        of_slot = np.full(len(valid), -1, np.int32)
+        of_slot[valid] = np.where(distances < np.inf, nearest, -1)[cube]
         return of_slot
 
-    def across_the_ground(self, voxel: int, within: float) -> int | None:
-        """Return the nearest ground voxel to one that is no ground, or the other way round."""
-        near = np.array(self._trees[0][1].query_ball_point(self.xyz[voxel], within))
-        near = near[self.is_ground[near] != self.is_ground[voxel]]
-        distances = np.linalg.norm(self.xyz[near] - self.xyz[voxel], axis=1)
-        return int(near[distances.argmin()]) if len(near) else None
+    def across_the_ground(self, voxel: int, within: float) -> int:
+        """Return the nearest ground voxel to one that is no ground, the other way round, or -1."""
+        across = with_side(self.xyz[[voxel]], ~self.is_ground[[voxel]])[0]
+        distance, nearest = self._tree.query(across, distance_upper_bound=within)
+        return int(nearest) if distance < np.inf else -1

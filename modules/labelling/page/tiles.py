@@ -21,7 +21,7 @@ from rangeseg.dataset.sensor.survey import check_scans
 # A tile spans at most this many metres and this many frames, but it may always have the fewest.
 TILE_METRES, MOST_FRAMES, FEWEST_FRAMES = 120, 400, 48
 # Only its key frames are merged. They have at most so many points together.
-KEY_POINTS = 2_000_000
+KEY_POINTS = 2_500_000
 
 
 @dataclass(frozen=True)
