@@ -98,7 +98,7 @@ _control = SpinControl()
 allow_spin_control, adapt_spinning = _control.allow, _control.adapt
 
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def tune_allocator(small_bytes: int = 4 << 20) -> None:
@@ -113,6 +113,12 @@ def tune_allocator(small_bytes: int = 4 << 20) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, small_bytes)
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+
+def share_one_heap() -> None:
+    """Keep glibc from giving each thread a heap, since each of those grows to its own peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def tune_collector() -> None:

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from rangeseg.commands import Parser
+from rangeseg.common.cpu import share_one_heap
 from rangeseg.common.errors import require
 
 
@@ -19,6 +20,7 @@ def declare(parser: Parser) -> None:
 
 
 def run(flags: Namespace) -> None:
+    share_one_heap()  # or the memory would rise from tile to tile
     for package in ("aiohttp", "sklearn"):
         require(package, "label")
     from rangeseg.modules.labelling.clicks import label
