@@ -2,7 +2,7 @@
 
     labels    the labels' mIoU by the number of clicks, also if one click in twenty is wrong
     interval  how often the interval of 200 random points holds the true accuracy
-    model     the pooled mIoU-10 of `small` trained on the labels of 200 clicks, and on the true ones
+    model     the pooled mIoU-10 of `small` trained on the labels of 200 clicks, and on true ones
     speed     the start, a click and the memory, also for a simulated drive ten times as long
 
 The user knows the true labels, and clicks into the middle of the ten worst patches at a time. A
@@ -26,6 +26,7 @@ import numpy as np
 from benchmarks import runs
 from rangeseg.common.streams import cores
 from rangeseg.common.text import table
+from rangeseg.dataset.formats.labels import read_labels
 from rangeseg.dataset.geometry import connected, moved
 from rangeseg.dataset.simulate.drive import drive_scans, write_drive
 from rangeseg.modules.labelling.clicks import open_session
@@ -51,8 +52,9 @@ class User:
         self.session = session = open_session(self.drive, folder, None, *given)
         session.begin()
         drive, classes = session.tiled.drive, session.classes
-        scans = [drive.reader.scan(ref, labelled=True) for ref in drive.refs]
-        truth = classes.to_classes(np.concatenate([scan.labels for scan in scans]), self.drive)
+        scans = list(map(drive.reader.scan, drive.refs))
+        ids = np.concatenate(list(map(read_labels, sorted(self.drive.glob("labels/*.label")))))
+        truth = classes.to_classes(ids, self.drive)
         pairs = zip(drive.recordings[0].poses, scans, strict=True)
         xyz = np.hstack([moved(pose, scan.xyz.T.astype(float)) for pose, scan in pairs]).T
         self.starts, self.every = np.cumsum([0, *map(len, scans)]), truth

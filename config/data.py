@@ -49,8 +49,9 @@ class Split(Section):
     valid: list[str] = Field(default_factory=list)
     """The scans to score on. If there are none, nothing is scored."""
     assisted: list[str] = Field(default_factory=list)
-    """Folders and bags that `propagate` or `predict` has written, relative to `root`. Their scans
-    are trained on too, unless they are near a validation scan, and are never scored."""
+    """Folders and bags that `label`, `propagate` or `predict` has written, relative to `root`.
+    Their scans are trained on too, unless they are near a validation scan, and are never scored.
+    Beside them, `train` may be empty."""
     gap: Annotated[NonNegative, Affects.NOTHING] = 0
     """The metres that new and assisted scans keep from validation scans. With 0, it is 30 m, or a
     fifth of the drives' extent if that is less."""

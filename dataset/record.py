@@ -23,7 +23,8 @@ from rangeseg.dataset.scan import ScanRef
 JOURNAL = ".rangeseg.journal"
 LABEL_FILES = "label"  # the value of --format that gives no clouds
 # In a folder of `label`: the user's actions, the scans' labels, and the scans to validate on.
-CLICKS, CLICKED_LABELS, CHECKED_SCANS = "clicks.jsonl", "labels", "checked"
+# Those lie a folder deeper, where the labels are not taken for theirs.
+CLICKS, CLICKED_LABELS, CHECKED_SCANS = "clicks.jsonl", "labels", "checked/scans"
 
 
 class Entry(NamedTuple):

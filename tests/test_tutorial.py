@@ -1,17 +1,20 @@
-"""The manual's way from a bag to a labelled bag and a model, with its commands as written."""
+"""The manual's two ways from a bag to a model, with their commands as written."""
 
+import json
 import shlex
 
 import numpy as np
 import pytest
 import yaml
 
+from rangeseg import Segmenter
 from rangeseg.dataset.bags import Bag
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.drive import drive_scans
 from tests.bags import cloud, write_mcap, xyzi
 from tests.editors import cloudcompare, needs
 from tests.helpers import history, stored
+from tests.page import serving
 from tests.test_manual import blocks, text_of
 
 FRAMES = 24
@@ -36,6 +39,52 @@ def ouster_frames(request):
         yield points
 
 
+def shorten_training(arch):
+    keys = yaml.safe_load(arch.read_text())
+    keys["train"] |= {"max_epochs": 1, "epoch_steps": 40}
+    arch.write_text(yaml.safe_dump(keys))
+
+
+def test_the_way_by_clicks(cli, tmp_path):
+    frames = list(simulated_frames(None))
+    write_mcap(tmp_path / "drive.mcap", [cloud(points, 5 * i) for i, points in enumerate(frames)])
+    scripts = blocks(text_of("labelling.md").partition("\n## Predictions")[0])
+    lines = [shlex.split(line) for _, script in scripts for line in script.splitlines()]
+    readme = [
+        shlex.split(line, True) for line in blocks(text_of("../README.md"))[2][1].splitlines()
+    ]
+    assert lines == readme and {line[0] for line in lines} == {"rangeseg"}
+    view, label, init, train, export = (line[1:] for line in lines)
+
+    with serving(*view) as server:
+        assert len(server.dots()) > 50_000
+        server.ask("finish", do="finish")
+        server.ended()
+    with serving(*label) as server:
+        # This user wants all that is high above the ground in a class of its own.
+        high = json.loads(server.ask("act", do="class", name="high"))["classes"][-1]["id"]
+        heights, rng = server.dots()[:, 4], np.random.default_rng(0)
+        for dot in rng.choice(np.flatnonzero(heights > 1.6), 20).tolist():
+            server.ask("act", do="click", dot=dot, id=high)
+        for number in range(60):
+            z = json.loads(server.ask("question"))["xyz"][2]
+            raw_id = 40 if z < -1.5 else high
+            server.ask("act", do="answer", question=number, id=raw_id)
+        server.ask("finish", do="finish")
+        assert "by 60 random points" in server.ended()
+    assert "valid: checked/scans" in cli(*init)
+    shorten_training(tmp_path / "mine/arch.yaml")
+    cli(*train)
+    cli(*export)
+
+    assert 8 < len(stored(tmp_path / "logs/first")["trained_on"]) < 0.8 * FRAMES
+    assert history(tmp_path / "logs/first")[-1]["valid_acc"] > 0.5
+    points = np.column_stack([frames[-1][name] for name in ("x", "y", "z", "intensity")])
+    labels = Segmenter.load("model.onnx")(points)
+    assert np.mean(labels[points[:, 2] > 0.1] == high) > 0.7
+    assert np.mean(labels[points[:, 2] < -1.6] == 40) > 0.7
+
+
 def label_in_cloudcompare(source, target, ground, others, top=-0.1):
     """Cut out all below `top`, set its label, and merge it back, as users do. None keeps labels."""
     header = source.read_bytes().partition(b"end_header")[0].decode().split()
@@ -52,11 +101,11 @@ def label_in_cloudcompare(source, target, ground, others, top=-0.1):
 
 @needs("CloudCompare")
 @pytest.mark.parametrize("frames", [simulated_frames, ouster_frames])
-def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames):
+def test_the_way_through_an_editor(cli, tmp_path, request, frames):
     messages = [cloud(points, 100 * index) for index, points in enumerate(frames(request))]
     write_mcap(tmp_path / "drive.mcap", messages)
 
-    tutorial = text_of("labelling.md").partition("\n## Predictions")[0]
+    tutorial = text_of("editors.md").partition("\n## Which frames")[0]
     scripts = [content for _, content in blocks(tutorial)]
     assert "".join(scripts).count("\n") <= 10
     steps = iter(scripts)
@@ -75,10 +124,7 @@ def test_from_a_bag_to_a_labelled_bag_and_a_model(cli, tmp_path, request, frames
     run_next_step()
     first = label("scans/round1", "scans/round1/labels", 1, 2)
     run_next_step()
-    arch = tmp_path / "mine/arch.yaml"
-    keys = yaml.safe_load(arch.read_text())
-    keys["train"] |= {"max_epochs": 1, "epoch_steps": 40}
-    arch.write_text(yaml.safe_dump(keys))
+    shorten_training(tmp_path / "mine/arch.yaml")
     run_next_step()
     run_next_step()
     # A little higher, or a good model would leave nothing to correct.

@@ -14,7 +14,7 @@ def declare(parser: Parser) -> None:
     parser.output("DIR", "where to write")
     parser.flag("-c", "--arch", help="preset or file to start from, such as large (default: small)")
     parser.switch("--update", "add new scans and ids to DIR/data.yaml, and keep all else")
-    assisted = "also train on what propagate or predict has written, and never score it"
+    assisted = "also train on what label, propagate or predict has written, and never score it"
     parser.flag(
         "--assisted",
         nargs="+",

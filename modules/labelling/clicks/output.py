@@ -81,6 +81,5 @@ def _write_checked(session: Session, predictor: Predictor, folder: Path) -> None
         with_answers = replace(predictor, label=label, name=f"to validate on {points}")
         # The job removes its earlier clouds of the others, whose answers have been undone.
         others = {ref for ref in refs if ref.id not in answers}
-        Job(Destination(folder, "pcd", overwrite=True), with_answers, refs, None, others).run(
-            [], None
-        )
+        destination = Destination(folder, "pcd", overwrite=True)
+        Job(destination, with_answers, refs, tiled.drive, others).run([], None)

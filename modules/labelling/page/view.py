@@ -142,10 +142,8 @@ def _predictions(
         stored = scans_of_output(place)
         refs, names = [ref.scan for ref in stored], json.loads(about["class_names"])
         pairs = zip(names, json.loads(about["class_ids"]), strict=True)
-        colours = {entry.name: entry.color for entry in config.data.classes}
-        table = [
-            {"name": n, "ids": [i], "color": colours.get(n)} for n, i in pairs if i != NO_LABEL
-        ]
+        colours = {c.name: {"color": c.color} for c in config.data.classes if c.color}
+        table = [{"name": n, "ids": [i], **colours.get(n, {})} for n, i in pairs if i != NO_LABEL]
         config = config.with_data(content={}).changed({"classes": table})
     reader, with_labels = Reader(config), {ref.scan: ref for ref in stored}
 

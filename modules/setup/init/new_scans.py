@@ -6,7 +6,7 @@ from itertools import chain, compress
 from pathlib import Path
 
 from rangeseg.common import files
-from rangeseg.common.errors import reading, refuse
+from rangeseg.common.errors import UserError, reading, refuse
 from rangeseg.common.text import listed, warn
 from rangeseg.config.data import SPLITS
 from rangeseg.config.load import Config
@@ -18,6 +18,7 @@ from rangeseg.dataset.layouts.folder import EVERYTHING, Folder, files_by_entry
 from rangeseg.dataset.layouts.splitting import as_entries, split_folder
 from rangeseg.dataset.layouts.times import near_in_time
 from rangeseg.dataset.reader import Reader
+from rangeseg.dataset.record import CLICKS, Record
 from rangeseg.dataset.scan import ScanRef
 from rangeseg.dataset.truth import Truth
 from rangeseg.modules.setup.init.by_place import places_of
@@ -55,9 +56,25 @@ def with_assisted(config: Config, outputs: Sequence[Path]) -> tuple[Config, list
         return config, []
     root = Path(config.data.root or ".")
     added = [files.relative_path(files.expand(output).resolve(), root) for output in outputs]
+    for output in outputs:
+        _refuse_other_classes(config, files.expand(output))
     entries = list(dict.fromkeys([*config.data.split.assisted, *added]))
     config = config.changed({"split.assisted": entries})
     return config, [for_training(Reader(config), scans_of(config, ["train"]))[2]]
+
+
+def _refuse_other_classes(config: Config, output: Path) -> None:
+    """Refuse a folder of `label` in which an id is another class. Its page chooses new ids."""
+    if not ((output / CLICKS).is_file() and (record := Record.read(output))):
+        return
+    names = {c.ids[0]: [c.name, *c.aliases] for c in config.data.classes if len(c.ids) == 1}
+    for entry in record.config["data"]["classes"]:
+        here = names.get(entry["ids"][0]) if entry["ids"] else None
+        if here and entry["name"].lower() not in map(str.lower, here):
+            raise UserError(
+                f"the id {entry['ids'][0]} is {entry['name']} in {output}, and {here[0]} in the "
+                "data file. If they are one class, give that the alias."
+            )
 
 
 def changed_splits(
