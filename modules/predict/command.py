@@ -53,7 +53,8 @@ def predict(
         split = split or "valid"
         config = config.with_data(topic=topic or config.data.topic)
         everything, layout = find_scans(config.data, split), layout_of(config.data, split)
-    refs = everything[::every]
+    if not (refs := everything[::every]):
+        raise UserError(f"split.{split} is empty. Name the scans to label.")
     if destination.instances and layout is LAYOUTS["nuscenes"] and not destination.has_clouds:
         raise UserError("nuScenes' label files have no room for --instances. Add --format pcd.")
     saved = options.ranks.on_main(

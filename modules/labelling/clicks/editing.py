@@ -120,7 +120,7 @@ class Editing(Scene):
                 return place
             # What is taken back in another tile is shown there.
             tile = session.tile_of(latest[0])
-            place = place if tile is None or tile == place.tile else Place(tile)
+            place = place if tile is None or tile == place.tile else self.checked(tile, None)
         session.open(place.tile)
         session.add([self._action(place, wanted)])
         self.classes, self.first_tile = session.classes, place.tile

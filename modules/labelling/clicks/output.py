@@ -43,7 +43,8 @@ def write_labels(session: Session, place: Path, topic: str | None) -> None:
         session.config,
         source=str(session.journal.path),
         name=f"from {counted(marks, 'click')} and {session.labeller.model.path.name}",
-        settings=session.labeller.settings() | {"clicks": session.journal.size},
+        settings=session.labeller.settings()
+        | {"clicks": session.journal.size, "drive": drive.digest},
         weights=session.labeller.model.digest,
     )
     job = Job(Destination(folder, overwrite=True), predictor, as_clicked(drive.refs), drive)

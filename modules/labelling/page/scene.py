@@ -60,7 +60,8 @@ class Scene(ABC):
         tiles = self.tiled.tiles
         if not 0 <= tile < len(tiles) or frame not in (None, *tiles[tile]):
             raise UserError("this drive has no such tile or frame.")
-        return Place(tile, frame)
+        # A scan by itself is shown with all its points, since merging would only thin it.
+        return Place(tile, frame if tiles[tile][1:] else tiles[tile].start)
 
     def state(self, place: Place) -> dict[str, Any]:
         """Return all that the page shows beside the dots."""

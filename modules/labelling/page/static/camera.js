@@ -113,10 +113,13 @@ export class Camera {
     const step = stride * Math.ceil(points.length / stride / 5000);
     const [x, y, z] = [0, 1, 2].map((axis) => {
       const values = points.filter((_, index) => index % step === axis).sort();
-      return [0.1, 0.5, 0.9].map((share) => values[Math.floor(share * values.length)] ?? 0);
+      const shares = [0.01, 0.1, 0.5, 0.9, 0.99];
+      return shares.map((share) => values[Math.floor(share * values.length)] ?? 0);
     });
-    this.target = [x[1], y[1], z[0]];
-    this.distance = Math.max(0.75 * Math.hypot(x[2] - x[0], y[2] - y[0]), 5);
+    this.target = [x[2], y[2], z[1]];
+    // A room is shown whole, and a street without its few far returns.
+    const [bulk, whole] = [1, 0].map((end) => Math.hypot(x[4 - end] - x[end], y[4 - end] - y[end]));
+    this.distance = Math.max(0.75 * bulk, Math.min(whole, 40), 2);
     const [first, last] = [path[0], path[path.length - 1]];
     this.heading = Math.atan2(last[1] - first[1], last[0] - first[0]) + 1;
     this.pitch = 0.75;

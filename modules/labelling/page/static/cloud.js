@@ -17,7 +17,8 @@ export class Cloud {
   colours = new Uint8Array();
   /** @type {import("./colours.js").Legend} */
   legend = [];
-  metres = 0.17; // a dot's width
+  size = 1; // of the dots, as the user has set it
+  isMerged = true;
   /** @type {number[] | null} A point that nothing in front of it may cover. */
   keyhole = null;
   marking = [0, 0, 0]; // the colour of marked dots, before it is lightened
@@ -38,6 +39,11 @@ export class Cloud {
 
   get count() {
     return this.dots.length / DOT_FLOATS;
+  }
+
+  /** A dot's width. Voxels close up to a surface, and a frame's points stay apart. */
+  get metres() {
+    return this.size * (this.isMerged ? 0.17 : 0.05);
   }
 
   get screen() {

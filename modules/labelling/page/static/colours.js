@@ -25,6 +25,16 @@ const RAMP = [
   [253, 231, 37],
 ];
 
+// The ground is light, so that what stands on it shows.
+/** @type {Triple[]} */
+const HEIGHTS = [
+  [195, 200, 210],
+  [245, 170, 60],
+  [210, 70, 90],
+  [120, 70, 180],
+  [40, 50, 130],
+];
+
 /**
  * Return 256 colours that lead through the given ones.
  * @param {Triple[]} stops
@@ -36,7 +46,8 @@ function gradient(stops) {
     return from.map((value, channel) => value + (to[channel] - value) * (place % 1));
   });
 }
-const [VIRIDIS, DOUBT] = [gradient(RAMP), gradient([NAMED.calm, [250, 210, 80], NAMED.alarm])];
+const [VIRIDIS, BY_HEIGHT] = [RAMP, HEIGHTS].map(gradient);
+const DOUBT = gradient([NAMED.calm, [250, 210, 80], NAMED.alarm]);
 
 /**
  * Return for each dot the share of all dots, in 255ths, that have a lower intensity.
@@ -83,8 +94,13 @@ export function colouring(mode, dots, labels, classes) {
       const step = (/** @type {number} */ metres) =>
         Math.min(Math.floor(255 * Math.sqrt(Math.max(metres, 0) / 8)), 255);
       return {
-        of: (dot) => VIRIDIS[step(dots[dot * DOT_FLOATS + 4])],
-        legend: legend({ ground: RAMP[0], "0.5 m": RAMP[1], "2 m": RAMP[2], "8 m": RAMP[4] }),
+        of: (dot) => BY_HEIGHT[step(dots[dot * DOT_FLOATS + 4])],
+        legend: legend({
+          ground: HEIGHTS[0],
+          "0.5 m": HEIGHTS[1],
+          "2 m": HEIGHTS[2],
+          "8 m": HEIGHTS[4],
+        }),
       };
     }
     case "doubt":

@@ -67,9 +67,9 @@ function commands(page) {
     r: () => cloud.camera.fit(cloud.dots, DOT_FLOATS, page.state.path),
     c: () =>
       pointer.dot >= 0 && Object.assign(cloud.camera.target, [...cloud.placeOf(pointer.dot)]),
-    "-": () => (cloud.metres /= 1.3),
-    "+": () => (cloud.metres *= 1.3),
-    "=": () => (cloud.metres *= 1.3),
+    "-": () => (cloud.size /= 1.3),
+    "+": () => (cloud.size *= 1.3),
+    "=": () => (cloud.size *= 1.3),
     arrowleft: () => cloud.camera.move(0.1, 0),
     arrowright: () => cloud.camera.move(-0.1, 0),
     arrowup: () => cloud.camera.move(0, 0.1),

@@ -12,7 +12,7 @@ import { DOT_FLOATS, ask, packed } from "./server.js";
 
 export const TOOLS = ["click", "brush", "lasso"];
 // While the user is asked for a point's class, nothing may show the page's own answer.
-const NEUTRAL_MODES = ["height", "intensity"];
+const NEUTRAL_MODES = ["intensity", "height"];
 const MAX_CUT = 8;
 
 export class Page {
@@ -112,6 +112,7 @@ export class Page {
     cloud.labels = new Uint8Array(await bytes("colours"));
     if (dots) cloud.setDots(new Float32Array(dots));
     this.state = state;
+    cloud.isMerged = state.frame === null;
     if (isNewTile) {
       [this.question, this.#ring, this.#visited] = [null, null, []];
       cloud.camera.fit(cloud.dots, DOT_FLOATS, state.path);
