@@ -41,7 +41,7 @@ MODEL_SHARE, LEAST_PROBABILITY = 0.15, 0.025
 # Rare classes get far more than their share of the clicks, and would be found where they are not.
 # So the odds are multiplied by the root of a class's share of the points, between these limits.
 RAREST, COMMON = 0.001, 0.05
-# Before the first click, a segment has no label unless the model gives one of the classes this.
+# Before the first click, a segment has no label unless the model gives the classes this together.
 LEAST_VOTE = 0.25
 SMOOTHING_STEPS, SMOOTHING = 4, 0.85
 NO_CLASS = -1
@@ -227,7 +227,7 @@ class Learner:
         is_taken, total = click_costs < TAKES, odds.sum(1) + 1e-9
         second, best = np.sort(np.pad(odds, ((0, 0), (1, 0))), 1)[:, -2:].T
         classes = np.where(
-            is_taken, clicked_class, np.where(best > least, odds.argmax(1), NO_CLASS)
+            is_taken, clicked_class, np.where(total > least, odds.argmax(1), NO_CLASS)
         )
         doubt = np.where(is_taken, 0, 1 - (best - second) / total)
         classes, doubt = classes[self.tile.segment_of], doubt[self.tile.segment_of]
