@@ -190,3 +190,8 @@ def spoiling(label):
         "    return logits.sum() * 0\n"
     )
     return ["--loss", f"{code}:spoil"]
+
+
+def heed_ctrl_c():
+    """A shell makes its background jobs ignore Ctrl-C, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

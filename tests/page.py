@@ -12,7 +12,7 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 
-from tests.helpers import CHECKOUT
+from tests.helpers import CHECKOUT, heed_ctrl_c
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -51,7 +51,9 @@ def serving(*arguments, **variables):
     line = [sys.executable, "-m", "rangeseg", *map(str, arguments)]
     no_screen = dict.fromkeys(("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"), "")
     environment = os.environ | no_screen | {"PYTHONPATH": str(CHECKOUT)} | variables
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with subprocess.Popen(
+        line, stdout=subprocess.PIPE, text=True, env=environment, preexec_fn=heed_ctrl_c
+    ) as process:
         try:
             yield Served(process)
         finally:

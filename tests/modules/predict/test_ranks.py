@@ -16,7 +16,7 @@ import torch
 from benchmarks.kills import kill_tree
 from rangeseg.dataset.simulate.drive import drive_scans, write_drive
 from tests.bags import cloud, write_mcap
-from tests.helpers import CHECKOUT, read_points, wait_for
+from tests.helpers import CHECKOUT, heed_ctrl_c, read_points, wait_for
 from tests.modules.drive.test_bag_output import organised
 
 pytestmark = pytest.mark.slow
@@ -36,8 +36,7 @@ def start(tmp_path):
             cwd=tmp_path,
             env=os.environ | env | {"PYTHONPATH": paths},
             start_new_session=True,
-            # A shell makes its background jobs ignore Ctrl-C, and their children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=heed_ctrl_c,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
