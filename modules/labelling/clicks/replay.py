@@ -13,7 +13,9 @@ from rangeseg.modules.labelling.clicks.session import Session
 
 COLUMNS = ("scan", "point", "id")
 MAX_BYTES = 5_000_000
-WHOLE_NUMBER = re.compile(r"(\d{1,9})([.,]0*)?")
+NUMBER = re.compile(r"\d{1,9}([.,]\d*)?([eE]\+?0?\d)?")
+# 20.000 is twenty in one country, and twenty thousand in the next.
+AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 Row = tuple[int, str, int, int]  # its line's number, the scan's name, the point and the id
 
 
@@ -44,13 +46,20 @@ def _rows(
     for number, line in enumerate(lines[head:], head + 1):
         if any(cells := _cells(line, separator)) and not line.lstrip().startswith("#"):
             row = dict(zip(titles, cells, strict=False))
-            point, raw_id = (WHOLE_NUMBER.fullmatch(row.get(name, "")) for name in COLUMNS[1:])
-            if not (point and raw_id) or any(cells[len(titles) :]):
+            point, raw_id = (_whole_number(row.get(name, "")) for name in COLUMNS[1:])
+            if point is None or raw_id is None or any(cells[len(titles) :]):
                 raise UserError(
                     f"{path}, line {number}: it needs a scan, and a whole number each for point "
-                    "and id."
+                    "and id, without a separator of thousands."
                 )
-            yield number, row.get("scan", ""), int(point[1]), int(raw_id[1])
+            yield number, row.get("scan", ""), point, raw_id
+
+
+def _whole_number(text: str) -> int | None:
+    if not NUMBER.fullmatch(text) or AMBIGUOUS.fullmatch(text):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def new_clicks(rows: list[Row], path: Path, session: Session) -> list[Action]:

@@ -236,6 +236,7 @@ def test_a_line_that_a_kill_has_cut_short_is_dropped_and_a_damaged_one_is_named(
         "scan,point,id\n007,5,40\na b,6,10\n",
         'My clicks\r\n\r\nID;Scan;Point;note\r\n40;007;5,0;x\r\n;;;\r\n10;"a b";6;\r\n',
         "\ufeff# scan\tpoint\tid\n007\t5.0\t40\n# later\na b\t6\t10",
+        "scan,point,id\n007,5.000e+00,4E1\na b,6,10",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -252,6 +253,7 @@ def test_clicks_are_read_as_people_save_them(tmp_path, text, encoding):
         ("0,1,40\n", "names the columns"),
         ("scan,point,id\n0,1.5,40\n", "line 2: it needs"),
         ("scan,point,id\n0,-1,40\n", "line 2: it needs"),
+        ("scan;point;id\n0;2.000;40\n", "line 2: it needs"),
         ("scan,point,id\n0,1,234,40\n", "line 2: it needs"),
         ("scan,point,id\n0,1,40\n12,1,40\n", "line 3: no scan is named '12'"),
         ("scan,point,id\n3,999999,40\n", "points, which count from 0"),
