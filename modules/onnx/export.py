@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
 from onnx import ModelProto
 
 from rangeseg.common import files
@@ -81,9 +80,7 @@ def export(
     if static:
         form.fix_shapes(sample_points)
     example = form.input_of(sample_points)
-    with torch.no_grad():
-        outputs = [tensor.numpy() for tensor in form(torch.from_numpy(example))]
-    graph = None
+    outputs, graph = form.outputs_of(example), None
     with fixed_shapes(static):
         with suppress(Exception), tracing_once():  # what fails here, the long way mends or names
             graph = _checked_graph(form, example, outputs)
@@ -116,10 +113,10 @@ def export(
 def _checked_graph(form: Form, example: np.ndarray, outputs: list[np.ndarray]) -> ModelProto:
     """Trace the form, and refuse a graph that does not give PyTorch's `outputs`."""
     graph = form.traced(example)
-    agreement = form.agreement(Onnxruntime(graph.SerializeToString())(example), outputs)
+    agreement = form.verify(Onnxruntime(graph.SerializeToString()), example, outputs)
     if not agreement >= AGREEMENT:
         raise RunError(
-            f"onnxruntime agrees with PyTorch on only {agreement:.2%}, so the file is not written."
+            f"onnxruntime agrees with PyTorch on only {agreement:.3%}, so the file is not written."
         )
     say(f"onnxruntime agrees with PyTorch on {agreement:.3%} of the sample")
     return graph

@@ -73,8 +73,8 @@ class Int8Job:
         )
         calibrated = counted(len(inputs), "scan")
         say(f"calibrated on {calibrated}; scoring with {self.runtime.name} on {scored}")
-        score = self._score if self.valid else partial(_agreement, graph, inputs)
-        before = score(graph, form, "fp32")
+        score = self._score if self.valid else partial(self._agreement, graph, inputs)
+        before = score(graph, form, "fp32") if self.valid else 1
         losses = []
         for layers in _choices(graph, form, inputs[len(inputs) // 2]):
             candidate = quantise(graph, layers, inputs)
@@ -103,15 +103,14 @@ class Int8Job:
         say(f"{title}: mIoU {total.miou:.4f}, of the classes present {total.miou_present:.4f}")
         return total.miou_present
 
-
-def _agreement(
-    exact: ModelProto, inputs: list[np.ndarray], graph: ModelProto, form: Form, title: str
-) -> float:
-    """Return the share of the `exact` graph's labels for `inputs` that another `graph` gives."""
-    one, other = (Onnxruntime(each.SerializeToString()) for each in (exact, graph))
-    share = float(np.mean([form.agreement(one(x)[:1], other(x)[:1]) for x in inputs]))
-    say(f"{title}: {share:.2%} of the labels are the same")
-    return share
+    def _agreement(
+        self, exact: ModelProto, inputs: list[np.ndarray], graph: ModelProto, form: Form, title: str
+    ) -> float:
+        """Return the share of the `exact` graph's labels for `inputs` that `graph` gives too."""
+        one, other = (self.runtime(each.SerializeToString()) for each in (exact, graph))
+        share = float(np.mean([form.agreement(one(x)[:1], other(x)[:1]) for x in inputs]))
+        say(f"{title}: {share:.2%} of the labels are the same")
+        return share
 
 
 def inner_convolutions(model: ModelProto) -> list[str]:

@@ -5,10 +5,15 @@ import pytest
 import torch
 
 from rangeseg import Segmenter
+from rangeseg.common.device import choose_compute
+from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.image.projection import project
 from rangeseg.modules.checkpoint.saved_model import open_checkpoint
+from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.onnx import forms as traced_modules
+from rangeseg.modules.onnx.export import AGREEMENT
+from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.graph import Graph
 from rangeseg.modules.onnx.runtimes import RUNTIMES, OpenVino
 from rangeseg.modules.user_code import UserCode
@@ -103,6 +108,26 @@ def test_rings_a_mount_and_nearest_go_into_the_graph(trained_res, cli, tmp_path)
     wanted = Segmenter.load(trained_res, overrides=settings)(points)
     for runtime in RUNTIMES:
         assert (Segmenter.load("m.onnx", runtime=runtime)(points) == wanted).mean() >= 0.999
+
+
+@pytest.mark.parametrize(("every", "passes"), [(1500, True), (100, False)])
+def test_a_few_points_may_fall_into_the_next_pixel(trained, every, passes):
+    saved = open_checkpoint(trained)
+    config = saved.configured([*WHOLE, "train.precision=fp32"])
+    labeller = TorchLabeller(saved, config, choose_compute("fp32", "cpu"), None, print)
+    form = traced_modules.PointForm(labeller)
+    points = graph_input(traced_modules.simulated_scan(config.sensor), None, config.sensor)
+    points[:, :3] *= np.where(np.arange(len(points)) % every, 1, 0.8)[:, None]  # they win pixels
+    on_a_border = points[::every, 0]
+
+    def runtime(given):
+        turned, rows = given.copy(), np.isin(given[:, 0], on_a_border)
+        turned[rows, :3] = given[rows, :3] @ rotation(0, 0, 360 / 256)
+        return form.outputs_of(turned)
+
+    expected = form.outputs_of(points)
+    assert form.agreement(runtime(points), expected) < AGREEMENT
+    assert (form.verify(runtime, points, expected) >= AGREEMENT) == passes
 
 
 def test_a_file_that_disagrees_is_not_kept(trained_res, cli, tmp_path, monkeypatch):
