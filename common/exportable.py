@@ -64,15 +64,24 @@ def look_up_by_scan(table: Tensor, index: Tensor) -> Tensor:
     return table.index_select(0, index) if index.dim() == 1 else table.gather(1, index)
 
 
-def least(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Return the minima of finite `values` and their indices, along the first or the last axis."""
+def least(
+    values: Tensor, dim: int, tolerance: Tensor | float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the minima of finite `values` and their indices, along the first or the last axis.
+
+    The index is that of the first value which is within `tolerance` of the minimum.
+    """
     if not exporting():
-        return values.min(dim)
+        lowest, places = values.min(dim)
+        if tolerance is not None:
+            places = values.maximum((lowest + tolerance).unsqueeze(dim)).min(dim).indices
+        return lowest, places
     count = values.shape[dim]
     shape = values.shape[1:] if dim == 0 else values.shape[:-1]
     planes = values.flatten(1) if dim == 0 else values.flatten(0, -2).T
     lowest = planes.amin(0)
-    places = (planes > lowest).float() * count + torch.arange(count)[:, None]
+    limit = lowest if tolerance is None else lowest + tolerance
+    places = (planes > limit).float() * count + torch.arange(count)[:, None]
     return lowest.view(shape), places.amin(0).long().view(shape)
 
 

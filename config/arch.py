@@ -335,6 +335,9 @@ class Post(Section):
     """Whether the prediction is averaged with that of the mirrored scan."""
     rotations: Annotated[int, Field(ge=1, le=16)] = 1
     """The prediction is averaged over this many evenly spaced turns of the scan."""
+    same_range: Annotated[float, Field(ge=0, le=0.01)] = 0
+    """Ranges that differ by about this share or less count as equal, in `nearest`, `smooth` and a
+    network's groups of columns. With 0, each runtime's rounding chooses among such pixels."""
 
     def __str__(self) -> str:
         parts: list[str] = [self.method]

@@ -78,6 +78,7 @@ _KEYS_OF_FORMAT_3: Tree = {
         "network": {"args": {}},
         "optimizer": {"cosine": {"restarts": []}, "fine_tuning": 1},
         "dataset": {"sensor": {"body": []}},
+        "post": {"same_range": 0},
         "train": {"pretrained": "none", "augment": {"faults": 0}},
     },
     "data": {

@@ -37,6 +37,7 @@ train:
     laser_mix: 0.5
 post:
   method: blend
+  same_range: 4.0e-6
 dataset:
   sensor:
     wrap: true

@@ -39,6 +39,7 @@ train:
     laser_mix: 0.5
 post:
   method: smooth
+  same_range: 4.0e-6
 dataset:
   sensor:
     wrap: true

@@ -149,8 +149,13 @@ def knn(labels: Tensor, image: RangeImage, params: Knn, classes: ClassMap) -> Te
     return _by_point(vote, image, by_pixel, lambda: _contested(labels, image, window))
 
 
-def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -> Tensor:
-    """Give each point the class of the window's pixel closest in range (Zhao et al. 2021)."""
+def nearest(
+    labels: Tensor, image: RangeImage, search: int, classes: ClassMap, same_range: float = 0
+) -> Tensor:
+    """Give each point the class of the window's pixel closest in range (Zhao et al. 2021).
+
+    Of those that are equally close, to that share of its range, the middle or the first one counts.
+    """
     window = (search, search)
     ranges, near_labels = (
         pad(image.range, window, image.wraps, FAR),
@@ -167,7 +172,8 @@ def nearest(labels: Tensor, image: RangeImage, search: int, classes: ClassMap) -
         corner = pixel + row * (search - 1)
         if labels.dim() == 3:  # each earlier image has its own border above and below
             corner = corner + row // height * ((search - 1) * ranges.shape[-1])
-        _, place = least((look_up(ranges, corner + offsets[:, None]) - distance).abs(), 0)
+        gaps = (look_up(ranges, corner + offsets[:, None]) - distance).abs()
+        _, place = least(gaps, 0, distance * same_range if same_range else None)
         return look_up(near_labels, corner + look_up(offsets, place))
 
     by_pixel = image.read(labels, classes.void)
@@ -195,7 +201,7 @@ def blend(probabilities: Tensor, labels: Tensor, image: RangeImage, classes: Cla
     return _by_point(mix, image, by_pixel, lambda: _contested(labels, image, BLEND_WINDOW))
 
 
-def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
+def smooth(logits: Tensor, image: RangeImage, classes: ClassMap, same_range: float) -> Tensor:
     """Smooth the logits (C, H, W) among pixels of similar range, and give each point a class.
 
     That is about as good as `blend`, and its cost does not grow with the number of points.
@@ -210,7 +216,7 @@ def smooth(logits: Tensor, image: RangeImage, classes: ClassMap) -> Tensor:
         )
         total = padded[centre] + padded[before] * first + padded[after] * second
         padded, log_range = total * (1 / (1 + first + second)), log_range[centre]
-    return nearest(least(padded, 0)[1], image, 3, classes)
+    return nearest(least(padded, 0)[1], image, 3, classes, same_range)
 
 
 def _closeness(gap: Tensor) -> Tensor:
@@ -231,13 +237,15 @@ def to_points(
         columns = columns[..., None].expand(*columns.shape, probabilities.shape[-1])
         chosen = probabilities.gather(-2, columns)
         # This floor is 69 below the best logit. Those of a trained network span about 25.
-        return smooth(chosen.clamp(min=1e-30).log().movedim(-1, 0), narrow, classes)
+        return smooth(
+            chosen.clamp(min=1e-30).log().movedim(-1, 0), narrow, classes, post.same_range
+        )
     labels = probabilities.max(-1).indices
     match post.method:
         case "knn":
             return knn(labels, image, post.knn, classes)
         case "nearest":
-            return nearest(labels, image, post.knn.window, classes)
+            return nearest(labels, image, post.knn.window, classes, post.same_range)
         case "blend":
             return blend(probabilities, labels, image, classes)
     return image.read(labels, classes.void)

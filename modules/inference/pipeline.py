@@ -127,6 +127,8 @@ class PointPipeline(nn.Module):
         mirrors = (False, True) if self.post.mirror else (False,)
         self.views = [View(m, width * turn // turns) for m, turn in product(mirrors, range(turns))]
         frozen = deployed(network, self.sensor.wraps, DTYPES[compute.precision])
+        if isinstance(frozen, GroupedNetwork):
+            frozen.tolerance = self.post.same_range
         self.network = speed_up(frozen, config.arch.train, compute.device)
         self.aux_heads = config.arch.trains_aux_heads
         # An ignored class is always a wrong answer, so it is never given.
@@ -162,11 +164,11 @@ class PointPipeline(nn.Module):
         ):
             return pixels.features
         if network.averaged and self.stride > 1:
-            return GroupsOfPixels(pixels, self.stride, network.averaged)
+            return GroupsOfPixels(pixels, self.stride, network.averaged, network.tolerance)
         features = pixels.features
         images = features if features.dim() == 4 else features[None]
         images = images.contiguous(memory_format=torch.channels_last)
-        return ColumnGroups(images, self.stride, network.averaged)
+        return ColumnGroups(images, self.stride, network.averaged, network.tolerance)
 
     def run_network(
         self, image: RangeImage, first: Tensor | ColumnGroups
@@ -210,7 +212,7 @@ class PointPipeline(nn.Module):
         if len(self.views) > 1:  # `smooth` reads only each group's nearest pixel
             mean = _mean([table[:, group.gather(-1, columns)] for table, group in by_view()])
             scores = mean.clamp(min=1e-30).log()
-        classes = smooth(scores, narrow, self.classes)
+        classes = smooth(scores, narrow, self.classes, self.post.same_range)
         outputs = {"classes": classes}
         if "confidence" in extras:
             starts = classes.clamp(max=len(barred) - 1) * columns.numel()
@@ -228,7 +230,8 @@ class PointPipeline(nn.Module):
         """
         pixels = torch.arange(image.occupied.numel(), device=classes.device).view_as(image.occupied)
         window = 1 if self.post.method == "none" else self.post.knn.window
-        table = probabilities.flatten(0, -2)[nearest(pixels, image, window, self.classes)]
+        sources = nearest(pixels, image, window, self.classes, self.post.same_range)
+        table = probabilities.flatten(0, -2)[sources]
         chosen = classes.clamp(max=table.shape[-1] - 1)[..., None]
         highest, favourite = table.max(-1, keepdim=True)
         table.scatter_(-1, favourite, table.gather(-1, chosen))

@@ -20,16 +20,22 @@ EMPTY = 1e6
 class ColumnGroups:
     """An image (B, channels, H, W) as w groups of `count` neighbouring columns."""
 
-    def __init__(self, image: Tensor, count: int, averaged: Sequence[int] | None = None) -> None:
-        """`averaged` are the channels of `mean`, if that is not to have all of them."""
-        self.width, self.averaged = image.shape[3], averaged
+    def __init__(
+        self, image: Tensor, count: int, averaged: Sequence[int] | None = None, tolerance: float = 0
+    ) -> None:
+        """`averaged` are the channels of `mean`, if that is not to have all of them.
+
+        Ranges within `tolerance` count as equal. A sensor measures in steps, so neighbours often
+        have the same range, and the last bit of a runtime's logarithm must not choose among them.
+        """
+        self.width, self.averaged, self.tolerance = image.shape[3], averaged, tolerance
         if self.width % count:
             image = F.pad(image, (0, -self.width % count))
         self.image, self.count = image, count
         first = image[:, 0].unflatten(2, (-1, count)).contiguous()  # (B, H, w, count)
         self.occupied = first.sign().abs()
         self.ranges = first.add(1 - self.occupied, alpha=EMPTY)
-        self.least_range, self.nearest_place = least(self.ranges, 3)
+        self.least_range, self.nearest_place = least(self.ranges, 3, tolerance or None)
 
     def nearest(self) -> Tensor:
         """Return each group's nearest pixel (B, channels, H, w), so that a thin pole survives."""
@@ -62,8 +68,8 @@ class ColumnGroups:
         padded = F.pad(self.least_range, (1, 1), value=-EMPTY)
         ranges = self.ranges.movedim(3, 0)  # a runtime is slow along a short last axis
         left, centre, right = ((padded[..., i : i + groups] - ranges).abs() for i in range(3))
-        to_right = (right < centre.minimum(left)).int()
-        steps = to_right - (left < centre).int() * (1 - to_right)
+        to_right = (right + self.tolerance < centre.minimum(left)).int()
+        steps = to_right - (left + self.tolerance < centre).int() * (1 - to_right)
         group = torch.arange(batch * height * groups, dtype=torch.int32, device=centre.device)
         sources = (steps + group.view(batch, height, groups)).movedim(0, 3)
         return sources.flatten(2)[..., : self.width].long()
@@ -82,11 +88,13 @@ class GroupsOfPixels(ColumnGroups):
     The others are computed for each group's nearest pixel alone, which saves prediction much time.
     """
 
-    def __init__(self, pixels: Pixels, count: int, averaged: Sequence[int]) -> None:
+    def __init__(
+        self, pixels: Pixels, count: int, averaged: Sequence[int], tolerance: float = 0
+    ) -> None:
         """`averaged` must begin with the channel 0."""
         names = [pixels.sensor.features[index] for index in averaged]
         image = torch.cat(list(pixels.normalised(names)), -3)
-        super().__init__(image.view(-1, *image.shape[-3:]), count)
+        super().__init__(image.view(-1, *image.shape[-3:]), count, tolerance=tolerance)
         firsts = torch.arange(0, self.width, count, device=image.device)
         columns = (self.nearest_place + firsts).clamp(max=self.width - 1)
         nearest = pixels.at(columns.view(*pixels.occupied.shape[:-1], -1))
@@ -104,6 +112,7 @@ class GroupedNetwork(nn.Module):
     trains_on_groups = False
     # The channels whose mean it takes in each group, if that is not all of them.
     averaged: tuple[int, ...] | None = None
+    tolerance = 0.0  # of its `ColumnGroups`. Training needs none
 
     def of_groups(self, groups: ColumnGroups) -> list[Tensor]:
         """Return the logits (B, classes, H, W / stride) of the groups, and any auxiliary ones."""
@@ -111,7 +120,7 @@ class GroupedNetwork(nn.Module):
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """Return the logits (B, classes, H, W) of (B, channels, H, W), and any auxiliary ones."""
-        groups = ColumnGroups(image, self.stride, self.averaged)
+        groups = ColumnGroups(image, self.stride, self.averaged, self.tolerance)
         logits, *auxiliary = self.of_groups(groups)
         if self.training and self.trains_on_groups:
             return [logits, *auxiliary]

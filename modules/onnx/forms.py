@@ -135,10 +135,6 @@ class Form(nn.Module, ABC):
         """Return PyTorch's outputs for one input of the graph."""
         return [tensor.numpy() for tensor in self(torch.from_numpy(example))]
 
-    def verify(self, session: Session, example: np.ndarray, expected: list[np.ndarray]) -> float:
-        """Return the share of PyTorch's `expected` outputs for `example` that a runtime gives."""
-        return self.agreement(session(example), expected)
-
     @abstractmethod
     def traced(self, example: np.ndarray) -> ModelProto:
         """Trace the module on an example of its input, and return it as an ONNX graph."""
@@ -176,16 +172,6 @@ class PointForm(Form):
         model = trace(self, example, self.name, self.outputs, any_count)
         keep_from_tensorrt_8(model, np.int32)
         return model
-
-    def verify(self, session: Session, example: np.ndarray, expected: list[np.ndarray]) -> float:
-        actual, place = session(example), self.outputs.index("pixels")
-        in_same_pixel = actual[place] == expected[place]
-        # A point on a pixel's border may be rounded to either side, and sways dozens of others
-        # through the network. It counts as one difference, and the others are compared without it.
-        if in_same_pixel.any() and not in_same_pixel.all():
-            others = example[in_same_pixel]
-            actual, expected = session(others), self.outputs_of(others)
-        return float(in_same_pixel.mean()) * self.agreement(actual, expected)
 
     def agreement(self, actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
         pairs = zip(actual, expected, strict=True)

@@ -12,7 +12,7 @@ from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.onnx import forms as traced_modules
-from rangeseg.modules.onnx.export import AGREEMENT
+from rangeseg.modules.onnx.export import AGREEMENT, best_agreement
 from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.graph import Graph
 from rangeseg.modules.onnx.runtimes import RUNTIMES, OpenVino
@@ -110,24 +110,43 @@ def test_rings_a_mount_and_nearest_go_into_the_graph(trained_res, cli, tmp_path)
         assert (Segmenter.load("m.onnx", runtime=runtime)(points) == wanted).mean() >= 0.999
 
 
-@pytest.mark.parametrize(("every", "passes"), [(1500, True), (100, False)])
-def test_a_few_points_may_fall_into_the_next_pixel(trained, every, passes):
-    saved = open_checkpoint(trained)
-    config = saved.configured([*WHOLE, "train.precision=fp32"])
+def point_form(run, *settings):
+    saved = open_checkpoint(run)
+    config = saved.configured([*WHOLE, "train.precision=fp32", *settings])
     labeller = TorchLabeller(saved, config, choose_compute("fp32", "cpu"), None, print)
-    form = traced_modules.PointForm(labeller)
     points = graph_input(traced_modules.simulated_scan(config.sensor), None, config.sensor)
-    points[:, :3] *= np.where(np.arange(len(points)) % every, 1, 0.8)[:, None]  # they win pixels
-    on_a_border = points[::every, 0]
+    return traced_modules.PointForm(labeller), points[: -len(traced_modules.AWKWARD)]
+
+
+@pytest.mark.parametrize(("columns", "passes"), [(2e-5, True), (0.02, False)])
+def test_a_runtime_may_round_a_point_on_a_border_otherwise_but_move_none(trained, columns, passes):
+    form, points = point_form(trained)
+    some = points[::50]
+    border = np.round(np.arctan2(some[:, 1], some[:, 0]) / np.pi * 128) * np.pi / 128
+    some[:, :2] = np.hypot(*some[:, :2].T)[:, None] * np.c_[np.cos(border), np.sin(border)]
 
     def runtime(given):
-        turned, rows = given.copy(), np.isin(given[:, 0], on_a_border)
-        turned[rows, :3] = given[rows, :3] @ rotation(0, 0, 360 / 256)
+        turned = given.copy()
+        turned[:, :3] = given[:, :3] @ rotation(0, 0, columns * 360 / 256)
         return form.outputs_of(turned)
 
     expected = form.outputs_of(points)
     assert form.agreement(runtime(points), expected) < AGREEMENT
-    assert (form.verify(runtime, points, expected) >= AGREEMENT) == passes
+    assert (best_agreement(form, runtime, points, expected) >= AGREEMENT) == passes
+
+
+@pytest.mark.parametrize(("settings", "holds"), [([], True), (["post.same_range=0"], False)])
+def test_the_last_bit_of_ranges_that_are_measured_in_steps_changes_nothing(
+    trained, settings, holds
+):
+    form, points = point_form(trained, "network.column_stride=4", *settings)
+    ranges = np.linalg.norm(points[:, :3].astype(float), axis=1, keepdims=True)
+    pixels = form.outputs_of(points)[1]
+    alone = np.unique(pixels, return_index=True)[1]
+    points[:, :3] *= np.ceil(ranges * 20) / 20 / ranges
+    one, other = points[alone], points[alone]
+    other[:, :3] *= 1 + np.random.default_rng(0).choice([-2e-7, 2e-7], (len(alone), 1))
+    assert (form.agreement(form.outputs_of(one), form.outputs_of(other)) >= AGREEMENT) == holds
 
 
 def test_a_file_that_disagrees_is_not_kept(trained_res, cli, tmp_path, monkeypatch):

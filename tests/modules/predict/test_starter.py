@@ -96,6 +96,15 @@ def test_its_export_is_fixed_to_the_sample(cli, tmp_path):
     assert recorded_sensor(tmp_path / "out")["img_prop"] == {"height": 16, "width": 1800}
 
 
+def test_its_export_labels_a_real_sensors_scan_as_it_does(cli, shared):
+    path = shared / "data/sensors/xt32.pcd"
+    cli("export", "starter", "-o", "model.onnx", "--sample", path)
+    cli("predict", "starter", path, "-o", "one", "--set", "train.precision=fp32")
+    cli("predict", "model.onnx", path, "-o", "other", "--runtime", "onnxruntime")
+    one, other = (np.fromfile(f"{folder}/xt32.label", "<u4") for folder in ("one", "other"))
+    assert np.mean(one == other) > 0.9995
+
+
 @pytest.fixture(scope="module")
 def from_starter(streets, tmp_path_factory):
     return train("small", streets, logs=tmp_path_factory.mktemp("logs"), overrides=SHORTEST).folder
