@@ -1,6 +1,6 @@
 """From PointCloud2 to arrays, and from results to clouds and markers."""
 
-import array
+from functools import cache
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -82,18 +82,28 @@ def _cloud(
     cloud.height, cloud.width = shape
     cloud.point_step, cloud.is_dense = points.shape[1], is_dense
     cloud.row_step = cloud.point_step * cloud.width
-    cloud.data = array.array("B", points.tobytes())
+    cloud.data.frombytes(np.ascontiguousarray(points))
     return cloud
 
 
+@cache
+def _box(index: int) -> Marker:
+    """Return the marker of that index. It is used again, since making one takes long."""
+    return Marker(id=index, type=Marker.CUBE)
+
+
 def markers(objects: list[Found], header: Header, about: dict) -> MarkerArray:
-    """Return a box for each object in the place of all earlier ones. Its namespace is its class."""
+    """Return a box for each object in the place of all earlier ones. Its namespace is its class.
+
+    The next call changes these boxes, so publish them first.
+    """
     names = [*about["class_names"], "unknown"]
     colours = [*about["class_colors_rgb"], UNKNOWN_COLOUR]
     result = MarkerArray(markers=[Marker(header=header, action=Marker.DELETEALL)])
     turns = Rotation.from_matrix([found.box.axes for found in objects]).as_quat() if objects else []
     for index, (found, turn) in enumerate(zip(objects, turns, strict=True)):
-        box = Marker(header=header, ns=names[found.number], id=index, type=Marker.CUBE)
+        box = _box(index)
+        box.header, box.ns = header, names[found.number]
         place, way, size, colour = box.pose.position, box.pose.orientation, box.scale, box.color
         place.x, place.y, place.z = found.box.centre.tolist()
         way.x, way.y, way.z, way.w = turn.tolist()
