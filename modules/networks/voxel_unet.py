@@ -37,7 +37,7 @@ AVERAGED = ("intensity", "roughness")
 # The octree's room in a street, for counting the work of a step without any scan.
 USUAL_ROOM = (0.002, 0.015, 0.05, 0.12, 0.26, 0.46)
 # How many standard deviations its room lies above the mean need. The planes and lines cost little.
-SPARE_DEVIATIONS = (4, 4, 2.2, 2.2, 2.2, 2.2)
+SPARE_DEVIATIONS = (4, 4, 2.5, 2.5, 2.5, 2.5)
 # A graph of fixed shapes has this many times the room that its sample or a usual street needs.
 STATIC_SPARE = 3
 
