@@ -66,8 +66,9 @@ def _occupied(features: np.ndarray) -> np.ndarray:
 
 
 def _heat(values: np.ndarray, occupied: np.ndarray) -> np.ndarray:
-    levels = (values.clip(0, 1) * 255).astype(np.uint8)
-    return cv2.applyColorMap(levels, cv2.COLORMAP_TURBO)[..., ::-1] * occupied[..., None]
+    # Through a table, since OpenCV 4 gives None for the values of an empty scan.
+    scale = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[:, None], cv2.COLORMAP_TURBO)
+    return scale[:, 0, ::-1][(values.clip(0, 1) * 255).astype(np.uint8)] * occupied[..., None]
 
 
 def feature_view(features: np.ndarray, name: str, sensor: Sensor) -> np.ndarray:
