@@ -4,9 +4,11 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
+import torch
 from onnx import ModelProto
 
 from rangeseg.common import files
@@ -49,6 +51,19 @@ MIN_SAMPLE_POINTS = 100
 MAX_MOUNT_SHIFT = 16_384
 
 
+class Expected(NamedTuple):
+    """Some points (N, columns), the graph's input for them, and PyTorch's outputs for that."""
+
+    points: np.ndarray
+    example: np.ndarray
+    outputs: list[np.ndarray]
+
+    @classmethod
+    def of(cls, form: Form, points: np.ndarray) -> "Expected":
+        example = form.input_of(points)
+        return cls(points, example, form.outputs_of(example))
+
+
 def export(
     model: Path,
     output: Path,
@@ -86,12 +101,12 @@ def export(
     form: Form = PointForm(labeller) if points else ImageForm(labeller)
     if static:
         form.fix_shapes(sample_points)
-    example = form.input_of(sample_points)
-    outputs, graph = form.outputs_of(example), None
+    expected, graph = Expected.of(form, sample_points), None
     with fixed_shapes(static):
         with suppress(Exception), tracing_once():  # what fails here, the long way mends or names
-            graph = _checked_graph(form, sample_points, outputs)
-        graph = graph or _checked_graph(form, sample_points, outputs)
+            graph = _checked_graph(form, expected)
+        graph = graph or _checked_graph(form, expected)
+    _, example, outputs = expected
     metadata = metadata_of(saved, config, form.name)
     onnx.helper.set_model_props(graph, {key: json.dumps(metadata[key]) for key in metadata})
     if job:
@@ -117,10 +132,10 @@ def export(
         say(f"its input has the columns {', '.join(graph_columns(config.sensor))}")
 
 
-def _checked_graph(form: Form, points: np.ndarray, outputs: list[np.ndarray]) -> ModelProto:
-    """Trace the form, and refuse a graph that does not give PyTorch's `outputs` for `points`."""
-    graph = form.traced(form.input_of(points))
-    agreement = best_agreement(form, Onnxruntime(graph.SerializeToString()), points, outputs)
+def _checked_graph(form: Form, expected: Expected) -> ModelProto:
+    """Trace the form, and refuse a graph that does not give the `expected` outputs."""
+    graph = form.traced(expected.example)
+    agreement = best_agreement(form, Onnxruntime(graph.SerializeToString()), expected)
     if not agreement >= AGREEMENT:
         raise RunError(
             f"onnxruntime agrees with PyTorch on only {agreement:.3%}, so the file is not written."
@@ -129,22 +144,23 @@ def _checked_graph(form: Form, points: np.ndarray, outputs: list[np.ndarray]) ->
     return graph
 
 
-def best_agreement(
-    form: Form, session: Session, points: np.ndarray, outputs: list[np.ndarray]
-) -> float:
-    """Return the share of PyTorch's `outputs` for `points` (N, columns) that `session` gives.
+def best_agreement(form: Form, session: Session, expected: Expected) -> float:
+    """Return the share of the `expected` outputs that `session` gives.
 
     A point on a pixel's border may be rounded to either side, and sways hundreds of others through
     the network. So a poor result is tried again with a little noise, which mends no wrong graph.
     """
-    best, rng = form.agreement(session(form.input_of(points)), outputs), np.random.default_rng(0)
+    best = form.agreement(session(expected.example), expected.outputs)
+    rng = np.random.default_rng(0)
     for _ in range(RETRIES):
         if best >= AGREEMENT:
             break
-        noisy = points.copy()
-        noisy[:, :3] *= rng.normal(1, NOISE, (len(points), 3))
-        example = form.input_of(noisy)
-        best = max(best, form.agreement(session(example), form.outputs_of(example)))
+        # Noise would turn a driver's placeholder into a return, which a wrong graph may get right.
+        is_return = np.asarray(form.cloud(torch.from_numpy(expected.points)).returned)
+        points = expected.points.copy()
+        points[is_return, :3] *= rng.normal(1, NOISE, (is_return.sum(), 3))
+        noisy = Expected.of(form, points)
+        best = max(best, form.agreement(session(noisy.example), noisy.outputs))
     return best
 
 

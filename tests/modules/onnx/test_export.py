@@ -12,7 +12,7 @@ from rangeseg.modules.checkpoint.saved_model import open_checkpoint
 from rangeseg.modules.inference.torch_labeller import TorchLabeller
 from rangeseg.modules.networks import build_network, set_wrapping
 from rangeseg.modules.onnx import forms as traced_modules
-from rangeseg.modules.onnx.export import AGREEMENT, best_agreement
+from rangeseg.modules.onnx.export import AGREEMENT, Expected, best_agreement
 from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.graph import Graph
 from rangeseg.modules.onnx.runtimes import RUNTIMES, OpenVino
@@ -130,9 +130,16 @@ def test_a_runtime_may_round_a_point_on_a_border_otherwise_but_move_none(trained
         turned[:, :3] = given[:, :3] @ rotation(0, 0, columns * 360 / 256)
         return form.outputs_of(turned)
 
-    expected = form.outputs_of(points)
-    assert form.agreement(runtime(points), expected) < AGREEMENT
-    assert (best_agreement(form, runtime, points, expected) >= AGREEMENT) == passes
+    expected = Expected.of(form, points)
+    assert form.agreement(runtime(points), expected.outputs) < AGREEMENT
+    assert (best_agreement(form, runtime, expected) >= AGREEMENT) == passes
+
+
+def test_no_retry_passes_a_graph_that_takes_placeholders_for_returns(trained):
+    form, points = point_form(trained, "dataset.sensor.fillers=[[1, 0, 0]]")
+    wrong, _ = point_form(trained)
+    points[::20, :3] = 1, 0, 0
+    assert best_agreement(form, wrong.outputs_of, Expected.of(form, points)) < 0.96
 
 
 @pytest.mark.parametrize(("settings", "holds"), [([], True), (["post.same_range=0"], False)])
