@@ -3,10 +3,11 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,6 +30,7 @@ from rangeseg.modules.onnx.runtimes import Onnxruntime, choose_runtime, import_o
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 
 CALIBRATION_SCANS, SCORED_SCANS = 16, 200
+Outputs = list[np.ndarray]  # of a graph, for one input
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,11 @@ class Int8Job:
         )
         calibrated = counted(len(inputs), "scan")
         say(f"calibrated on {calibrated}; scoring with {self.runtime.name} on {scored}")
-        score = self._score if self.valid else partial(self._agreement, graph, inputs)
-        before = score(graph, form, "fp32") if self.valid else 1
+        score: Callable[[ModelProto, Form, str], float]
+        if self.valid:
+            score, before = self._score, self._score(graph, form, "fp32")
+        else:
+            score, before = partial(self._agreement, inputs, self._labels(graph, inputs)), 1
         losses = []
         for layers in _choices(graph, form, inputs[len(inputs) // 2]):
             candidate = quantise(graph, layers, inputs)
@@ -103,12 +108,21 @@ class Int8Job:
         say(f"{title}: mIoU {total.miou:.4f}, of the classes present {total.miou_present:.4f}")
         return total.miou_present
 
+    def _labels(self, graph: ModelProto, inputs: list[np.ndarray]) -> list[Outputs]:
+        """Return the graph's first output for each of the `inputs`."""
+        session = self.runtime(graph.SerializeToString())
+        return [session(example)[:1] for example in inputs]
+
     def _agreement(
-        self, exact: ModelProto, inputs: list[np.ndarray], graph: ModelProto, form: Form, title: str
+        self,
+        inputs: list[np.ndarray],
+        exact: list[Outputs],
+        graph: ModelProto,
+        form: Form,
+        title: str,
     ) -> float:
-        """Return the share of the `exact` graph's labels for `inputs` that `graph` gives too."""
-        one, other = (self.runtime(each.SerializeToString()) for each in (exact, graph))
-        share = float(np.mean([form.agreement(one(x)[:1], other(x)[:1]) for x in inputs]))
+        """Return the share of the `exact` labels of `inputs` that `graph` gives too."""
+        share = fmean(map(form.agreement, self._labels(graph, inputs), exact))
         say(f"{title}: {share:.2%} of the labels are the same")
         return share
 
