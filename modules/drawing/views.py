@@ -65,10 +65,15 @@ def _occupied(features: np.ndarray) -> np.ndarray:
     return np.asarray(features.any(0))
 
 
-def _heat(values: np.ndarray, occupied: np.ndarray) -> np.ndarray:
+def _on_scale(shares: np.ndarray, colour_map: int) -> np.ndarray:
+    """Return the colours (..., 3) at these `shares` (...) of the way along one of OpenCV's maps."""
     # Through a table, since OpenCV 4 gives None for the values of an empty scan.
-    scale = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[:, None], cv2.COLORMAP_TURBO)
-    return scale[:, 0, ::-1][(values.clip(0, 1) * 255).astype(np.uint8)] * occupied[..., None]
+    table = cv2.applyColorMap(np.arange(256, dtype=np.uint8)[:, None], colour_map)[:, 0, ::-1]
+    return table[(shares.clip(0, 1) * 255).astype(np.uint8)]
+
+
+def _heat(values: np.ndarray, occupied: np.ndarray) -> np.ndarray:
+    return _on_scale(values, cv2.COLORMAP_TURBO) * occupied[..., None]
 
 
 def feature_view(features: np.ndarray, name: str, sensor: Sensor) -> np.ndarray:
@@ -95,9 +100,8 @@ def error_colours(predicted: np.ndarray, truth: np.ndarray, classes: ClassMap) -
 
 def doubt_colours(confidence: np.ndarray) -> np.ndarray:
     """Return a colour (N, 3) for each confidence, from bright yellow for 0 to purple for 1."""
-    levels = np.linspace(255, 60, 256).astype(np.uint8)[:, None]  # darker would vanish on black
-    scale = cv2.applyColorMap(levels, cv2.COLORMAP_PLASMA)[:, 0, ::-1]
-    return scale[(confidence.clip(0, 1) * 255).astype(int)]
+    # The map's darkest quarter would vanish on black.
+    return _on_scale(1 - 0.75 * confidence.clip(0, 1), cv2.COLORMAP_PLASMA)
 
 
 def scene_colours(cloud: Cloud) -> np.ndarray:
