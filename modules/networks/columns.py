@@ -66,13 +66,15 @@ class ColumnGroups:
         """
         batch, height, groups = self.least_range.shape
         padded = F.pad(self.least_range, (1, 1), value=-EMPTY)
-        ranges = self.ranges.movedim(3, 0)  # a runtime is slow along a short last axis
+        # A runtime is slow along a short last axis. It would undo a `movedim`, but not a transpose
+        # between two reshapes.
+        ranges = self.ranges.flatten(0, 2).T.unflatten(1, (batch, height, groups))
         left, centre, right = ((padded[..., i : i + groups] - ranges).abs() for i in range(3))
         to_right = (right + self.tolerance < centre.minimum(left)).int()
         steps = to_right - (left + self.tolerance < centre).int() * (1 - to_right)
         group = torch.arange(batch * height * groups, dtype=torch.int32, device=centre.device)
-        sources = (steps + group.view(batch, height, groups)).movedim(0, 3)
-        return sources.flatten(2)[..., : self.width].long()
+        sources = (steps + group.view(batch, height, groups)).flatten(1).T
+        return sources.reshape(batch, height, -1)[..., : self.width].long()
 
     def widened(self, logits: Tensor) -> Tensor:
         """Spread the groups' logits (B, C, H, w) over the pixels (B, C, H, W)."""
