@@ -19,8 +19,9 @@ from rangeseg.modules.onnx.export_rewrites import use_gather_elements
 OPSET = 18  # the first whose scatter can take a minimum, and the oldest that torch exports
 IR_VERSION = 8  # the oldest that has this opset. onnxruntime before 1.18 refuses the exporter's 10
 # Of onnxscript's patterns, those that occur. Trying all of them takes as long as the tracing.
+# Not `flatten_to_reshape`, which gives two constants one name if a tensor is flattened twice.
 PATTERNS = (
-    *("max_min", "no_op_transpose", "flatten_to_reshape", "materialize_reshape_shape"),
+    *("max_min", "no_op_transpose", "materialize_reshape_shape"),
     *("reshape_reshape", "squeeze_reshape_1d"),
 )
 
