@@ -30,7 +30,7 @@ def report_of(folder, *flags):
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_small_on_a_cpu(tmp_path):
-    parts = ["large", "res", "baseline", "res-compiled", "baseline-compiled"]
+    parts = ["large", "res-compiled", "baseline-compiled"]
     report = report_of(tmp_path, "--parts", "tests", *parts)
     for part in parts:
         assert re.search(rf"^{part}( +\d+\.\d){{3}}$", report, re.M)

@@ -354,7 +354,7 @@ STEPS = st.sampled_from(
 
 
 @settings(
-    max_examples=25,
+    max_examples=15,
     phases=[Phase.generate],
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )

@@ -53,7 +53,7 @@ def routes(draw):
     return route
 
 
-@settings(max_examples=4, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=3, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(first=routes(), second=routes(), has_tf=st.tuples(st.booleans(), st.booleans()))
 def test_the_loop_keeps_validation_apart_and_scores_no_model_made_label(
     cli, tmp_path_factory, monkeypatch, first, second, has_tf

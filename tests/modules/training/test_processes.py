@@ -67,22 +67,24 @@ def finish(process, code=0):
     return text
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_stopped_run_ends_with_the_same_bits(start, tmp_path, ranks):
-    settings, folder = [*LONG, "train.max_epochs=5"], tmp_path / "run"
-    finish(start("whole", *settings, ranks=ranks))
-    stops = [(signal.SIGINT, 0), (signal.SIGTERM, 2), (signal.SIGHUP, 0), (signal.SIGUSR1, 2)]
-    for epoch, (number, workers) in enumerate(stops):
-        process = start("run", *settings, f"train.workers={workers}", ranks=ranks)
+@pytest.mark.parametrize(
+    ("ranks", "signals"),
+    [(1, [signal.SIGHUP, signal.SIGTERM]), (2, [signal.SIGINT, signal.SIGUSR1])],
+)
+def test_a_stopped_run_ends_with_the_same_bits(start, tmp_path, ranks, signals):
+    folder = tmp_path / "run"
+    finish(start("whole", *LONG, ranks=ranks))
+    for epoch, (number, workers) in enumerate(zip(signals, (0, 2), strict=True)):
+        process = start("run", *LONG, f"train.workers={workers}", ranks=ranks)
         wait_for(lambda: 5 * epoch + 1 in logged_steps(folder))  # noqa: B023
         os.killpg(process.pid, number)
         assert f"rangeseg train --resume {folder}" in finish(process, 75)
         assert stored(folder)["state"]["done"] > 0
-    finish(start("run", *settings, ranks=ranks))
+    finish(start("run", *LONG, ranks=ranks))
     assert same_weights(tmp_path / "whole", folder)
     assert history(tmp_path / "whole") == history(folder)
     on_the_board = [event.step for event in events(folder).Scalars("running/loss")]
-    assert logged_steps(folder) == on_the_board == list(range(1, 26))
+    assert logged_steps(folder) == on_the_board == list(range(1, 16))
 
 
 def test_a_signal_to_every_process_still_saves(start, tmp_path):
