@@ -1,11 +1,13 @@
 """Which returns a robot must not drive into. Prediction and the exported graph both run this code.
 
 A return is free only if the model calls it ground, and it does not stand out of the ground round
-it. That ground is a morphological opening of a map of heights, which keeps slopes and kerbs as they
-are, and levels whatever is narrower than its window.
+it. That ground is a morphological opening of a map of heights, which keeps kerbs as they are, and
+levels whatever is narrower than its window. The terrain's slope is taken out first, since a low
+thing on a ramp stands no higher than the ground just behind it.
 """
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,6 +25,11 @@ CELL, CELLS = 0.2, 192
 WINDOW, KERB = 7, 1
 # A point stands out by this many metres, and by this share of its distance more.
 RISE, RISE_BY_DISTANCE = 0.07, 0.002
+# The terrain has a plane for each block of so many cells, fitted to so many blocks across. Ground
+# that spreads over less than about `LEAST_SPREAD` metres counts as level.
+BLOCK, BLOCKS, LEAST_SPREAD = 12, 5, 1.0
+# In cells from the middle, or about 200 m. Further ones count as so far, to keep the fit's digits.
+FURTHEST = 88
 NOTHING = 1e4
 
 
@@ -33,6 +40,25 @@ def _highest(grid: Tensor, size: int) -> Tensor:
         return F.max_pool1d(along_y.mT, size, 1, size // 2).mT[None]
     along_x = F.max_pool2d(grid, (size, 1), 1, (size // 2, 0))
     return F.max_pool2d(along_x, (1, size), 1, (0, size // 2))
+
+
+def _terrain(tops: Tensor, filled: Tensor) -> Tensor:
+    """Return a blend (1, 1, S, S) of least-squares planes through the `tops` with `filled` 1."""
+    steps = torch.arange(CELLS, device=tops.device) - (CELLS - 1) / 2
+    radius = (steps[:, None] * steps[:, None] + steps * steps).sqrt().clamp(max=FURTHEST)
+    metres_per_step = CELL / (1 - radius * (2 / CELLS))
+    x, y = steps[:, None] * metres_per_step, steps * metres_per_step
+    firsts = [x * filled, y * filled, tops * filled]
+    moments = [filled, *firsts, *(x * each for each in firsts), *(y * each for each in firsts[1:])]
+    sums = F.avg_pool2d(F.avg_pool2d(torch.cat(moments, 1), BLOCK), BLOCKS, 1, BLOCKS // 2)
+    mean_x, mean_y, mean_z, xx, xy, xz, yy, yz = (sums[:, 1:] / (sums[:, :1] + 1e-9)).split(1, 1)
+    xx, yy = xx - mean_x * mean_x + LEAST_SPREAD**2, yy - mean_y * mean_y + LEAST_SPREAD**2
+    xy, xz, yz = xy - mean_x * mean_y, xz - mean_x * mean_z, yz - mean_y * mean_z
+    determinant = xx * yy - xy * xy
+    slope_x, slope_y = (xz * yy - yz * xy) / determinant, (yz * xx - xz * xy) / determinant
+    planes = torch.cat([slope_x, slope_y, mean_z - slope_x * mean_x - slope_y * mean_y], 1)
+    slope_x, slope_y, height = F.interpolate(planes, (CELLS, CELLS), mode="bilinear").split(1, 1)
+    return slope_x * x + slope_y * y + height
 
 
 def stands_out(xyz: Tensor, is_ground: Tensor) -> Tensor:
@@ -47,10 +73,10 @@ def stands_out(xyz: Tensor, is_ground: Tensor) -> Tensor:
     tops = z.new_full((CELLS**2,), -NOTHING).scatter_reduce(0, cells, heights, "amax")
     tops = tops.view(1, 1, CELLS, CELLS)
     is_filled = tops > -NOTHING / 2
-    eroded = -_highest(-tops.where(is_filled, NOTHING), WINDOW)
+    terrain = _terrain(tops, is_filled.float())
+    eroded = -_highest((terrain - tops).where(is_filled, -NOTHING), WINDOW)
     # A window in the shadow of a thing may hold nothing but that thing, and must not count.
-    is_seen = _highest(is_filled.float(), 3) > 0
-    ground = _highest(eroded.where(is_seen, -NOTHING), WINDOW + 2 * KERB)
+    ground = _highest(eroded.where(is_filled, -NOTHING), WINDOW + 2 * KERB) + terrain
     return z - look_up(ground, cells) > distance * RISE_BY_DISTANCE + RISE
 
 

@@ -31,7 +31,7 @@ def found_if_all_is_road(scan, **keys):
     return obstacles(cloud, road.where(cloud.valid, CLASSES.void), CLASSES, sensor).numpy()
 
 
-@pytest.mark.parametrize("slope", [0, 4])
+@pytest.mark.parametrize("slope", [0, 4, 10, -10])
 @pytest.mark.parametrize("half", [(0.2, 0.2, 0.12), (0.85, 0.25, 0.14), (0.6, 0.4, 0.08)])
 def test_a_low_thing_stands_out_and_a_slope_does_not(half, slope):
     thing = Solid("box", (6, 2, half[2]), half, THING, 0.2, yaw=30)
