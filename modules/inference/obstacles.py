@@ -69,13 +69,13 @@ def stands_out(xyz: Tensor, is_ground: Tensor) -> Tensor:
     row, column = ((axis * shrink + middle).floor().clamp(0, CELLS - 1) for axis in (x, y))
     cells = (row * CELLS + column).long()
     # A cell's highest point is that of a kerb's upper side, and no reflection under the ground.
-    heights = z + (is_ground - 1) * (2 * NOTHING)
+    heights = z.clamp(max=NOTHING) + (is_ground - 1) * (2 * NOTHING)
     tops = z.new_full((CELLS**2,), -NOTHING).scatter_reduce(0, cells, heights, "amax")
     tops = tops.view(1, 1, CELLS, CELLS)
     is_filled = tops > -NOTHING / 2
     terrain = _terrain(tops, is_filled.float())
     eroded = -_highest((terrain - tops).where(is_filled, -NOTHING), WINDOW)
-    # A window in the shadow of a thing may hold nothing but that thing, and must not count.
+    # A window round an empty cell, as in a thing's shadow, may hold nothing but that thing.
     ground = _highest(eroded.where(is_filled, -NOTHING), WINDOW + 2 * KERB) + terrain
     return z - look_up(ground, cells) > distance * RISE_BY_DISTANCE + RISE
 

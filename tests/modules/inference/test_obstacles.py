@@ -54,6 +54,15 @@ def test_a_steep_slope_is_free_and_a_box_on_it_is_not():
     )
 
 
+@pytest.mark.parametrize("z", [-30, 40, -900, 1e6, 1e18, 3e38])
+def test_one_wild_return_neither_hides_a_low_thing_nor_blocks_the_road(z):
+    scan = scanned([FLOOR, Solid("box", (6, 2, 0.08), (0.6, 0.4, 0.08), THING, 0.2)])
+    scan.xyz[0] = 7, 2.4, z  # in the thing's shadow, where no other return hides it
+    found, is_near = found_if_all_is_road(scan), np.linalg.norm(scan.xyz[:, :2], axis=1) < 20
+    assert found[(scan.labels == THING) & (scan.xyz[:, 2] > -1.56)].mean() > 0.7
+    assert found[(scan.labels == ROAD) & is_near].mean() < 0.01
+
+
 def test_kerbs_grass_and_reflections_are_no_obstacles():
     sidewalk = Solid("box", (0, 6, -0.86), (90, 2, 1), 48, 0.2)
     lawn = Solid("box", (0, -45, -0.9), (90, 40, 1), 72, 0.2, depth=0.15)
