@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rangeseg.common.device import constant
+from rangeseg.common.device import constant, kept_on_device
 from rangeseg.common.exportable import exporting, look_up
 from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.classes import ClassMap
@@ -42,12 +42,18 @@ def _highest(grid: Tensor, size: int) -> Tensor:
     return F.max_pool2d(along_x, (1, size), 1, (0, size // 2))
 
 
-def _terrain(tops: Tensor, filled: Tensor) -> Tensor:
-    """Return a blend (1, 1, S, S) of least-squares planes through the `tops` with `filled` 1."""
-    steps = torch.arange(CELLS, device=tops.device) - (CELLS - 1) / 2
+@kept_on_device
+def _cell_centres(*, device: torch.device) -> Tensor:
+    """Return each cell's x and y (2, S, S), in metres."""
+    steps = torch.arange(CELLS, device=device) - (CELLS - 1) / 2
     radius = (steps[:, None] * steps[:, None] + steps * steps).sqrt().clamp(max=FURTHEST)
     metres_per_step = CELL / (1 - radius * (2 / CELLS))
-    x, y = steps[:, None] * metres_per_step, steps * metres_per_step
+    return torch.stack([steps[:, None] * metres_per_step, steps * metres_per_step])
+
+
+def _terrain(tops: Tensor, filled: Tensor) -> Tensor:
+    """Return a blend (1, 1, S, S) of least-squares planes through the `tops` with `filled` 1."""
+    x, y = _cell_centres(device=tops.device)
     firsts = [x * filled, y * filled, tops * filled]
     moments = [filled, *firsts, *(x * each for each in firsts), *(y * each for each in firsts[1:])]
     sums = F.avg_pool2d(F.avg_pool2d(torch.cat(moments, 1), BLOCK), BLOCKS, 1, BLOCKS // 2)
