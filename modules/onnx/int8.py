@@ -26,7 +26,7 @@ from rangeseg.dataset.truth import MIN_CHOOSING_POINTS, truth_of
 from rangeseg.modules.onnx.exported_model import graph_input
 from rangeseg.modules.onnx.forms import Form
 from rangeseg.modules.onnx.graph import Graph
-from rangeseg.modules.onnx.runtimes import Onnxruntime, choose_runtime, import_onnxruntime
+from rangeseg.modules.onnx.runtimes import Onnxruntime, Session, choose_runtime, import_onnxruntime
 from rangeseg.modules.scores.confusion_matrix import ConfusionMatrix
 
 CALIBRATION_SCANS, SCORED_SCANS = 16, 200
@@ -79,7 +79,8 @@ class Int8Job:
         if self.valid:
             score, before = self._score, self._score(graph, form, "fp32")
         else:
-            score, before = partial(self._agreement, inputs, self._labels(graph, inputs)), 1
+            exact = _labels(self.runtime, graph, inputs)
+            score, before = partial(self._agreement, inputs, exact), 1
         losses = []
         for layers in _choices(graph, form, inputs[len(inputs) // 2]):
             candidate = quantise(graph, layers, inputs)
@@ -108,11 +109,6 @@ class Int8Job:
         say(f"{title}: mIoU {total.miou:.4f}, of the classes present {total.miou_present:.4f}")
         return total.miou_present
 
-    def _labels(self, graph: ModelProto, inputs: list[np.ndarray]) -> list[Outputs]:
-        """Return the graph's first output for each of the `inputs`."""
-        session = self.runtime(graph.SerializeToString())
-        return [session(example)[:1] for example in inputs]
-
     def _agreement(
         self,
         inputs: list[np.ndarray],
@@ -122,9 +118,15 @@ class Int8Job:
         title: str,
     ) -> float:
         """Return the share of the `exact` labels of `inputs` that `graph` gives too."""
-        share = fmean(map(form.agreement, self._labels(graph, inputs), exact))
+        share = fmean(map(form.agreement, _labels(self.runtime, graph, inputs), exact))
         say(f"{title}: {share:.2%} of the labels are the same")
         return share
+
+
+def _labels(runtime: type[Session], graph: ModelProto, inputs: list[np.ndarray]) -> list[Outputs]:
+    """Return the graph's first output for each of the `inputs`."""
+    session = runtime(graph.SerializeToString())
+    return [session(example)[:1] for example in inputs]
 
 
 def inner_convolutions(model: ModelProto) -> list[str]:
@@ -215,12 +217,10 @@ def _choices(model: ModelProto, form: Form, example: np.ndarray) -> Iterator[lis
     layers = inner_convolutions(model)
     yield layers
 
-    def labels(graph: ModelProto) -> list[np.ndarray]:
-        return Onnxruntime(graph.SerializeToString())(example)[:1]
-
-    exact, agreement = labels(model), {}
+    (exact,), agreement = _labels(Onnxruntime, model, [example]), {}
     for layer in progress(layers, len(layers), "finding the sensitive layers", "layer"):
-        agreement[layer] = form.agreement(labels(quantise(model, [layer], [example])), exact)
+        (labels,) = _labels(Onnxruntime, quantise(model, [layer], [example]), [example])
+        agreement[layer] = form.agreement(labels, exact)
     by_harm = sorted(agreement, key=agreement.__getitem__)
     kept = 1
     while kept < len(by_harm):
