@@ -11,6 +11,7 @@ from rangeseg.modules.onnx.graph import Graph, Steps
 
 # Attributes that opset 18 has added, with the value that means what opset 17 does.
 NEW_IN_18 = {"antialias": 0, "keep_aspect_ratio_policy": b"stretch", "noop_with_empty_axes": 0}
+MAX_PLANES = 64  # each becomes a tensor of its own
 
 
 def use_gather_elements(model: ModelProto) -> None:
@@ -19,6 +20,27 @@ def use_gather_elements(model: ModelProto) -> None:
     for node in graph.nodes:
         if node.op_type == "Gather" and all(len(graph.shape(i) or ()) == 1 for i in node.input):
             node.op_type = "GatherElements"  # the same here, and ten times as fast in onnxruntime
+
+
+def compare_planes(model: ModelProto) -> None:
+    """Take each minimum or maximum along a short first axis plane by plane.
+
+    onnxruntime compares whole planes five times as fast as it reduces such an axis.
+    """
+    graph, nodes = Graph(model), []
+    for node in graph.nodes:
+        step = Steps(node, graph)
+        if node.op_type in ("ReduceMin", "ReduceMax") and len(node.input) == 2:
+            (values, axes), count = node.input, (graph.shape(node.input[0]) or [None])[0]
+            is_first = np.array_equal(np.asarray(graph.value(axes)), [0])
+            if is_first and count and count <= MAX_PLANES:
+                planes = [f"{node.output[0]} plane {index}" for index in range(count)]
+                nodes.append(onnx.helper.make_node("Split", [values], planes, num_outputs=count))
+                extreme = step(node.op_type.removeprefix("Reduce"), *planes)
+                if not graph.attributes(node).get("keepdims", 1):
+                    step("Squeeze", extreme, axes)
+        nodes += step.finished() or [node]
+    graph.replace_nodes(nodes)
 
 
 def keep_from_tensorrt_8(model: ModelProto, output_type: type) -> None:

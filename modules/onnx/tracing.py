@@ -14,7 +14,7 @@ from torch import nn
 
 from rangeseg.common.errors import RunError, describe
 from rangeseg.common.exportable import as_in_a_graph
-from rangeseg.modules.onnx.export_rewrites import use_gather_elements
+from rangeseg.modules.onnx.export_rewrites import compare_planes, use_gather_elements
 
 OPSET = 18  # the first whose scatter can take a minimum, and the oldest that torch exports
 IR_VERSION = 8  # the oldest that has this opset. onnxruntime before 1.18 refuses the exporter's 10
@@ -83,4 +83,5 @@ def trace(
     if (opset := next(o.version for o in model.opset_import if not o.domain)) != OPSET:
         raise RunError(f"the exporter wrote opset {opset} instead of {OPSET}.")
     use_gather_elements(model)
+    compare_planes(model)
     return model
