@@ -18,8 +18,8 @@ Sizes = Mapping[int, tuple[float, float]]
 CELL_SHARE, NEIGHBOURS = 0.125, 10
 # A cluster is too large beyond this factor on the usual size. Its links are then cut to a share.
 TOO_LARGE, SHORTER_LINKS = 1.3, 0.75
-# An obstacle of no class has so many points, which are linked over so many metres.
-MIN_POINTS, UNKNOWN_LINK = 4, 0.5
+# An obstacle of no class has so many points, in cells of so many metres that touch each other.
+MIN_POINTS, UNKNOWN_CELL = 4, 0.4
 # It lies within this range, and not in a cell of this side beside something that has a class.
 UNKNOWN_RANGE, BESIDE = 40, 0.2
 # A box is turned by one of these angles, which is chosen on about so many of its points.
@@ -62,10 +62,10 @@ def _components(others: np.ndarray) -> np.ndarray:
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
-def _clusters(xy: np.ndarray, longest: np.ndarray | None = None) -> np.ndarray:
+def _clusters(xy: np.ndarray, longest: np.ndarray) -> np.ndarray:
     """Number the points (2, n), in units of the longest link, by their cluster.
 
-    If each point's `longest` cluster (n,) is given, none is longer, or wider than `TOO_LARGE`.
+    No cluster is longer than its points' `longest` (n,), or wider than `TOO_LARGE`.
     """
     steps = np.floor(xy / CELL_SHARE).astype(np.int64)
     _, first, cell_of = np.unique(steps[0] << 32 | steps[1] & 2**32 - 1, True, True)
@@ -80,7 +80,7 @@ def _clusters(xy: np.ndarray, longest: np.ndarray | None = None) -> np.ndarray:
         linked = np.where(lengths[cells] < link, others[cells], cells[:, None])
         parts = _components(renumbered[linked])
         numbers[cells] = cells[np.unique(parts, return_index=True)[1]][parts]
-        if longest is None or link <= 2 * CELL_SHARE:
+        if link <= 2 * CELL_SHARE:
             break
         order = parts.argsort(kind="stable")
         cells, parts = cells[order], parts[order]
@@ -111,20 +111,24 @@ def unknown_instances(xyz: np.ndarray, is_unknown: np.ndarray, is_known: np.ndar
 
     Those at the foot of an obstacle that `is_known` belong to that.
     """
-    side = round(2 * UNKNOWN_RANGE / BESIDE)
 
-    def cells_of(points: np.ndarray) -> np.ndarray:
-        row, column = (xyz[:2].take(points, 1) / BESIDE + side / 2).clip(1, side - 2).astype(int)
+    def cells_of(points: np.ndarray, metres: float) -> np.ndarray:
+        side = round(2 * UNKNOWN_RANGE / metres)
+        row, column = (xyz[:2].take(points, 1) / metres + side / 2).clip(1, side - 2).astype(int)
         return row * side + column
 
     numbers, points = np.zeros(len(is_unknown), np.int64), np.flatnonzero(is_unknown)
-    points = points[np.abs(xyz[:2, points]).max(0, initial=0) < UNKNOWN_RANGE]
-    lowest, known = np.full(side * side, np.inf, xyz.dtype), np.flatnonzero(is_known)
-    np.minimum.at(lowest, cells_of(known), xyz[2].take(known))
-    around = cells_of(points) + np.add.outer([-side, 0, side], [-1, 0, 1]).reshape(-1, 1)
+    points = points[np.abs(xyz[:2].take(points, 1)).max(0, initial=0) < UNKNOWN_RANGE]
+    side, known = round(2 * UNKNOWN_RANGE / BESIDE), np.flatnonzero(is_known)
+    lowest = np.full(side * side, np.inf, xyz.dtype)
+    np.minimum.at(lowest, cells_of(known, BESIDE), xyz[2].take(known))
+    around = cells_of(points, BESIDE) + np.add.outer([-side, 0, side], [-1, 0, 1]).reshape(-1, 1)
     points = points[lowest[around].min(0) > xyz[2, points] + 1]  # a tree's crown is no neighbour
-    if len(points):
-        numbers[points] = 1 + _clusters(xyz[:2, points] / UNKNOWN_LINK)
+
+    side, cells = round(2 * UNKNOWN_RANGE / UNKNOWN_CELL), cells_of(points, UNKNOWN_CELL)
+    is_taken = np.zeros((side, side), bool)
+    is_taken.put(cells, True)
+    numbers[points] = scipy.ndimage.label(is_taken, np.ones((3, 3)))[0].take(cells)
     return numbers
 
 

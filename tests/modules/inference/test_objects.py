@@ -10,6 +10,7 @@ from rangeseg.config.sensor import Sensor
 from rangeseg.dataset.image.cloud import rotation
 from rangeseg.dataset.simulate.rays import Solid, cast
 from rangeseg.dataset.simulate.streets import write_frame
+from rangeseg.modules.inference.objects import unknown_instances
 from rangeseg.modules.inference.planning import objects_of
 from rangeseg.modules.inference.predictor import LabelledScan
 from tests.helpers import cloud_of, kitti_classes
@@ -61,6 +62,18 @@ def test_each_thing_is_one_object_with_its_box_in_the_inputs_frame(scan, mount):
     np.testing.assert_allclose(
         turn @ crate.centre / 100 + sensor.mount.translation, [8, -1, -1.45], atol=0.25
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_unknown_obstacles_join_over_40_cm_and_part_over_120_cm(seed):
+    rng = np.random.default_rng(seed)
+    turn, place = rotation(0, 0, rng.uniform(0, 360)), rng.uniform(-30, 30, 3)
+    along = np.r_[np.arange(6) * 0.39, np.arange(6) * 0.39 + 5 * 0.39 + 1.2]
+    xyz = (np.outer(along, turn[:, 0]) + place).T
+    is_unknown = np.ones(12, bool)
+    first, second = unknown_instances(xyz, is_unknown, ~is_unknown).reshape(2, 6)
+    assert sorted([*set(first), *set(second)]) == [1, 2]
+    assert not unknown_instances(xyz, ~is_unknown, is_unknown).any()
 
 
 def plain_quality(truth, given, raw_id):
