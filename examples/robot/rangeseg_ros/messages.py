@@ -45,8 +45,12 @@ def fields_of(cloud: PointCloud2, points: np.ndarray) -> dict[str, np.ndarray]:
 
 def labelled_cloud(cloud: PointCloud2, points: np.ndarray, values: list[np.ndarray]) -> PointCloud2:
     """Return the cloud with the `ADDED` fields, whose `values` (N,) have four bytes each."""
-    added = np.column_stack([each.view("u4") for each in values])
-    added = added.astype(">u4" if cloud.is_bigendian else "<u4", copy=False).view(np.uint8)
+    # Records copy a point's bytes at once, where `hstack` would take them one by one.
+    given, word = f"V{cloud.point_step}", ">u4" if cloud.is_bigendian else "<u4"
+    records = np.rec.fromarrays(
+        [points.view(given)[:, 0], *(each.view("u4") for each in values)],
+        formats=[given, *[word] * len(values)],
+    )
     fields = [
         PointField(
             name=f"input_{field.name}" if field.name in ADDED else field.name,
@@ -60,9 +64,8 @@ def labelled_cloud(cloud: PointCloud2, points: np.ndarray, values: list[np.ndarr
         PointField(name=name, offset=cloud.point_step + 4 * place, datatype=kind, count=1)
         for place, (name, kind) in enumerate(ADDED.items())
     ]
-    return _cloud(
-        cloud, fields, np.hstack([points, added]), (cloud.height, cloud.width), cloud.is_dense
-    )
+    joined = np.asarray(records)[:, None].view(np.uint8)
+    return _cloud(cloud, fields, joined, (cloud.height, cloud.width), cloud.is_dense)
 
 
 def part_of(cloud: PointCloud2, points: np.ndarray, mask: np.ndarray) -> PointCloud2:

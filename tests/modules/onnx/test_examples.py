@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -104,6 +105,25 @@ def test_the_node(exported, scan):
         np.testing.assert_array_equal(found["label"], labels)
         np.testing.assert_array_equal(found["confidence"], confidence)
         assert set(found["rgb"].view("<u4")[labels == 10]) == {0x6496F5}  # SemanticKITTI's car
+
+
+@pytest.mark.parametrize("order", ["<", ">"])
+@pytest.mark.parametrize("width", [0, 1, 3])
+def test_a_labelled_cloud_keeps_the_byte_order_and_drops_a_rows_padding(order, width, monkeypatch):
+    kinds = pytest.importorskip("sensor_msgs.msg", reason="needs ROS 2's sensor_msgs")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    messages = importlib.import_module("rangeseg_ros.messages")
+    given = [bytes(range(13 * point, 13 * point + 13)) for point in range(2 * width)]
+    cloud = kinds.PointCloud2(height=2, width=width, point_step=13, row_step=13 * width + 5)
+    cloud.is_bigendian = order == ">"
+    cloud.data.frombytes(b"".join([*given[:width], bytes(5), *given[width:], bytes(5)]))
+    labels = np.arange(2 * width, dtype="i4") + 258
+    values = [labels, labels.astype("f4") / 512, labels + 1, labels % 2]
+    answer = messages.labelled_cloud(cloud, messages.bytes_of_points(cloud), values)
+    records = zip(given, *values, strict=True)
+    assert bytes(answer.data) == b"".join(struct.pack(f"{order}13sIfII", *r) for r in records)
+    assert (answer.point_step, answer.row_step) == (29, 29 * width)
 
 
 def test_the_node_drops_the_scans_that_came_while_it_was_busy(exported, scan, monkeypatch):
