@@ -98,6 +98,9 @@ def small(flags: argparse.Namespace) -> None:
                 name = f"{tree.name}: {precision}, {runtime}"
                 sides[name] = (tree, segmenter(file, runtime=runtime))
                 scores[name] = eleven(file, output, "--root", root, "--runtime", runtime, tree=tree)
+    for method in ("obstacles", "objects"):
+        name = f"{CHECKOUT.name}: int8, onnxruntime"
+        sides[f"{name}, with {method}"] = (CHECKOUT, f"{sides[name][1]}.{method}")
     report(in_turns(sides, scans * 5, burst=5), scores)
 
 
