@@ -37,8 +37,8 @@ class Box(NamedTuple):
 
 def _runs(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the start and the length of each run of equal `numbers` (n,)."""
-    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
-    return starts, np.diff(starts, append=len(numbers))
+    borders = np.flatnonzero(np.concatenate([[True], numbers[1:] != numbers[:-1], [True]]))
+    return borders[:-1], np.diff(borders)
 
 
 def _tightest_boxes(xy: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +96,7 @@ def instances(xyz: np.ndarray, classes: np.ndarray, sizes: Sizes) -> np.ndarray:
     usual = np.zeros((2, max(classes.max(initial=0), *sizes, 0) + 1))
     for number, size in sizes.items():
         usual[:, number] = size
-    numbers, things = np.zeros(len(classes), np.int64), np.flatnonzero((usual[1] > 0)[classes])
+    numbers, things = np.zeros(len(classes), np.int32), np.flatnonzero((usual[1] > 0)[classes])
     if len(things):
         length, width = usual.take(classes[things], 1)
         xy = xyz[:2].take(things, 1) / width
@@ -117,7 +117,7 @@ def unknown_instances(xyz: np.ndarray, is_unknown: np.ndarray, is_known: np.ndar
         row, column = (xyz[:2].take(points, 1) / metres + side / 2).clip(1, side - 2).astype(int)
         return row * side + column
 
-    numbers, points = np.zeros(len(is_unknown), np.int64), np.flatnonzero(is_unknown)
+    numbers, points = np.zeros(len(is_unknown), np.int32), np.flatnonzero(is_unknown)
     points = points[np.abs(xyz[:2].take(points, 1)).max(0, initial=0) < UNKNOWN_RANGE]
     side, known = round(2 * UNKNOWN_RANGE / BESIDE), np.flatnonzero(is_known)
     lowest = np.full(side * side, np.inf, xyz.dtype)
@@ -175,16 +175,16 @@ def find_objects(
     """
     named = instances(xyz, classes, sizes)
     unknown = unknown_instances(xyz, is_obstacle & ~is_named, is_obstacle & is_named)
-    numbers = np.where(unknown, unknown + named.max(initial=0), named)
-    points = np.flatnonzero(numbers)
-    points = points[np.bincount(numbers[points])[numbers[points]] >= MIN_POINTS]
-    if not len(points):
+    points = np.flatnonzero((named > 0) | (unknown > 0))
+    numbers = np.where(unknown[points], unknown[points] + named.max(initial=0), named[points])
+    kept = np.flatnonzero(np.bincount(numbers)[numbers] >= MIN_POINTS)
+    if not len(kept):
         return []
-    points = points[numbers[points].argsort(kind="stable")]
-    boxes = boxes_of(xyz.take(points, 1), numbers[points], to_input)
-    return [
-        Found(-1, 0.0, box, own)
-        if unknown[own[0]]
-        else Found(int(classes[own[0]]), float(confidence[own].mean()), box, own)
-        for box, own in zip(boxes, np.split(points, _runs(numbers[points])[0][1:]), strict=True)
-    ]
+    kept = kept[numbers[kept].argsort(kind="stable")]
+    points, numbers = points[kept], numbers[kept]
+    starts, lengths = _runs(numbers)
+    has_class = unknown[points[starts]] == 0
+    own_classes = np.where(has_class, classes[points[starts]].astype(int), -1)
+    confidences = has_class * np.add.reduceat(confidence[points], starts, dtype=float) / lengths
+    boxes, members = boxes_of(xyz.take(points, 1), numbers, to_input), np.split(points, starts[1:])
+    return list(map(Found, own_classes.tolist(), confidences.tolist(), boxes, members))
