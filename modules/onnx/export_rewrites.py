@@ -33,7 +33,7 @@ def compare_planes(model: ModelProto) -> None:
         if node.op_type in ("ReduceMin", "ReduceMax") and len(node.input) == 2:
             (values, axes), count = node.input, (graph.shape(node.input[0]) or [None])[0]
             is_first = np.array_equal(np.asarray(graph.value(axes)), [0])
-            if is_first and count and count <= MAX_PLANES:
+            if is_first and graph.is_float(values) and count and count <= MAX_PLANES:
                 planes = [f"{node.output[0]} plane {index}" for index in range(count)]
                 nodes.append(onnx.helper.make_node("Split", [values], planes, num_outputs=count))
                 extreme = step(node.op_type.removeprefix("Reduce"), *planes)

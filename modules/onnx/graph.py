@@ -19,6 +19,12 @@ def with_outputs(content: bytes, names: Collection[str]) -> bytes:
     return model.SerializeToString()
 
 
+def read_by(node: NodeProto) -> list[str]:
+    """Return the names of a node's inputs, and of the tensors that its branches or loop read."""
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [*node.input, *(name for each in inner for name in read_by(each))]
+
+
 class Steps:
     """The nodes that take one node's place. A call adds a node, and returns its output's name."""
 
@@ -54,7 +60,7 @@ class Graph:
         self.producer = {name: node for node in self.nodes for name in node.output}
         self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:
-            for name in node.input:
+            for name in read_by(node):
                 self.consumers[name].append(node)
         described = (*model.graph.input, *model.graph.value_info, *model.graph.output)
         self.types = {value.name: value.type.tensor_type for value in described}
@@ -83,6 +89,9 @@ class Graph:
             d.dim_value if d.HasField("dim_value") else None for d in self.types[name].shape.dim
         ]
 
+    def is_float(self, name: str) -> bool:
+        return name in self.types and self.types[name].elem_type == onnx.TensorProto.FLOAT
+
     def attributes(self, node: NodeProto) -> dict[str, Any]:
         return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
 
@@ -90,7 +99,7 @@ class Graph:
         """Return the names of these tensors, and of all that the graph computes from them."""
         reached = set(names)
         for node in self.nodes:
-            if not reached.isdisjoint(node.input):
+            if not reached.isdisjoint(read_by(node)):
                 reached.update(node.output)
         return reached
 
@@ -99,7 +108,7 @@ class Graph:
         reached = set(names)
         for node in reversed(self.nodes):
             if not reached.isdisjoint(node.output):
-                reached.update(node.input)
+                reached.update(read_by(node))
         return reached
 
     def constant(self, name: str, values: np.ndarray) -> str:

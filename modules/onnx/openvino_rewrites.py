@@ -22,16 +22,11 @@ def for_openvino(stage: ModelProto) -> ModelProto:
         elif node.op_type == "Conv":
             _outer_convolution(node, steps, graph)
         # Among int8 layers, OpenVINO would take these steps' factors for a quantisation's.
-        elif node.op_type == "Log" and not graph.convolutions and _is_float(node, graph):
+        elif node.op_type == "Log" and not graph.convolutions and graph.is_float(node.output[0]):
             _logarithm(node.input[0], steps)
         nodes += steps.finished() or [node]
     graph.replace_nodes(nodes)
     return model
-
-
-def _is_float(node: NodeProto, graph: Graph) -> bool:
-    kind = graph.types.get(node.output[0])
-    return kind is not None and kind.elem_type == onnx.TensorProto.FLOAT
 
 
 def _logarithm(x: str, step: Steps) -> None:

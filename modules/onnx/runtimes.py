@@ -20,7 +20,7 @@ from onnx import ModelProto, ValueInfoProto
 from rangeseg.common.errors import UserError, require
 from rangeseg.config.schema import choose
 from rangeseg.modules.inference.labeller import BACK_PROJECTION, NETWORK, PROJECTION, STAGES, Timer
-from rangeseg.modules.onnx.graph import Graph
+from rangeseg.modules.onnx.graph import Graph, read_by
 from rangeseg.modules.onnx.openvino_rewrites import for_openvino, take_by_columns
 
 # From a graph's inputs to its outputs, both in the graph's order.
@@ -58,8 +58,11 @@ def cut(model: ModelProto) -> dict[str, ModelProto]:
     inputs = set(_names(model.graph.input))
     for node in graph.nodes:
         for stage in {stage_of[name] for name in node.output if name in stage_of}:
-            from_before = (n for n in node.input if n in inputs or stage_of.get(n, stage) != stage)
-            taken[stage].update(from_before)
+            taken[stage].update(
+                name
+                for name in read_by(node)
+                if name in inputs or stage_of.get(name, stage) != stage
+            )
     handed_on = set(_names(model.graph.output)).union(*taken.values()) - inputs
     extractor = onnx.utils.Extractor(onnx.shape_inference.infer_shapes(model))
     return {

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from onnx import helper
 
 from rangeseg.modules.onnx.export_rewrites import compare_planes
-from rangeseg.modules.onnx.runtimes import Onnxruntime
+from rangeseg.modules.onnx.graph import with_outputs
+from rangeseg.modules.onnx.runtimes import Onnxruntime, OpenVino
+from rangeseg.modules.onnx.tracing import trace
 from tests.modules.onnx.test_openvino_rewrites import model_of, operators
 
 
@@ -25,3 +28,17 @@ def test_only_a_short_first_axis_is_reduced_by_planes(kind, keepdims, shape, axi
     np.testing.assert_array_equal(
         Onnxruntime(model.SerializeToString())(x)[0], expected, strict=True
     )
+
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        doubled = x * 2  # which only the branches read
+        return [torch.cond(x.sum() > 0, lambda v: v + 1, lambda v: v - 1, (doubled,)), -x]
+
+
+def test_a_tensor_that_only_a_branch_reads_is_kept():
+    ones = np.ones((3, 4), "f4")
+    model = trace(Branching(), ones, "x", ["y", "unwanted"], {})
+    for runtime in (Onnxruntime, OpenVino):
+        session = runtime(with_outputs(model.SerializeToString(), ["y"]))
+        np.testing.assert_array_equal([session(ones), session(-ones)], [[3 * ones], [-3 * ones]])
