@@ -15,6 +15,11 @@ import pytest
 from tests.helpers import CHECKOUT, heed_ctrl_c
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+# `label` draws the seed of its questions by chance, and a score on a few answers varies with it.
+SEEDED = (
+    "import runpy, secrets; secrets.randbits = lambda bits: 0; "
+    "runpy.run_module('rangeseg', run_name='__main__')"
+)
 
 
 class Served:
@@ -48,7 +53,7 @@ class Served:
 
 @contextmanager
 def serving(*arguments, **variables):
-    line = [sys.executable, "-m", "rangeseg", *map(str, arguments)]
+    line = [sys.executable, "-c", SEEDED, *map(str, arguments)]
     no_screen = dict.fromkeys(("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"), "")
     environment = os.environ | no_screen | {"PYTHONPATH": str(CHECKOUT)} | variables
     with subprocess.Popen(
