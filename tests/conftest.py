@@ -33,6 +33,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
+    # The longest tests would else come last, and leave all workers but one idle.
+    items.sort(key=lambda item: item.path.name != "test_tutorial.py")
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)

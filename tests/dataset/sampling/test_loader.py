@@ -65,7 +65,8 @@ def test_laz_scans_train_with_workers(streets, cli, tmp_path):
         save_cloud(tmp_path / f"scans/{frame}.laz", np.tile(cloud, (8, 1)))  # several chunks
     cli("init", "scans", "-o", "mine")
     line = command("-c", "mine/arch.yaml", "-d", "mine/data.yaml", "-n", "run", "--set", *TINY)
-    subprocess.run([*line, "train.workers=1"], cwd=tmp_path, check=True, timeout=PATIENCE)
+    line += ["train.workers=1", "train.epoch_steps=10"]
+    subprocess.run(line, cwd=tmp_path, check=True, timeout=PATIENCE)
     assert len(history(tmp_path / "logs/run")) == 1
 
 

@@ -263,10 +263,10 @@ def test_truncated_foreign_and_newer_checkpoints(trained, cli, tmp_path):
 
 
 def test_memory_is_flat(trained, tmp_path):
-    """Holding on to 900 more of these scans would take over 100 MiB."""
+    """Holding on to 450 more of these scans would take over 100 MiB."""
 
-    write_streets(tmp_path, 1, 1, columns=256)
-    for name, count in (("few", 100), ("many", 1000)):
+    write_streets(tmp_path, 1, 1, columns=512)
+    for name, count in (("few", 50), ("many", 500)):
         for kind, suffix in (("velodyne", "bin"), ("labels", "label")):
             (folder := tmp_path / "sequences" / name / kind).mkdir(parents=True)
             for frame in range(count):
