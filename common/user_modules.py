@@ -27,8 +27,7 @@ def import_place(place: str) -> ModuleType:
     if any(_is_outdated(name, folders) for name in _imported):
         forget_others(())
     _places.add(place)
-    _of_the_program.clear()
-    _of_the_program.update(set(map(_top, sys.modules)) - set(map(_top, _imported)))
+    _note_the_program()
     sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])
     invalidate_caches()
     try:
@@ -39,6 +38,7 @@ def import_place(place: str) -> ModuleType:
 
 def forget_others(places: Collection[str]) -> None:
     """Unload the user's modules, unless all of them were imported for these `places`."""
+    _note_the_program()  # a run that is given functions has no `import_place` to do that
     if _places <= set(places):
         return
     packages = set(map(_top, _imported))
@@ -49,6 +49,12 @@ def forget_others(places: Collection[str]) -> None:
             os.unlink(cache_from_source(file))
     _imported.clear()
     _places.clear()
+
+
+def _note_the_program() -> None:
+    """Remember the packages that the calling program has loaded itself, which must stay loaded."""
+    _of_the_program.clear()
+    _of_the_program.update(set(map(_top, sys.modules)) - set(map(_top, _imported)))
 
 
 def _top(name: str) -> str:

@@ -1,13 +1,15 @@
 """`--loss` and `--network`: what is trained, logged and recorded, and what is never imported."""
 
 import hashlib
+import importlib
 import json
+import sys
 
 import pytest
 import torch
 
 from rangeseg import Segmenter, UserError, train
-from rangeseg.modules.user_code import UserCode
+from rangeseg.modules.user_code import UserCode, load_user_code
 from tests.helpers import TINY, TINY_IMAGE, events, history, same_weights
 
 pytestmark = pytest.mark.slow
@@ -142,6 +144,16 @@ def test_python_passes_the_functions_themselves(streets, tmp_path):
         train(resume=half)
     train(resume=half, overrides=["train.max_epochs=2"], **options)
     assert same_weights(whole.folder, half)
+
+
+def test_the_module_of_a_passed_function_is_never_unloaded(tmp_path, monkeypatch):
+    (tmp_path / "of_the_script.py").write_text(LOSSES)
+    (tmp_path / "of_a_flag.py").write_text(LOSSES)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("of_the_script")
+    for loss in (module.dice, f"{tmp_path}/of_a_flag.py:dice", module.entropy):
+        load_user_code({"--loss": loss})[0].record(0)
+    assert sys.modules.pop("of_the_script", None) is module and "of_a_flag" not in sys.modules
 
 
 def test_files_of_one_name_stay_apart(tmp_path, monkeypatch):
