@@ -112,20 +112,23 @@ def unknown_instances(xyz: np.ndarray, is_unknown: np.ndarray, is_known: np.ndar
     Those at the foot of an obstacle that `is_known` belong to that.
     """
 
+    def side_of(metres: float) -> int:
+        return round(2 * UNKNOWN_RANGE / metres)
+
     def cells_of(points: np.ndarray, metres: float) -> np.ndarray:
-        side = round(2 * UNKNOWN_RANGE / metres)
+        side = side_of(metres)
         row, column = (xyz[:2].take(points, 1) / metres + side / 2).clip(1, side - 2).astype(int)
         return row * side + column
 
     numbers, points = np.zeros(len(is_unknown), np.int32), np.flatnonzero(is_unknown)
     points = points[np.abs(xyz[:2].take(points, 1)).max(0, initial=0) < UNKNOWN_RANGE]
-    side, known = round(2 * UNKNOWN_RANGE / BESIDE), np.flatnonzero(is_known)
+    side, known = side_of(BESIDE), np.flatnonzero(is_known)
     lowest = np.full(side * side, np.inf, xyz.dtype)
     np.minimum.at(lowest, cells_of(known, BESIDE), xyz[2].take(known))
     around = cells_of(points, BESIDE) + np.add.outer([-side, 0, side], [-1, 0, 1]).reshape(-1, 1)
     points = points[lowest[around].min(0) > xyz[2, points] + 1]  # a tree's crown is no neighbour
 
-    side, cells = round(2 * UNKNOWN_RANGE / UNKNOWN_CELL), cells_of(points, UNKNOWN_CELL)
+    side, cells = side_of(UNKNOWN_CELL), cells_of(points, UNKNOWN_CELL)
     is_taken = np.zeros((side, side), bool)
     is_taken.put(cells, True)
     numbers[points] = scipy.ndimage.label(is_taken, np.ones((3, 3)))[0].take(cells)
