@@ -1,6 +1,8 @@
+import importlib
 import json
 import os
 import shutil
+import sys
 
 # Tiny networks gain nothing from threads, and the tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,7 +15,7 @@ from rangeseg import train
 from rangeseg.cli import main
 from rangeseg.common.cpu import tune_collector
 from rangeseg.dataset.simulate.streets import write_streets
-from tests.helpers import SHARED, TINY
+from tests.helpers import CHECKOUT, SHARED, TINY
 
 NO_SHARED = "needs the real scans and expected values in ../shared"
 # A test that takes one of these runs a command or needs a trained model, and so is marked slow.
@@ -105,6 +107,14 @@ def trained_res(streets, tmp_path_factory):
     settings += ["optimizer={name: adamw, schedule: one_cycle, one_cycle: {max_lr: 0.02}}"]
     logs = tmp_path_factory.mktemp("trained_res")
     return train("res", streets, logs=logs, overrides=settings).folder
+
+
+@pytest.fixture
+def robot_module(monkeypatch):
+    """Imports a module of the ROS 2 package by its name, and leaves no bytecode in the examples."""
+    monkeypatch.syspath_prepend(CHECKOUT / "examples/robot")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    return lambda name: importlib.import_module(f"rangeseg_ros.{name}")
 
 
 @pytest.fixture

@@ -1,8 +1,5 @@
 """Rows that come with a scan are held against its points' elevation."""
 
-import importlib
-import sys
-
 import numpy as np
 import pytest
 
@@ -13,7 +10,7 @@ from rangeseg.dataset.image.cloud import to_cloud
 from rangeseg.dataset.layouts import find_scans
 from rangeseg.dataset.scan import Scan
 from rangeseg.dataset.sensor.statistics import with_measured_beams
-from tests.helpers import CHECKOUT, TINY, kitti, read_points
+from tests.helpers import TINY, kitti, read_points
 from tests.sensors import Spinner, moved, points_of
 
 BEAMS = np.r_[np.linspace(4, -6, 16), np.linspace(-7.5, -25, 16)]
@@ -32,11 +29,9 @@ def scan():
 
 
 @pytest.fixture
-def rows_of(monkeypatch):
+def rows_of(robot_module):
     """Gives the rows of some points, after checking that the robot examples find the same."""
-    monkeypatch.syspath_prepend(CHECKOUT / "examples/robot")
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    example = importlib.import_module("rangeseg_ros.model_input")
+    example = robot_module("model_input")
 
     def rows(points, sensor, ring=None):
         cloud = to_cloud(Scan(points[:, :3], points[:, 3], ring), sensor, "scan")

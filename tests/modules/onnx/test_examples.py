@@ -1,6 +1,5 @@
 """The examples for a robot give the labels of `predict`, without torch and without rangeseg."""
 
-import importlib
 import itertools
 import json
 import shutil
@@ -72,14 +71,12 @@ def test_the_script_with_only_numpy_and_onnxruntime(exported, scan, cli, tmp_pat
         ),
     ],
 )
-def test_the_examples_unfold_as_predict_does(scan, keys, no_return, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+def test_the_examples_unfold_as_predict_does(scan, keys, no_return, robot_module):
     sensor = kitti(f"dataset.sensor={json.dumps({'rows': 'unfold', **keys})}").sensor
     points = read_points(scan)
     points[5::20, :3] = no_return
     cloud = cloud_of(points, sensor)
-    example = importlib.import_module("rangeseg_ros.model_input")
+    example = robot_module("model_input")
     fields, keys = dict(zip("xyz", points.T, strict=False)), sensor.model_dump()
     rows = example.image_rows(fields, keys, example.calibrated(fields, keys))
     assert not cloud.valid[5::20].any() and rows.max() == 63
@@ -109,11 +106,9 @@ def test_the_node(exported, scan):
 
 @pytest.mark.parametrize("order", ["<", ">"])
 @pytest.mark.parametrize("width", [0, 1, 3])
-def test_a_labelled_cloud_keeps_the_byte_order_and_drops_a_rows_padding(order, width, monkeypatch):
+def test_a_labelled_cloud_keeps_the_byte_order_and_drops_a_rows_padding(order, width, robot_module):
     kinds = pytest.importorskip("sensor_msgs.msg", reason="needs ROS 2's sensor_msgs")
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    messages = importlib.import_module("rangeseg_ros.messages")
+    messages = robot_module("messages")
     given = [bytes(range(13 * point, 13 * point + 13)) for point in range(2 * width)]
     cloud = kinds.PointCloud2(height=2, width=width, point_step=13, row_step=13 * width + 5)
     cloud.is_bigendian = order == ">"
@@ -126,12 +121,10 @@ def test_a_labelled_cloud_keeps_the_byte_order_and_drops_a_rows_padding(order, w
     assert (answer.point_step, answer.row_step) == (29, 29 * width)
 
 
-def test_the_node_drops_the_scans_that_came_while_it_was_busy(exported, scan, monkeypatch):
+def test_the_node_drops_the_scans_that_came_while_it_was_busy(exported, scan, robot_module):
     pytest.importorskip("rclpy", reason="needs ROS 2's rclpy and sensor_msgs")
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     with ros("-p", f"model:={exported}") as sensor:
-        sensor.executor.add_node(importlib.import_module("rangeseg_ros.node").Labeller())
+        sensor.executor.add_node(robot_module("node").Labeller())
         sensor.ask(read_scan(scan), 0)
         for number in range(1, 6):  # nothing spins meanwhile
             sensor.publish(read_scan(scan), number)
